@@ -23,6 +23,8 @@ _NAMES_BY_MODULE = {
         "WandaPruningModifier",
     ],
     "engine.planning.plan": ["plan", "Plan"],
+    "engine.planning.survey": ["inspect"],
+    "engine.preview": ["preview"],
     "engine.oneshot": ["oneshot"],
     "engine.result": ["Result"],
     "engine.saving": ["save"],

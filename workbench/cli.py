@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,21 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords. The rest are left out, so that the defaults are the functions' own."""
     return {name: value for name, value in vars(args).items() if value is not None and name not in _NOT_KEYWORDS}
+
+
+def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The words that give `compress` these keywords, and the keywords that no flag can give."""
+    add_compress_flags(parser := argparse.ArgumentParser(add_help=False))
+    flags = {action.dest: action for action in parser._actions}
+    words, missing = [], []
+    for name, value in given.items():
+        if name not in flags or not isinstance(value, str | int | os.PathLike):
+            missing.append(name)
+        elif flags[name].nargs != 0:
+            words += [flags[name].option_strings[0], str(value)]
+        elif value == flags[name].const:
+            words.append(flags[name].option_strings[0])
+    return words, missing
 
 
 def _compress(args: argparse.Namespace) -> int:

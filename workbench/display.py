@@ -56,7 +56,7 @@ class Summarised:
 def notice_html(notice: Notice) -> str:
     colour = "#e69f00" if notice.level == "warning" else "#56b4e9"
     style = f"border-left:3px solid {colour};padding:1px 8px;margin:4px 0;line-height:1.4"
-    return f'<div style="{style}"><b>{notice.level.capitalize()}:</b> {escape(notice.message)}</div>'
+    return f'<div class="wb-notice" style="{style}"><b>{notice.level.capitalize()}:</b> {escape(notice.message)}</div>'
 
 
 def _cells(tag: str, values: Sequence[object]) -> str:

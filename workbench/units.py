@@ -27,6 +27,14 @@ def format_size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def format_count(count: int) -> str:
+    """As model sizes are given: 135M, 8.03B."""
+    for unit, factor in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= 0.9995 * factor:
+            return f"{count / factor:.3g}{unit}"
+    return str(count)
+
+
 def format_duration(seconds: float) -> str:
     minutes, rest = divmod(round(seconds), 60)
     if minutes >= 60:

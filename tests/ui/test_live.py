@@ -1,8 +1,9 @@
 """Progress and plots, drawn from made-up events."""
 
+from workbench.ui.plots import RunFigure
+
 from workbench.engine.events import LayerResult, MemorySample, Progress
 from workbench.ui.live import drawing_pause, progress_html
-from workbench.ui.plots import RunFigure
 from workbench.ui.run_log import RunLog
 
 

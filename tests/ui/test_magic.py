@@ -5,13 +5,13 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 from transformers import AutoModelForCausalLM
+from workbench.ui.plots import RunFigure
 
 import workbench as wb
 from tests.tiny import token_rows
 from tests.ui.screen import text, visible
 from workbench.engine.events import LayerResult
 from workbench.ui import magic
-from workbench.ui.plots import RunFigure
 from workbench.ui.run_log import RunLog
 
 SMALL = "--samples 4 --seq-len 32 --no-evaluate"

@@ -47,6 +47,10 @@ def plain_tensors(checkpoint: Checkpoint) -> Tensors:
     return _without_tied_head(dense_tensors(checkpoint), checkpoint.config)
 
 
+def plain_bytes(checkpoint: Checkpoint) -> int:
+    return sum(tensor.nbytes for tensor in plain_tensors(checkpoint).values())
+
+
 def _dense(checkpoint: Checkpoint) -> Form:
     quantization = quantization_config(checkpoint.config)
     form = Form(dense_tensors(checkpoint), dense_config(checkpoint.config))

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -15,6 +16,13 @@ from workbench.checkpoint.names import INDEX, PICKLE, SAFETENSORS
 from workbench.checkpoint.side_files import write_json
 from workbench.errors import CheckpointError, Notice, some
 from workbench.units import format_size
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    bytes: int
+    tensors: tuple[str, ...]
 
 
 class ShardWriter:
@@ -84,8 +92,15 @@ def write_index(path: Path, shard_of: Mapping[str, str], specs: Mapping[str, Spe
 
 def stored_bytes(specs: Mapping[str, Spec], max_shard_size: int) -> int:
     """The total size of the safetensors shards, headers included."""
-    headers = (safetensors_file.layout(shard)[0] for shard in _split(specs, max_shard_size, safetensors_file))
-    return sum(map(len, headers)) + sum(spec.nbytes for spec in specs.values())
+    return sum(shard.bytes for shard in planned_shards(specs, max_shard_size))
+
+
+def planned_shards(specs: Mapping[str, Spec], max_shard_size: int) -> list[Shard]:
+    """The safetensors files that a ShardWriter would make."""
+    shards = _split(specs, max_shard_size, safetensors_file)
+    sizes = [len(safetensors_file.layout(shard)[0]) + sum(spec.nbytes for spec in shard.values()) for shard in shards]
+    paths = shard_paths(Path(SAFETENSORS), len(shards))
+    return [Shard(path.name, size, tuple(shard)) for path, size, shard in zip(paths, sizes, shards, strict=True)]
 
 
 def shard_count(specs: Mapping[str, Spec], max_shard_size: int) -> int:

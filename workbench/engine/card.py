@@ -1,7 +1,6 @@
 """The model card of a compressed checkpoint. The source's card describes other weights, and is kept beside it."""
 
 import re
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import yaml
 
 from workbench.checkpoint.hub import is_repo_id
 from workbench.checkpoint.names import BASE_CARD, CARD
-from workbench.engine.planning.plan import Plan, describe
+from workbench.engine.planning.plan import Plan
 from workbench.quality.evaluate import Quality
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
@@ -26,13 +25,18 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None) -> None:
     metadata |= {"base_model": source} if on_hub else {}
     metadata |= {"tags": ["compressed-tensors"]} if "quantization_config" in plan.output.config else {}
 
-    counts = Counter(describe(record) for record in plan.layer_records())
-    lines = [f"- {count} layer{'s' * (count > 1)}: {kind}" for kind, count in counts.most_common()]
+    lines = [f"- {count} layer{'s' * (count > 1)}: {kind}" for kind, count in plan.treatments()]
+    data = plan.data if plan.data and plan.data.rows_used else None
+    calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"
+    lines.append(f"- Calibration: {calibration}")
     if quality:
         lines.append(
-            f"- Against the original, on {quality.tokens:,} held-out tokens: KL divergence {quality.kl:.4f}, "
-            f"perplexity {quality.base_perplexity:.2f} to {quality.perplexity:.2f}"
+            f"- Against the original, on {quality.tokens:,} held-out tokens from {quality.text}: "
+            f"KL divergence {quality.kl:.4f}, perplexity {quality.base_perplexity:.2f} to {quality.perplexity:.2f}, "
+            f"the same top token {quality.top1:.1%} of the time"
         )
+    else:
+        lines.append("- Quality was not measured")
     if any(layer.quantization and layer.quantization.signed for layer in plan.steps.active):
         lines.append("- Some weight scales are negative, so a converter must not assume that they are all positive")
     if plan.options.sparse_format:

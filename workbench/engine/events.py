@@ -50,5 +50,18 @@ class LayerResult:
     """Empty unless the layer got something other than what was planned."""
 
 
-Event = Progress | MemorySample | LayerResult | Notice
+@dataclass(frozen=True)
+class LayerPortrait:
+    """A look at the weights of a finished layer. It comes before that layer's LayerResult, and is not recorded."""
+
+    name: str
+    limit: float
+    """The histograms' bins run evenly from -limit to limit. The outer two also count what lies beyond."""
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    mask: tuple[str, ...]
+    """The first outputs (rows) by the first inputs, with "0" for a weight that is zero and "1" for any other."""
+
+
+Event = Progress | MemorySample | LayerResult | LayerPortrait | Notice
 Listener = Callable[[Event], None]

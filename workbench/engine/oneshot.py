@@ -19,6 +19,7 @@ from workbench.engine.events import Listener
 from workbench.engine.loading import load_into
 from workbench.engine.options import Options, parse_options
 from workbench.engine.planning.plan import Plan, make_plan, one_shot_recipe
+from workbench.engine.planning.survey import Survey
 from workbench.engine.record import write_record
 from workbench.engine.repack import write_checkpoint
 from workbench.engine.result import Result
@@ -92,7 +93,7 @@ def _run(model: Any, recipe: Recipe, options: Options, output: Path, reporter: R
     in_place, origin = isinstance(model, nn.Module), skeleton.checkpoint.folder
     sources = source_folders(model) if in_place else [origin] if origin else []
     with staged(output, overwrite=options.overwrite, sources=sources) as folder:
-        plan = make_plan(skeleton, recipe, options)
+        plan = make_plan(Survey(skeleton, options.trust_remote_code), recipe, options)
         _require_space(plan, folder, output)
         for notice in plan.notices:
             reporter.notice(notice)

@@ -1,73 +1,131 @@
-"""A model's greedy answer to a prompt."""
+"""The original's and a checkpoint's answers to the same prompts, and where the two models disagree."""
 
+import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
 
-from workbench.checkpoint.source import open_checkpoint
+from workbench.checkpoint.forms import plain_bytes
+from workbench.checkpoint.source import Checkpoint
+from workbench.engine.answers import Answers, Loading, loading_for
+from workbench.engine.generation import NEW_TOKENS, device_map_for, encode_prompt, next_tokens
 from workbench.engine.loading import load
+from workbench.engine.planning.survey import Survey
 from workbench.errors import WorkbenchError
-from workbench.models.devices import pick_device
-from workbench.models.opening import load_tokenizer
+from workbench.models.capacity import capacities
+from workbench.models.devices import exact_products, pick_device, release_cache
+from workbench.models.opening import open_model
+from workbench.quality.evaluate import data_needs, walk_of
+from workbench.quality.tokens import score_tokens
 
-NEW_TOKENS = 48
+OnUpdate = Callable[[str, list[Answers]], None]
 
 
-def answer(
-    source: str | os.PathLike[str],
-    prompt: str,
+def preview(
+    folder: str | os.PathLike[str],
+    base: str | os.PathLike[str],
+    prompts: str | Sequence[str],
     *,
+    chat: bool = False,
+    max_new_tokens: int = NEW_TOKENS,
     device: Any = "auto",
     revision: str | None = None,
     trust_remote_code: bool = False,
-    **settings: Any,
-) -> str:
-    """Load a checkpoint, and `generate` with it."""
-    tokenizer = load_tokenizer(open_checkpoint(source, revision=revision), trust_remote_code)
-    model = load(source, device_map_for(device), revision=revision, trust_remote_code=trust_remote_code)
-    return generate(model, tokenizer, prompt, **settings)
+    on_update: OnUpdate | None = None,
+) -> list[Answers]:
+    """Have `base` and the checkpoint made from it answer each prompt, and score the original's answer token by token.
+
+    Answering loads a model whole: both at once if they fit, or else one after the other. If even one does not fit,
+    there are no answers and the prompts' own tokens are scored. Scoring streams the models block by block.
+
+    `on_update` is called after each token, with what is going on and the answers so far.
+    """
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise WorkbenchError("There is no prompt. Write a few words for the models to go on from.")
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise WorkbenchError(f"max_new_tokens={max_new_tokens!r} must be a whole number, 1 or more.")
+    place = pick_device(device)
+    original = Survey(open_model(base, revision, trust_remote_code), trust_remote_code)
+    compressed = Survey(open_model(folder, None, trust_remote_code), trust_remote_code)
+    tokenizer = compressed.tokenizer
+    rows = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
+    loading = loading_for(plain_bytes(compressed.skeleton.checkpoint), free_for_models(device))
+    _require_positions(original, rows, 0 if loading == "neither" else max_new_tokens)
+
+    def loaded(checkpoint: Checkpoint) -> Any:
+        return load(checkpoint.folder or checkpoint.name, device_map_for(device), trust_remote_code=trust_remote_code)
+
+    session = _Session(tokenizer, rows, [Answers(prompt, chat) for prompt in prompts], on_update)
+    sides = {"original": original.skeleton.checkpoint, "compressed": compressed.skeleton.checkpoint}
+    for turn in _turns(loading):
+        session.tell(f"Loading {'both models' if len(turn) > 1 else f'the {turn[0]} model'}…")
+        session.answer({side: loaded(sides[side]) for side in turn}, max_new_tokens)
+        gc.collect()
+        release_cache(place)
+
+    session.tell("Scoring each token…")
+    texts = [prompt + answer for prompt, answer in zip(rows, session.tokens["original"], strict=True)]
+    with torch.no_grad(), exact_products():
+        scores = score_tokens(walk_of(compressed.skeleton, place), walk_of(original.skeleton, place), texts, tokenizer)
+    if loading != "neither":
+        scores = [found[len(prompt) - 1 :] for found, prompt in zip(scores, rows, strict=True)]
+    opening = [tokenizer.decode(row[:1]) if loading == "neither" else "" for row in rows]
+    return [
+        replace(answers, tokens=tuple(found), unscored=first)
+        for answers, found, first in zip(session.answers, scores, opening, strict=True)
+    ]
 
 
-def device_map_for(device: Any) -> Any:
-    """Left to choose, a model that outgrows the GPU spills over to the CPU."""
-    found = pick_device(device)
-    return None if found.type == "cpu" else "auto" if device == "auto" else {"": found}
+def free_for_models(device: Any) -> int:
+    """Left to choose, a model spreads over every GPU and the CPU. Apple's GPU has no memory of its own."""
+    found = {capacity.device: capacity.free_bytes for capacity in capacities()}
+    place = pick_device(device)
+    return sum(found.values()) if device == "auto" and place.type != "mps" else found[str(place)]
 
 
-def generate(
-    model: Any,
-    tokenizer: Any,
-    prompt: str,
-    *,
-    max_new_tokens: int = NEW_TOKENS,
-    chat: bool = False,
-    on_text: Callable[[str], None] | None = None,
-    **settings: Any,
-) -> str:
-    """The text that follows `prompt`; with `chat`, the reply to it. `on_text` gets the pieces as they come."""
-    from transformers import TextStreamer
+def _turns(loading: Loading) -> list[list[str]]:
+    return {"both": [["original", "compressed"]], "one": [["original"], ["compressed"]], "neither": []}[loading]
 
-    if tokenizer is None:
-        raise WorkbenchError("The checkpoint has no tokenizer. Copy its files there, or use result.model.generate.")
-    if chat and not tokenizer.chat_template:
-        raise WorkbenchError("The tokenizer has no chat template. Send the prompt as plain text, with chat=False.")
-    if chat:
-        turns = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    ids = tokenizer(prompt, add_special_tokens=not chat, return_tensors="pt")["input_ids"]
-    if not ids.numel():
-        raise WorkbenchError("The prompt is empty. Write a few words for the model to go on from.")
 
-    class Pieces(TextStreamer):
-        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            if on_text and text:
-                on_text(text)
+def _require_positions(survey: Survey, rows: list[list[int]], new_tokens: int) -> None:
+    most, longest = data_needs(survey.skeleton, False, False).max_positions, max(map(len, rows))
+    if most and longest + new_tokens > most:
+        raise WorkbenchError(
+            f"A prompt of {longest:,} tokens and {new_tokens:,} new ones exceed the model's {most:,} positions. "
+            "Shorten the prompt, or ask for fewer tokens."
+        )
 
-    ids = ids.to(model.device if model.device.type != "meta" else "cpu")
-    padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    settings = {"do_sample": False, "pad_token_id": padding, "attention_mask": torch.ones_like(ids), **settings}
-    streamer = Pieces(tokenizer, skip_prompt=True, skip_special_tokens=True) if on_text else None
-    output = model.generate(ids, max_new_tokens=max_new_tokens, streamer=streamer, **settings)
-    return str(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+
+class _Session:
+    """The answers as they grow."""
+
+    def __init__(self, tokenizer: Any, rows: list[list[int]], answers: list[Answers], on_update: OnUpdate | None):
+        self.answers = answers
+        self.tokens: dict[str, list[list[int]]] = {side: [[] for _ in rows] for side in ("original", "compressed")}
+        self._tokenizer, self._rows, self._on_update = tokenizer, rows, on_update
+
+    def tell(self, doing: str) -> None:
+        if self._on_update:
+            self._on_update(doing, list(self.answers))
+
+    def answer(self, models: dict[str, Any], max_new_tokens: int) -> None:
+        for number in range(len(self._rows)):
+            turns = [self._extend(number, side, model, max_new_tokens) for side, model in models.items()]
+            for _ in zip_longest(*turns):
+                self.tell("Generating…")
+
+    def _extend(self, number: int, side: str, model: Any, max_new_tokens: int) -> Iterator[None]:
+        ids, prompt = self.tokens[side][number], self._rows[number]
+        # After the prompt's last token, or some tokenizers drop the answer's leading space.
+        lead = self._tokenizer.decode(prompt[-1:], skip_special_tokens=True)
+        for token in next_tokens(model, self._tokenizer, prompt, max_new_tokens):
+            ids.append(token)
+            text = self._tokenizer.decode(prompt[-1:] + ids, skip_special_tokens=True)
+            text = text[len(lead) :] if text.startswith(lead) else self._tokenizer.decode(ids, skip_special_tokens=True)
+            self.answers[number] = replace(self.answers[number], **{side: text})
+            yield

@@ -12,11 +12,11 @@ from workbench.checkpoint.consistency import quantization_problems
 from workbench.checkpoint.dense import quantization_config, quantized_layers
 from workbench.checkpoint.forms import check_options, form_of
 from workbench.checkpoint.lazy import Tensors
-from workbench.checkpoint.linking import link_weights
+from workbench.checkpoint.linking import link_weights, linkable_shards
 from workbench.checkpoint.side_files import copy_side_files, write_config
 from workbench.checkpoint.source import Checkpoint, open_checkpoint
 from workbench.checkpoint.staging import staged
-from workbench.checkpoint.writer import ShardWriter
+from workbench.checkpoint.writer import Shard, ShardWriter, planned_shards
 from workbench.errors import Notice, WorkbenchWarning, some
 from workbench.quality.verify import Verification, verify
 from workbench.units import parse_size
@@ -53,6 +53,15 @@ def repack(
         verify(folder, architecture=False, values=False).require()
     warn(notices)
     return Path(output_dir).expanduser()
+
+
+def shard_layout(
+    source_folder: str | os.PathLike[str], max_shard_size: int | str, save_compressed: bool, sparse_format: str | None
+) -> list[Shard]:
+    """The safetensors files that `repack` would make."""
+    limit, checkpoint = parse_size(max_shard_size, "max_shard_size"), open_checkpoint(source_folder)
+    tensors = form_of(checkpoint, save_compressed, sparse_format).tensors
+    return (tensors == checkpoint.tensors and linkable_shards(checkpoint, limit)) or planned_shards(tensors, limit)
 
 
 def write_checkpoint(

@@ -7,15 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.names import INDEX, is_shard_or_index
 from workbench.checkpoint.source import as_path, open_checkpoint
+from workbench.checkpoint.writer import Shard
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
-from workbench.engine import preview
 from workbench.engine.events import LayerResult
+from workbench.engine.generation import NEW_TOKENS, device_map_for, generate
 from workbench.engine.loading import load
 from workbench.engine.record import RECIPE, read_record
-from workbench.engine.repack import repack
+from workbench.engine.repack import repack, shard_layout
 from workbench.errors import Notice
 from workbench.models.opening import load_tokenizer
 from workbench.quality.evaluate import Quality
@@ -59,6 +61,11 @@ class Result(Summarised):
         return pandas.DataFrame(self._record["layers"], columns=_COLUMNS).astype({"block": "Int64"})
 
     @property
+    def loaded_bytes(self) -> int:
+        """The size of the weights once they are loaded, and so unpacked."""
+        return plain_bytes(open_checkpoint(self.folder))
+
+    @property
     def warnings(self) -> list[str]:
         return [notice.message for notice in self.notices if notice.level == "warning"]
 
@@ -69,15 +76,15 @@ class Result(Summarised):
     @cached_property
     def model(self) -> Any:
         """The saved files, loaded on first use; or the loaded model that was compressed in place."""
-        return load(self.folder, preview.device_map_for(self._device), trust_remote_code=self._trust_remote_code)
+        return load(self.folder, device_map_for(self._device), trust_remote_code=self._trust_remote_code)
 
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(open_checkpoint(self.folder), self._trust_remote_code)
 
-    def generate(self, prompt: str, max_new_tokens: int = preview.NEW_TOKENS, chat: bool = False, **more: Any) -> str:
+    def generate(self, prompt: str, max_new_tokens: int = NEW_TOKENS, chat: bool = False, **more: Any) -> str:
         """The compressed model's greedy continuation. `more` are keywords of transformers' `generate`."""
-        return preview.generate(self.model, self.tokenizer, prompt, max_new_tokens=max_new_tokens, chat=chat, **more)
+        return generate(self.model, self.tokenizer, prompt, max_new_tokens=max_new_tokens, chat=chat, **more)
 
     def save(
         self,
@@ -100,6 +107,12 @@ class Result(Summarised):
             sparse_format=sparse_format,
             safe_serialization=safe_serialization,
         )
+
+    def shards(
+        self, max_shard_size: int | str = "5GB", save_compressed: bool = True, *, sparse_format: str | None = None
+    ) -> list[Shard]:
+        """The weight files that `save` would write. Only bitmasks make this read the weights, to count their zeros."""
+        return shard_layout(self.folder, max_shard_size, save_compressed, sparse_format)
 
     def summary(self) -> Summary:
         layers = self._record["layers"]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,12 @@ from workbench.models.walk import Walk
 
 _LOGIT_TOKENS = 128
 _BATCH_TOKENS = 1024
+
+OnProgress = Callable[[int, int], None]
+
+
+def _unwatched(done: int, total: int) -> None:
+    pass
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,40 +90,45 @@ def walk_of(skeleton: Skeleton, device: torch.device) -> Walk:
 
 
 def compare(
-    compressed: Walk,
-    original: Walk,
-    rows: Sequence[torch.Tensor],
-    text: str,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    compressed: Walk, original: Walk, rows: Sequence[torch.Tensor], text: str, progress: OnProgress = _unwatched
 ) -> Quality:
-    total = len(original.blocks) + len(compressed.blocks) + 1
+    sums, count = torch.zeros(4, dtype=torch.float64), 0
+    for _, wanted, p, q in predictions(compressed, original, batches(rows, None, _BATCH_TOKENS), progress):
+        agreed = (p.argmax(-1) == q.argmax(-1)).sum().float()
+        surprises = -q.gather(-1, wanted).sum(), -p.gather(-1, wanted).sum()
+        sums += torch.stack([q.neg_().add_(p).mul_(p.exp_()).sum(), *surprises, agreed]).cpu()
+        count += wanted.numel()
+    kl, loss, base_loss, top1 = (sums / max(count, 1)).tolist()
+    return Quality(max(kl, 0.0), math.exp(min(loss, 700)), math.exp(min(base_loss, 700)), top1, count, text)
+
+
+def predictions(
+    compressed: Walk, original: Walk, token_batches: Sequence[torch.Tensor], progress: OnProgress = _unwatched
+) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]]:
+    """A few positions at a time: their batch's number, the tokens that follow them, and the log-probabilities of the
+    original and of the compressed model."""
+    blocks = len(original.blocks) + len(compressed.blocks)
+    total = blocks + len(token_batches)
     passed = []
     for done, walk in ((0, original), (len(original.blocks), compressed)):
         _round_activations(walk)
-        passed.append([walk.start(ids) for ids in batches(rows, None, _BATCH_TOKENS)])
+        passed.append([walk.start(ids) for ids in token_batches])
         for index, name in enumerate(walk.blocks):
             progress(done + index, total)
             with walk.residency.loaded(name):
                 for batch in passed[-1]:
                     batch.hidden = walk.run(index, batch)
 
-    progress(total - 1, total)
-    sums, count = torch.zeros(4, dtype=torch.float64), 0
-    for before, after in zip(*passed, strict=True):
+    for number, (before, after) in enumerate(zip(*passed, strict=True)):
+        progress(blocks + number, total)
         height, length = before.ids.shape
         step = max(_LOGIT_TOKENS // height, 1)
         for start in range(0, length - 1, step):
             span = slice(start, min(start + step, length - 1))
             wanted = before.ids[:, span.start + 1 : span.stop + 1, None].to(original.device)
             p = original.logits(before, span).float().log_softmax(-1)
-            q = compressed.logits(after, span).float().log_softmax(-1)
-            agreed = (p.argmax(-1) == q.argmax(-1)).sum().float()
-            surprises = -q.gather(-1, wanted).sum(), -p.gather(-1, wanted).sum()
-            sums += torch.stack([q.neg_().add_(p).mul_(p.exp_()).sum(), *surprises, agreed]).cpu()
-            count += wanted.numel()
+            yield number, wanted, p, compressed.logits(after, span).float().log_softmax(-1)
     progress(total, total)
-    kl, loss, base_loss, top1 = (sums / max(count, 1)).tolist()
-    return Quality(max(kl, 0.0), math.exp(min(loss, 700)), math.exp(min(base_loss, 700)), top1, count, text)
 
 
 def _round_activations(walk: Walk) -> None:

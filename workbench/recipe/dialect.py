@@ -1,7 +1,7 @@
 """llm-compressor's recipe layout: `*_stage` holds `*_modifiers` groups, which hold steps, which hold settings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, Literal, NoReturn
 
@@ -13,7 +13,7 @@ from workbench.recipe.modifiers import MODIFIERS, Modifier, SettingError
 from workbench.recipe.nodes import line_at
 from workbench.recipe.recipe import Recipe, Stage
 
-_REMARKS = ("metadata", "version", "args")
+REMARKS = ("metadata", "version", "args")
 _RENAMED = {"vLLMQuantizationModifier": "QuantizationModifier"}
 _GATHERER = "IMatrixGatherer"
 """It only asks for input statistics, which calibration gathers anyway."""
@@ -30,8 +30,8 @@ def from_data(data: Any) -> Recipe:
         raise RecipeError(problem)
     if not isinstance(data, Mapping):
         raise RecipeError(f"{'The recipe is empty' if data is None else f'{shown(data)} is not a recipe'}. {_LAYOUT}")
-    keys = [key for key in _keys(data) if key not in _REMARKS]
-    if any(map(_is_stage, keys)):
+    keys = [key for key in _keys(data) if key not in REMARKS]
+    if any(map(is_stage, keys)):
         stages = [_named_stage(data, key) for key in keys]
     else:
         stages = [_stage("default", data, keys, loose=True)]
@@ -47,23 +47,32 @@ def to_data(recipe: Recipe) -> dict[str, Any]:
 
 def _stage_data(stage: Stage) -> dict[str, Any]:
     data: dict[str, Any] = {"run_type": stage.run_type} if stage.run_type or _run_type_of(stage.name) else {}
-    group: dict[str, Any] = {}
-    family = None
-    for position, modifier in enumerate(stage.modifiers, start=1):
-        name = type(modifier).__name__
-        if modifier.family != family or name in group:
-            family, group = modifier.family, {}
-            key = f"{family}_modifiers"
-            data[f"{family}_{position}_modifiers" if key in data else key] = group
-        group[name] = modifier.written()
+    kinds = [type(modifier).__name__ for modifier in stage.modifiers]
+    keys = group_keys(kinds, [modifier.family for modifier in stage.modifiers])
+    for key, kind, modifier in zip(keys, kinds, stage.modifiers, strict=True):
+        data.setdefault(key, {})[kind] = modifier.written()
     return data
 
 
-def _is_stage(key: str) -> bool:
+def group_keys(kinds: Sequence[str], families: Sequence[str]) -> list[str]:
+    """The group that each of a stage's steps is written in. Neighbours of one family share one, but no kind twice."""
+    keys: list[str] = []
+    members: list[str] = []
+    for position, (kind, family) in enumerate(zip(kinds, families, strict=True)):
+        if keys and family == families[position - 1] and kind not in members:
+            keys.append(keys[-1])
+        else:
+            members, key = [], f"{family}_modifiers"
+            keys.append(f"{family}_{position + 1}_modifiers" if key in keys else key)
+        members.append(kind)
+    return keys
+
+
+def is_stage(key: str) -> bool:
     return key.endswith("_stage")
 
 
-def _is_group(key: str) -> bool:
+def is_group(key: str) -> bool:
     return key == "modifiers" or key.endswith("_modifiers")
 
 
@@ -84,7 +93,7 @@ def _keys(data: Mapping[Any, Any]) -> list[str]:
 
 
 def _named_stage(data: Mapping[str, Any], key: str) -> Stage:
-    if not _is_stage(key):
+    if not is_stage(key):
         _misplaced(data, key, "stage")
     body = data[key]
     keys = _keys(body) if isinstance(body, Mapping) else []
@@ -97,7 +106,7 @@ def _stage(name: str, body: Mapping[str, Any], keys: list[str], loose: bool) -> 
     """`loose` is for a recipe with no stages, where steps need no group either."""
     steps: list[tuple[Modifier, int | None]] = []
     for key in keys:
-        if _is_group(key):
+        if is_group(key):
             steps += _group(body, key)
         elif loose and _is_step(key):
             steps += _step(body, key)
@@ -136,7 +145,7 @@ def _step(group: Mapping[str, Any], name: str) -> _Steps:
     if not isinstance(body, Mapping):
         raise RecipeError(f"{name} takes settings written as 'key: value', not {shown(body)}.", line)
     for key in _keys(body):
-        if _is_step(key) or _is_group(key) or _is_stage(key):
+        if _is_step(key) or is_group(key) or is_stage(key):
             _misplaced(body, key, "setting")
     if name == _GATHERER:
         return
@@ -171,9 +180,9 @@ def _unknown_step(name: str) -> str:
 
 def _misplaced(data: Mapping[str, Any], key: str, expected: str) -> NoReturn:
     """Refuse `key`, found where a stage, group, step or setting was `expected`, or at the top of a stageless recipe."""
-    if _is_stage(key):
+    if is_stage(key):
         message = f"The stage {key!r} is indented too far: stages start at the left margin."
-    elif _is_group(key) or key == "run_type":
+    elif is_group(key) or key == "run_type":
         message = f"{key!r} is at the wrong indentation: it belongs directly under a '*_stage'."
     elif key in _STEP_NAMES:
         message = f"{key} is at the wrong indentation: steps belong directly under a '*_modifiers' group."
@@ -189,11 +198,11 @@ def _misplaced(data: Mapping[str, Any], key: str, expected: str) -> NoReturn:
 def _unknown_section(key: str, body: Any, expected: str) -> str:
     inside = [name for name in body if isinstance(name, str)] if isinstance(body, Mapping) else []
     if not inside:
-        return f"The key {key!r} is unknown.{suggest(key, ['run_type', *_REMARKS, *MODIFIERS])} {_LAYOUT}"
+        return f"The key {key!r} is unknown.{suggest(key, ['run_type', *REMARKS, *MODIFIERS])} {_LAYOUT}"
     if expected == "top" and _SETTING_NAMES.intersection(inside):
         return _unknown_step(key)
-    is_group = expected == "group" or any(map(_is_step, inside))
-    kind, ending = ("group", "modifiers") if is_group else ("stage", "stage")
+    as_group = expected == "group" or any(map(_is_step, inside))
+    kind, ending = ("group", "modifiers") if as_group else ("stage", "stage")
     start, _, last = key.rpartition("_")
     stem = start or "my" if suggest(last, [ending]) else key
     return f"{key!r} is not a {kind}, whose name ends in '_{ending}'. Did you mean '{stem}_{ending}'?"

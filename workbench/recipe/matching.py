@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any
 
 import regex
@@ -48,16 +48,17 @@ class Address:
         if pattern.startswith("re:"):
             if any(matches_regex(pattern, name) for name in (spellings if "weight" in pattern else self.names)):
                 return Match.REGEX
-            return Match.ANCESTOR if any(_ends_at(pattern, name) for name in self._ancestors()) else Match.NONE
+            return Match.ANCESTOR if any(_ends_at(pattern, name) for name in self._ancestors) else Match.NONE
         if pattern in spellings:
             return Match.NAME
-        if pattern in self._ancestors() or pattern in self.ancestor_classes:
+        if pattern in self._ancestors or pattern in self.ancestor_classes:
             return Match.ANCESTOR
         return Match.CLASS if pattern in self.classes or pattern in _EVERYTHING else Match.NONE
 
     def best_match(self, patterns: Iterable[str]) -> Match:
         return max((self.match(pattern) for pattern in patterns), default=Match.NONE)
 
+    @cached_property
     def _ancestors(self) -> list[str]:
         return [name[:end] for name in self.names for end, letter in enumerate(name) if letter == "."]
 

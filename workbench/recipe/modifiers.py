@@ -11,6 +11,7 @@ from workbench.recipe.explain import KeyProblem, SettingPath, explain, shown
 from workbench.recipe.limits import excess
 from workbench.recipe.matching import Pattern, Patterns
 from workbench.recipe.schemes import (
+    USUAL_SCHEMES,
     ActivationOrder,
     ConfigGroup,
     Observer,
@@ -33,6 +34,8 @@ class Modifier(Settings):
     family: ClassVar[Literal["smoothing", "pruning", "quantization"]]
     method: ClassVar[str]
     """The name under which plans and results list this step."""
+    starting_settings: ClassVar[dict[str, Any]] = {}
+    """What a step begins with when it is added in the widget. Its form shows the settings with `examples` first."""
     old_spellings: ClassVar[dict[str, str]] = {"percdamp": "dampening_frac", "compress_layers": "targets"}
     without_effect: ClassVar[frozenset[str]] = frozenset(
         {"index", "group", "start", "end", "update", "sequential_targets", "target_ids", "layer_prefix"}
@@ -41,7 +44,7 @@ class Modifier(Settings):
     )
     """Keys that steer llm-compressor's scheduling, tracing and memory use. They do not change a one-shot result."""
 
-    ignore: Patterns | None = None
+    ignore: Patterns | None = Field(default=None, examples=[["lm_head"]])
     """Layers to leave alone. The output head is left alone too, unless a quantizing step writes out its `targets` or
     `ignore`: then it is quantized if it matches the targets and is not ignored."""
     sequential_update: bool | None = None
@@ -94,11 +97,11 @@ class SettingError(RecipeError):
 class QuantizingModifier(Modifier):
     """The settings of every step that can carry a quantization scheme."""
 
-    scheme: SchemeName | dict[SchemeName, Patterns] | None = None
+    scheme: SchemeName | dict[SchemeName, Patterns] | None = Field(default=None, examples=list(USUAL_SCHEMES))
     """A preset scheme such as W4A16 or FP8_DYNAMIC, whose group size adapts to the model; or presets with targets."""
     config_groups: dict[str, ConfigGroup] | None = None
     """Schemes written out, each with its own targets."""
-    targets: Patterns | None = None
+    targets: Patterns | None = Field(default=None, examples=[["Linear"]])
     """The layers to work on: class names, module names, block names or `re:` patterns. Left out, every Linear."""
     kv_cache_scheme: QuantizationArgs | None = None
     """Calibrate scales for a quantized key-value cache."""
@@ -150,6 +153,7 @@ class QuantizationModifier(QuantizingModifier):
 
     family = "quantization"
     method = "rtn"
+    starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W8A16", "ignore": ["lm_head"]}
     without_effect = Modifier.without_effect | {"actorder"}  # Plain rounding gives the same in any order.
 
     @model_validator(mode="after")
@@ -164,6 +168,7 @@ class GPTQModifier(QuantizingModifier):
 
     family = "quantization"
     method = "gptq"
+    starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
 
     dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
     """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
@@ -191,12 +196,13 @@ class PruningModifier(Modifier):
     """The settings of every step that sets weights to zero."""
 
     family = "pruning"
+    starting_settings: ClassVar[dict[str, Any]] = {"sparsity": 0.5}
 
-    targets: Patterns | None = None
+    targets: Patterns | None = Field(default=None, examples=[["Linear"]])
     """The layers to prune: class names, module names, block names or `re:` patterns. Left out, all in the blocks."""
-    sparsity: Fraction | tuple[Fraction, ...] | dict[Pattern, Fraction] | None = None
+    sparsity: Fraction | tuple[Fraction, ...] | dict[Pattern, Fraction] | None = Field(default=None, examples=[0.5])
     """The share of zeros: one number, one per target or block, or a map from layer patterns to numbers."""
-    mask_structure: Annotated[str, BeforeValidator(_mask_structure)] = "0:0"
+    mask_structure: Annotated[str, BeforeValidator(_mask_structure)] = Field(default="0:0", examples=["2:4", "4:8"])
     """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
     preserve_sparsity_mask: bool = True
     """Keep the zeros that the source checkpoint has, and add to them."""
@@ -272,7 +278,7 @@ class ConstantPruningModifier(Modifier):
     family = "pruning"
     method = "constant"
 
-    targets: Patterns | None = None
+    targets: Patterns | None = Field(default=None, examples=[["Linear"]])
     """The layers whose zeros stay. Left out, all in the blocks."""
 
 
@@ -327,7 +333,7 @@ class SmoothQuantModifier(SmoothingModifier):
 
     method = "smoothquant"
 
-    smoothing_strength: float = Field(default=0.5, ge=0, le=1)
+    smoothing_strength: float = Field(default=0.5, ge=0, le=1, examples=[0.7])
     """0 evens out the weights' columns, 1 evens out the activations' channels."""
 
 

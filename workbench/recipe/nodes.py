@@ -5,6 +5,7 @@ reads `2:4` as 124 and `1e-2` as text, and sets no limit on nesting.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -71,6 +72,23 @@ def parse(text: str) -> Any:
 
 def dump(data: Any) -> str:
     return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=120)
+
+
+def dump_line(data: Any) -> str:
+    """In flow style, on one line."""
+    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, width=1 << 30, default_flow_style=True).strip()[1:-1]
+
+
+def comments(text: str) -> Iterator[tuple[int, str, bool]]:
+    """Each comment of text that parses: its line, its words with the `#`, and whether it has that line to itself."""
+    starts = [0, *(match.end() for match in re.finditer("\n", text))]
+    scalars = [token for token in yaml.scan(text, Loader=yaml.SafeLoader) if isinstance(token, yaml.ScalarToken)]
+    for number, (start, line) in enumerate(zip(starts, text.split("\n"), strict=True), start=1):
+        for mark in re.finditer(r"(?<!\S)#", line):
+            at = start + mark.start()
+            if not any(token.start_mark.index <= at < token.end_mark.index for token in scalars):
+                yield number, line[mark.start() :].rstrip(), not line[: mark.start()].strip()
+                break
 
 
 def _scalar(text: str) -> Any:
@@ -207,12 +225,15 @@ class _Dumper(yaml.SafeDumper):
     def text(self, value: str) -> yaml.Node:
         # Quoted wherever this reader or another might take it for something else.
         plain = _scalar(value) == value and re.fullmatch(r"[\w.-]+", value)
-        return self.represent_scalar(f"{_STANDARD}str", value, style=None if plain else "'")
+        quote = "'" if value.isprintable() else '"'
+        return self.represent_scalar(f"{_STANDARD}str", value, style=None if plain else quote)
 
     def items(self, value: list[Any]) -> yaml.Node:
         flat = not any(isinstance(item, dict | list) for item in value)
-        return self.represent_sequence(f"{_STANDARD}seq", value, flow_style=flat)
+        return self.represent_sequence(f"{_STANDARD}seq", value, flow_style=flat or self.default_flow_style)
 
 
 _Dumper.add_representer(str, _Dumper.text)
 _Dumper.add_representer(list, _Dumper.items)
+_Dumper.add_representer(Listed, _Dumper.items)
+_Dumper.add_representer(Keyed, _Dumper.represent_dict)

@@ -56,13 +56,7 @@ class Recipe(Summarised):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write `to_yaml()` to a file, making its folder if need be. Returns the file's path."""
-        try:
-            file = Path(path).expanduser()
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(self.to_yaml(), encoding="utf-8")
-        except (OSError, ValueError, RuntimeError) as error:
-            raise RecipeError(f"Cannot write the recipe to {path}: {getattr(error, 'strerror', error)}.") from None
-        return file
+        return write_file(path, self.to_yaml())
 
     @property
     def modifiers(self) -> tuple[Modifier, ...]:
@@ -99,6 +93,16 @@ class Recipe(Summarised):
             for number, (stage, modifier) in enumerate(staged, start=1)
         ]
         return Summary("Recipe", facts)
+
+
+def write_file(path: str | os.PathLike[str], text: str) -> Path:
+    try:
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise RecipeError(f"Cannot write the recipe to {path}: {getattr(error, 'strerror', error)}.") from None
+    return file
 
 
 def _named_apart(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:

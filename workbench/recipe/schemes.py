@@ -19,6 +19,12 @@ from workbench.recipe import unavailable
 from workbench.recipe.explain import KeyProblem, alternatives, shown
 from workbench.recipe.matching import Patterns
 
+USUAL_SCHEMES = (
+    *("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8"),
+    *("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4A16"),
+)
+"""Those to offer in a list. `scheme_names` has them all, but imports torch."""
+
 
 def _observer_name(value: Any) -> Any:
     if not isinstance(value, str):

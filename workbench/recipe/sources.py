@@ -56,6 +56,16 @@ def _from_string(source: str) -> Recipe:
 
 
 def _from_file(name: str) -> Recipe:
+    path, text = read_file(name)
+    try:
+        return _from_text(text)
+    except RecipeError as error:
+        error.args = (f"{path}: {error}",)
+        raise
+
+
+def read_file(name: str) -> tuple[Path, str]:
+    """A recipe's file and its text. `name` may also be a folder that a run wrote."""
     try:
         path = Path(name).expanduser()
         if (path / _SAVED_NAME).is_file():
@@ -68,20 +78,12 @@ def _from_file(name: str) -> Recipe:
         raise RecipeError(_not_found(path)) from None
     except (OSError, ValueError, RuntimeError) as error:
         raise RecipeError(f"Cannot read the recipe {name[:200]!r}: {getattr(error, 'strerror', error)}.") from None
+    if len(data) > MAX_BYTES:
+        raise RecipeError(f"{path}: {TOO_LARGE}")
     try:
-        if len(data) > MAX_BYTES:
-            raise RecipeError(TOO_LARGE)
-        return _from_text(_decoded(data))
-    except RecipeError as error:
-        error.args = (f"{path}: {error}",)
-        raise
-
-
-def _decoded(data: bytes) -> str:
-    try:
-        return decode(data, "The recipe")
+        return path, decode(data, "The recipe")
     except WorkbenchError as error:
-        raise RecipeError(str(error)) from None
+        raise RecipeError(f"{path}: {error}") from None
 
 
 def _not_found(path: Path) -> str:

@@ -6,21 +6,24 @@ from html import escape
 from typing import TYPE_CHECKING
 
 import ipywidgets as widgets
+from traitlets import Unicode
 
 from workbench.engine.events import Phase
+from workbench.ui import markup
 from workbench.ui.controls import html, styled
-from workbench.ui.run_log import RunLog
+from workbench.ui.figures.bars import portrait_html
+from workbench.ui.run_log import PHASE_NAMES, RunLog
 from workbench.units import format_duration
 
 if TYPE_CHECKING:
-    from workbench.ui.plots import RunFigure
+    from workbench.ui.figures.plots import RunFigure
 
-_PHASES: dict[Phase, tuple[str, str]] = {
-    "prepare": ("Prepare", "Fetching the model and preparing the data"),
-    "compress": ("Compress", "Compressing"),
-    "save": ("Write", "Writing"),
-    "evaluate": ("Measure", "Measuring quality"),
-    "verify": ("Verify", "Verifying"),
+_DOING: dict[Phase, str] = {
+    "prepare": "Fetching the model and preparing the data",
+    "compress": "Compressing",
+    "save": "Writing",
+    "evaluate": "Measuring quality",
+    "verify": "Verifying",
 }
 _OUTCOMES = {"done": "Finished in", "stopped": "Stopped after", "failed": "Failed after"}
 
@@ -30,16 +33,22 @@ _TICK_SECONDS = 0.5
 class LiveView(widgets.VBox):
     """Draws from a thread, which keeps painting while a cell runs. Progress needs no plotly, and shows without it."""
 
+    selected = Unicode(help="The layer whose weights are on show.")
+
     def __init__(self) -> None:
-        self._progress = html()
+        self._progress, self._portrait = html(), html()
+        # In a box of its own, so that a front end that cannot draw it loses nothing else.
+        self._plots = widgets.VBox()
         self._figure: RunFigure | None = None
+        self._log = RunLog()
         self._painter: threading.Thread | None = None
-        super().__init__([self._progress])
+        super().__init__([self._progress, self._plots, self._portrait])
         styled(self, "wb-live")
+        self.observe(self._select, "selected")
 
     def follow(self, log: RunLog) -> None:
         """Draw `log` until it ends."""
-        self._progress.value = progress_html(log)
+        self._log, self._progress.value = log, progress_html(log)
         self._painter = threading.Thread(target=self._paint, args=(log, self._painter), daemon=True)
         self._painter.start()
 
@@ -55,18 +64,32 @@ class LiveView(widgets.VBox):
         while True:
             ended = log.ended.is_set()
             self._progress.value = progress_html(log)
+            self._draw_portrait()
             if self._figure is None and log.memory:
-                from workbench.ui.plots import RunFigure
+                from workbench.ui.figures.plots import RunFigure
 
-                self._figure = RunFigure()
-                self.children = (self._progress, self._figure)
+                self._figure = RunFigure(on_select=lambda name: self.set_trait("selected", name))
+                self._plots.children = (self._figure,)
             if self._figure is not None and (ended or time.monotonic() >= due):
                 began = time.thread_time()
-                self._figure.draw(log)
+                self._figure.draw(log, self.selected)
                 due = time.monotonic() + drawing_pause(log.seconds, time.thread_time() - began)
             if ended:
                 return
             log.ended.wait(_TICK_SECONDS)
+
+    def _select(self, _: object) -> None:
+        self._draw_portrait()
+        if (figure := self._figure) is not None:
+            # A figure sends nothing while it is taking in the click.
+            threading.Thread(target=lambda: figure.draw(self._log, self.selected), daemon=True).start()
+
+    def _draw_portrait(self) -> None:
+        if finished := self._log.finished(self.selected):
+            self._portrait.value = portrait_html(*finished)
+        else:
+            advice = "Click a layer's point to see its weights before and after."
+            self._portrait.value = markup.hint(advice) if self._log.layers else ""
 
 
 def drawing_pause(elapsed: float, cost: float) -> float:
@@ -79,7 +102,7 @@ def drawing_pause(elapsed: float, cost: float) -> float:
 
 
 def progress_html(log: RunLog) -> str:
-    bars = "".join(_bar(phase, label, _share_done(log, phase)) for phase, (label, _) in _PHASES.items())
+    bars = "".join(_bar(phase, label, _share_done(log, phase)) for phase, label in PHASE_NAMES.items())
     doing, clock = _in_words(log)
     return (
         f'<div class="wb-progress" data-outcome="{log.outcome or "running"}"><div class="wb-phases">{bars}</div>'
@@ -111,4 +134,4 @@ def _in_words(log: RunLog) -> tuple[str, str]:
     count = f" ({min(now.done + 1, now.total)} of {now.total})" if now.total > 1 else ""
     left = log.seconds_left
     clock = f"{elapsed} so far" + (f", about {format_duration(left)} left in this phase" if left else "")
-    return _PHASES[now.phase][1] + detail + count, clock
+    return _DOING[now.phase] + detail + count, clock

@@ -25,6 +25,15 @@ def tiles(figures: Iterable[tuple[str, str, str]], *, estimates: bool = False) -
     return f'<div class="wb-tiles{" wb-estimates" * estimates}">{cells}</div>'
 
 
+def facts(pairs: Iterable[tuple[str, str]]) -> str:
+    rows = "".join(f"<dt>{escape(label)}</dt><dd>{escape(value)}</dd>" for label, value in pairs)
+    return f'<dl class="wb-facts">{rows}</dl>'
+
+
+def error(problem: Exception | None) -> str:
+    return status(Status("error", str(problem), getattr(problem, "details", ""))) if problem else ""
+
+
 def notices(found: Iterable[Notice]) -> str:
     return "".join(map(notice_html, found))
 

@@ -1,5 +1,6 @@
 """The user's model in a form that a child process can open."""
 
+import os
 import tempfile
 import weakref
 from pathlib import Path
@@ -16,8 +17,7 @@ class Original:
     def __init__(self, model: Any, scratch_parent: Path) -> None:
         self._remove_copy: weakref.finalize | None = None
         if isinstance(model, str):
-            folder = Path(model).expanduser()
-            self.source = str(folder.absolute()) if folder.exists() else model
+            self.source = located(model)
             return
         # Not in the system's temporary folder, which is often small and often kept in memory.
         scratch_parent.mkdir(parents=True, exist_ok=True)
@@ -34,6 +34,12 @@ class Original:
     def discard(self) -> None:
         if self._remove_copy:
             self._remove_copy()
+
+
+def located(name: str) -> str:
+    """A folder's absolute path, since the kernel may have moved since the child began; or else a Hub id as it is."""
+    folder = os.path.expanduser(name)  # noqa: PTH111 (These never raise.)
+    return str(Path(folder).absolute()) if os.path.exists(folder) else name  # noqa: PTH110
 
 
 def short_name(model: Any) -> str:

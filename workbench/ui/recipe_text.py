@@ -1,9 +1,12 @@
 """The text of the recipe editor, to and from presets and recipes."""
 
+import os
 from typing import Any
 
 import workbench as wb
 from workbench.recipe.preset_files import Preset, presets
+from workbench.recipe.sources import read_file
+from workbench.ui.libraries import libraries
 
 
 def body(preset: Preset) -> str:
@@ -19,8 +22,12 @@ def preset_of(text: str) -> Preset | None:
 
 
 def text_of(source: Any) -> str:
-    """YAML for anything that `Recipe.load` takes. Text stays as it was written, comments included."""
+    """YAML for anything that `Recipe.load` takes. Text and files stay as written, and the plan finds their mistakes."""
     if isinstance(source, str) and source.lower() in presets():
         return body(presets()[source.lower()])
-    recipe = wb.Recipe.load(source)
-    return source if isinstance(source, str) and "\n" in source.strip() else recipe.to_yaml()
+    if isinstance(source, str) and "\n" in source.strip():
+        return source
+    if isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111
+        return read_file(os.fspath(source))[1].replace("\r\n", "\n").replace("\r", "\n").strip("\n")
+    with libraries():  # Checking a scheme imports them.
+        return wb.Recipe.load(source).to_yaml().rstrip()

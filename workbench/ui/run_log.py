@@ -3,10 +3,18 @@
 import threading
 from typing import Any, Literal
 
-from workbench.engine.events import Event, LayerResult, MemorySample, Phase, Progress
+from workbench.engine.events import Event, LayerPortrait, LayerResult, MemorySample, Phase, Progress
 from workbench.errors import Notice
 
 Outcome = Literal["done", "stopped", "failed"]
+
+PHASE_NAMES: dict[Phase, str] = {
+    "prepare": "Prepare",
+    "compress": "Compress",
+    "save": "Write",
+    "evaluate": "Measure",
+    "verify": "Verify",
+}
 
 
 class RunLog:
@@ -18,6 +26,7 @@ class RunLog:
         self.phase_starts: dict[Phase, Progress] = {}
         self.memory: list[MemorySample] = []
         self.layers: list[LayerResult] = []
+        self.portraits: dict[str, LayerPortrait] = {}
         self.notices: list[Notice] = []
         self.outcome: Outcome | None = None
         self.ended = threading.Event()
@@ -31,8 +40,15 @@ class RunLog:
                 self.memory.append(event)
             case LayerResult():
                 self.layers.append(event)
+            case LayerPortrait():
+                self.portraits[event.name] = event
             case Notice():
                 self.notices.append(event)
+
+    def finished(self, name: str) -> tuple[LayerPortrait, LayerResult] | None:
+        """That layer, if it is done."""
+        result = next((layer for layer in self.layers if layer.name == name), None)
+        return (self.portraits[name], result) if result and name in self.portraits else None
 
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome

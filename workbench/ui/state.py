@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from traitlets import Any as Anything
-from traitlets import Bool, Bunch, HasTraits, Instance, Tuple, Unicode
+from traitlets import Bool, Bunch, Dict, HasTraits, Instance, Tuple, Unicode
 
 from workbench.errors import DataError, WorkbenchError
 
-Activity = Literal["run", "answer", "save"]
+Activity = Literal["run", "answer", "save", "checkpoint"]
+Fault = Literal["model", "data", "recipe", "plan"]
 
-SETTINGS = ("model", "recipe_text", "dataset", "rows", "length")
+SETTINGS = ("model", "recipe_text", "dataset", "rows", "length", "options")
 """The traits that a plan depends on."""
 
 STORAGE: dict[str, dict[str, Any]] = {
@@ -33,6 +34,14 @@ class Status:
 
 
 @dataclass(frozen=True)
+class Problem:
+    """What stands in the way of a plan, and the panel in which to correct it."""
+
+    fault: Fault
+    error: WorkbenchError
+
+
+@dataclass(frozen=True)
 class Settings:
     """What to plan or run, as the fields stood at one moment."""
 
@@ -45,22 +54,15 @@ class Settings:
 
     def keywords(self) -> dict[str, Any]:
         """For `plan` and `oneshot`."""
-        return {
-            **self.options,
+        data = {
             "dataset": self.dataset.strip() or None,
             "num_calibration_samples": whole_number(self.rows, "Rows"),
             "max_seq_length": whole_number(self.length, "Tokens per row"),
         }
+        return {**{name: value for name, value in data.items() if value is not None}, **self.options}
 
-
-@dataclass(frozen=True)
-class Answers:
-    """The two models' continuations of one prompt; None until a model has begun."""
-
-    prompt: str
-    chat: bool = False
-    original: str | None = None
-    compressed: str | None = None
+    def only(self, *names: str) -> dict[str, Any]:
+        return {name: value for name, value in self.options.items() if name in names}
 
 
 class State(HasTraits):
@@ -71,32 +73,47 @@ class State(HasTraits):
     dataset = Unicode()
     rows = Unicode()
     length = Unicode()
+    options = Dict(help="Further keywords of `plan`. Replace the dict to change one.")
 
+    recipe_view = Unicode("steps")
+    survey = Anything(None)
+    capacities = Tuple()
     plan = Anything(None, help="The Plan; the previous one while `plan_status` is working.")
     plan_status = Instance(Status, ())
-    recipe_problem = Anything(None, help="The RecipeError that stands in the way of a plan.")
+    problem = Instance(Problem, allow_none=True)
+    selected = Unicode(help="A layer's name, a block's or a pattern.")
 
     activity = Anything(None, help="The Activity that the child process is busy with.")
     log = Anything(None, help="The RunLog of the latest run, finished or not.")
     run_status = Instance(Status, ())
     runs = Tuple()
+    loaded_bytes = Anything(None, help="What the latest run's model takes when it is loaded whole.")
+    free_bytes = Anything(None, help="What there is to load models into.")
 
-    prompt = Unicode("Hello my name is")
+    prompts = Tuple(("Hello my name is",))
     chat = Bool(False)
-    answers = Instance(Answers, allow_none=True)
+    new_tokens = Unicode("48")
+    answers = Tuple()
     answer_status = Instance(Status, ())
 
     folder = Unicode()
     max_shard_size = Unicode("5GB")
     storage = Unicode("compressed")
     overwrite = Bool(False)
+    shards = Tuple()
+    shards_status = Instance(Status, ())
     verification = Anything(None)
     save_status = Instance(Status, ())
 
-    def __init__(self, options: Mapping[str, Any]) -> None:
+    checkpoint = Unicode()
+    dense_folder = Unicode()
+    dense_overwrite = Bool(False)
+    findings = Tuple(help="Summaries of the checkpoint.")
+    checkpoint_status = Instance(Status, ())
+
+    def __init__(self, **values: Any) -> None:
         self.lock = threading.RLock()
-        self.options = options
-        super().__init__()
+        super().__init__(**values)
 
     @property
     def has_model(self) -> bool:
@@ -105,6 +122,13 @@ class State(HasTraits):
     def settings(self) -> Settings:
         model = self.model.strip() if isinstance(self.model, str) else self.model
         return Settings(model, self.recipe_text, self.dataset, self.rows, self.length, self.options)
+
+    def set_options(self, **changes: Any) -> None:
+        """None removes a keyword."""
+        self.options = {name: value for name, value in {**self.options, **changes}.items() if value is not None}
+
+    def error_of(self, fault: Fault) -> WorkbenchError | None:
+        return self.problem.error if self.problem and self.problem.fault == fault else None
 
     def update(self, **values: Any) -> None:
         with self.lock:

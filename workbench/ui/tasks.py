@@ -1,10 +1,15 @@
 """What the child process is asked to do. Each task gets a function through which to report as it goes."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import workbench as wb
+from workbench.checkpoint.names import RECORD
+from workbench.errors import ModelError, Notice, WorkbenchWarning
 
 Report = Callable[[Any], None]
 
@@ -13,14 +18,50 @@ def compress(report: Report, *, model: str, recipe: str, **keywords: Any) -> Non
     wb.oneshot(model, recipe, on_event=report, **keywords)
 
 
-def answer(report: Report, *, source: str, prompt: str, **keywords: Any) -> str:
-    from workbench.engine import preview
-
-    return preview.answer(source, prompt, on_text=report, **keywords)
+def preview(report: Report, **keywords: Any) -> Any:
+    return wb.preview(on_update=lambda doing, answers: report((doing, answers)), **keywords)
 
 
 def save(report: Report, *, run: Path, folder: Path, **keywords: Any) -> Any:
     """Returns the Verification of the saved folder."""
-    saved = wb.Result(run).save(folder, **keywords)
+    with _warnings() as notices:
+        wb.Result(run).save(folder, **keywords)
     report("Verifying the saved files…")
-    return wb.verify(saved)
+    return _verified(folder, notices)
+
+
+def inspect(report: Report, *, source: str, **keywords: Any) -> None:
+    """This and the tasks below report Summaries."""
+    try:
+        report(replace(wb.inspect(source, **keywords).summary(), title=Path(source).name))
+    except ModelError as error:
+        raise ModelError(f"{error} Verify and Decompress may still work.") from None
+    if (Path(source) / RECORD).is_file():
+        report(wb.Result(source).summary())
+
+
+def verify(report: Report, *, source: str) -> bool:
+    report((verification := _verified(source, [])).summary())
+    return bool(verification)
+
+
+def decompress(report: Report, *, source: str, folder: Path, overwrite: bool) -> bool:
+    with _warnings() as notices:
+        wb.decompress(source, folder, overwrite=overwrite)
+    report((verification := _verified(folder, notices)).summary())
+    return bool(verification)
+
+
+def _verified(folder: str | Path, notices: list[Notice]) -> Any:
+    found = wb.verify(folder)
+    return replace(found, name=Path(folder).name, notices=[*notices, *found.notices])
+
+
+@contextmanager
+def _warnings() -> Iterator[list[Notice]]:
+    """Nobody reads the child's stderr, so what a call warns of has to travel with its result."""
+    notices: list[Notice] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", WorkbenchWarning)
+        yield notices
+    notices += [Notice("warning", str(found.message)) for found in caught if found.category is WorkbenchWarning]

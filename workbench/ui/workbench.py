@@ -1,15 +1,20 @@
 """`wb.Workbench`: the panels around one state, and a Python equivalent for each of their controls."""
 
 import os
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import ipywidgets as widgets
 
 import workbench as wb
 from workbench.errors import WorkbenchError
+from workbench.ui.actions import Actions
+from workbench.ui.clicks import clicks
+from workbench.ui.code import FORMS
 from workbench.ui.controls import row, show, styled, stylesheet
-from workbench.ui.failures import Failure
-from workbench.ui.jobs import Jobs
+from workbench.ui.editor import RecipeEditor
+from workbench.ui.panels.checkpoint import checkpoint_panel
+from workbench.ui.panels.data import data_panel
 from workbench.ui.panels.model import model_panel
 from workbench.ui.panels.plan import plan_panel
 from workbench.ui.panels.preview import preview_panel
@@ -18,10 +23,12 @@ from workbench.ui.panels.result import result_panel
 from workbench.ui.panels.run import run_panel
 from workbench.ui.panels.save import save_panel
 from workbench.ui.planner import Planner
-from workbench.ui.recipe_text import text_of
-from workbench.ui.state import Answers, State, storage_named, whole_number
+from workbench.ui.selection import Selected
+from workbench.ui.state import State, storage_named, whole_number
 
 if TYPE_CHECKING:
+    from workbench.engine.answers import Answers
+    from workbench.engine.events import LayerPortrait
     from workbench.engine.planning.plan import Plan
     from workbench.engine.result import Result
     from workbench.recipe.recipe import Recipe
@@ -47,19 +54,31 @@ class Workbench(widgets.VBox):
         **options: Any,
     ) -> None:
         super().__init__()
-        self._state = state = State(options)
-        self._jobs = jobs = Jobs(state)
+        self._state = state = State(options=options)
+        self._actions = actions = Actions(state)
+        self.steps = RecipeEditor(state)
+        """Add, remove, move, switch and set the recipe's steps."""
+        self._selected = Selected(state, self.steps)
         self.model, self.recipe, self.dataset = model, recipe, dataset
         self.num_calibration_samples, self.max_seq_length = num_calibration_samples, max_seq_length
 
-        outcome = widgets.VBox([result_panel(state), preview_panel(state, jobs), save_panel(state, jobs)])
-        state.watch(lambda: show(outcome, state.runs and state.activity != "run"), "runs", "activity")
+        outcome = widgets.VBox()
+
+        def draw_outcome() -> None:
+            if state.runs and not outcome.children:
+                outcome.children = [result_panel(state), preview_panel(state, actions), save_panel(state, actions)]
+            show(outcome, state.runs and state.activity != "run")
+
+        state.watch(draw_outcome, "runs", "activity")
         self.children = [
             stylesheet(),
-            styled(row(model_panel(state), recipe_panel(state)), "wb-setup"),
-            plan_panel(state, lambda: self._planner.refresh()),
-            run_panel(state, jobs),
+            styled(row(model_panel(state, self.refresh), data_panel(state)), "wb-setup"),
+            recipe_panel(state, self.steps),
+            plan_panel(state, self._selected),
+            run_panel(state, actions),
             outcome,
+            checkpoint_panel(state, actions),
+            clicks(state),
         ]
         styled(self, "wb")
         self._planner = Planner(state)
@@ -80,7 +99,7 @@ class Workbench(widgets.VBox):
 
     @recipe.setter
     def recipe(self, recipe: Any) -> None:
-        self._state.recipe_text = text_of(recipe)
+        self.steps.load(recipe)
 
     @property
     def dataset(self) -> str | None:
@@ -112,13 +131,57 @@ class Workbench(widgets.VBox):
     def max_seq_length(self, length: int | None) -> None:
         self._state.length = "" if length is None else str(length)
 
+    def configure(self, **options: Any) -> None:
+        """Change the further keywords of `wb.plan`. None removes one."""
+        for name in ("dataset", "num_calibration_samples", "max_seq_length"):
+            if name in options:
+                setattr(self, name, options.pop(name))
+        self._state.set_options(**options)
+
+    def refresh(self) -> None:
+        """Read the model and the data again, after they have changed."""
+        self._planner.refresh()
+
+    def code(self, form: Literal["python", "magic", "shell"] = "python") -> str:
+        """Code that does what Run would."""
+        if form not in FORMS:
+            raise WorkbenchError(f"There is no form {form!r}. Use {', '.join(map(repr, FORMS))}.")
+        return FORMS[form](self._state.settings())
+
+    @property
+    def selected(self) -> list[str]:
+        """The names of the selected layers. Set it to a layer's name, a block's or a `re:` pattern."""
+        self._planner.wait()
+        return [layer.name for layer in self._selected.layers()]
+
+    @selected.setter
+    def selected(self, layers: str | None) -> None:
+        self._state.selected = layers or ""
+
+    def exclude(self, layers: str) -> None:
+        """Have every step leave these layers alone."""
+        self._select(layers).exclude()
+
+    def override(self, layers: str, scheme: str) -> None:
+        """Give these layers another scheme, such as "W8A16"."""
+        self._select(layers).give(scheme)
+
+    def reset(self, layers: str) -> None:
+        """Treat these layers like the rest again."""
+        self._select(layers).reset()
+
+    def portrait(self, layer: str) -> "LayerPortrait":
+        """Histograms of a layer's weights before and after the latest run, and a patch of its mask."""
+        if not self._state.log or not (finished := self._state.log.finished(layer)):
+            raise WorkbenchError(f"{layer!r} is not a layer that the latest run has finished. See `.plan.layers`.")
+        return finished[0]
+
     @property
     def plan(self) -> "Plan | None":
         """The plan for the settings as they stand, or None without a model. Waits for it; raises what prevents it."""
         self._planner.wait()
-        status = self._state.plan_status
-        if status.level == "error":
-            raise self._state.recipe_problem or Failure(status.message, status.details)
+        if problem := self._state.problem:
+            raise problem.error
         return self._state.plan
 
     @property
@@ -127,19 +190,21 @@ class Workbench(widgets.VBox):
         return list(self._state.runs)
 
     @property
-    def answers(self) -> Answers | None:
-        """The answers on show: `.prompt`, `.original` and `.compressed`."""
-        return self._state.answers
+    def answers(self) -> "list[Answers]":
+        """For each prompt on show: `.prompt`, `.original`, `.compressed` and the scores of its `.tokens`."""
+        return list(self._state.answers)
 
     def run(self) -> None:
-        """Compress the model, then have both models answer the prompt."""
-        self._jobs.run()
+        """Compress the model, then have both models answer the prompts."""
+        self._actions.run()
 
-    def generate(self, prompt: str, *, chat: bool = False) -> None:
-        """Have the original and the latest result answer `prompt`."""
-        self._jobs.require_result()
-        self._state.update(prompt=prompt, chat=chat)
-        self._jobs.answer()
+    def generate(self, prompts: str | Sequence[str], *, chat: bool = False, max_new_tokens: int | None = None) -> None:
+        """Have the original and the latest result answer one prompt or several."""
+        self._actions.require_result()
+        self._state.update(prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts) or ("",), chat=chat)
+        if max_new_tokens is not None:
+            self._state.new_tokens = str(max_new_tokens)
+        self._actions.answer()
 
     def save(
         self,
@@ -151,27 +216,32 @@ class Workbench(widgets.VBox):
         sparse_format: str | None = None,
     ) -> None:
         """Save the latest result, and verify the saved files."""
-        self._jobs.require_result()
+        self._actions.require_result()
         self._state.update(
             storage=storage_named(save_compressed, sparse_format),
             folder=os.fspath(folder),
             max_shard_size=str(max_shard_size),
             overwrite=overwrite,
         )
-        self._jobs.save()
+        self._actions.save()
 
     def stop(self) -> None:
         """End the work in progress, if there is any."""
-        self._jobs.stop()
+        self._actions.jobs.stop()
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the work in progress is over. Raises WorkbenchError if it failed, but not if it was stopped."""
-        self._jobs.wait(timeout)
+        self._actions.jobs.wait(timeout)
 
     def close(self) -> None:
         """Stop all work and remove the widget. The folders of finished runs stay."""
-        self._jobs.close()
+        self._actions.close()
         super().close()
+
+    def _select(self, layers: str) -> Selected:
+        self._planner.wait()
+        self.selected = layers
+        return self._selected
 
     def __repr__(self) -> str:
         model = self._state.model

@@ -60,7 +60,7 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
             "Zeros by themselves save neither bytes nor time: they are stored and multiplied like any other weight. "
             "sparse_format='bitmask' leaves them out of the files, for readers that know that format.",
             pruned[0].prunings[0].step,
-            "sparsity",
+            "mask_structure" if pruned[0].pattern else "sparsity",
         )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from workbench.data.batching import batches
-from workbench.data.prepare import Data, default_samples, prepare
+from workbench.data.prepare import Data, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
 from workbench.engine.options import Options, parse_options
@@ -18,9 +18,8 @@ from workbench.engine.planning.order import refuse_training, resolve
 from workbench.engine.planning.output import Output, lay_out
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Steps
+from workbench.engine.planning.survey import Survey, inspect
 from workbench.errors import Notice
-from workbench.models.layers import addresses, find_blocks, find_layers
-from workbench.models.opening import load_tokenizer, open_model
 from workbench.models.skeleton import Skeleton
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
@@ -31,11 +30,15 @@ if TYPE_CHECKING:
 
 
 def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) -> "Plan":
-    """What `oneshot` would do with the same arguments. Reads no weights, and no data unless `read_data`."""
+    """What `oneshot` would do with the same arguments. Reads no weights, and no data unless `read_data`.
+
+    `model` may also be what `inspect` returns.
+    """
     options = parse_options(keywords)
     recipe = one_shot_recipe(recipe, options)
-    skeleton = open_model(model, options.revision, options.trust_remote_code, weights=False)
-    return make_plan(skeleton, recipe, options, read_data)
+    if not isinstance(model, Survey):
+        model = inspect(model, revision=options.revision, trust_remote_code=options.trust_remote_code)
+    return make_plan(model, recipe, options, read_data)
 
 
 def one_shot_recipe(source: Any, options: Options) -> Recipe:
@@ -45,9 +48,9 @@ def one_shot_recipe(source: Any, options: Options) -> Recipe:
     return recipe
 
 
-def make_plan(skeleton: Skeleton, recipe: Recipe, options: Options, read_data: bool = True) -> "Plan":
-    blocks, modules = find_blocks(skeleton.model), addresses(skeleton)
-    selection = Selection(recipe, blocks, find_layers(skeleton, blocks, modules), modules)
+def make_plan(survey: Survey, recipe: Recipe, options: Options, read_data: bool = True) -> "Plan":
+    skeleton, blocks = survey.skeleton, survey.blocks
+    selection = Selection(recipe, blocks, survey.layers, survey.modules)
     steps = resolve(selection, skeleton)
     output = lay_out(selection, steps, skeleton)
     notices = [*selection.notices, *advise(steps, skeleton, options)]
@@ -58,7 +61,7 @@ def make_plan(skeleton: Skeleton, recipe: Recipe, options: Options, read_data: b
     length = options.data.max_seq_length or 512
     tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
     if read_data:
-        rows = prepare(options.data, needs, lambda: load_tokenizer(skeleton.checkpoint, options.trust_remote_code))
+        rows = survey.rows(options.data, needs)
         notices += rows.notices
         tokens = rows.report.tokens
     batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
@@ -120,6 +123,10 @@ class Plan(Summarised):
         rows = self.rows.calibration if self.rows else ()
         return batches(rows, self.options.data.batch_size, _batch_tokens(self.options.device))
 
+    def treatments(self) -> list[tuple[str, int]]:
+        """Each thing that happens to layers, with their number, the commonest first."""
+        return Counter(plan.description for plan in self.steps.layers.values()).most_common()
+
     def layer_records(self) -> list[dict[str, Any]]:
         return [
             {
@@ -141,12 +148,11 @@ class Plan(Summarised):
 
     def summary(self) -> Summary:
         records = self.layer_records()
-        kinds = Counter(describe(record) for record in records)
         memory = f"about {format_size(self.peak_bytes)} of RAM"
         if self.forecast.device_bytes:
             memory += f" and {format_size(self.forecast.device_bytes)} on {self.device}"
         facts = [
-            *((f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()),
+            *((f"{count} layer{'s' * (count > 1)}", kind) for kind, count in self.treatments()),
             *([("KV cache", f"{self.steps.cache.args.num_bits} bits")] if self.steps.cache else []),
             *([("Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
@@ -157,9 +163,3 @@ class Plan(Summarised):
         if self.data and self.data.rows_used:
             facts.insert(-2, ("First row", dict(self.data.summary().facts)["First row"]))
         return Summary(f"Plan for {self.skeleton.checkpoint.name}", facts, self.notices, tables)
-
-
-def describe(record: dict[str, Any]) -> str:
-    """One layer's treatment in a few words."""
-    zeros = record["pattern"] or (f"{record['sparsity']:.0%} zeros" if record["sparsity"] else None)
-    return ", ".join(filter(None, (record["method"], zeros, record["scheme"]))) or "left alone"

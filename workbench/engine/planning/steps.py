@@ -108,6 +108,13 @@ class LayerPlan:
         return next((pruning.amount.pattern for pruning in reversed(self.prunings) if pruning.amount.pattern), None)
 
     @property
+    def description(self) -> str:
+        """Its treatment in a few words."""
+        zeros = "{}:{}".format(*self.pattern) if self.pattern else self.sparsity and f"{self.sparsity:.0%} zeros"
+        words = (self.method, zeros or "", self.quantization.label if self.quantization else "")
+        return ", ".join(filter(None, words)) or "left alone"
+
+    @property
     def bits(self) -> int:
         weights = self.quantization and self.quantization.scheme.weights
         return weights.num_bits if weights else 8 * self.layer.dtype.itemsize

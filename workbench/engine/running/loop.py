@@ -125,7 +125,7 @@ class _Loop:
                     self._write(plan.weight, weights, install, plain=plan.layer.name not in scales)
                 if plan.layer.name in scales:
                     self.shards.quantized(plan, weights[plan.weight], scales[plan.layer.name])
-                self._reporter.layer(solver.result(plan))
+                self._reporter.layer(solver.result(plan), weights.portrait(plan))
                 weights.release(plan)
         for parameter in weights.changed:
             self._write(parameter, weights, install, plain=True)

@@ -2,12 +2,13 @@
 
 import threading
 import time
+from collections import deque
 from typing import Self
 
 import psutil
 import torch
 
-from workbench.engine.events import LayerResult, Listener, MemorySample, Phase, Progress
+from workbench.engine.events import LayerPortrait, LayerResult, Listener, MemorySample, Phase, Progress
 from workbench.errors import Notice
 from workbench.models.devices import device_bytes
 
@@ -28,12 +29,12 @@ class Reporter:
         self._process = psutil.Process()
         self._began = time.monotonic()
         self._latest: Progress | None = None
-        self._reported = -_REPORT_SECONDS
-        self._recent = (0, 0)
+        self._unreported: deque[MemorySample] = deque()
         self._ended = threading.Event()
         self._sampler = threading.Thread(target=self._watch, daemon=True)
 
     def __enter__(self) -> Self:
+        self._keep([self._sample()])
         self._sampler.start()
         return self
 
@@ -49,12 +50,15 @@ class Reporter:
         last, self._latest = self._latest, Progress(phase, done, total, detail, self.seconds)
         if last:
             self.phase_seconds[last.phase] = self.phase_seconds.get(last.phase, 0) + self._latest.seconds - last.seconds
+        self._sample()
         self._listener(self._latest)
         self.tick()
 
-    def layer(self, result: LayerResult) -> None:
+    def layer(self, result: LayerResult, portrait: LayerPortrait) -> None:
         self.layers.append(result)
+        self._listener(portrait)
         self._listener(result)
+        self._sample()  # A small model's layer can come and go between two of the thread's samples.
         self.tick()
 
     def notice(self, notice: Notice) -> None:
@@ -63,20 +67,25 @@ class Reporter:
             self._listener(notice)
 
     def tick(self) -> None:
-        """Report the most memory in use since the last such report, if that was long enough ago."""
-        if self.seconds - self._reported < _REPORT_SECONDS:
-            return
-        self._sample()
-        (ram, on_device), self._recent, self._reported = self._recent, (0, 0), self.seconds
-        self._listener(MemorySample(ram, None if self.peak_device_bytes is None else on_device, self._reported))
+        """Report the memory samples that have gathered."""
+        while self._unreported:
+            self._listener(self._unreported.popleft())
 
     def _watch(self) -> None:
+        recent = []
         while not self._ended.wait(_SAMPLE_SECONDS):
-            self._sample()
+            recent.append(self._sample())
+            if len(recent) * _SAMPLE_SECONDS >= _REPORT_SECONDS:
+                self._keep(recent)
+                recent = []
 
-    def _sample(self) -> None:
+    def _keep(self, recent: list[tuple[int, int]]) -> None:
+        ram, on_device = map(max, zip(*recent, strict=True))
+        self._unreported.append(MemorySample(ram, None if self.peak_device_bytes is None else on_device, self.seconds))
+
+    def _sample(self) -> tuple[int, int]:
         ram, on_device = self._process.memory_info().rss, device_bytes(self._device) or 0
-        self._recent = max(self._recent[0], ram), max(self._recent[1], on_device)
         self.peak_bytes = max(self.peak_bytes, ram)
         if self.peak_device_bytes is not None:
             self.peak_device_bytes = max(self.peak_device_bytes, on_device)
+        return ram, on_device

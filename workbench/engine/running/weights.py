@@ -4,7 +4,9 @@ from operator import attrgetter
 
 import torch
 
+from workbench.engine.events import LayerPortrait
 from workbench.engine.planning.steps import LayerPlan
+from workbench.engine.running.portrait import portrait
 from workbench.models.layers import is_transposed
 from workbench.models.residency import read_weight
 from workbench.models.skeleton import Skeleton
@@ -61,6 +63,9 @@ class Weights:
         """Put values into a module that is loaded: as they will be stored, or else `exact`."""
         held = attrgetter(parameter)(self._skeleton.model)
         held.copy_(self._turned(parameter, values) if exact else self.stored(parameter, values))
+
+    def portrait(self, plan: LayerPlan) -> LayerPortrait:
+        return portrait(plan.layer.name, self._skeleton.tensor(plan.weight), self[plan.weight], plan.layer.transposed)
 
     def release(self, plan: LayerPlan) -> None:
         self.changed.pop(plan.weight, None)

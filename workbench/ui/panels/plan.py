@@ -1,12 +1,14 @@
 """What the recipe will do to the model, before any weight is read."""
 
-from collections.abc import Callable
 from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.errors import Notice
 from workbench.ui import markup
-from workbench.ui.controls import button, html, panel, show
+from workbench.ui.controls import html, panel
+from workbench.ui.panels.layers import layers_view
+from workbench.ui.selection import Selected
 from workbench.ui.state import State
 from workbench.units import format_size
 
@@ -20,47 +22,66 @@ _METHODS = {
 }
 
 
-def plan_panel(state: State, plan_again: Callable[[], None]) -> widgets.VBox:
-    title, body = html(), html()
-    retry = button("Try again", plan_again)
+def plan_panel(state: State, selected: Selected) -> widgets.VBox:
+    title, body, notices = html(), html(), html()
 
-    def draw() -> None:
+    def draw_title() -> None:
         updating = state.plan_status.level == "working" and state.plan is not None
         title.value = markup.heading("Plan", "Updating…" if updating else "Estimates, made without reading any weights")
-        body.value = _body(state)
-        show(retry, state.plan_status.level == "error" and not state.recipe_problem)
+        if state.plan is None:
+            body.value, notices.value = _without_plan(state), ""
 
-    state.watch(draw, "plan", "plan_status", "recipe_problem")
-    return panel("plan", title, body, retry)
+    def draw() -> None:
+        if (plan := state.plan) is not None:
+            free = {found.device: found.free_bytes for found in state.capacities}
+            body.value = _figures_html(plan, free) + _shortages_html(plan, free)
+            # The others stand beside their causes: at the data, and in the cards of the steps if those are on show.
+            rest = [notice for notice in plan.notices if notice not in plan.rows.notices]
+            notices.value = markup.notices(x for x in rest if x.step is None or state.recipe_view != "steps")
+
+    state.watch(draw_title, "plan_status", "plan")
+    state.watch(draw, "plan", "capacities", "recipe_view")
+    return panel("plan", title, body, layers_view(state, selected), notices)
 
 
-def _body(state: State) -> str:
-    if state.plan is not None:
-        return _plan_html(state.plan)
-    if state.recipe_problem:
-        return markup.hint("Correct the recipe to see the plan.")
+def _without_plan(state: State) -> str:
+    if state.problem and state.problem.fault != "plan" and state.plan_status.level == "error":
+        return markup.hint(f"Correct the {state.problem.fault} to see the plan.")
     return markup.status(state.plan_status) or markup.hint("Name a model and press Enter to see the plan.")
 
 
-def _plan_html(plan: Any) -> str:
-    changed = plan.layers[plan.layers["method"] != ""]
-    steps = dict.fromkeys(step for method in changed["method"].unique() for step in method.split("+"))
+def _needs(plan: Any) -> list[tuple[str, str, int]]:
+    """(what it is called, device, bytes)"""
+    on_device = [("GPU memory", plan.device, plan.forecast.device_bytes)] if plan.forecast.device_bytes else []
+    return [("RAM", "cpu", plan.peak_bytes), *on_device]
+
+
+def _figures_html(plan: Any, free: dict[str, int]) -> str:
+    changed = [layer.method for layer in plan.steps.active]
+    steps = dict.fromkeys(step for method in dict.fromkeys(changed) for step in method.split("+"))
     methods = ", ".join(_METHODS.get(step, step) for step in steps)
     data = plan.data if plan.data and plan.data.rows_used else None
     share = plan.output_bytes / plan.source_bytes
-    on_device = plan.forecast.device_bytes
-    place = f"and {format_size(on_device)} on {plan.device}" if on_device else "running on the CPU"
     figures = [
         ("Size", format_size(plan.output_bytes), f"{share:.0%} of {format_size(plan.source_bytes)}"),
-        ("Peak RAM", format_size(plan.peak_bytes), place),
-        ("Layers changed", f"{len(changed):,} of {len(plan.layers):,}", methods and f"by {methods}"),
+        *(
+            (f"Peak {name}", format_size(needed), f"of {format_size(free[device])} free" if device in free else "")
+            for name, device, needed in _needs(plan)
+        ),
+        ("Layers changed", f"{len(changed):,} of {len(plan.steps.layers):,}", methods and f"by {methods}"),
         ("Calibration", f"{data.tokens:,} tokens", f"in {data.rows_used:,} row{'s' * (data.rows_used != 1)}")
         if data
         else ("Calibration", "None", "this recipe needs no data"),
     ]
-    parts = [markup.tiles(figures, estimates=True), markup.notices(plan.notices)]
-    if data:
-        sample = markup.hint(f"{data.line()}. The first row:") + markup.verbatim(data.example)
-        parts.append(markup.folded("What the model will see of the data", sample))
-    parts.append(markup.folded("The plan in full", plan.summary().html()))
-    return "".join(parts)
+    return markup.tiles(figures, estimates=True)
+
+
+def _shortages_html(plan: Any, free: dict[str, int]) -> str:
+    remedy = "Free some, use fewer or shorter rows, or pick a recipe that needs no data."
+    return markup.notices(
+        Notice(
+            "warning", f"The run needs about {format_size(needed - free[device])} more {name} than is free. {remedy}"
+        )
+        for name, device, needed in _needs(plan)
+        if needed > free.get(device, needed)
+    )

@@ -1,22 +1,23 @@
 """Run and Stop, with the live view of the latest run."""
 
 import ipywidgets as widgets
+from traitlets import link
 
 from workbench.ui import markup
+from workbench.ui.actions import Actions
 from workbench.ui.controls import button, html, panel, row, show
-from workbench.ui.jobs import Jobs
 from workbench.ui.live import LiveView
 from workbench.ui.state import State
 
 
-def run_panel(state: State, jobs: Jobs) -> widgets.VBox:
-    run, stop = button("Run", jobs.run, primary=True), button("Stop", jobs.stop)
+def run_panel(state: State, actions: Actions) -> widgets.VBox:
+    run, stop = button("Run", actions.run, primary=True), button("Stop", actions.jobs.stop)
     hint = html(markup.hint("It runs in a process of its own, so the notebook stays usable."))
     problem, live = html(), LiveView()
 
     def draw() -> None:
         run.disabled = bool(state.activity) or not state.has_model or state.plan_status.level == "error"
-        stop.disabled = not state.activity
+        stop.disabled = state.activity != "run"
         problem.value = markup.status(state.run_status) if state.run_status.level == "error" else ""
 
     def follow() -> None:
@@ -24,6 +25,7 @@ def run_panel(state: State, jobs: Jobs) -> widgets.VBox:
         if state.log:
             live.follow(state.log)
 
+    link((state, "selected"), (live, "selected"))
     state.watch(draw, "activity", "model", "plan_status", "run_status")
     state.watch(follow, "log")
     return panel("run", row(run, stop, hint), problem, live)

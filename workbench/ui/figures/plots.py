@@ -3,15 +3,15 @@
 import math
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from html import escape
+from html import escape, unescape
 from typing import Any
 
 import plotly.graph_objects as go
 
 from workbench.engine.events import LayerResult, MemorySample
-from workbench.ui.run_log import RunLog
+from workbench.ui.run_log import PHASE_NAMES, RunLog
 
 # Okabe and Ito's colours, with grey for their black. Each kind of layer also has its own marker.
 _KIND_STYLES = (
@@ -26,6 +26,7 @@ _KIND_STYLES = (
 )
 _GRID = "rgba(128,128,128,0.22)"
 _MOST_SAMPLES = 600
+_ROOM_FOR_A_NAME = 0.07
 
 
 class RunFigure(go.FigureWidget):
@@ -33,16 +34,26 @@ class RunFigure(go.FigureWidget):
 
     _config: dict[str, Any]
 
-    def __init__(self) -> None:
-        super().__init__(data=[*_memory_traces(), *_layer_traces("2"), *_layer_traces("3")], layout=_layout())
+    def __init__(self, on_select: Callable[[str], None] = lambda name: None) -> None:
+        """`on_select` gets the name of a layer whose point is clicked."""
+        layers = [trace for subplot in "23" for trace in _layer_traces(subplot)]
+        super().__init__(data=[*_memory_traces(), *layers, _ring("2"), _ring("3")], layout=_layout())
         self._config = {**self._config, "displayModeBar": False, "responsive": True}
         self._drawing = threading.RLock()
 
-    def draw(self, log: RunLog) -> None:
+        def clicked(trace: Any, points: Any, _: object) -> None:
+            if points.point_inds:
+                on_select(unescape(trace.text[points.point_inds[0]]))
+
+        for trace in self.select_traces({"mode": "markers"}):
+            trace.on_click(clicked)
+
+    def draw(self, log: RunLog, selected: str = "") -> None:
         with self._drawing:
             with self.batch_update():
                 self._draw_memory(log)
-                self._draw_layers(log)
+                self._draw_phases(log)
+                self._draw_layers(log, selected)
             # plotly sends only differences, and the browser misses those that arrive while it still loads plotly.
             # A view starts from these two, as does a reloaded page.
             self._widget_data, self._widget_layout = deepcopy(self._data), deepcopy(self._layout)
@@ -53,19 +64,31 @@ class RunFigure(go.FigureWidget):
             super().set_state(sync_data)
 
     def _draw_memory(self, log: RunLog) -> None:
-        ram, gpu, forecast = self.data[:3]
+        ram, gpu, ram_forecast, gpu_forecast = self.data[:4]
         samples = _peaks(log.memory[:])
         on_gpu = [(sample.seconds, sample.device_bytes) for sample in samples if sample.device_bytes is not None]
         _set_line(ram, [(sample.seconds, sample.ram_bytes) for sample in samples])
         _set_line(gpu, on_gpu)
-        _set_line(forecast, [(0, log.plan.peak_bytes), (max(log.seconds, 1), log.plan.peak_bytes)] if log.plan else [])
+        peaks = (log.plan.peak_bytes, log.plan.forecast.device_bytes) if log.plan else (None, None)
+        for trace, peak in zip((ram_forecast, gpu_forecast), peaks, strict=True):
+            _set_line(trace, [(0, peak), (max(log.seconds, 1), peak)] if peak else [])
 
-    def _draw_layers(self, log: RunLog) -> None:
+    def _draw_phases(self, log: RunLog) -> None:
+        """A line where each phase begins, with its name if there is room."""
+        starts, end = dict(log.phase_starts), max(log.seconds, 1)
+        ends = dict(zip(starts, [*(start.seconds for start in starts.values()), end][1:], strict=True))
+        for phase, line in zip(PHASE_NAMES, self.layout.shapes, strict=True):
+            began = starts[phase].seconds if phase in starts else 0
+            has_room = ends.get(phase, 0) - began > _ROOM_FOR_A_NAME * end
+            line.update(x0=began, x1=began, visible=phase in starts, label_text=PHASE_NAMES[phase] * has_room)
+        highest = max((size for trace in self.data[:4] for size in trace.y or ()), default=1)
+        self.layout.xaxis.range, self.layout.yaxis.range = (0, end), (0, 1.25 * highest)
+
+    def _draw_layers(self, log: RunLog, selected: str) -> None:
         count = len(_KIND_STYLES)
-        errors, sparsities = self.data[3 : 3 + count], self.data[3 + count :]
+        errors, sparsities = self.data[4 : 4 + count], self.data[4 + count : -2]
         layers = log.layers[:]
-        planned = log.plan.layers["block"].dropna() if log.plan else ()
-        blocks = 1 + int(max([*planned, *(layer.block or 0 for layer in layers)], default=0))
+        blocks = len(log.plan.blocks) if log.plan else 1 + max((layer.block or 0 for layer in layers), default=0)
         kinds = _by_kind(layers)
         kinds += [("", [])] * (count - len(kinds))
         for (kind, members), error, sparsity in zip(kinds, errors, sparsities, strict=True):
@@ -76,6 +99,10 @@ class RunFigure(go.FigureWidget):
             }
             error.update(shared, y=[layer.error for layer in members], showlegend=bool(members))
             sparsity.update(shared, y=[layer.sparsity for layer in members])
+        chosen = [layer for layer in layers if layer.name == selected]
+        for ring, measure in zip(self.data[-2:], ("error", "sparsity"), strict=True):
+            places = [blocks if layer.block is None else layer.block for layer in chosen]
+            ring.update(x=places, y=[getattr(layer, measure) for layer in chosen])
         last = blocks if any(layer.block is None for layer in layers) else blocks - 1
         for axis in (self.layout.xaxis2, self.layout.xaxis3):
             axis.range, axis.dtick = (-0.8, last + 0.8), math.ceil(blocks / 40) * 5 if blocks > 10 else 1
@@ -117,7 +144,8 @@ def _memory_traces() -> list[go.Scatter]:
     return [
         go.Scatter(shared, name="RAM", line={"color": "#0072b2"}, fill="tozeroy", fillcolor="rgba(0,114,178,0.14)"),
         go.Scatter(shared, name="GPU", line={"color": "#e69f00", "width": 3}),
-        go.Scatter(shared, name="Forecast peak", line={"color": "#8c8c8c", "dash": "dash", "width": 1.5}),
+        go.Scatter(shared, name="RAM forecast", line={"color": "#8c8c8c", "dash": "dash", "width": 1.5}),
+        go.Scatter(shared, name="GPU forecast", line={"color": "#e69f00", "dash": "dot", "width": 1.5}),
     ]
 
 
@@ -134,6 +162,12 @@ def _layer_traces(subplot: str) -> list[go.Scatter]:
         )
         for colour, symbol in _KIND_STYLES
     ]
+
+
+def _ring(subplot: str) -> go.Scatter:
+    marker = {"symbol": "circle-open", "size": 15, "color": "#8c8c8c", "line": {"width": 2}}
+    axes = {"xaxis": f"x{subplot}", "yaxis": f"y{subplot}"}
+    return go.Scatter(axes, name="Selected", mode="markers", marker=marker, showlegend=False, hoverinfo="skip")
 
 
 def _layout() -> dict[str, Any]:
@@ -163,6 +197,18 @@ def _layout() -> dict[str, Any]:
         "showlegend": True,
         "legend": {"orientation": "h", "x": 0.5, "xanchor": "center", "y": -0.12, "yanchor": "top"},
         "legend2": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        "shapes": [
+            {
+                "type": "line",
+                "visible": False,
+                "yref": "y domain",
+                "y0": 0,
+                "y1": 1,
+                "line": {"color": "#8c8c8c", "width": 1, "dash": "dot"},
+                "label": {"textposition": "end", "textangle": 0, "xanchor": "left", "yanchor": "top", "padding": 3},
+            }
+            for _ in PHASE_NAMES
+        ],
         "annotations": [
             {
                 "text": f"<b>{title}</b>",

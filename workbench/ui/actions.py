@@ -1,0 +1,195 @@
+"""What the buttons that need the child process do."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import workbench as wb
+from workbench.engine.runs import new_run_folder, remove_run
+from workbench.errors import CheckpointError, WorkbenchError
+from workbench.ui import tasks
+from workbench.ui.child import Child
+from workbench.ui.code import output_name
+from workbench.ui.jobs import Jobs
+from workbench.ui.libraries import libraries
+from workbench.ui.original import Original, located, short_name
+from workbench.ui.run_log import RunLog
+from workbench.ui.state import STORAGE, Settings, State, Status, whole_number
+
+
+class Actions:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.jobs = Jobs(state)
+        self._original: Original | None = None
+        self._running: Settings | None = None
+        self._finished: Settings | None = None
+        self._suggested_folder = ""
+        state.watch(self._share_plan, "plan_status")
+
+    def run(self) -> None:
+        state = self._state
+        if not state.has_model:
+            raise WorkbenchError("There is no model to compress. Type a Hub id or a folder, or set `.model`.")
+        with state.lock:
+            self.jobs.require_idle()
+            self._running, log = state.settings(), RunLog()
+            state.update(log=log, run_status=Status("working"))
+            self._share_plan()
+            self.jobs.start("run", partial(self._run, self._running, log))
+
+    def answer(self) -> None:
+        self.require_result()
+        self.jobs.start("answer", self._answer)
+
+    def save(self) -> None:
+        state = self._state
+        with state.lock:
+            self.require_result()
+            keywords = {"max_shard_size": state.max_shard_size, "overwrite": state.overwrite, **STORAGE[state.storage]}
+            state.update(verification=None, save_status=Status("working", "Saving…"))
+            self.jobs.start("save", partial(self._save, state.folder.strip(), keywords))
+
+    def inspect(self) -> None:
+        self._open("Reading the headers…", self._inspect)
+
+    def verify(self) -> None:
+        self._open("Verifying…", self._verify)
+
+    def decompress(self) -> None:
+        self._open("Decompressing…", self._decompress)
+
+    def close(self) -> None:
+        self.jobs.close()
+        self._keep_original(None)
+
+    def require_result(self) -> None:
+        self.jobs.require_idle()
+        if not self._state.runs:
+            raise WorkbenchError("Nothing has been compressed yet. Press Run, or call `.run()` and `.wait()`.")
+
+    def _share_plan(self) -> None:
+        """A run does not wait for its plan, so its plots get the forecast whenever that is ready."""
+        state = self._state
+        if state.plan_status.level == "done" and state.settings() == self._running:
+            state.log.plan = state.plan
+
+    def _run(self, settings: Settings, log: RunLog, child: Child) -> None:
+        state, folder, keywords = self._state, new_run_folder().absolute(), settings.keywords()
+        original = Original(settings.model, folder.parent)
+        try:
+            keywords |= {"model": original.source, "recipe": settings.recipe_text, "output_dir": folder}
+            child.call(tasks.compress, log.add, **keywords)
+        except Exception:
+            original.discard()
+            _discard_partial(folder)
+            remove_run(folder)
+            raise
+        with libraries():
+            from workbench.engine.preview import free_for_models
+
+            result = wb.Result(folder, **settings.only("device", "trust_remote_code"))
+            state.update(
+                loaded_bytes=result.loaded_bytes, free_bytes=free_for_models(settings.options.get("device", "auto"))
+            )
+        log.end("done")
+        self._finished = settings
+        self._keep_original(original)
+        self._suggest_folder(settings)
+        state.update(verification=None, save_status=Status(), answers=(), run_status=Status("done"))
+        state.update(runs=(*state.runs, result), activity="answer")
+        self._answer(child)
+
+    def _keep_original(self, original: Original | None) -> None:
+        if self._original:
+            self._original.discard()
+        self._original = original
+
+    def _suggest_folder(self, settings: Settings) -> None:
+        if self._state.folder in ("", self._suggested_folder):
+            self._state.folder = self._suggested_folder = output_name(settings)
+
+    def _answer(self, child: Child) -> None:
+        state = self._state
+        assert self._original and self._finished
+
+        def show(update: tuple[str, list[Any]]) -> None:
+            state.update(answer_status=Status("working", update[0]), answers=tuple(update[1]))
+
+        state.update(answer_status=Status("working", "Opening the models…"), answers=())
+        keywords = self._finished.only("device", "trust_remote_code", "revision")
+        if (new_tokens := whole_number(state.new_tokens, "New tokens")) is not None:
+            keywords["max_new_tokens"] = new_tokens
+        keywords |= {"prompts": [prompt for prompt in state.prompts if prompt.strip()], "chat": state.chat}
+        answers = child.call(tasks.preview, show, folder=state.runs[-1].folder, base=self._original.source, **keywords)
+        state.update(answers=tuple(answers), answer_status=Status("done"))
+
+    def _save(self, name: str, keywords: dict[str, Any], child: Child) -> None:
+        state = self._state
+
+        def show(message: str) -> None:
+            state.save_status = Status("working", message)
+
+        with _output(name, child) as folder:
+            state.verification = child.call(tasks.save, show, run=state.runs[-1].folder, folder=folder, **keywords)
+        if not state.verification.ok:
+            raise WorkbenchError(f"The files in {name} failed verification.")
+        state.save_status = Status("done", f"Saved to {name} and verified.")
+
+    def _open(self, doing: str, work: Callable[[str, Child], str]) -> None:
+        state, name = self._state, self._state.checkpoint.strip()
+
+        def job(child: Child) -> None:
+            if not name:
+                raise WorkbenchError("Name a checkpoint: a folder or a Hub id.")
+            state.checkpoint_status = Status("done", work(located(name), child))
+
+        with state.lock:
+            self.jobs.require_idle()
+            state.update(findings=(), checkpoint_status=Status("working", doing))
+            self.jobs.start("checkpoint", job)
+
+    def _add_finding(self, summary: Any) -> None:
+        self._state.findings = (*self._state.findings, summary)
+
+    def _inspect(self, source: str, child: Child) -> str:
+        child.call(tasks.inspect, self._add_finding, source=source, **self._state.settings().only("trust_remote_code"))
+        return ""
+
+    def _verify(self, source: str, child: Child) -> str:
+        if not child.call(tasks.verify, self._add_finding, source=source):
+            raise WorkbenchError("The checkpoint failed verification.")
+        return "The checkpoint is sound."
+
+    def _decompress(self, source: str, child: Child) -> str:
+        name = self._state.dense_folder.strip() or f"{short_name(source)}-dense"
+        with _output(name, child) as folder:
+            keywords = {"source": source, "folder": folder, "overwrite": self._state.dense_overwrite}
+            if not child.call(tasks.decompress, self._add_finding, **keywords):
+                raise WorkbenchError(f"The files in {name} failed verification.")
+        return f"Decompressed to {name} and verified."
+
+
+@contextmanager
+def _output(name: str, child: Child) -> Iterator[Path]:
+    """A folder for the child to write."""
+    if not name:
+        raise WorkbenchError("Name a folder to save to.")
+    folder = Path(name).expanduser().absolute()
+    try:
+        yield folder
+    except Exception:
+        if not child.alive:
+            _discard_partial(folder)
+        raise
+
+
+def _discard_partial(folder: Path) -> None:
+    """Remove what a killed child leaves beside the folder that it was writing."""
+    with libraries():
+        from workbench.checkpoint.staging import discard_abandoned
+
+    with suppress(CheckpointError):  # What ended the work is the error to show.
+        discard_abandoned(folder)

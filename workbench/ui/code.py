@@ -1,0 +1,58 @@
+"""The widget's settings as code that does the same."""
+
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+from workbench import cli
+from workbench.ui.original import short_name
+from workbench.ui.recipe_text import preset_of
+from workbench.ui.state import Settings
+
+
+def python_code(settings: Settings) -> str:
+    preset, text = preset_of(settings.recipe_text), settings.recipe_text.strip("\n")
+    is_plain = '"""' not in text
+    recipe = repr(preset.name) if preset else f'r"""\n{text}\n"""' if is_plain else repr(text)
+    model = repr(settings.model or "MODEL") if isinstance(settings.model, str) else "model"
+    keywords = [f"{name}={value!r}" for name, value in _keywords(settings).items()]
+    arguments = "".join(f"    {argument},\n" for argument in (model, "recipe", *keywords))
+    return f"import workbench as wb\n\nrecipe = {recipe}\nresult = wb.oneshot(\n{arguments})"
+
+
+def magic_code(settings: Settings) -> str:
+    words, missing = cli.flags_for(_keywords(settings))
+    model = (settings.model or "MODEL") if isinstance(settings.model, str) else "model"
+    preset = preset_of(settings.recipe_text)
+    body = preset.name if preset and not missing else _left_out(missing) + settings.recipe_text.strip("\n")
+    return f"%%compress {shlex.join([model, *words])} --as result\n{body}"
+
+
+def shell_code(settings: Settings) -> str:
+    words, missing = cli.flags_for(_keywords(settings))
+    model = (settings.model if isinstance(settings.model, str) else settings.model.name_or_path) or "MODEL"
+    command = f"{_left_out(missing)}workbench compress {shlex.join([model, *words])} --recipe"
+    if preset := preset_of(settings.recipe_text):
+        return f"{command} {preset.name}"
+    end = "YAML"
+    while end in settings.recipe_text.split("\n"):
+        end += "_"
+    return f"{command} /dev/stdin <<'{end}'\n{settings.recipe_text.strip(chr(10))}\n{end}"
+
+
+FORMS: dict[str, Callable[[Settings], str]] = {"python": python_code, "magic": magic_code, "shell": shell_code}
+
+
+def output_name(settings: Settings) -> str:
+    preset = preset_of(settings.recipe_text)
+    return f"{short_name(settings.model)}-{preset.name if preset else 'compressed'}"
+
+
+def _keywords(settings: Settings) -> dict[str, Any]:
+    """`raw_kwargs` may hold an access token, which must not end up in a notebook."""
+    keywords = {name: ... if name == "raw_kwargs" else value for name, value in settings.keywords().items()}
+    return {**keywords, "output_dir": output_name(settings)}
+
+
+def _left_out(names: list[str]) -> str:
+    return f"# Left out, since only Python takes them: {', '.join(names)}\n" if names else ""

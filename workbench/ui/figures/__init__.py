@@ -1,0 +1,1 @@
+"""Pictures. All but the plots are plain HTML, which draws wherever widgets do."""
