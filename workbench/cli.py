@@ -156,6 +156,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     _add_device(run)
     run.add_argument("--max-memory", metavar="SIZE", help="refuse a run that is forecast to need more RAM, such as 8GB")
     _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
+    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
 
     data = parser.add_argument_group("calibration data")
     data.add_argument("--dataset", metavar="D", help="a file, a folder or a Hub dataset (default: the built-in set)")

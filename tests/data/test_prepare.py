@@ -7,9 +7,8 @@ from torch.utils.data import DataLoader
 
 from tests.data.corpus import NEEDS, decoded, ids, messages_of, numbered, prepared, seen, started, write
 from workbench.data.batching import batches
-from workbench.data.options import DataOptions
+from workbench.data.options import HELD_OUT_TOKENS, DataOptions
 from workbench.data.prepare import DEFAULT_LENGTH, Needs, default_samples, prepare
-from workbench.data.sampling import HELD_OUT_TOKENS
 from workbench.errors import DataError
 
 QUALITY = {"held_out": True}
@@ -111,6 +110,10 @@ def test_copies_of_calibration_rows_are_not_held_out():
 def test_a_text_files_later_windows_are_held_out(tmp_path):
     path = write(tmp_path / "notes.txt", "abcdefghijk")
     assert decoded(prepared(path, QUALITY, num_calibration_samples=2, max_seq_length=4).held_out) == ["hijk"]
+
+
+def test_the_amount_held_out_can_be_chosen():
+    assert prepared(None, QUALITY, max_seq_length=16, evaluation_tokens=64).report.held_out_tokens == 64
 
 
 @pytest.mark.parametrize("dataset", [numbered(4), ["long " * 20, "more " * 20], itertools.repeat("a")])

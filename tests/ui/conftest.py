@@ -1,4 +1,8 @@
+import sys
+
 import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import workbench as wb
 from tests.tiny import tiny_checkpoint
@@ -39,3 +43,13 @@ def gate(tmp_path, monkeypatch):
     gate = Gate(tmp_path / "gate")
     monkeypatch.setattr(tasks, "compress", gate.task)
     return gate
+
+
+@pytest.fixture
+def shell(here, tmp_path):
+    config = Config({"HistoryManager": {"enabled": False}})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
+        shell = InteractiveShell(config=config, ipython_dir=str(tmp_path))
+    shell.run_line_magic("load_ext", "workbench")
+    return shell

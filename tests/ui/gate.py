@@ -8,7 +8,7 @@ from pathlib import Path
 from workbench.engine.events import Progress
 from workbench.ui import tasks
 
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE_SECONDS", 300))
 """For anything to happen. Only a broken test waits this long."""
 
 _HOLD_SECONDS = 0.3
@@ -29,8 +29,21 @@ class Gate:
         until(lambda: mark.exists() and mark.read_text())
         return int(mark.read_text())
 
+    def forget(self):
+        """Before another run."""
+        for mark in self._folder.iterdir():
+            mark.unlink()
+
     def let_through(self, block="all"):
         (self._folder / f"open-{block}").touch()
+
+
+def hold_runs(home, gate_folder):
+    """The kernel sets the gate as it starts, so that the notebook is the one that users get."""
+    (startup := home / "ipython" / "profile_default" / "startup").mkdir(parents=True)
+    (startup / "gate.py").write_text(
+        f"from tests.ui.gate import Gate, tasks\ntasks.compress = Gate({str(gate_folder)!r}).task\n"
+    )
 
 
 def until(condition):

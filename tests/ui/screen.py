@@ -22,6 +22,16 @@ def control(widget, label):
     return next(found for found in visible(widget) if getattr(found, "description", None) == label)
 
 
+def view(widget, name):
+    """Switch the recipe or the preview panel to one of its views."""
+    next(x for x in visible(widget) if isinstance(x, widgets.ToggleButtons) and name in dict(x.options)).label = name
+    return widget
+
+
+def cards(widget):
+    return [found for found in visible(widget) if "wb-step" in found._dom_classes]
+
+
 def markup(widget):
     return "".join(found.value for found in visible(widget) if isinstance(found, widgets.HTML))
 

@@ -2,15 +2,16 @@
 
 import contextlib
 import json
+import os
+import shutil
 
 import pytest
 
 import workbench as wb
+from tests.runs import stock_weights
 from tests.ui.gate import PATIENCE_SECONDS
-from tests.ui.screen import control, markup, section, text
-from workbench.engine import preview
-from workbench.ui.panels.preview import answers_html
-from workbench.ui.state import Answers
+from tests.ui.screen import control, markup, section, text, view
+from workbench.units import format_size
 
 DATA = {"num_calibration_samples": 8, "max_seq_length": 64}
 
@@ -32,14 +33,35 @@ def test_the_widget_writes_what_oneshot_writes(bench, model, tmp_path):
     assert f"KL divergence {direct.quality.kl:.3g}" in text(section(bench, "result"))
 
 
-@pytest.mark.parametrize("chat", [False, True])
-def test_each_side_is_its_own_models_answer(bench, model, chat):
-    bench.generate("Once upon a time", chat=chat)
+def test_several_prompts_are_answered_and_scored(bench, model):
+    bench.generate(["Once upon", "A second one"], chat=True, max_new_tokens=6)
     bench.wait(PATIENCE_SECONDS)
-    original = preview.answer(model, "Once upon a time", chat=chat)
-    compressed = bench.runs[0].generate("Once upon a time", chat=chat)
-    assert original != compressed
-    assert bench.answers == Answers("Once upon a time", chat, original, compressed)
+    direct = wb.preview(bench.runs[0].folder, model, ["Once upon", "A second one"], chat=True, max_new_tokens=6)
+    assert [(x.original, x.compressed) for x in bench.answers] == [(x.original, x.compressed) for x in direct]
+    assert control(bench, "Prompt 2").value == "A second one"
+    assert markup(section(view(bench, "Token by token"), "preview")).count('role="tooltip"') == 12
+    control(section(view(bench, "Side by side"), "preview"), "Remove").click()
+    assert control(bench, "Prompt").value == "A second one"
+
+
+def test_it_says_beforehand_when_a_model_will_not_fit(bench):
+    free = bench._state.free_bytes
+    bench._state.free_bytes = 1000
+    assert "Neither model can answer here" in text(bench) and control(bench, "Score")
+    bench._state.free_bytes = free
+    assert "Neither model" not in text(view(bench, "Side by side"))
+
+
+def test_a_selected_layer_shows_its_weights(bench, model):
+    name = "model.layers.1.mlp.up_proj"
+    bench.selected = name
+    assert f"{name} gptq, int4" in text(section(bench, "run")) and "Weights before" in text(section(bench, "run"))
+    portrait = bench.portrait(name)
+    before, after = (stock_weights(folder)[f"{name}.weight"] for folder in (model, bench.runs[0].folder))
+    edge = portrait.limit
+    for counts, weight in ((portrait.before, before), (portrait.after, after)):
+        assert list(counts) == pytest.approx(weight.clamp(-edge, edge).histc(len(counts), -edge, edge).tolist(), abs=2)
+    assert [[bit == "1" for bit in row] for row in portrait.mask] == (after[:24, :48] != 0).tolist()
 
 
 def test_enter_in_the_prompt_generates(bench):
@@ -47,14 +69,38 @@ def test_enter_in_the_prompt_generates(bench):
     field.value = "<b>Typed</b>"
     field._handle_custom_msg({"event": "submit"}, [])
     bench.wait(PATIENCE_SECONDS)
-    assert bench.answers.prompt == "<b>Typed</b>"
+    assert bench.answers[0].prompt == "<b>Typed</b>"
     assert "&lt;b&gt;Typed&lt;/b&gt;" in markup(section(bench, "preview"))
 
 
-def test_prompts_and_generations_stay_text():
-    shown = answers_html(Answers("<img>", False, "<script>one</script>", "<script>two</script>"))
-    assert "<img" not in shown and "<script" not in shown
-    assert shown.count("&lt;img&gt;") == shown.count("&lt;script&gt;") == 2
+@pytest.mark.parametrize(("storage", "size"), [("compressed", "5GB"), ("compressed", "60kB"), ("dense", "100kB")])
+@pytest.mark.filterwarnings("ignore:A tensor that does not fit")
+def test_the_shards_shown_beforehand_are_those_that_get_written(bench, tmp_path, storage, size):
+    control(bench, "Largest shard").value, control(bench, "Format").value = size, storage
+    bench._planner.wait_for_shards()
+    shown = text(section(bench, "save"))
+    folder = bench.runs[0].save(tmp_path / "out", size, storage == "compressed")
+    files = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}
+    assert {x.name: x.bytes for x in bench.runs[0].shards(size, storage == "compressed")} == files
+    assert all(f"{name} {format_size(size)}" in shown for name, size in files.items())
+
+
+def test_the_card_states_the_recipe_the_calibration_and_the_quality(bench):
+    result = bench.runs[0]
+    card = (result.folder / "README.md").read_text()
+    assert result.recipe.to_yaml() in card and "8 rows of 64 tokens" in card
+    assert f"KL divergence {result.quality.kl:.4f}" in card and f"{result.quality.top1:.1%}" in card
+
+
+def test_a_damaged_checkpoint_is_reported(bench, tmp_path):
+    folder = shutil.copytree(bench.runs[0].folder, tmp_path / "copy")
+    os.truncate(folder / "model.safetensors", 30_000)
+    control(bench, "Open a checkpoint").value = True
+    control(bench, "Checkpoint").value = str(folder)
+    control(bench, "Verify").click()
+    with pytest.raises(wb.WorkbenchError, match="failed verification"):
+        bench.wait(PATIENCE_SECONDS)
+    assert "model.safetensors" in text(section(bench, "checkpoint"))
 
 
 def test_saving_follows_the_controls(bench, tmp_path):

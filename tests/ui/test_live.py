@@ -1,8 +1,7 @@
 """Progress and plots, drawn from made-up events."""
 
-from workbench.ui.plots import RunFigure
-
 from workbench.engine.events import LayerResult, MemorySample, Progress
+from workbench.ui.figures.plots import RunFigure
 from workbench.ui.live import drawing_pause, progress_html
 from workbench.ui.run_log import RunLog
 
@@ -51,6 +50,14 @@ def test_experts_share_a_series_and_no_layer_is_left_out():
     assert (traces["y2", "w1"].y, traces["y3", "w1"].y) == ((0.5,) * 4, (0.25,) * 4)
     assert sum(len(trace.x) for (axis, _), trace in traces.items() if axis == "y2") == 17
     assert traces["y2", "other"].x[-1] == 1
+
+
+def test_the_memory_plot_marks_where_each_phase_began():
+    log = log_of(
+        Progress("prepare", 0, 1, "", 0), Progress("compress", 0, 2, "", 1), Progress("compress", 1, 2, "", 90)
+    )
+    drawn(log, figure := RunFigure())
+    assert [(line.x0, line.label.text) for line in figure.layout.shapes if line.visible] == [(0, ""), (1, "Compress")]
 
 
 def test_a_new_run_clears_the_plots():

@@ -1,31 +1,17 @@
-import sys
-
 import pytest
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 from transformers import AutoModelForCausalLM
-from workbench.ui.plots import RunFigure
 
 import workbench as wb
 from tests.tiny import token_rows
 from tests.ui.screen import text, visible
 from workbench.engine.events import LayerResult
 from workbench.ui import magic
+from workbench.ui.figures.plots import RunFigure
 from workbench.ui.run_log import RunLog
 
 SMALL = "--samples 4 --seq-len 32 --no-evaluate"
 YAML = "my_stage:\n  quant_modifiers:\n    GPTQModifier:\n      scheme: W8A16\n      ignore: [lm_head]\n"
-
-
-@pytest.fixture
-def shell(here, tmp_path):
-    config = Config({"HistoryManager": {"enabled": False}})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
-        shell = InteractiveShell(config=config, ipython_dir=str(tmp_path))
-    shell.run_line_magic("load_ext", "workbench")
-    return shell
 
 
 @pytest.fixture

@@ -1,15 +1,19 @@
 """The widget before a run: its fields, its plan and its messages."""
 
+import json
+import re
 import subprocess
 import sys
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from tests.tiny import tiny_checkpoint
-from tests.ui.screen import control, markup, section, text
+from tests.ui.screen import control, markup, section, text, view
+from workbench.models import capacity
 from workbench.recipe.preset_files import presets
-from workbench.units import format_size
+from workbench.units import format_count, format_size
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
@@ -19,7 +23,7 @@ def test_the_plan_follows_the_preset(new_bench, model):
     four_bits = bench.plan.output_bytes
     control(bench, "Preset").value = "w8a16"
     assert bench.recipe == wb.Recipe.load("w8a16")
-    assert "W8A16" in control(bench, "YAML").value
+    assert "W8A16" in control(view(bench, "YAML"), "YAML").value
     assert bench.plan.output_bytes == wb.plan(model, "w8a16").output_bytes > four_bits
     assert f"Size {format_size(bench.plan.output_bytes)}" in text(section(bench, "plan"))
 
@@ -34,11 +38,11 @@ def test_every_preset_can_be_picked_and_planned(new_bench, model):
 
 def test_editing_the_yaml_leaves_the_preset_and_changes_the_plan(new_bench, model):
     bench = new_bench(model)
-    editor = control(bench, "YAML")
+    editor = control(view(bench, "YAML"), "YAML")
     editor.value = editor.value.replace("[lm_head]", "[lm_head, 're:.*down_proj']")
     assert (bench.plan.layers["method"] == "gptq").sum() == 18
     assert "Layers changed 18 of" in text(section(bench, "plan"))
-    assert control(bench, "Preset").value is None
+    assert control(bench, "Preset").label == "Your own"
 
 
 def test_the_last_of_many_quick_edits_is_the_one_planned(new_bench, model):
@@ -54,11 +58,11 @@ def test_python_sets_the_controls(new_bench, model, here):
     bench = new_bench()
     bench.model, bench.dataset, bench.max_seq_length = model, here / "notes.txt", 32
     bench.recipe = wb.GPTQModifier(scheme="W8A16", ignore=["lm_head"])
-    assert control(bench, "Model").value == model
+    assert control(bench, "Hub id or folder").value == model
     assert control(bench, "Tokens per row").value == "32"
-    assert "W8A16" in control(bench, "YAML").value
+    assert "W8A16" in control(view(bench, "YAML"), "YAML").value
     assert "Words of my own" in bench.plan.data.example
-    assert "Words of my own" in text(section(bench, "plan"))
+    assert "Words of my own" in text(section(bench, "data"))
 
 
 def test_without_a_model_there_is_nothing_to_run(new_bench, model):
@@ -70,14 +74,14 @@ def test_without_a_model_there_is_nothing_to_run(new_bench, model):
         bench.run()
     with pytest.raises(wb.WorkbenchError, match="Nothing has been compressed"):
         bench.save("out")
-    control(bench, "Model").value = model
+    control(bench, "Hub id or folder").value = model
     assert bench.plan and not control(bench, "Run").disabled
 
 
 @pytest.mark.parametrize(
     ("label", "mistake", "message"),
     [
-        ("Model", "./nowhere", "There is no folder nowhere"),
+        ("Hub id or folder", "./nowhere", "There is no folder nowhere"),
         ("Calibration data", "./nothing.txt", "nothing.txt"),
         ("Rows", "many", "Rows: 'many' is not a whole number"),
         ("Tokens per row", "-4", "max_seq_length"),
@@ -86,7 +90,7 @@ def test_without_a_model_there_is_nothing_to_run(new_bench, model):
 )
 def test_a_mistake_is_a_message_until_it_is_corrected(new_bench, model, label, mistake, message):
     bench = new_bench(model)
-    field = control(bench, label)
+    field = control(view(bench, "YAML"), label)
     correct, field.value = field.value, mistake
     with pytest.raises(wb.WorkbenchError):
         _ = bench.plan
@@ -100,12 +104,12 @@ def test_a_mistake_is_a_message_until_it_is_corrected(new_bench, model, label, m
     assert not control(bench, "Run").disabled
 
 
-def test_try_again_finds_a_model_that_has_since_appeared(new_bench, here):
+def test_read_again_finds_a_model_that_has_since_appeared(new_bench, here):
     bench = new_bench("./later")
     with pytest.raises(wb.WorkbenchError):
         _ = bench.plan
     tiny_checkpoint(here / "later")
-    control(bench, "Try again").click()
+    control(bench, "Read again").click()
     assert bench.plan
 
 
@@ -125,13 +129,14 @@ def test_what_the_user_brings_stays_text(new_bench, model, here, place):
     bench = new_bench(model)
     if place == "name":
         bench.model = tiny_checkpoint(here / HOSTILE)
+        view(bench, "Copy as code")
     elif place == "missing name":
         bench.model = HOSTILE
     elif place == "data":
         (here / "page.txt").write_text(f"{HOSTILE} " * 400)
         bench.dataset = "page.txt"
     else:
-        control(bench, "YAML").value = f"my_stage:\n  quant_modifiers:\n    {HOSTILE}: {{}}"
+        control(view(bench, "YAML"), "YAML").value = f"my_stage:\n  quant_modifiers:\n    {HOSTILE}: {{}}"
     bench._planner.wait()
     assert HOSTILE in text(bench)
     assert "<img" not in markup(bench)
@@ -140,3 +145,46 @@ def test_what_the_user_brings_stays_text(new_bench, model, here, place):
 def test_the_widget_is_built_before_torch_or_plotly_is_imported():
     script = "import sys, workbench as wb; wb.Workbench(); assert not {'torch', 'plotly'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_model_is_described_without_its_weights(new_bench, here):
+    folder = tiny_checkpoint(here / "tied")
+    parameters = AutoModelForCausalLM.from_pretrained(folder).num_parameters()
+    bench = new_bench(folder)
+    assert bench.plan and wb.inspect(folder).parameters == parameters
+    shown = text(section(bench, "model"))
+    assert f"Parameters {format_count(parameters)} in float32" in shown
+    assert "Tied lm_head is model.embed_tokens Compression none" in shown
+    assert f"mlp.down_proj {format_size(2 * 64 * 128 * 4)}" in shown
+    assert re.search(r"RAM: [\d.]+ GB free of", shown)
+
+    bench.model = wb.oneshot(folder, "w8a16", evaluate=False, on_event=[].append).folder
+    bench._planner.wait()
+    assert "Compression 14 layers: int8" in text(section(bench, "model"))
+    assert wb.inspect(bench.model).parameters == parameters
+
+
+def test_a_run_that_needs_more_than_is_free_is_warned_of(new_bench, model, monkeypatch):
+    monkeypatch.setattr(capacity, "capacities", lambda: [capacity.Capacity("cpu", "RAM", 10**8, 10**9)])
+    bench = new_bench(model)
+    short = format_size(bench.plan.peak_bytes - 10**8)
+    assert "of 100.0 MB free" in text(bench) and f"needs about {short} more RAM than is free" in text(bench)
+
+
+def test_the_further_data_settings_reach_the_plan_and_its_rows_show(new_bench, model, here):
+    rows = [{"a": "no", "b": "Word " * (1 + number)} for number in range(30)]
+    (here / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    bench = new_bench(model, dataset="rows.jsonl")
+    control(bench, "Splits and columns").value = True
+    control(bench, "Text column").value = "b"
+    assert len(set(bench.plan.data.lengths)) == 8
+    assert "Word" in text(section(bench, "data")) and "Rows by length" in text(section(bench, "data"))
+    bench.configure(concatenate_data=True)
+    assert control(bench, "Join the rows").value and set(bench.plan.data.lengths) == {64}
+
+
+def test_an_edit_of_the_recipe_reads_neither_model_nor_data_again(new_bench, model):
+    bench = new_bench(model)
+    first = bench.plan
+    bench.steps.set(0, scheme="W8A16")
+    assert bench.plan is not first and bench.plan.skeleton is first.skeleton and bench.plan.rows is first.rows

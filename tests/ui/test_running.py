@@ -47,7 +47,7 @@ def test_a_loaded_model_is_stopped_without_a_trace_then_run_and_never_changed(ne
     bench.wait(PATIENCE_SECONDS)
     (result,) = bench.runs
     assert len(result.layers) == 21 and result.quality.kl > 0
-    assert bench.answers.original and bench.answers.compressed
+    assert bench.answers[0].original and bench.answers[0].compressed
     torch.testing.assert_close(loaded.state_dict(), weights, rtol=0, atol=0)
     assert (loaded.config.to_dict(), set(vars(loaded))) == (config, attributes)
 

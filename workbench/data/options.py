@@ -9,6 +9,8 @@ from typing import Any
 from workbench.data.splits import parse_splits
 from workbench.errors import DataError
 
+HELD_OUT_TOKENS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
@@ -18,6 +20,7 @@ class DataOptions:
     num_calibration_samples: int | None = None
     max_seq_length: int | None = None
     batch_size: int | None = None
+    evaluation_tokens: int | None = None
     dataset_config_name: str | None = None
     dataset_path: str | os.PathLike[str] | None = None
     splits: str | Sequence[str] | Mapping[str, str] | None = None
@@ -40,7 +43,8 @@ class DataOptions:
     dataloader_num_workers: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("num_calibration_samples", 1), ("max_seq_length", 2), ("batch_size", 1), ("seed", 0)):
+        counts = {"num_calibration_samples": 1, "max_seq_length": 2, "batch_size": 1, "evaluation_tokens": 2, "seed": 0}
+        for name, least in counts.items():
             value = getattr(self, name)
             if value is None and name != "seed":
                 continue

@@ -11,9 +11,9 @@ import torch
 
 from workbench.data.documents import Ids
 from workbench.data.encoder import Encoder
-from workbench.data.options import DataOptions
+from workbench.data.options import HELD_OUT_TOKENS, DataOptions
 from workbench.data.report import DataReport
-from workbench.data.sampling import HELD_OUT_TOKENS, Sampler, hold_out
+from workbench.data.sampling import Sampler, hold_out
 from workbench.data.sources import BUILT_IN, BUILT_IN_HELD_OUT, Source, open_source
 from workbench.errors import DataError, Notice
 
@@ -62,7 +62,7 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
     source = open_source(options)
     encoder = Encoder(options.processor if options.tokenizer is None else options.tokenizer, model_tokenizer)
     length = min(options.max_seq_length or DEFAULT_LENGTH, needs.max_positions or 1 << 62)
-    report = DataReport(max_seq_length=length)
+    report, spare = DataReport(max_seq_length=length), options.evaluation_tokens or HELD_OUT_TOKENS
     notices = []
     if length < (options.max_seq_length or 0):
         message = f"max_seq_length={options.max_seq_length} was lowered to {length}, the model's number of positions."
@@ -73,7 +73,7 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
     if needs.calibration or source is not BUILT_IN:
         count = options.num_calibration_samples or default_samples(needs.width)
         seed = options.seed if options.shuffle_calibration_samples else None
-        sampler = Sampler(encoder, count, length, options.concatenate_data or source is BUILT_IN, seed)
+        sampler = Sampler(encoder, count, length, options.concatenate_data or source is BUILT_IN, seed, spare)
         rows = sampler.rows(source.documents())
         calibration = list(islice(rows, count))
         if not calibration:
@@ -85,10 +85,10 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
             notices += _amount_notices(report, source, options, needs, count)
             notices += _sampling_notices(sampler, options)
         if needs.held_out and source is not BUILT_IN:
-            held_out = hold_out(rows, calibration)
+            held_out = hold_out(rows, spare, calibration)
         if not needs.calibration:
             # The same rows are held out as for a calibrated recipe, where there are any, so that results compare.
-            held_out, calibration = held_out or hold_out(calibration), []
+            held_out, calibration = held_out or hold_out(calibration, spare), []
             message = f"The recipe needs no calibration, so {source.label} is used only to measure quality."
             notices.append(Notice("note", message))
 
@@ -97,11 +97,11 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
         if not held_out and encoder.tokenizer is not None:
             label = BUILT_IN_HELD_OUT.label
             windows = Sampler(encoder, 1, length, concatenate=True).rows(BUILT_IN_HELD_OUT.documents())
-            held_out = hold_out(windows, calibration)
+            held_out = hold_out(windows, spare, calibration)
         _check_vocabulary(held_out, needs, label)
         if held_out:
             report = replace(report, held_out_source=label, held_out_tokens=sum(map(len, held_out)))
-        notices += _held_out_notices(report, source)
+        notices += _held_out_notices(report, source, spare)
     return Data(_tensors(calibration), _tensors(held_out), (*notices, *encoder.notices), report)
 
 
@@ -170,7 +170,7 @@ def _sampling_notices(sampler: Sampler, options: DataOptions) -> Iterator[Notice
         )
 
 
-def _held_out_notices(report: DataReport, source: Source) -> Iterator[Notice]:
+def _held_out_notices(report: DataReport, source: Source, wanted: int) -> Iterator[Notice]:
     if not report.held_out_tokens:
         yield Notice("note", "Quality cannot be measured: no rows are spare, and the model has no tokenizer.")
     elif report.held_out_source == BUILT_IN_HELD_OUT.label:
@@ -178,5 +178,5 @@ def _held_out_notices(report: DataReport, source: Source) -> Iterator[Notice]:
             yield Notice(
                 "note", f"{source.label} has no spare rows, so quality is measured on the built-in held-out set."
             )
-    elif report.held_out_tokens < HELD_OUT_TOKENS // 4:
+    elif report.held_out_tokens < wanted // 4:
         yield Notice("note", f"Only {report.held_out_tokens:,} tokens are spare for measuring quality, so it is rough.")

@@ -13,7 +13,6 @@ from workbench.data.documents import Document, Ids, LongText, size_of
 from workbench.data.encoder import Encoder
 from workbench.errors import DataError
 
-HELD_OUT_TOKENS = 4096
 _HELD_OUT_SEARCH = 4096  # rows looked at, since a source may repeat itself for ever
 _MAX_EMPTY_RUN = 100_000
 _SHUFFLE_ROWS = 10_000
@@ -32,6 +31,7 @@ class Sampler:
     length: int
     concatenate: bool = False
     seed: int | None = None  # None keeps the source's order
+    held_out: int = 0  # tokens wanted beyond the rows
 
     cut: int = field(default=0, init=False)
     dropped: int = field(default=0, init=False)
@@ -63,7 +63,7 @@ class Sampler:
     def _one_each(self, documents: Iterable[Document]) -> Iterator[Ids]:
         """The first window of each row. Their further windows are used only if the rows run out."""
         further: list[Ids] = []
-        wanted = self.count + HELD_OUT_TOKENS // self.length + 1
+        wanted = self.count + self.held_out // self.length + 1
         given = 0
         for document in documents:
             windows = _windows(self.encoder.encode(document), self.length)
@@ -117,8 +117,8 @@ class Sampler:
         yield from pool
 
 
-def hold_out(rows: Iterable[Ids], calibration: Iterable[Ids] = ()) -> list[Ids]:
-    """About HELD_OUT_TOKENS from `rows`, without repeats or copies of calibration rows."""
+def hold_out(rows: Iterable[Ids], wanted: int, calibration: Iterable[Ids] = ()) -> list[Ids]:
+    """About `wanted` tokens from `rows`, without repeats or copies of calibration rows."""
     seen = {row.tobytes() for row in calibration}
     held: list[Ids] = []
     tokens = 0
@@ -126,9 +126,9 @@ def hold_out(rows: Iterable[Ids], calibration: Iterable[Ids] = ()) -> list[Ids]:
         # A single token predicts nothing.
         if len(row) > 1 and row.tobytes() not in seen:
             seen.add(row.tobytes())
-            held.append(row[:HELD_OUT_TOKENS])
+            held.append(row[:wanted])
             tokens += len(row)
-            if tokens >= HELD_OUT_TOKENS:
+            if tokens >= wanted:
                 break
     return held
 

@@ -1,7 +1,7 @@
 """Exceptions for some layers, written as ordinary recipe settings.
 
 Excluding layers adds them to `ignore`. Giving them a scheme does that in the steps that quantize, and adds a step that
-targets them. So an override is a pattern that one step ignores and a later one targets.
+targets them. A comment tells that step from those that the user wrote.
 """
 
 from dataclasses import replace
@@ -12,6 +12,8 @@ from workbench.recipe.draft import Step
 from workbench.recipe.modifiers import MODIFIERS, QuantizingModifier
 from workbench.recipe.patterns import check_pattern
 from workbench.ui.editor import beside
+
+_MARK = "# An exception, made on the layer map."
 
 
 class Overrides:
@@ -24,10 +26,9 @@ class Overrides:
 
     def reset(self) -> list[Step]:
         """The layers are no exception any more, and get whatever the steps give their like."""
-        ignored = {pattern for step in self._steps for pattern in _patterns(step, "ignore")}
         steps = []
         for step in self._steps:
-            if is_override := bool(ignored & {*_patterns(step, "targets")} - {*_patterns(step, "ignore")}):
+            if is_override := _is_override(step):
                 step = step.with_settings(targets=self._without_chosen(_patterns(step, "targets")))
             if _patterns(step, "ignore"):
                 kept = self._without_chosen(_patterns(step, "ignore"))
@@ -43,16 +44,14 @@ class Overrides:
     def give(self, scheme: str, solver: str) -> list[Step]:
         """`solver` is the kind of step that rounds them."""
         steps = [self._ignoring(step) if _quantizes(step) else step for step in self.reset()]
-        ignored = {pattern for step in steps for pattern in _patterns(step, "ignore")}
         for index, step in enumerate(steps):
-            targets = _patterns(step, "targets")
             is_alike = (step.kind, step.enabled, step.settings.get("scheme")) == (solver, True, scheme)
-            if is_alike and targets and ignored >= {*targets} and "ignore" not in step.settings:
-                steps[index] = step.with_settings(targets=[*targets, self._pattern])
+            if is_alike and _is_override(step):
+                steps[index] = step.with_settings(targets=[*_patterns(step, "targets"), self._pattern])
                 return steps
         model = next((step for step in steps if step.kind == solver and step.enabled), Step(solver, {}))
         tuning = {key: value for key, value in model.settings.items() if key not in QuantizingModifier.model_fields}
-        added = Step(solver, {"scheme": scheme, "targets": [self._pattern], **tuning})
+        added = Step(solver, {"scheme": scheme, "targets": [self._pattern], **tuning}, comments={None: [_MARK]})
         return [*steps, beside(added, steps[-1]) if steps else added]
 
     def _ignoring(self, step: Step) -> Step:
@@ -93,6 +92,12 @@ def layers_named(layers: list[Any], pattern: str) -> set[Any]:
 def _patterns(step: Step, setting: str) -> list[str]:
     value = step.settings.get(setting) or []
     return [str(pattern) for pattern in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _is_override(step: Step) -> bool:
+    """One whose targets were taken out by hand is for every layer, and no exception any more."""
+    is_marked = _MARK in step.comments.get(None, ())
+    return is_marked and bool(_patterns(step, "targets"))
 
 
 def _quantizes(step: Step) -> bool:

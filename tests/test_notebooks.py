@@ -1,0 +1,57 @@
+"""Each lesson runs from top to bottom, on a tiny model."""
+
+import json
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbconvert import HTMLExporter
+
+from tests.tiny import tiny_checkpoint
+
+ROOT = Path(__file__).parents[1]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LESSONS = {
+    "notebooks/quickstart.ipynb": ("print(bench.plan)", "gptq, int4"),
+    "notebooks/prune-quantize-decompress.ipynb": ("", "have at least 2 zeros"),
+    "notebooks/big-models.ipynb": ("", "over max_memory's 200.0 MB"),
+    "notebooks/magic.ipynb": ("", "(True, "),
+    "binder/demo.ipynb": ("bench.wait(); print(bench.answers)", "Agreement"),
+}
+"""A cell to add, and what the output has to say."""
+
+
+def test_no_notebook_is_left_out_or_has_a_dead_link():
+    found = [path for folder in ("notebooks", "binder") for path in (ROOT / folder).glob("*.ipynb")]
+    assert {path.relative_to(ROOT).as_posix() for path in found} == set(LESSONS)
+    links = [path.parent / link for path in found for link in re.findall(r"\]\(([^)]*)\)", path.read_text())]
+    assert links and all(link.exists() for link in links)
+
+
+@pytest.mark.parametrize("name", LESSONS)
+def test_a_lesson_runs(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    tiny_checkpoint(tmp_path / "tiny")
+    source, (last_cell, expected) = (ROOT / name).read_text(), LESSONS[name]
+    assert MODEL in source
+    notebook = nbformat.reads(source.replace(MODEL, "./tiny"), 4)
+    notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
+    NotebookClient(notebook, timeout=300, store_widget_state=False).execute(cwd=tmp_path)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert expected in json.dumps(outputs) and "UsageError" not in json.dumps(outputs)
+
+    if "prune" in name:
+        exported = HTMLExporter().from_notebook_node(notebook)[0]
+        for title in ("Recipe", "Plan for ./tiny", "Compressed ./tiny"):
+            assert f"<strong>{title}</strong>" in exported
+            assert any(output.get("data", {}).get("text/plain", "").startswith(title) for output in outputs)
+
+
+def test_binder_pins_the_torch_that_is_tested_and_opens_the_demo():
+    pinned = re.search(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[0]
+    assert f"{pinned}+cpu" in (ROOT / "binder/requirements.txt").read_text()
+    assert MODEL in (ROOT / "binder/postBuild").read_text()
+    workspace = json.loads((ROOT / "binder/workspace.json").read_text())["data"]
+    assert workspace[workspace["layout-restorer:data"]["main"]["current"]]["data"]["path"] in LESSONS

@@ -1,0 +1,220 @@
+"""Building a recipe with the steps' forms, the layer map, files and copied code."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import Field
+
+import workbench as wb
+from tests.tiny import tiny_checkpoint
+from tests.ui.screen import cards, control, markup, section, text, view, visible
+from workbench.recipe.draft import Draft
+from workbench.recipe.modifiers import MODIFIERS, SmoothQuantModifier
+from workbench.ui.overrides import Overrides
+
+DOWN, EVERY_DOWN, BLOCK = "model.layers.1.mlp.down_proj", r"re:.*\.down_proj$", "model.layers.1"
+
+
+def kinds(bench):
+    return [type(step).__name__.removesuffix("Modifier") for step in bench.recipe.modifiers]
+
+
+def beside(bench, card, name):
+    """The text under one field."""
+    bench._planner.wait()
+    found = (x for x in visible(cards(bench)[card]) if "wb-setting" in x._dom_classes and x.schema.name == name)
+    return text(next(found))
+
+
+def treatments(plan):
+    return {name: layer.description for name, layer in plan.steps.layers.items()}
+
+
+def test_steps_are_added_where_they_run_then_moved_switched_and_removed(new_bench, model):
+    bench = new_bench(model)
+    for kind in ("WandaPruningModifier", "SmoothQuantModifier"):
+        control(bench, "Add a step").value = kind
+    assert kinds(bench) == ["SmoothQuant", "WandaPruning", "GPTQ"]
+    control(cards(bench)[0], "Down").click()
+    assert set(bench.plan.layers["method"]) == {"", "wanda+smoothquant+gptq"}
+    control(cards(bench)[0], "sparsity").value = "0.25"
+    control(bench, "1. WandaPruning").value = False
+    assert kinds(bench) == ["SmoothQuant", "GPTQ"] and len(cards(bench)) == 3
+    control(bench, "1. WandaPruning").value = True
+    assert bench.plan.layers["sparsity"].max() == 0.25
+    control(cards(bench)[2], "Remove").click()
+    assert kinds(bench) == ["WandaPruning", "SmoothQuant"]
+    control(bench, "Undo").click()
+    assert kinds(bench)[-1] == "GPTQ"
+
+
+def test_every_kind_of_field_reaches_the_recipe_and_follows_it(new_bench, model):
+    bench = new_bench(model)
+    (card,) = cards(bench)
+    control(card, "All settings").value = True
+    control(card, "scheme").label = "Other…"
+    control(card, "Other scheme").value = "{W8A16: [Linear]}"
+    control(card, "ignore").value = "lm_head, re:.*[qk]_proj"
+    control(card, "actorder").label = "off"
+    control(card, "kv_cache_scheme").value = "num_bits: 8\ntype: float"
+    control(card, "targets").value = ""
+    assert bench.recipe.modifiers[0].written() == {
+        "scheme": {"W8A16": ["Linear"]},
+        "ignore": ["lm_head", "re:.*[qk]_proj"],
+        "actorder": None,
+        "kv_cache_scheme": {"num_bits": 8, "type": "float"},
+    }
+    bench.recipe = wb.GPTQModifier(scheme="FP8", dampening_frac=0.2)
+    assert [control(card, name).value for name in ("scheme", "dampening_frac", "ignore")] == ["FP8", "0.2", ""]
+    assert control(card, "actorder").label == "Default: weight"
+
+
+def test_a_new_modifier_needs_no_code_in_the_widget(new_bench, monkeypatch):
+    class NovelModifier(SmoothQuantModifier):
+        """Does something new."""
+
+        turns: int = Field(default=1, examples=[2])
+        """How often it goes round."""
+
+    monkeypatch.setitem(MODIFIERS, "NovelModifier", NovelModifier)
+    bench = new_bench()
+    control(bench, "Add a step").label = "Novel (smoothing)"
+    control(cards(bench)[0], "turns").value = "3"
+    assert "Does something new." in text(cards(bench)[0]) and "How often it goes round." in text(cards(bench)[0])
+    assert bench.steps[0].settings == {"turns": 3}
+
+
+def test_warnings_and_errors_stand_beside_their_fields(new_bench, model):
+    bench = new_bench(model, "w8a8")
+    bench.steps.switch(0, False)
+    control(cards(bench)[1], "ignore").value = "lm_head, mlp.dwn"
+    assert "'mlp.dwn' under ignore matches nothing" in beside(bench, 1, "ignore")
+    bench.steps.switch(0, True)
+    control(cards(bench)[0], "smoothing_strength").value = "7"
+    assert "smoothing_strength" in beside(bench, 0, "smoothing_strength")
+    assert 'role="alert"' in markup(cards(bench)[0]) and "matches nothing" not in text(bench)
+    assert control(cards(bench)[0], "smoothing_strength").value == "7" and control(bench, "Run").disabled
+
+
+def test_yaml_that_is_half_typed_is_left_as_it_is(new_bench, model):
+    bench = new_bench(model)
+    control(view(bench, "YAML"), "YAML").value = half = "my_stage:\n  my_modifiers: ["
+    assert not cards(view(bench, "Steps"))
+    with pytest.raises(wb.WorkbenchError):
+        bench.steps.add("GPTQModifier")
+    assert repr(bench.steps) == half
+
+
+def test_a_file_keeps_comments_and_steps_that_are_off_and_is_replaced_only_on_request(new_bench, model, here):
+    first = new_bench(model, "w8a8")
+    first.steps.switch(0, False)
+    control(view(first, "File"), "Save recipe").click()
+    first.steps.remove(0)
+    control(first, "Save recipe").click()
+    assert "recipe.yaml exists" in text(first)
+
+    second = view(new_bench(model), "File")
+    control(second, "Load recipe").click()
+    second.steps.switch(0, True)
+    assert second.recipe == wb.Recipe.load("w8a8") and "# Higher moves more" in repr(second.steps)
+    control(second, "Recipe file").value = "recipes.yaml"
+    control(second, "Load recipe").click()
+    assert "Did you mean 'recipe.yaml'" in text(second) and second.recipe == wb.Recipe.load("w8a8")
+
+
+def test_the_map_follows_an_override_and_a_reset(new_bench, model):
+    bench = new_bench(model)
+    before = treatments(bench.plan)
+    control(bench, "Selected layers").value = DOWN
+    control(bench, "Give a scheme").value = "W8A16"
+    assert treatments(bench.plan) == {**before, DOWN: "gptq, int8 g128"}
+    assert f'title="{DOWN}: gptq, int8 g128"' in markup(section(bench, "plan"))
+    control(bench, "Reset").click()
+    assert control(bench, "Preset").value == "w4a16"
+    control(bench, "Selected layers").value = "model.layers.1.mlp.dawn_proj"
+    assert f"Did you mean '{DOWN}'" in text(bench) and control(bench, "Exclude").disabled
+
+
+def test_experts_share_a_cell_that_selects_them_all(new_bench, here):
+    bench = new_bench(tiny_checkpoint(here / "moe", "mixtral"), "w8a16")
+    assert bench.plan
+    pattern = next(
+        x.split('"')[0] for x in markup(bench).split('data-select="') if x.startswith(r"re:model\.layers\.1")
+    )
+    bench.exclude(pattern)
+    assert len(bench.selected) == 4 and {treatments(bench.plan)[name] for name in bench.selected} == {"left alone"}
+
+
+RECIPES = [
+    "w4a16",
+    "w8a8",
+    "w4a16-awq",
+    "sparse-2of4-w4a16",
+    "sparse-50",
+    [wb.GPTQModifier(scheme="W4A16")],
+    [wb.QuantizationModifier(scheme="W4A16", ignore=["lm_head"]), wb.GPTQModifier()],
+    [wb.QuantizationModifier(config_groups={"all": {"weights": {"num_bits": 4, "strategy": "channel"}}})],
+]
+
+
+@pytest.fixture(scope="module")
+def survey(model):
+    return wb.inspect(model)
+
+
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([DOWN, EVERY_DOWN, BLOCK]), st.sampled_from(["exclude", "reset", "W8A16", "FP8_DYNAMIC"])
+        ),
+        min_size=1,
+        max_size=4,
+    )
+)
+def test_any_sequence_of_overrides_changes_the_selected_layers_and_no_others(survey, recipe, changes):
+    def planned(steps):
+        return treatments(wb.plan(survey, Draft(tuple(steps)).text(), read_data=False))
+
+    steps = list(Draft.read(wb.Recipe.load(recipe).to_yaml()).steps)
+    usual = now = planned(steps)
+    for pattern, change in changes:
+        overrides = Overrides(steps, survey.layers, pattern)
+        steps = getattr(overrides, change)() if change.islower() else overrides.give(change, "QuantizationModifier")
+        before, now = now, planned(steps)
+        for layer in survey.layers:
+            found = now[layer.name]
+            if not layer.address.match(pattern):
+                assert found.replace(" g64", " g128") == before[layer.name].replace(" g64", " g128")
+            elif change == "reset":
+                assert found == usual[layer.name]
+            else:
+                assert {"exclude": "left alone", "W8A16": "int8 g", "FP8_DYNAMIC": "fp8 channel"}[change] in found
+
+
+def test_the_copied_code_writes_the_same_files_in_all_three_forms(new_bench, model, shell, here):
+    bench = new_bench(model, evaluate=False, shuffle_calibration_samples=True)
+    bench.override(EVERY_DOWN, "W8A16")
+    assert all(" ".join(bench.code(form).split()) in text(view(bench, "Copy as code")) for form in ("python", "shell"))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    written = []
+    for form in ("python", "magic", "shell"):
+        if form == "shell":
+            subprocess.run(["sh", "-c", bench.code(form)], check=True, env=os.environ | {"PATH": path})
+        else:
+            shell.run_cell(bench.code(form)).raise_error()
+        result = wb.Result((here / "tiny-compressed").rename(here / form))
+        assert (result.recipe, result.data, result.quality) == (bench.recipe, bench.plan.data, None)
+        written.append((result.folder / "model.safetensors").read_bytes())
+    assert len(set(written)) == 1
+
+
+def test_copied_code_names_what_no_flag_can_say_and_holds_no_token(new_bench):
+    bench = new_bench(raw_kwargs={"token": "secret"})
+    assert all("secret" not in bench.code(form) and "raw_kwargs" in bench.code(form) for form in ("python", "shell"))
