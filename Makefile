@@ -13,13 +13,14 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-checkpoints peer-check gpu-check
+.PHONY: help lab lint test bench bench-checkpoints bench-notebook peer-check gpu-check
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
 	@echo "make test               lint, check types and run the tests"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
+	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
 	@echo "make peer-check         test bitmask checkpoints against compressed-tensors 0.14.0.1"
 	@echo "make gpu-check          run the GPU tests and benchmark; PYTHON=python3 skips the set-up"
 
@@ -40,6 +41,10 @@ bench: $(READY) $(CURRENT_PEER)/.installed $(PRUNING_PEER)/.installed
 
 bench-checkpoints: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.checkpoints $(ARGS)
+
+bench-notebook: $(READY)
+	$(PYTHON) -m benchmarks.notebook $(ARGS)
+	$(PYTHON) -m benchmarks.demo
 
 peer-check: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m pytest -m peer

@@ -44,7 +44,7 @@ _SETTINGS = {
 
 
 @contextmanager
-def jupyterlab(root: Path, home: Path, **environment: str):
+def jupyterlab(root: Path, home: Path, python: Path | None = None, **environment: str):
     """Serve `root` through `workbench lab`, and yield a function from a notebook's name to its address."""
     for plugin, settings in _SETTINGS.items():
         file = home / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
@@ -56,7 +56,7 @@ def jupyterlab(root: Path, home: Path, **environment: str):
     environment |= {"IPYTHONDIR": str(home / "ipython"), "JUPYTER_TOKEN": (token := secrets.token_hex())}
     log = home / "server.log"
     with log.open("w") as output:
-        command = [sys.executable, "-m", "workbench", "lab", str(root), *_SERVER_FLAGS]
+        command = [python or sys.executable, "-P", "-m", "workbench", "lab", str(root), *_SERVER_FLAGS]
         server = psutil.Popen(command, env=os.environ | environment, stdout=output, stderr=subprocess.STDOUT)
     try:
         port = _port(server, home / "runtime", log)

@@ -1,0 +1,104 @@
+"""Time the widget in a real JupyterLab under headless Chromium: its first paint, an edit, and the cost of watching."""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from playwright.sync_api import Page, expect
+
+import workbench as wb
+from benchmarks import measure, synthetic
+from benchmarks.cases import MODEL
+from benchmarks.measure import positive
+from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell, write_notebook
+
+_PATIENCE_MS = 3_600_000
+_EDITS = 20
+# Timed inside the page, from the user's event to the frame that shows its effect.
+_EDIT = """scheme => new Promise(resolve => {
+    const size = () => document.querySelector(".wb-plan .wb-tile b").textContent;
+    const list = [...document.querySelectorAll(".wb-step select")][0], before = size(), began = performance.now();
+    list.value = scheme;
+    list.dispatchEvent(new Event("change", {bubbles: true}));
+    const legend = () => document.querySelector(".wb-legend").textContent, was = legend();
+    const look = () => requestAnimationFrame(size() !== before && legend() !== was ? done : look);
+    const done = () => resolve((performance.now() - began) / 1000);
+    look();
+})"""
+
+
+def paint(page: Page) -> float:
+    """From running the first cell of a new kernel to the Run button on screen."""
+    began = time.perf_counter()
+    run_cell(page, 0)
+    page.wait_for_function("document.querySelector('.wb-run button')?.offsetHeight > 0")
+    return time.perf_counter() - began
+
+
+def edits(page: Page) -> list[float]:
+    expect(page.locator(".wb-legend")).to_contain_text("gptq")
+    return [page.evaluate(_EDIT, ("W8A16", "W4A16")[number % 2]) for number in range(_EDITS)]
+
+
+def watched(page: Page, root: Path) -> float:
+    """Seconds of a run with its plots on screen. The answers that follow it are stopped."""
+    earlier = set(root.glob("workbench-runs/[!.]*"))
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.locator(".wb-run").evaluate("panel => panel.scrollIntoView()")
+    # Playwright's own waiting polls the page, which would count against the run.
+    while not (new := set(root.glob("workbench-runs/[!.]*")) - earlier):
+        time.sleep(1)
+    page.locator(".wb-preview").get_by_role("button", name="Stop").click()
+    expect(page.get_by_role("button", name="Run", exact=True)).to_be_enabled()
+    return wb.Result(new.pop()).seconds
+
+
+def unwatched(model: str, samples: int, output: Path) -> float:
+    command = ["-m", "workbench", "compress", model, "-r", "w4a16", "--samples", samples, "--no-evaluate"]
+    measure.run([sys.executable, *command, "-o", output, "--overwrite"], env={"TQDM_DISABLE": "1"})
+    return wb.Result(output).seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.notebook", description=__doc__)
+    parser.add_argument("--model", default=MODEL, help="the model of the watched run")
+    parser.add_argument("--samples", type=positive, default=64)
+    parser.add_argument("--repeats", type=int, default=2, help="pairs of runs, watched and not; 0 skips them")
+    args = parser.parse_args()
+    print(measure.machine())
+    with tempfile.TemporaryDirectory() as scratch:
+        root, home = Path(scratch, "notebooks"), Path(scratch, "home")
+        synthetic.write("tiny", root / "deep", blocks=80)
+        for number in range(3):
+            write_notebook(root / f"deep-{number}.ipynb", "import workbench as wb\nwb.Workbench('deep')")
+        settings = f"{args.model!r}, num_calibration_samples={args.samples}, evaluate=False"
+        write_notebook(root / "run.ipynb", f"import workbench as wb\nwb.Workbench({settings})")
+        paints, times, pairs = [], [], []
+        with jupyterlab(root, home) as address:
+            for notebook in [*(f"deep-{number}.ipynb" for number in range(3)), *["run.ipynb"] * bool(args.repeats)]:
+                with browser_page(height=1100) as page:
+                    page.set_default_timeout(_PATIENCE_MS)
+                    open_notebook(page, f"{address(notebook)}&reset")
+                    page.wait_for_timeout(5000)  # JupyterLab goes on loading after its kernel is up.
+                    if notebook != "run.ipynb":
+                        paints.append(paint(page))
+                        times += edits(page)
+                        continue
+                    run_cell(page, 0)
+                    expect(page.locator(".wb-legend")).to_contain_text("gptq")
+                    for _ in range(args.repeats):
+                        pairs.append((unwatched(args.model, args.samples, root / "plain"), watched(page, root)))
+    rows = [
+        [what, f"{statistics.median(found):.2f} s", f"{max(found):.2f} s", len(found)]
+        for what, found in (("cell to first paint", paints), ("edit to plan, 80 blocks", times))
+    ]
+    measure.print_table(["wait", "median", "longest", "times"], rows)
+    runs = [[f"{plain:.1f} s", f"{live:.1f} s", f"{live / plain - 1:+.1%}"] for plain, live in pairs]
+    measure.print_table(["command line", "widget", "added"], runs)
+
+
+if __name__ == "__main__":
+    main()
