@@ -73,7 +73,8 @@ def _port(server, runtime: Path, log: Path) -> int:
     deadline = time.monotonic() + PATIENCE_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         if "is running at" in log.read_text():
-            return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["port"]
+            with suppress(StopIteration, ValueError):  # The file is still being written.
+                return json.loads(next(runtime.glob("jpserver-*.json")).read_text())["port"]
         time.sleep(0.1)
     pytest.fail(f"JupyterLab did not start:\n{log.read_text()}")
 
