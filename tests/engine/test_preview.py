@@ -9,6 +9,7 @@ from tests.runs import run, stock
 from tests.tiny import tiny_checkpoint
 from workbench.engine import preview
 from workbench.engine.answers import bytes_to_generate
+from workbench.engine.planning.forecast import LIBRARY_BYTES
 from workbench.quality.tokens import _pieces
 
 PROMPT = "Once upon a time"
@@ -26,21 +27,20 @@ def stock_continuation(folder):
     return stock(folder).generate(ids, max_new_tokens=8, do_sample=False), ids.shape[1]
 
 
-def previewed(pair, monkeypatch, models_that_fit):
+def previewed(pair, models_that_fit):
     """The answers, and for each update which sides had begun."""
     (result, base), begun = pair, []
-    free = bytes_to_generate(models_that_fit * result.loaded_bytes)
-    monkeypatch.setattr(preview, "free_for_models", lambda device: free)
+    limit = LIBRARY_BYTES + bytes_to_generate(models_that_fit * result.loaded_bytes)
 
     def note(doing, answers):
         begun.append((answers[0].original is not None, answers[0].compressed is not None))
 
-    return wb.preview(result.folder, base, PROMPT, max_new_tokens=8, on_update=note)[0], begun
+    return wb.preview(result.folder, base, PROMPT, max_new_tokens=8, max_memory=limit, on_update=note)[0], begun
 
 
 @pytest.mark.parametrize("models_that_fit", [2, 1])
-def test_each_side_is_its_own_models_answer(pair, monkeypatch, models_that_fit):
-    answers, begun = previewed(pair, monkeypatch, models_that_fit)
+def test_each_side_is_its_own_models_answer(pair, models_that_fit):
+    answers, begun = previewed(pair, models_that_fit)
     tokenizer = AutoTokenizer.from_pretrained(pair[1])
     for text, folder in ((answers.original, pair[1]), (answers.compressed, pair[0].folder)):
         ids, start = stock_continuation(folder)
@@ -50,8 +50,8 @@ def test_each_side_is_its_own_models_answer(pair, monkeypatch, models_that_fit):
 
 
 @torch.no_grad()
-def test_the_scores_are_those_of_whole_models(pair, monkeypatch):
-    answers, _ = previewed(pair, monkeypatch, 2)
+def test_the_scores_are_those_of_whole_models(pair):
+    answers, _ = previewed(pair, 2)
     ids, start = stock_continuation(pair[1])
     p, q = (stock(folder)(ids).logits[0, start - 1 : -1].softmax(-1) for folder in (pair[1], pair[0].folder))
     assert [x.kl for x in answers.tokens] == pytest.approx((p * (p / q).log()).sum(-1).tolist(), rel=1e-3)
@@ -62,7 +62,7 @@ def test_the_scores_are_those_of_whole_models(pair, monkeypatch):
 
 def test_where_no_model_fits_the_prompt_is_scored_and_nothing_is_loaded(pair, monkeypatch):
     monkeypatch.delattr(preview, "load")
-    answers, _ = previewed(pair, monkeypatch, 0)
+    answers, _ = previewed(pair, 0)
     assert (answers.original, answers.compressed) == (None, None)
     assert (answers.unscored + "".join(score.token.text for score in answers.tokens)).endswith(PROMPT)
     assert all(score.kl > 0 for score in answers.tokens)

@@ -14,6 +14,8 @@ from workbench.checkpoint.source import Checkpoint
 from workbench.engine.answers import Answers, Loading, loading_for
 from workbench.engine.generation import NEW_TOKENS, device_map_for, encode_prompt, next_tokens
 from workbench.engine.loading import load
+from workbench.engine.options import parse_options
+from workbench.engine.planning.forecast import LIBRARY_BYTES
 from workbench.engine.planning.survey import Survey
 from workbench.errors import WorkbenchError
 from workbench.models.capacity import capacities
@@ -33,14 +35,16 @@ def preview(
     chat: bool = False,
     max_new_tokens: int = NEW_TOKENS,
     device: Any = "auto",
+    max_memory: Any = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     on_update: OnUpdate | None = None,
 ) -> list[Answers]:
     """Have `base` and the checkpoint made from it answer each prompt, and score the original's answer token by token.
 
-    Answering loads a model whole: both at once if they fit, or else one after the other. If even one does not fit,
-    there are no answers and the prompts' own tokens are scored. Scoring streams the models block by block.
+    Answering loads a model whole: both at once if they fit in the free memory and in `max_memory`, or else one after
+    the other. If even one does not fit, there are no answers and the prompts' own tokens are scored. Scoring streams
+    the models block by block.
 
     `on_update` is called after each token, with what is going on and the answers so far.
     """
@@ -54,7 +58,7 @@ def preview(
     compressed = Survey(open_model(folder, None, trust_remote_code), trust_remote_code)
     tokenizer = compressed.tokenizer
     rows = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
-    loading = loading_for(plain_bytes(compressed.skeleton.checkpoint), free_for_models(device))
+    loading = loading_for(plain_bytes(compressed.skeleton.checkpoint), free_for_models(device, max_memory))
     _require_positions(original, rows, 0 if loading == "neither" else max_new_tokens)
 
     def loaded(checkpoint: Checkpoint) -> Any:
@@ -81,10 +85,15 @@ def preview(
     ]
 
 
-def free_for_models(device: Any) -> int:
+def free_for_models(device: Any = "auto", max_memory: Any = None) -> int:
     """Left to choose, a model spreads over every GPU and the CPU. Apple's GPU has no memory of its own."""
     found = {capacity.device: capacity.free_bytes for capacity in capacities()}
-    place = pick_device(device)
+    options = parse_options({"device": device, "max_memory": max_memory})
+    place = options.device
+    if options.max_ram:
+        found["cpu"] = min(found["cpu"], max(options.max_ram - LIBRARY_BYTES, 0))
+    if options.max_device_memory:
+        found[str(place)] = min(found[str(place)], options.max_device_memory)
     return sum(found.values()) if device == "auto" and place.type != "mps" else found[str(place)]
 
 

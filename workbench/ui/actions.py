@@ -91,9 +91,8 @@ class Actions:
             from workbench.engine.preview import free_for_models
 
             result = wb.Result(folder, **settings.only("device", "trust_remote_code"))
-            state.update(
-                loaded_bytes=result.loaded_bytes, free_bytes=free_for_models(settings.options.get("device", "auto"))
-            )
+            free = free_for_models(**settings.only("device", "max_memory"))
+            state.update(loaded_bytes=result.loaded_bytes, free_bytes=free)
         log.end("done")
         self._finished = settings
         self._keep_original(original)
@@ -119,7 +118,7 @@ class Actions:
             state.update(answer_status=Status("working", update[0]), answers=tuple(update[1]))
 
         state.update(answer_status=Status("working", "Opening the models…"), answers=())
-        keywords = self._finished.only("device", "trust_remote_code", "revision")
+        keywords = self._finished.only("device", "max_memory", "trust_remote_code", "revision")
         if (new_tokens := whole_number(state.new_tokens, "New tokens")) is not None:
             keywords["max_new_tokens"] = new_tokens
         keywords |= {"prompts": [prompt for prompt in state.prompts if prompt.strip()], "chat": state.chat}

@@ -15,7 +15,7 @@ from workbench.models.devices import compute_dtype
 from workbench.models.skeleton import Skeleton
 from workbench.units import format_size
 
-_LIBRARIES = 560_000_000
+LIBRARY_BYTES = 560_000_000
 """Python with torch, transformers, compressed-tensors and a tokenizer loaded."""
 _SOLVER_COPIES = 5
 _ROUNDING_COPIES = 4
@@ -48,7 +48,7 @@ def forecast(
         work = block + max(hessians.values(), default=0) + max(solving, 6 * _FP32 * batch * widest)
     if options.evaluate:
         work = max(work, block + 5 * _FP32 * 128 * config.vocab_size)
-    ram = _LIBRARIES + tokens * config.hidden_size * itemsize
+    ram = LIBRARY_BYTES + tokens * config.hidden_size * itemsize
     on_cpu = options.device.type == "cpu"
     size = stored_bytes(_as_saved(steps, output, options), options.max_shard_size)
     return Forecast(size, ram + work * on_cpu, None if on_cpu else work)
