@@ -60,7 +60,7 @@ def test_every_kind_of_field_reaches_the_recipe_and_follows_it(new_bench, model)
     control(card, "scheme").label = "Other…"
     control(card, "Other scheme").value = "{W8A16: [Linear]}"
     control(card, "ignore").value = "lm_head, re:.*[qk]_proj"
-    control(card, "actorder").label = "off"
+    control(card, "actorder").label = "null"
     control(card, "kv_cache_scheme").value = "num_bits: 8\ntype: float"
     control(card, "targets").value = ""
     assert bench.recipe.modifiers[0].written() == {

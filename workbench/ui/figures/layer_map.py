@@ -53,7 +53,7 @@ def layer_map(survey: Any, plan: Any, selected: Collection[str]) -> str:
                 for index, block in enumerate(survey.blocks)
             ]
     legend = "".join(
-        f'<span><i class="{looks[said]}"></i>{escape(said)} <span class="wb-quiet">{number:,}</span></span>'
+        f'<span><i class="{looks[said]}"></i>{escape(said)} <span class="wb-quiet">({number:,})</span></span>'
         for said, number in Counter(filter(None, words.values())).most_common()
     )
     return (

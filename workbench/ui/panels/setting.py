@@ -12,7 +12,7 @@ from workbench.ui.controls import field, html, show, styled
 
 UNSET: Any = object()
 _OTHER = object()
-_WORDS = {True: "yes", False: "no", None: "off"}
+_WORDS = {True: "yes", False: "no", None: "null"}
 
 
 class Setting(widgets.VBox):
