@@ -2,6 +2,7 @@
 
 from workbench.checkpoint.config import Config, quantization_config
 from workbench.checkpoint.lazy import Tensors
+from workbench.checkpoint.reshaped import RESHAPED
 from workbench.checkpoint.source import Checkpoint
 
 _SUFFIXES = ("scale", "zero_point", "global_scale")
@@ -39,5 +40,5 @@ def activation_only(quantization: Config) -> Config:
     groups = {
         name: {**group, "weights": None, "format": "dense"} for name, group in quantization["config_groups"].items()
     }
-    kept = {key: value for key, value in quantization.items() if key != "sparsity_config"}
+    kept = {key: value for key, value in quantization.items() if key not in ("sparsity_config", RESHAPED)}
     return {**kept, "config_groups": groups, "format": "dense", "quantization_status": "compressed"}

@@ -8,6 +8,7 @@ from workbench.checkpoint.config import dense_config, is_settled, model_dtype, q
 from workbench.checkpoint.decoding import effective_weight, scale_reader
 from workbench.checkpoint.layers import WEIGHT_PARTS, QuantizedLayer, quantized_layers
 from workbench.checkpoint.lazy import Tensors
+from workbench.checkpoint.reshaped import as_held, reshapings
 from workbench.checkpoint.source import Checkpoint
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "activation_tensors",
     "dense_config",
     "dense_tensors",
+    "matrix_tensors",
     "model_dtype",
     "quantization_config",
     "quantized_layers",
@@ -22,6 +24,11 @@ __all__ = [
 
 
 def dense_tensors(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Tensors:
+    """`matrix_tensors`, in the shapes in which the model holds them."""
+    return as_held(matrix_tensors(checkpoint, dtype), reshapings(quantization_config(checkpoint.config)))
+
+
+def matrix_tensors(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Tensors:
     """Effective weights without any quantization parameter. Other tensors are the checkpoint's own objects.
 
     Quantized layers are computed in `dtype`, as transformers does when it loads a model in that dtype. Unpacked ones

@@ -8,7 +8,7 @@ from workbench.checkpoint.bitmask import without_bitmasks
 from workbench.checkpoint.bitmask_writing import LEAST_ZEROS, with_bitmasks
 from workbench.checkpoint.config import Config, dense_config, is_tied, model_dtype, quantization_config
 from workbench.checkpoint.decoding import scale_reader
-from workbench.checkpoint.dense import dense_tensors
+from workbench.checkpoint.dense import dense_tensors, matrix_tensors
 from workbench.checkpoint.encoding import packed_parts, packing_scheme
 from workbench.checkpoint.layers import WEIGHT_PARTS, QuantizedLayer, Storage, quantized_layers
 from workbench.checkpoint.lazy import Tensors
@@ -86,7 +86,7 @@ def _cannot_be_packed(layer: QuantizedLayer) -> bool:
 
 
 def _pack(form: Form, checkpoint: Checkpoint, layers: dict[str, QuantizedLayer], schemes: dict[str, Any]) -> None:
-    effective, read_scales = dense_tensors(checkpoint), scale_reader(layers, model_dtype(checkpoint))
+    effective, read_scales = matrix_tensors(checkpoint), scale_reader(layers, model_dtype(checkpoint))
     idle = activation_tensors(checkpoint, idle=True).keys() - activation_tensors(checkpoint).keys()
     tensors: Tensors = {}
     for name, tensor in form.tensors.items():

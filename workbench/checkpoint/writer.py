@@ -49,16 +49,28 @@ class ShardWriter:
         if spec is None or (tuple(spec.shape), spec.dtype) != (lazy.shape, lazy.dtype):
             planned = "no such tensor" if spec is None else f"{spec.dtype} {list(spec.shape)}"
             raise CheckpointError(f"{name} is {lazy.dtype} {list(lazy.shape)}, but {planned} was planned.")
+        self._put(name, lazy, 0)
+        self._unwritten.discard(name)
+
+    def replace_expert(self, name: str, index: int, matrix: torch.Tensor) -> None:
+        """Overwrite one matrix of a 3-D tensor that has been written."""
+        spec = self._specs[name]
+        lazy = in_memory(matrix.to(spec.dtype))
+        if name in self._unwritten or lazy.shape != spec.shape[1:] or not 0 <= index < spec.shape[0]:
+            raise CheckpointError(f"{name} has no matrix {index} of {list(lazy.shape)} to replace.")
+        self._put(name, lazy, index * lazy.nbytes)
+
+    def _put(self, name: str, lazy: LazyTensor, skipped: int) -> None:
         path, offset = self._places[name]
+        offset += skipped
         with path.open("r+b") as file:
             file.seek(offset)
             for rows in lazy.slices() if lazy.nbytes else ():
                 flat = _flat(rows)
                 require_finite(name, flat)
                 file.write(flat.view(torch.uint8).numpy().data)
-            if file.tell() != offset + spec.nbytes:
-                raise CheckpointError(f"{name} gave {file.tell() - offset:,} bytes instead of {spec.nbytes:,}.")
-        self._unwritten.discard(name)
+            if file.tell() != offset + lazy.nbytes:
+                raise CheckpointError(f"{name} gave {file.tell() - offset:,} bytes instead of {lazy.nbytes:,}.")
 
     def uncache(self, name: str) -> None:
         """Start sending a tensor's shard to the disk, and let the system reuse the memory of what has arrived."""

@@ -48,6 +48,8 @@ class LayerResult:
     dampening: float | None
     note: str
     """Empty unless the layer got something other than what was planned."""
+    routed_tokens: int | None = None
+    """For an expert's layer, the calibration tokens that the router sent to that expert."""
 
 
 Event = Progress | MemorySample | LayerResult | Notice

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import pandas
 
 _COLUMNS = [field.name for field in fields(LayerResult)]
+_COUNTS = {"block": "Int64", "routed_tokens": "Int64"}
 
 
 class Result(Summarised):
@@ -56,7 +57,13 @@ class Result(Summarised):
         """What was really done, with a row for each layer that the recipe touched; see `LayerResult`."""
         import pandas
 
-        return pandas.DataFrame(self._record["layers"], columns=_COLUMNS).astype({"block": "Int64"})
+        return pandas.DataFrame(self._record["layers"], columns=_COLUMNS).astype(_COUNTS)
+
+    @cached_property
+    def experts(self) -> "pandas.DataFrame":
+        """A row for each expert that calibration reached, with the tokens that the router sent to it."""
+        found = self.layers.dropna(subset="routed_tokens")[["name", "block", "routed_tokens"]]
+        return found.assign(name=[name.rpartition(".")[0] for name in found.name]).drop_duplicates(ignore_index=True)
 
     @property
     def warnings(self) -> list[str]:
@@ -115,6 +122,9 @@ class Result(Summarised):
             *(self.quality.summary().facts if self.quality else ()),
             ("Run", cost),
         ]
-        tables = [Table("Layers", _COLUMNS, [[layer[column] for column in _COLUMNS] for layer in layers])]
+        if routed := [layer["routed_tokens"] for layer in layers if layer.get("routed_tokens") is not None]:
+            facts.insert(-1, ("Tokens routed to an expert", f"{min(routed):,} to {max(routed):,}"))
+        columns = [column for column in _COLUMNS if routed or column != "routed_tokens"]
+        tables = [Table("Layers", columns, [[layer.get(column) for column in columns] for layer in layers])]
         tables += self.data.summary().tables if self.data else []
         return Summary(f"Compressed {self._record['source']['name']}", facts, self.notices, tables)

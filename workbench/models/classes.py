@@ -12,7 +12,7 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     """The config of the model without its compression."""
     from transformers import CONFIG_MAPPING
 
-    settings = copy.deepcopy(dense_config(checkpoint.config))
+    settings = dense_config(checkpoint.config)
     kind = settings.get("model_type")
     if not kind:
         raise CheckpointError(
@@ -27,11 +27,16 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     else:
         raise ModelError(f"transformers does not know {checkpoint.name}'s model_type {kind!r}. Try a newer release.")
     try:
-        config = config_class.from_dict(settings)
+        config = config_from(config_class, settings)
     except Exception as error:  # Each config class validates in its own way.
         raise CheckpointError(f"The config.json of {checkpoint.name} is not valid for {kind}: {error}") from None
     config.name_or_path = str(checkpoint.folder or checkpoint.name)
     return config
+
+
+def config_from(config_class: Any, settings: dict[str, Any]) -> Any:
+    """config.json has a spelling of its own for infinities."""
+    return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
 
 
 def model_class(config: Any, trust_remote_code: bool = False) -> Any:
@@ -41,16 +46,47 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
     remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
     if trust_remote_code and remote:
         return _remote_class(remote, config.name_or_path)
+    classes, saved_as = _generating_classes(config), (config.architectures or [""])[0]
+    other_task = getattr(transformers, saved_as, None) not in (None, *classes) and "For" in saved_as
+    if not classes or other_task or _has_encoder(config):
+        raise _not_causal(saved_as or config.model_type)
+    return next((found for found in classes if found.__name__ == saved_as), classes[0])
+
+
+def require_decoder(model: Any) -> None:
+    """A loaded model may be of any class, such as one of the user's own."""
+    is_stock = type(model).__module__.startswith("transformers.")
+    if _has_encoder(model.config) or (is_stock and not model.can_generate() and not _generating_classes(model.config)):
+        raise _not_causal(type(model).__name__)
+
+
+def _generating_classes(config: Any) -> list[Any]:
+    import transformers
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    # The language part of some multimodal models is listed only under the config of the whole.
     saved_as = (config.architectures or [""])[0]
-    other_task = getattr(transformers, saved_as, None) not in (None, *classes) and "For" in saved_as
-    if not classes or other_task or getattr(config, "is_encoder_decoder", False):
-        raise ModelError(
-            f"{saved_as or config.model_type} is not a causal language model. "
-            "Encoder and encoder-decoder models cannot be compressed."
-        )
-    return next((found for found in classes if found.__name__ == saved_as), classes[0])
+    if not classes and saved_as in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+        return [found for found in [getattr(transformers, saved_as)] if found.config_class is type(config)]
+    return classes
+
+
+def _has_encoder(config: Any) -> bool:
+    """BERT and its kin have a causal class too, which is causal only if the config says so."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    return getattr(config, "is_encoder_decoder", False) or (
+        type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_causal
+    )
+
+
+def _not_causal(name: str) -> ModelError:
+    return ModelError(
+        f"{name} is not a causal language model. Encoder and encoder-decoder models cannot be compressed."
+    )
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,10 @@
-"""Experts as the files have them. transformers fuses them into 3-D parameters; we want a Linear for each."""
+"""A Linear for each matrix of each expert, in place of the 3-D parameters into which transformers fuses them."""
 
+import inspect
 import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +12,8 @@ from torch import nn
 
 Parts = dict[str, tuple[str, ...]]
 """For each fused parameter, the per-expert layers that are stacked along its rows: {"gate_up_proj": ("w1", "w3")}."""
+
+_STACKS = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 
 
 def expert_parts(model: Any) -> dict[str, Parts]:
@@ -29,43 +35,110 @@ def expert_parts(model: Any) -> dict[str, Parts]:
     return found
 
 
-class Experts(nn.ModuleList):
-    """Stands in for a fused module of experts, with the same forward."""
+def stacks_of(module: nn.Module) -> list[str]:
+    """The fused parameters of a module that `Experts` can stand in for; empty for any other."""
+    stacks = [name for name, parameter in module.named_parameters(recurse=False) if parameter.dim() == 3]
+    # transformers' interface for experts fixes what they compute. Its own few classes outside it compute the same.
+    is_known = hasattr(module, "_apply_gate") or (
+        type(module).__module__.startswith("transformers.") and hasattr(module, "act_fn")
+    )
+    return stacks if is_known and set(stacks) in _STACKS else []
+
+
+def holds_transposed(fused: Any) -> bool:
+    """Whether each expert's matrices are inputs by outputs. Those that are called without a routing use `bmm`."""
+    return bool(getattr(fused, "is_transposed", len(inspect.signature(fused.forward).parameters) == 1))
+
+
+class Experts(nn.Module):
+    """Stands in for a fused module of experts, with the same forward. Its children "0", "1", ... are the experts."""
 
     def __init__(self, fused: Any, parts: Parts) -> None:
         super().__init__()
+        self.count, self.replaces = len(fused.down_proj), type(fused).__name__
         self.show_everyone = False
         """Run every expert on every token, so that one which is seldom chosen is calibrated too."""
-        self._gated = "gate_up_proj" in parts
-        self._activate = fused._apply_gate if self._gated else fused.act_fn.forward
-        self._inner = parts["gate_up_proj" if self._gated else "up_proj"]
-        (self._outer,) = parts["down_proj"]
-        for _ in range(len(fused.down_proj)):
-            expert = nn.Module()
+        self._up = "gate_up_proj" if "gate_up_proj" in parts else "up_proj"
+        self._parts = parts
+        self._activate = fused.act_fn.forward if self._up == "up_proj" else getattr(fused, "_apply_gate", self._gate)
+        self._norm = fused._apply_post_expert_norm if getattr(fused, "has_post_expert_norm", False) else None
+        for index in range(self.count):
+            self.add_module(str(index), expert := nn.Module())
             for parameter, names in parts.items():
-                _, rows, columns = (stack := getattr(fused, parameter)).shape
+                stack = getattr(fused, parameter)
+                _, rows, columns = stack.mT.shape if holds_transposed(fused) else stack.shape
                 for name in names:
                     expert.add_module(name, nn.Linear(columns, rows // len(names), False, "meta", stack.dtype))
-            self.append(expert)
-
-    @staticmethod
-    def can_replace(fused: Any, parts: Parts) -> bool:
-        plain = set(parts) in ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
-        return plain and hasattr(fused, "_apply_gate") and set(parts) == dict(fused.named_parameters()).keys()
+        # Biases, norms and activations keep their names, and are shared with the methods that were borrowed.
+        self._modules.update(fused._modules)
+        for parameter in parts:
+            del fused._parameters[parameter]
+        self._parameters, self._buffers = fused._parameters, fused._buffers
+        self._non_persistent_buffers_set = fused._non_persistent_buffers_set
 
     def forward(
-        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+        self,
+        hidden_states: torch.Tensor,
+        top_k_index: torch.Tensor | None = None,
+        top_k_weights: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        if top_k_index is None or top_k_weights is None:
+            return self._forward_sorted(hidden_states)
         mixed = torch.zeros_like(hidden_states)
-        for index, expert in enumerate(self):
+        for index in range(self.count):
             tokens, ranks = torch.where(top_k_index == index)
             if self.show_everyone:
-                outputs = self._run(expert, hidden_states)[tokens]
+                outputs = self._run(index, hidden_states)[tokens]
             else:
-                outputs = self._run(expert, hidden_states[tokens])
+                outputs = self._run(index, hidden_states[tokens])
+            if self._norm:
+                outputs = self._norm(outputs, torch.full_like(tokens, index))
             mixed.index_add_(0, tokens, (outputs * top_k_weights[tokens, ranks, None]).to(mixed.dtype))
         return mixed
 
-    def _run(self, expert: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-        inner = torch.cat([expert.get_submodule(name)(inputs) for name in self._inner], dim=-1)
-        return expert.get_submodule(self._outer)(self._activate(inner))
+    def routed(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor | None = None, *_: Any, **__: Any) -> Any:
+        """How many tokens a call with these arguments sends to each expert."""
+        if top_k_index is None:
+            return self._by_expert(hidden_states).any(-1).sum(1)
+        return top_k_index.flatten().bincount(minlength=self.count)[: self.count]
+
+    def _forward_sorted(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """The caller has a copy of the tokens for each expert, weighted already, and zero where it is not chosen."""
+        copies = self._by_expert(hidden_states)
+        others, outputs = copies.sum(0) if self.show_everyone else 0, []
+        for index, inputs in enumerate(copies):
+            chosen = inputs.any(-1, keepdim=True)
+            outputs.append(self._run(index, torch.where(chosen, inputs, others)) * chosen)
+        return torch.cat(outputs)
+
+    def _by_expert(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        return hidden_states.view(self.count, -1, hidden_states.shape[-1])
+
+    def _run(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+        return self._project(index, "down_proj", self._activate(self._project(index, self._up, inputs)))
+
+    def _project(self, index: int, stack: str, inputs: torch.Tensor) -> torch.Tensor:
+        outputs = torch.cat([self.get_submodule(f"{index}.{name}")(inputs) for name in self._parts[stack]], dim=-1)
+        bias = self._parameters.get(f"{stack}_bias")
+        return outputs if bias is None else outputs + bias[index]
+
+    def _gate(self, both: torch.Tensor) -> torch.Tensor:
+        gate, up = both.chunk(2, dim=-1)
+        return self.get_submodule("act_fn")(gate) * up
+
+
+@contextmanager
+def counting_routes(block: nn.Module, name: str) -> Iterator[dict[str, int]]:
+    """Afterwards, the tokens that routers sent to each expert of the block called `name`, by the expert's name."""
+    totals: dict[str, Any] = {}
+
+    def count(group: str, experts: Experts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        totals[group] = totals.get(group, 0) + experts.routed(*args, **kwargs)
+
+    found: dict[str, int] = {}
+    with ExitStack() as hooks:
+        for group, module in block.named_modules(prefix=name):
+            if isinstance(module, Experts):
+                hooks.enter_context(module.register_forward_pre_hook(partial(count, group), with_kwargs=True))
+        yield found
+    found |= {f"{group}.{index}": n for group, counts in totals.items() for index, n in enumerate(counts.tolist())}

@@ -1,5 +1,6 @@
 """A model's blocks, and the layers that a recipe can work on."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ from workbench.models.skeleton import Skeleton
 from workbench.recipe.matching import Address
 
 Role = Literal["linear", "expert", "router", "head", "embedding", "tower"]
+_LEAST_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class Layer:
     dtype: torch.dtype
     transposed: bool
     address: Address
+    stacked: bool = False
+    """transformers loads it only as a part of one tensor for all experts."""
+
+    @property
+    def reshaped(self) -> bool:
+        """Whether the model holds it in another shape than the packed formats do."""
+        return self.transposed or self.stacked
 
 
 def is_transposed(module: nn.Module) -> bool:
@@ -44,7 +53,7 @@ def matrix(module: Any) -> torch.Tensor:
 
 def find_blocks(model: Any) -> list[str]:
     """The names of the decoder's repeated blocks: its list of modules that holds the most weights."""
-    inside = set(model.get_decoder().modules())
+    inside = set(_decoder(model).modules()) - tower_modules(model)
     lists = [(name, m) for name, m in model.named_modules() if type(m) is nn.ModuleList and m in inside and len(m)]
     if not lists:
         raise ModelError(f"{type(model).__name__} has no list of blocks, so it cannot be compressed block by block.")
@@ -73,10 +82,10 @@ def find_layers(skeleton: Skeleton, blocks: list[str], named: dict[str, Address]
     model = skeleton.model
     roles = _roles(model)
     block_list = blocks[0].rpartition(".")[0] + "."
+    stacked = {matrix for key, shape in skeleton.stacks.items() for matrix in shape.matrices(key)}
     layers = []
     for name, module in model.named_modules():
-        is_layer = isinstance(module, nn.Linear | nn.Embedding) or is_transposed(module)
-        if not is_layer or f"{name}.weight" not in skeleton.keys:
+        if not _is_layer(module) or f"{name}.weight" not in skeleton.keys:
             continue
         index, _, kind = name.removeprefix(block_list).partition(".") if name.startswith(block_list) else ("", "", name)
         rows, columns = matrix(module).shape
@@ -92,6 +101,7 @@ def find_layers(skeleton: Skeleton, blocks: list[str], named: dict[str, Address]
                 dtype=skeleton.tensor(f"{name}.weight").dtype,
                 transposed=is_transposed(module),
                 address=named[name],
+                stacked=skeleton.keys[f"{name}.weight"] in stacked,
             )
         )
     return layers
@@ -99,20 +109,49 @@ def find_layers(skeleton: Skeleton, blocks: list[str], named: dict[str, Address]
 
 def tower_modules(model: Any) -> set[nn.Module]:
     """What a multimodal model has beside its language model. Text never reaches these."""
-    decoder = model.get_decoder()
-    if model.config.get_text_config() is model.config or decoder is model:
-        return set()
-    language = {*decoder.modules(), model.get_output_embeddings()}
-    return {module for module in model.modules() if language.isdisjoint(module.modules())}
+    config, decoder = model.config, _decoder(model)
+    text = config.get_text_config()
+    if text is not config and decoder is not model:
+        language = {*decoder.modules(), model.get_output_embeddings()}
+        return {module for module in model.modules() if language.isdisjoint(module.modules())}
+    # Here the towers lie inside the language model. They have configs of their own, and their projectors are named so.
+    others = {type(getattr(config, name, None)) for name in config.sub_configs} - {type(text), type(None)}
+    unlisted = {name: m for name, m in model.named_modules() if others and not re.search(r"\.\d+(\.|$)", name)}
+    towers = [module for module in unlisted.values() if type(getattr(module, "config", None)) in others]
+    towers += [module for name, module in unlisted.items() if towers and re.search("visual|vision|image|audio", name)]
+    return {inner for tower in towers for inner in tower.modules()}
+
+
+def loose_matrices(model: Any) -> list[str]:
+    """Weight matrices in the blocks that are no layer's, so that no recipe reaches them. Routers are not counted."""
+    roles = _roles(model)
+    return [
+        name
+        for block in find_blocks(model)
+        for owner, module in model.get_submodule(block).named_modules(prefix=block)
+        if not _is_layer(module) and roles.get(module) != "router"
+        for name, parameter in module.named_parameters(owner, recurse=False)
+        if parameter.dim() > 1 and min(parameter.shape[-2:]) >= _LEAST_SIDE and not name.endswith("bias")
+    ]
+
+
+def _is_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | nn.Embedding) or is_transposed(module)
+
+
+def _decoder(model: Any) -> Any:
+    """Some models call their head `decoder`."""
+    found = model.get_decoder()
+    return model if _is_layer(found) else found
 
 
 def _roles(model: Any) -> dict[nn.Module, Role]:
     roles: dict[nn.Module, Role] = {}
     for module in model.modules():
         children = dict(module.named_children())
-        if "experts" in children:
-            roles |= {child: "router" for name, child in children.items() if "gate" in name or "router" in name}
-            roles |= {inner: "router" for child in children.values() if child in roles for inner in child.modules()}
+        for name, child in children.items():
+            if "router" in name or ("experts" in children and "gate" in name):
+                roles |= dict.fromkeys(child.modules(), "router")
         if isinstance(module, Experts):
             roles |= dict.fromkeys(module.modules(), "expert")
         if isinstance(module, nn.Embedding):

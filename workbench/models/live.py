@@ -9,6 +9,7 @@ from torch import nn
 from workbench.checkpoint.config import TIES
 from workbench.checkpoint.lazy import Tensors, in_memory
 from workbench.checkpoint.names import CONFIG
+from workbench.checkpoint.reshaped import as_matrices, reshapings
 from workbench.checkpoint.side_files import copy_side_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import ModelError, some
@@ -127,7 +128,8 @@ def _with_state(checkpoint: Checkpoint, state: Compression | None) -> Checkpoint
     scales: dict[str, Tensors] = {}
     for key, scale in state.scales.items():
         scales.setdefault(key.rpartition(".")[0], {})[key] = in_memory(scale)
-    for key, tensor in (checkpoint.tensors | {key: in_memory(extra) for key, extra in state.extras.items()}).items():
+    held = as_matrices(checkpoint.tensors, reshapings(state.quantization))
+    for key, tensor in (held | {key: in_memory(extra) for key, extra in state.extras.items()}).items():
         tensors |= {key: tensor, **scales.pop(key.rpartition(".")[0], {})}
     stored = set(state.keys.values())
     if lost := [

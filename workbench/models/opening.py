@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.checkpoint.source import Checkpoint, open_checkpoint
 from workbench.errors import DataError, ModelError
-from workbench.models.classes import untied
+from workbench.models.classes import require_decoder, untied
 from workbench.models.live import checkpoint_of
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.sharing import same_values
@@ -22,15 +22,26 @@ def open_model(
 ) -> Skeleton:
     """Without `weights`, nothing large is downloaded and the tensors may not be readable."""
     if isinstance(model, nn.Module) and is_pretrained(unwrapped(model)):
-        return build_skeleton(checkpoint_of(model), like=unwrapped(model))
+        require_decoder(unwrapped(model))
+        return _of_one_width(build_skeleton(checkpoint_of(model), like=unwrapped(model)))
     if not isinstance(model, str | os.PathLike):
         raise ModelError(f"Expected a Hub id, a folder or a transformers model, not {type(model).__name__}.")
     checkpoint = open_checkpoint(model, revision=revision, download=weights)
-    skeleton = build_skeleton(checkpoint, trust_remote_code)
+    skeleton = _of_one_width(build_skeleton(checkpoint, trust_remote_code))
     stored = skeleton.weights
     if weights and any(key in stored and not same_values(stored[key], stored[to]) for key, to in skeleton.ties.items()):
         # The config says tied and the files differ. transformers believes the files.
         return build_skeleton(replace(checkpoint, config=untied(checkpoint.config)), trust_remote_code)
+    return skeleton
+
+
+def _of_one_width(skeleton: Skeleton) -> Skeleton:
+    config = skeleton.model.config.get_text_config()
+    if absent := [name for name in ("hidden_size", "vocab_size") if not getattr(config, name, None)]:
+        raise ModelError(
+            f"{type(skeleton.model).__name__} is not one stack of blocks over one vocabulary (its config has no "
+            f"{absent[0]}), so it cannot be compressed."
+        )
     return skeleton
 
 

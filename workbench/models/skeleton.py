@@ -1,6 +1,5 @@
 """A model without its weights, held against the tensors of a checkpoint."""
 
-import copy
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -11,11 +10,11 @@ from torch import nn
 
 from workbench.checkpoint.dense import dense_tensors
 from workbench.checkpoint.lazy import LazyTensor, Tensors
+from workbench.checkpoint.reshaped import Reshaping
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import CheckpointError, ModelError, some
-from workbench.models.classes import load_config, model_class
-from workbench.models.experts import Experts, expert_parts
-from workbench.models.keys import converted_keys, module_keys
+from workbench.models.classes import config_from, load_config, model_class
+from workbench.models.unfusing import unfuse
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,15 @@ class Skeleton:
     model: Any
     dtype: torch.dtype
     weights: Tensors
-    """The checkpoint's tensors, decompressed, by key."""
+    """The checkpoint's tensors, decompressed and with a matrix for each expert, by key."""
     keys: dict[str, str]
     """The key of each parameter and stored buffer, by name."""
     ties: dict[str, str]
     """For each key that need not be stored, the key whose tensor it shares."""
     extra_keys: tuple[str, ...]
     """Tensors that the model class does not load."""
+    stacks: dict[str, Reshaping]
+    """The tensors that transformers loads only with all their experts in them. `weights` has their matrices."""
 
     def tensor(self, name: str) -> LazyTensor:
         key = self.keys[name]
@@ -52,14 +53,8 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False, like
     weights = dense_tensors(checkpoint)
     dtype = _main_dtype(weights)
     model = _empty_model(checkpoint, dtype, trust_remote_code, like)
-    for name, parts in expert_parts(model).items():
-        fused = model.get_submodule(name)
-        stored_fused = any(key.endswith(f"{name.rpartition('.')[2]}.down_proj") for key in weights)
-        if not stored_fused and Experts.can_replace(fused, parts):
-            model.set_submodule(name, Experts(fused, parts))
-
-    state = model.state_dict()
-    names = module_keys(model, weights)
+    layout = unfuse(model, weights)
+    state, names = model.state_dict(), layout.names
     keys = {name: key for key, name in names.items() if name in state}
     ties = {}
     for target, source in model.all_tied_weights_keys.items():
@@ -68,7 +63,7 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False, like
         if source in keys:
             ties[keys.setdefault(target, target)] = keys[source]
     extra_keys = tuple(key for key, name in names.items() if name not in state)
-    skeleton = Skeleton(checkpoint, model, dtype, weights, keys, ties, extra_keys)
+    skeleton = Skeleton(checkpoint, model, dtype, layout.weights, keys, ties, extra_keys, layout.stacks)
     _check_tensors(skeleton, state)
     return skeleton
 
@@ -87,7 +82,7 @@ def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: 
         found = model_class(config, trust_remote_code)
     else:
         settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-        config, found = type(like.config).from_dict(copy.deepcopy(settings)), type(like)
+        config, found = config_from(type(like.config), settings), type(like)
     try:
         with torch.device("meta"):
             model: nn.Module = found._from_config(config, dtype=dtype)
@@ -100,10 +95,6 @@ def _check_tensors(skeleton: Skeleton, state: dict[str, torch.Tensor]) -> None:
     model, name = skeleton.model, skeleton.checkpoint.name
     optional = model._keys_to_ignore_on_load_missing or ()
     missing = [key for key in state if key not in skeleton.keys and not any(re.search(p, key) for p in optional)]
-    if missing and (converted := converted_keys(model, skeleton.extra_keys)):
-        raise ModelError(
-            f"{type(model).__name__} reshapes {some(converted)} as it loads them, which Workbench cannot follow."
-        )
     if missing:
         raise CheckpointError(
             f"{name} lacks {some(missing)}, which {type(model).__name__} needs. "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,11 +11,11 @@ from torch import nn
 
 from workbench.errors import ModelError, WorkbenchError
 from workbench.models.layers import find_blocks, tower_modules
+from workbench.models.passing import Arguments, Passed, Routes
 from workbench.models.residency import Residency
 from workbench.models.skeleton import Skeleton
 
 PROBE_TOKENS = 12
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
 _Forward = Callable[..., Any]
 
 
@@ -29,8 +29,10 @@ class Batch:
 
     ids: torch.Tensor
     hidden: torch.Tensor
-    calls: list[_Call]
-    """Each block's arguments, but for the hidden states."""
+    calls: dict[int, Arguments]
+    """Each block's other arguments, as far as the ids decide them. A block that text skips has none."""
+    passed: Passed = field(default_factory=dict)
+    """What blocks gave for later ones. This and `hidden` are all that changes on the way."""
 
 
 class Walk:
@@ -41,6 +43,9 @@ class Walk:
         self.blocks = find_blocks(self.model)
         self.residency = Residency(skeleton, device, dtype)
         self._rest_of_output: dict[int, tuple[None, ...] | None] = {}
+        self._routes = Routes()
+        self._probe_passed: Passed = {}
+        self._token_axis: int | None = None
         self._fill_outside_blocks()
         try:
             self._check()
@@ -51,14 +56,14 @@ class Walk:
 
     def start(self, ids: torch.Tensor) -> Batch:
         """Rows of tokens as they enter the first block."""
-        batch = Batch(ids, torch.empty(0), [])
+        batch = Batch(ids, torch.empty(0), {})
 
         def record(index: int, *args: Any, **kwargs: Any) -> Any:
-            hidden = args[0] if args else kwargs.pop("hidden_states")
+            hidden, arguments = _parted(args, kwargs)
             if not batch.calls:
                 batch.hidden = hidden.cpu()
-            batch.calls.append((args[1:], kwargs))
-            if index == len(self.blocks) - 1:
+            batch.calls[index] = arguments
+            if index == max(self._rest_of_output):
                 raise _Reached
             return self._as_output(index, hidden)
 
@@ -67,22 +72,29 @@ class Walk:
         return batch
 
     def probe(self) -> Batch:
-        """A few arbitrary tokens, for observing how a block is wired."""
-        return self.start(self._probe_ids())
+        """A few arbitrary tokens that `peek` can put through any block, for observing how that is wired."""
+        batch = self.start(self._probe_ids())
+        batch.passed = dict(self._probe_passed)
+        return batch
 
-    def run(self, index: int, batch: Batch, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The output of a loaded block, on the CPU. `dtype` is that of the block, if it is not the usual one."""
-        args, kwargs = batch.calls[index]
-        hidden = batch.hidden.to(self.device, dtype or batch.hidden.dtype, copy=True)
-        if dtype is not None:
-            cast = partial(torch.utils._pytree.tree_map_only, torch.Tensor, partial(_floats_to, dtype))
-            args, kwargs = cast((args, kwargs))
-        return _hidden(self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)).cpu()
+    def run(self, index: int, batch: Batch) -> torch.Tensor:
+        """The hidden states after a loaded block, on the CPU. What else it gives goes into `batch.passed`.
+
+        Blocks run in order, each as often as needed until the caller makes its result `batch.hidden`.
+        """
+        hidden, given = self._call(index, batch, None)
+        batch.passed = self._routes.still_needed(index, batch.passed) | given
+        return hidden
+
+    def peek(self, index: int, batch: Batch, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """`run` without a change to the batch. `dtype` is that of the block, if it is not the usual one."""
+        return self._call(index, batch, dtype)[0]
 
     def logits(self, batch: Batch, positions: slice = slice(None)) -> torch.Tensor:
         """From a batch that has passed the last block."""
-        hidden = batch.hidden[:, positions].to(self.device)
-        return self._forward(batch.ids[:, positions], lambda index, *_, **__: self._as_output(index, hidden)).logits
+        if self._token_axis is None:
+            return self._logits(batch.ids, batch.hidden)[:, positions]
+        return self._logits(batch.ids[:, positions], batch.hidden[(*[slice(None)] * self._token_axis, positions)])
 
     def run_outside(self, batch: Batch) -> None:
         """Show a batch that has passed the last block to the layers outside the blocks, without computing logits."""
@@ -92,6 +104,24 @@ class Walk:
 
         with _replaced([(self.model.get_output_embeddings(), stop)]), suppress(_Reached):
             self.logits(batch)
+
+    def _call(self, index: int, batch: Batch, dtype: torch.dtype | None) -> tuple[torch.Tensor, Passed]:
+        if index not in batch.calls:
+            return batch.hidden.to(dtype or batch.hidden.dtype), {}
+        hidden = batch.hidden.to(self.device, dtype or batch.hidden.dtype, copy=True)
+        arguments, passed = batch.calls[index], batch.passed
+        if dtype is not None:
+            cast = partial(torch.utils._pytree.tree_map_only, torch.Tensor, partial(_floats_to, dtype))
+            arguments, passed = cast((arguments, passed))
+        arguments = self._routes.supply(index, arguments, passed, self.device)
+        args = (value for place, value in arguments.items() if isinstance(place, int))
+        kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
+        output = self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)
+        return _hidden(output).cpu(), self._routes.collect(index, arguments, output)
+
+    def _logits(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+        hidden = hidden.to(self.device)
+        return self._forward(ids, lambda index, *_, **__: self._as_output(index, hidden)).logits
 
     def _forward(self, ids: torch.Tensor, stand_in: _Forward) -> Any:
         """The model's own forward, with `stand_in(index, ...)` called in place of each block."""
@@ -128,25 +158,50 @@ class Walk:
         def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
             order.append(index)
             with self.residency.loaded(self.blocks[index]) as block:
-                output = type(block).forward(block, *args, **kwargs)
+                call = partial(type(block).forward, block, *args, **kwargs)
+                output = self._routes.learn(index, _parted(args, kwargs)[1], call)
             self._rest_of_output[index] = None if isinstance(output, torch.Tensor) else (None,) * (len(output) - 1)
             return output
 
         wanted = self._forward(ids, load_and_run).logits.float()
-        if order != list(range(len(self.blocks))):
+        self._routes.settle()
+        if not order or order != sorted(set(order)):
             raise self._refusal("it does not run each of its blocks once, in order")
+        if wanted.shape[:-1] != ids.shape:
+            raise self._refusal("it does not give one row of logits for each token")
         batch = self.start(ids)
         for index, name in enumerate(self.blocks):
             with self.residency.loaded(name):
                 batch.hidden = self.run(index, batch)
-        if not (self.logits(batch).float() - wanted).norm() <= 1e-3 * wanted.norm():
+            self._probe_passed |= batch.passed
+        if not _same(self.logits(batch), wanted):
             raise self._refusal("doing so does not give its own logits")
+        self._find_token_axis(batch, wanted)
+
+    def _find_token_axis(self, batch: Batch, wanted: torch.Tensor) -> None:
+        """The axis of the hidden states whose slices give slices of the logits, if there is one."""
+        part = slice(2, 7)
+        for self._token_axis in (axis for axis, size in enumerate(batch.hidden.shape) if size == PROBE_TOKENS):
+            with suppress(RuntimeError, ValueError, IndexError):
+                # Products of another size round differently in 16 bits; a wrong axis is far further off.
+                if _same(self.logits(batch, part), wanted[:, part], 0.05):
+                    return
+        self._token_axis = None
 
     def _refusal(self, reason: str) -> ModelError:
         return ModelError(
             f"{type(self.model).__name__} cannot be run one block at a time ({reason}). "
             "Recipes that need no data still work on it, with evaluate=False."
         )
+
+
+def _parted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[torch.Tensor, Arguments]:
+    arguments: Arguments = dict([*enumerate(args), *kwargs.items()])
+    return arguments.pop(0 if args else "hidden_states"), arguments
+
+
+def _same(found: torch.Tensor, wanted: torch.Tensor, tolerance: float = 1e-3) -> bool:
+    return found.shape == wanted.shape and bool((found.float() - wanted).norm() <= tolerance * wanted.norm())
 
 
 def _hidden(output: Any) -> torch.Tensor:

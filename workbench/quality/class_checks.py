@@ -6,9 +6,12 @@ from torch import nn
 
 from workbench.checkpoint.config import Config
 from workbench.checkpoint.layers import QuantizedLayer
+from workbench.checkpoint.reshaped import reshapings
 from workbench.checkpoint.targets import Closeness, closest
 from workbench.errors import Notice, some
 from workbench.models.skeleton import Skeleton
+
+_STORED_AS = ("weight", "weight_packed", "compressed")
 
 
 def matrix_modules(skeleton: Skeleton) -> dict[str, tuple[str, str]]:
@@ -24,8 +27,8 @@ def target_problems(skeleton: Skeleton, quantization: Config, layers: Mapping[st
     """Readers decide by the config which layers to expect quantized, and fill those they do not find with noise."""
     plain, untargeted = [], []
     for key, (name, kind) in matrix_modules(skeleton).items():
-        # Readers fuse experts, and match them by rules of their own.
-        if ".experts." in name or f"{key}.weight" not in skeleton.weights:
+        # Readers fuse experts and convert some other layers, and match them by rules of their own.
+        if ".experts." in name or not any(f"{key}.{part}" in skeleton.checkpoint.tensors for part in _STORED_AS):
             continue
         expected = _is_expected_quantized({key, name}, kind, quantization)
         if expected and key not in layers and not quantization.get("dequantize"):
@@ -41,6 +44,8 @@ def target_problems(skeleton: Skeleton, quantization: Config, layers: Mapping[st
 def class_notices(skeleton: Skeleton, quantization: Config, layers: Mapping[str, QuantizedLayer]) -> Iterator[Notice]:
     if skeleton.extra_keys:
         yield Notice("note", f"{type(skeleton.model).__name__} does not load {some(skeleton.extra_keys)}.")
+    if reshaped := reshapings(quantization):
+        yield Notice("warning", f"transformers cannot load {some(reshaped)} packed. Use wb.load or wb.decompress.")
     omitted = (origin for key, origin in skeleton.ties.items() if key not in skeleton.weights)
     if not quantization.get("dequantize") and any(key.removesuffix(".weight") in layers for key in omitted):
         message = "transformers misreads a tied, quantized embedding table in this form. Use wb.load or wb.decompress."

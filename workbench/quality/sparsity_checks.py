@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.checkpoint.config import Config
-from workbench.checkpoint.lazy import Tensors, in_memory
+from workbench.checkpoint.lazy import LazyTensor, Tensors, in_memory
 from workbench.checkpoint.names import RECORD
+from workbench.checkpoint.reshaped import split_rows
 from workbench.checkpoint.side_files import read_json
 from workbench.checkpoint.targets import Closeness, closest
 from workbench.checkpoint.zeros import census
@@ -46,18 +47,28 @@ def record_claims(folder: Path) -> list[Claim]:
 
 
 def sparsity_problems(weights: Tensors, claim: Claim) -> Iterator[str]:
-    weight = weights.get(f"{claim.key}.weight")
+    expert = _expert(weights, claim.key)
+    weight = expert or weights.get(f"{claim.key}.weight")
     if weight is None:
         yield f"{claim.origin} says that {claim.key} is sparse, but there is no such layer."
         return
     found = census(weight, claim.pattern or (1, 1))
     if claim.pattern and not found.has_pattern:
-        may_turn = claim.key.endswith(_MAYBE_TRANSPOSED) and len(weight.shape) == 2
+        may_turn = expert or (claim.key.endswith(_MAYBE_TRANSPOSED) and len(weight.shape) == 2)
         if not (may_turn and census(in_memory(weight.read().t()), claim.pattern).has_pattern):
             yield f"{claim.key} breaks the {claim.pattern[0]}:{claim.pattern[1]} pattern that {claim.origin} states."
     size = weight.height * weight.width
     if found.zeros + 1 < claim.share * size:
         yield f"{claim.key} has {found.zeros / size:.2%} of zeros, but {claim.origin} states {claim.share:.2%}."
+
+
+def _expert(weights: Tensors, key: str) -> LazyTensor | None:
+    """The matrix that a key such as `experts.down_proj.3` names in a tensor for all experts."""
+    name, _, index = key.rpartition(".")
+    stack = weights.get(name) or weights.get(f"{name}.weight")
+    if stack and len(stack.shape) == 3 and index.isdecimal() and int(index) < stack.shape[0]:
+        return split_rows(stack, stack.shape[0])[int(index)]
+    return None
 
 
 def _pattern(text: object) -> tuple[int, int] | None:

@@ -54,9 +54,10 @@ def check(scheme: Scheme, layers: Sequence[Layer]) -> None:
                     remedy = "This format has no other group size, so ignore such layers or pick another scheme."
                 raise Misfit(f"group_size {size} does not divide the width {width} of {name}. {remedy}")
     for layer in layers:
-        if layer.transposed:
+        if layer.reshaped and not scheme.weights:
             raise Misfit(
-                f"{layer.name} is a Conv1D, and no reader loads those quantized. Such a model can only be pruned."
+                f"no reader quantizes the activations of {layer.name}, which is no Linear. "
+                "Ignore it, or give the scheme weights."
             )
         if layer.role == "embedding" and scheme.input_activations:
             raise Misfit(

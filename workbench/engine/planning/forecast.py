@@ -83,7 +83,6 @@ def _as_saved(steps: Steps, output: Output, options: Options) -> dict[str, Spec]
     specs = dict(output.specs)
     if options.sparse_format or not options.save_compressed:
         for plan in (plan for plan in steps.active if plan.quantization or plan.prunings):
-            for key in layer_specs(plan):
-                del specs[key]
-            specs |= saved_specs(plan, options)
+            if all([specs.pop(key, None) for key in layer_specs(plan)]):  # noqa: C419 (Stacked experts have no keys.)
+                specs |= saved_specs(plan, options)
     return specs

@@ -10,6 +10,7 @@ from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.smoothing import assign_smoothing, match_awq_to_schemes
 from workbench.engine.planning.steps import LayerPlan, Steps
 from workbench.errors import RecipeError
+from workbench.models.initialiser import needs_weights
 from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton
 from workbench.recipe import modifiers
@@ -36,6 +37,10 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
     steps.in_sequence = any(modifier.sequential_update for modifier in selection.recipe.modifiers)
     match_awq_to_schemes(selection, steps)
     inherit(selection, steps, skeleton)
+    # transformers loads experts and Conv1D layers into modules that keep their weights, or not at all.
+    plain = [plan for plan in steps.layers.values() if plan.layer.role != "expert" and not plan.layer.reshaped]
+    packed = [plan.layer.name for plan in plain if plan.quantization and "pack" in plan.quantization.stored.format]
+    steps.initialiser_needs_weights = needs_weights(skeleton.model, packed)
     return steps
 
 

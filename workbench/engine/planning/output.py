@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from workbench.checkpoint.dense import dense_config
 from workbench.checkpoint.lazy import Spec
 from workbench.checkpoint.packing import activation_specs, weight_specs
+from workbench.checkpoint.reshaped import RESHAPED, Reshaping, as_held
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import LayerPlan, Steps
 from workbench.models.classes import untied
@@ -18,12 +19,16 @@ from workbench.models.skeleton import Skeleton
 class Output:
     specs: dict[str, Spec]
     config: dict[str, Any]
+    stacks: dict[str, Reshaping]
+    """The tensors that keep all their experts in them, because none of those is quantized."""
 
 
 def lay_out(selection: Selection, steps: Steps, skeleton: Skeleton) -> Output:
     config = dense_config(skeleton.checkpoint.config)
     plans = {f"{plan.layer.key}.weight": plan for plan in steps.layers.values()}
-    specs = {key: Spec(tensor.shape, tensor.dtype) for key, tensor in skeleton.weights.items()}
+    reshaped = _reshaped(steps, skeleton)
+    stacks = {key: shape for key, shape in skeleton.stacks.items() if key not in reshaped}
+    specs = {key: Spec(tensor.shape, tensor.dtype) for key, tensor in as_held(skeleton.weights, stacks).items()}
     tied = (key for pair in skeleton.ties.items() for key in pair if key in plans)
     changed = [plans[key].layer.name for key in tied if plans[key].changes or plans[key].quantization]
     if changed:
@@ -42,7 +47,16 @@ def lay_out(selection: Selection, steps: Steps, skeleton: Skeleton) -> Output:
             stored |= {f"{skeleton.key_of(module)}.{name}": spec for name, spec in found.items()}
     if steps.cache or any(plan.quantization for plan in plans.values()):
         config = {**config, "quantization_config": _quantization_config(steps, skeleton)}
-    return Output(stored, config)
+    if reshaped:
+        config["quantization_config"][RESHAPED] = {key: asdict(shape) for key, shape in reshaped.items()}
+    return Output(stored, config, stacks)
+
+
+def _reshaped(steps: Steps, skeleton: Skeleton) -> dict[str, Reshaping]:
+    """The tensors that are stored in another shape than the model's, because they are quantized."""
+    layers = {f"{plan.layer.key}.weight": plan.layer for plan in steps.layers.values() if plan.quantization}
+    found = {key: shape for key, shape in skeleton.stacks.items() if not layers.keys().isdisjoint(shape.matrices(key))}
+    return found | {key: Reshaping(transposed=True) for key, layer in layers.items() if layer.transposed}
 
 
 def layer_specs(plan: LayerPlan) -> dict[str, Spec]:
@@ -72,12 +86,13 @@ def packs_table(plan: LayerPlan) -> bool:
 
 
 def expands_on_load(steps: Steps) -> bool:
-    """transformers reads a packed table only by expanding everything as it loads, under one scheme of weights alone."""
+    """transformers reads some files only by expanding everything as it loads, under one scheme of weights alone."""
     groups = by_scheme(steps)
-    if len(groups) != 1 or steps.cache or not any(map(packs_table, groups[0])):
+    if len(groups) != 1 or steps.cache or not (steps.initialiser_needs_weights or any(map(packs_table, groups[0]))):
         return False
     assert groups[0][0].quantization
-    return not groups[0][0].quantization.scheme.output_activations
+    scheme = groups[0][0].quantization.scheme
+    return not scheme.input_activations and not scheme.output_activations
 
 
 def _quantization_config(steps: Steps, skeleton: Skeleton) -> dict[str, Any]:

@@ -98,6 +98,9 @@ def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> Ca
 
 
 def for_layer(quantization: Quantization, layer: Layer) -> Quantization:
+    if layer.reshaped:
+        scheme = quantization.scheme.model_copy(update={"input_activations": None, "output_activations": None})
+        return replace(quantization, scheme=scheme, stored=fitting.stored_scheme(scheme), label=fitting.label(scheme))
     if layer.role != "embedding":
         return quantization
     return replace(quantization, stored=fitting.stored_scheme(quantization.scheme, embedding=True))
@@ -132,6 +135,9 @@ def _fitted(
     stored = fitting.stored_scheme(scheme)
     if group.format not in (None, stored.format):
         raise fitting.Misfit(f"this scheme is stored as {stored.format}, not {group.format}. Leave 'format' out.")
+    if (scheme.input_activations or scheme.output_activations) and (odd := [x.name for x in layers if x.reshaped]):
+        message = f"No reader quantizes the activations of {some(odd)}, which are no Linear. Only their weights are."
+        selection.warn(step, message, "scheme")
     if scheme.weights and scheme.weights.actorder in ("group", "dynamic"):
         _warn_of_order(selection, step)
     return Quantization(step, "rtn", scheme, stored, fitting.label(scheme), _may_be_signed(scheme, modifier))

@@ -141,6 +141,8 @@ class Steps:
     cache: CacheQuantization | None = None
     in_sequence: bool = False
     """Each block is calibrated on the outputs of the compressed blocks before it, not the original ones."""
+    initialiser_needs_weights: bool = False
+    """The model's class cannot be loaded with its quantized layers left packed."""
 
     @property
     def needs_data(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from workbench.engine.running.solving import Solver
 from workbench.engine.running.weights import Weights
 from workbench.errors import Notice, some
 from workbench.methods.statistics import InputStatistics
+from workbench.models.experts import counting_routes
 from workbench.models.walk import Batch, Walk
 from workbench.models.wiring import every_expert, observe_inputs, shared_inputs
 
@@ -43,6 +45,7 @@ class _Loop:
         self.shards = Shards(plan, folder)
         self.shards.carry_over()
         self._batches = [walk.start(ids) for ids in plan.batches()] if walk else []
+        self._routed: dict[str, int] = {}
         self._probe = walk.probe() if walk else None
         watched = [layer.layer.block for layer in plan.steps.active if layer.needs_inputs]
         to_the_end = None in watched or (plan.steps.cache and plan.steps.cache.needs_inputs) or plan.steps.smoothings
@@ -68,6 +71,7 @@ class _Loop:
             outputs = []
             with (
                 watching_inputs(self._model, watched, leaders, self._device) as inputs,
+                counting_routes(block, name) as self._routed,
                 nullcontext() if scales_later else scales.watching(self._model),
             ):
                 for batch in self._batches if watched or not (in_sequence or scales_later) or scales else ():
@@ -80,7 +84,7 @@ class _Loop:
             self._solve(index, plans, inputs, install=in_sequence or scales_later)
             with scales.watching(self._model) if scales_later else nullcontext():
                 for number, batch in enumerate(self._batches if in_sequence or scales_later else ()):
-                    output = run(batch)
+                    output = walk.peek(index, batch) if outputs else run(batch)
                     batch.hidden = outputs[number] if outputs else output
                     self._reporter.tick()
         self._write_scales(scales)
@@ -105,7 +109,7 @@ class _Loop:
         assert self._walk and self._probe
         name = self._plan.blocks[index]
         block = self._model.get_submodule(name)
-        groups = shared_inputs(block, observe_inputs(block, partial(self._walk.run, index, self._probe)))
+        groups = shared_inputs(block, observe_inputs(block, partial(self._walk.peek, index, self._probe)))
         return {f"{name}.{member}": f"{name}.{group[0]}" for group in groups for member in group}
 
     def _solve(
@@ -125,7 +129,8 @@ class _Loop:
                     self._write(plan.weight, weights, install, plain=plan.layer.name not in scales)
                 if plan.layer.name in scales:
                     self.shards.quantized(plan, weights[plan.weight], scales[plan.layer.name])
-                self._reporter.layer(solver.result(plan))
+                routed = self._routed.get(plan.layer.name.rpartition(".")[0])
+                self._reporter.layer(replace(solver.result(plan), routed_tokens=routed))
                 weights.release(plan)
         for parameter in weights.changed:
             self._write(parameter, weights, install, plain=True)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from workbench.checkpoint.dense import dense_tensors, quantized_layers
+from workbench.checkpoint.dense import matrix_tensors, quantized_layers
 from workbench.checkpoint.packing import pack
+from workbench.checkpoint.reshaped import as_held
 from workbench.checkpoint.side_files import write_config
 from workbench.checkpoint.writer import ShardWriter
 from workbench.engine.planning.output import layer_specs
@@ -20,6 +21,11 @@ class Shards:
     def __init__(self, plan: Plan, folder: Path) -> None:
         self._plan, self._folder = plan, folder
         self._writer = ShardWriter(folder, plan.output.specs, plan.options.max_shard_size)
+        self._stacked = {
+            matrix: (key, index)
+            for key, shape in plan.output.stacks.items()
+            for index, matrix in enumerate(shape.matrices(key))
+        }
 
     def carry_over(self) -> None:
         """Write everything that the plan does not change. What smoothing turns out to change is written again."""
@@ -28,21 +34,29 @@ class Shards:
         kept = [plan for plan in steps.active if plan.quantization and plan.quantization.method == "kept"]
         kept = [plan for plan in kept if plan.grid]
         if kept:
-            stored, exact = quantized_layers(skeleton.checkpoint), dense_tensors(skeleton.checkpoint, torch.float32)
+            stored, exact = quantized_layers(skeleton.checkpoint), matrix_tensors(skeleton.checkpoint, torch.float32)
         for plan in kept:
             key = plan.layer.key
             pending |= {name for name in layer_specs(plan) if name.startswith(f"{key}.weight")}
             self._packed(plan, exact[f"{key}.weight"].read(), stored[key].scales(torch.float32))
+        weights = as_held(skeleton.weights, self._plan.output.stacks)
         for key in self._plan.output.specs:
             if key in pending:
                 continue
-            if tensor := skeleton.weights.get(key) or skeleton.weights.get(skeleton.ties.get(key, "")):
+            if tensor := weights.get(key) or weights.get(skeleton.ties.get(key, "")):
                 self._writer.copy(key, tensor)
             elif tensor := skeleton.checkpoint.tensors.get(key):
                 self._write(key, tensor.read())
 
     def parameter(self, name: str, values: torch.Tensor) -> None:
-        self._write(self._plan.skeleton.keys[name], values)
+        key = self._plan.skeleton.keys[name]
+        if key in self._stacked:
+            stack, index = self._stacked[key]
+            self._writer.replace_expert(
+                stack, index, values.T if self._plan.output.stacks[stack].transposed else values
+            )
+        else:
+            self._write(key, values)
 
     def quantized(self, plan: LayerPlan, weight: torch.Tensor, scales: Scales) -> None:
         named = {"scale": scales.scale, "zero_point": scales.zero_point, "global_scale": scales.global_scale}

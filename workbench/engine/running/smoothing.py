@@ -33,7 +33,7 @@ class Smoother:
             kind = (build, tuple(parameter.shape for parameter in block.parameters()))
             if kind not in known:
                 with walk.residency.loaded(name, torch.float32):
-                    known[kind] = find_pairs(block, partial(walk.run, index, self._probe, torch.float32))
+                    known[kind] = find_pairs(block, partial(walk.peek, index, self._probe, torch.float32))
             pairs = [
                 replace(
                     pair, producer=f"{name}.{pair.producer}", consumers=tuple(f"{name}.{c}" for c in pair.consumers)
@@ -124,7 +124,7 @@ class Smoother:
         with self._walk.residency.loaded(self._walk.blocks[index], torch.float32):
             for parameter, values in weights.changed.items():
                 weights.install(parameter, values, exact=True)
-            return self._walk.run(index, self._probe, torch.float32)
+            return self._walk.peek(index, self._probe, torch.float32)
 
 
 def _factors(

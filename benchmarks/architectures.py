@@ -1,0 +1,123 @@
+"""Compress a tiny random-weight model of every causal-LM class that transformers ships, and judge each result."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from benchmarks.judging import Verdict, Wrong, judge, logits, stock
+from benchmarks.measure import print_table
+from benchmarks.shrinking import Unrunnable, Unshrinkable, describe, small_model
+
+FAULTS = ("wrong", "crashed")
+OUTCOMES = ("passed", "partial", "refused", "not shrunk", "fails in transformers", *FAULTS)
+_MOST_BYTES = 4 * 2**30
+_MOST_SECONDS = 120
+
+
+def classes() -> dict[str, str]:
+    """A model type for each class, by the name of the class. Its own comes before any that borrows it."""
+    found: dict[str, str] = {}
+    for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+        if name not in found or kind == getattr(transformers, name).config_class.model_type:
+            found[name] = kind
+    return found
+
+
+def try_class(name: str, kind: str, folder: Path) -> Verdict:
+    model_class, source = getattr(transformers, name), folder / "source"
+    try:
+        model = small_model(kind, model_class)
+    except Unshrinkable as error:
+        return Verdict("not shrunk", str(error))
+    except Unrunnable as error:
+        return Verdict("fails in transformers", str(error))
+    try:
+        model.save_pretrained(source)
+        logits(stock(source, model_class))
+    except Exception as error:
+        return Verdict("fails in transformers", f"It does not reload what it saves. {describe(error)}")
+    try:
+        return judge(source, model_class, folder)
+    except Wrong as error:
+        return Verdict("wrong", str(error))
+    except Exception as error:
+        traceback.print_exc()
+        return Verdict("crashed", describe(error))
+
+
+def guarded(name: str, kind: str, verbose: bool = False) -> Verdict:
+    """In a process of its own, whose memory and time are limited."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    with tempfile.TemporaryDirectory() as folder:
+        child = context.Process(target=_child, args=(name, kind, Path(folder), sender, verbose))
+        child.start()
+        sender.close()
+        try:
+            return receiver.recv() if receiver.poll(_MOST_SECONDS) else Verdict("crashed", "It ran out of time.")
+        except EOFError:
+            return Verdict("crashed", "Its process died.")
+        finally:
+            child.kill()
+            child.join()
+
+
+def _child(name: str, kind: str, folder: Path, sender: Connection, verbose: bool) -> None:
+    limit = psutil.Process().memory_info().vms + _MOST_BYTES
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    if not verbose:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    sender.send(try_class(name, kind, folder))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help="model types or class names; all by default")
+    parser.add_argument("--json", type=Path, help="write each class's outcome to this file")
+    parser.add_argument("--verbose", action="store_true", help="show tracebacks and the libraries' messages")
+    arguments = parser.parse_args()
+    every = classes()
+    if unknown := set(arguments.only) - {*every, *every.values()}:
+        parser.error(f"transformers has no causal language model called {', '.join(sorted(unknown))}.")
+    chosen = {name: kind for name, kind in every.items() if not arguments.only or {name, kind} & {*arguments.only}}
+
+    torch.set_num_threads(1)  # Thread pools do not survive a fork.
+    _import_once()
+    verdicts = {}
+    for name, kind in chosen.items():
+        began = time.monotonic()
+        verdicts[name] = verdict = guarded(name, kind, arguments.verbose)
+        print(f"{verdict.outcome}: {kind} ({time.monotonic() - began:.0f} s) {verdict.detail}", flush=True)
+    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    print(f"\n{len(verdicts)} classes of transformers {transformers.__version__}\n")
+    print_table(["outcome", "classes", "share"], ([o, counts[o], f"{counts[o] / len(verdicts):.1%}"] for o in OUTCOMES))
+    if arguments.json:
+        arguments.json.write_text(json.dumps({name: asdict(v) for name, v in verdicts.items()}, indent=2) + "\n")
+    return int(any(counts[fault] for fault in FAULTS))
+
+
+def _import_once() -> None:
+    """Each child would otherwise spend longer on imports than on its model."""
+    for module in ("pandas", "compressed_tensors", "workbench.engine.oneshot", "transformers.modeling_layers"):
+        __import__(module)
+    for module in ("integrations.compressed_tensors", "models.llama.modeling_llama", "models.auto.tokenization_auto"):
+        __import__(f"transformers.{module}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

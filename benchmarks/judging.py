@@ -1,0 +1,99 @@
+"""Compressing one tiny model, and holding the result against stock transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import workbench as wb
+from workbench.engine.events import Event, LayerResult
+from workbench.models.opening import open_model
+from workbench.quality.evaluate import walk_of
+
+PROMPT = torch.randint(6, 262, (2, 24), generator=torch.Generator().manual_seed(7))
+ROWS = [
+    {"input_ids": row} for row in torch.randint(6, 262, (8, 32), generator=torch.Generator().manual_seed(0)).tolist()
+]
+OFFER = "save_compressed=False"
+_SAME = 1e-3
+_NEAR = 0.1
+
+
+class Wrong(Exception):
+    """A run ended well, and its result is not what it claims."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: str
+    detail: str = ""
+
+
+def judge(source: Path, model_class: Any, output: Path) -> Verdict:
+    """The recipe is so mild that a result far from the original is a fault, and not its cost."""
+    recipe = wb.AWQModifier(n_grid=2) + wb.SparseGPTModifier(sparsity=0.02) + wb.GPTQModifier(scheme="W8A16")
+    keywords: dict[str, Any] = {"dataset": ROWS, "device": "cpu", "evaluate": False}
+    events: list[Event] = []
+    try:
+        plan = wb.plan(source, recipe, **keywords)
+        result = wb.oneshot(source, recipe, output_dir=output / "packed", on_event=events.append, **keywords)
+    except wb.WorkbenchError as error:
+        if any(isinstance(event, LayerResult) for event in events) or model_class.__name__ not in str(error):
+            raise
+        return Verdict("refused", str(error))
+
+    offered = any(OFFER in warning for warning in plan.warnings)
+    readable = result.save(output / "dense", save_compressed=False) if offered else result.folder
+    original, wanted = logits(stock(source, model_class)), logits(stock(readable, model_class))
+    for name, found in (("wb.load", logits(result.model)), ("the walk", walked_logits(result.folder))):
+        if not (gap := distance(found, wanted)) < _SAME:
+            raise Wrong(f"{name} is {gap:.2g} from stock transformers")
+    if not 0 < (gap := distance(wanted, original)) < _NEAR:
+        raise Wrong(f"the result is {gap:.2g} from the original")
+    if left := _left_alone(plan, result):
+        if not any(left[0] in warning for warning in result.warnings):
+            raise Wrong(f"{left[0]} is left alone without a warning")
+        return Verdict("partial", f"{left[0]} and its like stay as they are, as the plan warns")
+    remarks = [f"transformers needs {OFFER}, as the plan says"] * offered
+    if blind := list(result.layers.name[result.layers.tokens == 0]):
+        remarks.append(f"text does not reach {len(blind)} layers, such as {blind[0]}")
+    return Verdict("passed", "; ".join(remarks))
+
+
+def stock(folder: Path, model_class: Any) -> Any:
+    model, loading = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if faults := {kind: sorted(keys)[:2] for kind, keys in loading.items() if keys}:
+        raise Wrong(f"transformers reports {faults} in {folder.name}")
+    return model
+
+
+@torch.no_grad()
+def logits(model: Any) -> torch.Tensor:
+    return model(input_ids=PROMPT, use_cache=False).logits.float()
+
+
+@torch.no_grad()
+def walked_logits(folder: Path) -> torch.Tensor:
+    walk = walk_of(open_model(folder), torch.device("cpu"))
+    batch = walk.start(PROMPT)
+    for index, name in enumerate(walk.blocks):
+        with walk.residency.loaded(name):
+            batch.hidden = walk.run(index, batch)
+    return torch.cat([walk.logits(batch, part) for part in (slice(0, 9), slice(9, None))], dim=1).float()
+
+
+def distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
+    """That of the median token, because any change sends a few tokens to other experts."""
+    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).median())
+
+
+def _left_alone(plan: Any, result: Any) -> list[str]:
+    """The blocks' large matrices that were not compressed, but for routers and tables."""
+    done = {*result.layers.name, *(n for n, p in plan.steps.layers.items() if p.layer.role in ("router", "embedding"))}
+    return [
+        name
+        for name, parameter in plan.skeleton.model.named_parameters()
+        if name.startswith(tuple(f"{block}." for block in plan.blocks)) and name.removesuffix(".weight") not in done
+        if parameter.dim() > 1 and min(parameter.shape[-2:]) >= 64
+    ]
