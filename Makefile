@@ -13,13 +13,14 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-checkpoints peer-check gpu-check
+.PHONY: help lab lint test bench bench-architectures bench-checkpoints peer-check gpu-check
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
 	@echo "make test               lint, check types and run the tests"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
+	@echo "make bench-architectures  compress a tiny model of every causal class in transformers (takes ARGS too)"
 	@echo "make peer-check         test bitmask checkpoints against compressed-tensors 0.14.0.1"
 	@echo "make gpu-check          run the GPU tests and benchmark; PYTHON=python3 skips the set-up"
 
@@ -37,6 +38,9 @@ test: lint
 
 bench: $(READY) $(CURRENT_PEER)/.installed $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.compression $(ARGS)
+
+bench-architectures: $(READY)
+	$(PYTHON) -m benchmarks.architectures $(ARGS)
 
 bench-checkpoints: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.checkpoints $(ARGS)

@@ -74,9 +74,9 @@ def logits(model: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def walked_logits(folder: Path) -> torch.Tensor:
+def walked_logits(folder: Path, ids: torch.Tensor = PROMPT) -> torch.Tensor:
     walk = walk_of(open_model(folder), torch.device("cpu"))
-    batch = walk.start(PROMPT)
+    batch = walk.start(ids)
     for index, name in enumerate(walk.blocks):
         with walk.residency.loaded(name):
             batch.hidden = walk.run(index, batch)

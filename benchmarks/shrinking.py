@@ -29,6 +29,7 @@ _LIMITS = {
     r".*shared_experts|n_groups?|mamba_n_?groups|topk_group|num_expert_group": 1,
     r".*_experts|zero_expert_num": 4,
     r".*state_size|mamba_d_state|.*chunk_size|.*window(_size|_len)?|index_topk": 16,
+    r"n_layers_per_attn_res_block": 2,
     r"first_k_dense_replace|num_dense_layers": 1,
     r"num_nextn_predict_layers": 0,
 }
@@ -45,6 +46,9 @@ _SHARED_KV = {"layer_types": _MIXED, "num_kv_shared_layers": 2, "global_head_dim
 # What the limits cannot know: sizes that must agree, and settings that make four blocks do what the full depth does.
 _EXTRA: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
@@ -58,17 +62,36 @@ _EXTRA: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 64,
     },
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "kolibri1_1": {
+        "layer_types": ["sliding_attention", *["indexed_attention"] * 3],
+        "index_layers": [1],
+        "kv_source_layers": [0, 1, 1, 3],
+        "index_num_heads": 2,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mllama": {"cross_attention_layers": [1]},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 32]},
     "rwkv": {"rescale_every": 2},
     "xlm": {"causal": True},
     "xlnet": {"d_head": 16},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128, "attention_head_dim": 32},
-    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "attention_hidden_size": 128, "attention_head_dim": 32},
+    "zamba2": {
+        "layers_block_type": ["mamba", "hybrid"] * 2,
+        "attention_hidden_size": 128,
+        "attention_head_dim": 32,
+        "mamba_headdim": 32,
+        "hybrid_layer_ids": [1, 3],
+    },
 }
 
 
@@ -144,9 +167,11 @@ def _shrunk(settings: dict[str, Any], keep_kinds: bool) -> dict[str, Any]:
     depths = {value for name, value in settings.items() if re.fullmatch(_DEPTH, str(name)) and type(value) is int}
     found = {}
     for name, value in settings.items():
-        if name == "per_layer_config":  # It is derived from the other settings.
-            continue
-        if isinstance(value, dict):
+        if name == "per_layer_config":
+            found[name] = {key: _shrunk(part, keep_kinds) for key, part in value.items() if int(key) < BLOCKS}
+            if not found[name]:  # The config derives it.
+                del found[name]
+        elif isinstance(value, dict):
             found[name] = value if "rope" in str(name) else _shrunk(value, keep_kinds)
         elif isinstance(value, list) and len(value) in depths and len(value) > BLOCKS:
             if keep_kinds:
@@ -159,7 +184,9 @@ def _shrunk(settings: dict[str, Any], keep_kinds: bool) -> dict[str, Any]:
             found[name] = _limited(name, value)
     if found.get("kv_lora_rank"):  # Latent attention has a key for each head, and rotates only a part of it.
         found |= {name: 4 for name in ("num_key_value_heads",) if name in found}
-        found = {name: value for name, value in found.items() if name not in ("head_dim", "qk_head_dim")}
+        found.pop("qk_head_dim", None)
+        if settings.get("head_dim") == settings.get("qk_rope_head_dim"):
+            found.pop("head_dim", None)
     elif settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads"):
         found["num_key_value_heads"] = found["num_attention_heads"]
     return found | {name: True for name in ("is_decoder",) if name in found}

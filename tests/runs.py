@@ -14,9 +14,9 @@ def run(source, recipe, output, **keywords):
     return wb.oneshot(source, recipe, output_dir=output, **keywords)
 
 
-def stock(folder, dtype=torch.float32):
+def stock(folder, dtype=torch.float32, auto=AutoModelForCausalLM):
     """Loaded whole by transformers alone."""
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, output_loading_info=True)
+    model, loading = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"] and not loading["mismatched_keys"]
     return model
 

@@ -23,6 +23,7 @@ FAMILIES = {
     "llama": {"tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "opt": {"ffn_dim": 128, "word_embed_proj_dim": 64},
 }
 
@@ -31,7 +32,10 @@ def tiny_model(family="llama", dtype=torch.float32, seed=0, **config):
     """Norm weights and biases are random too, so that a step that mishandles them changes the output."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        settings = AutoConfig.for_model(family, **{**SIZES, **FAMILIES.get(family, {}), **config})
+        given = {**SIZES, **FAMILIES.get(family, {}), **config}
+        if given["head_dim"] is None:  # Some configs derive it, and take no other.
+            del given["head_dim"]
+        settings = AutoConfig.for_model(family, **given)
         model = AutoModelForCausalLM.from_config(settings, dtype=dtype)
         for parameter in model.parameters():
             if parameter.dim() == 1:

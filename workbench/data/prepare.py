@@ -61,7 +61,8 @@ def prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], An
 def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], Any]) -> Data:
     source = open_source(options)
     encoder = Encoder(options.processor if options.tokenizer is None else options.tokenizer, model_tokenizer)
-    length = min(options.max_seq_length or DEFAULT_LENGTH, needs.max_positions or 1 << 62)
+    positions = needs.max_positions or 0  # Some models give -1 for no limit.
+    length = min(options.max_seq_length or DEFAULT_LENGTH, positions if positions > 0 else 1 << 62)
     report = DataReport(max_seq_length=length)
     notices = []
     if length < (options.max_seq_length or 0):

@@ -108,13 +108,16 @@ class _Job:
     inputs: list[tuple[str, str, LazyTensor]] = field(default_factory=list)
 
     def outputs(self) -> Tensors:
+        empty = [torch.empty(t.shape, dtype=t.dtype, device="meta") for t in self._tensors]
         try:
-            shapes = self._run([torch.empty(t.shape, dtype=t.dtype, device="meta") for t in self._tensors])
+            shapes = self._run(empty)
         except Exception as error:  # Each operation fails in its own way.
             raise ModelError(
                 f"{some(key for key, _, _ in self.inputs)} cannot be made into {self.name} ({error}). "
                 "Check that the checkpoint is complete and is this model's."
             ) from error
+        if len(empty) == len(shapes) == 1 and _is_all_of(next(iter(shapes.values())), empty[0]):
+            return dict.fromkeys(shapes, self._tensors[0])
         readers = self._row_readers(shapes) or {name: partial(self._convert_rows, name, []) for name in shapes}
         return {name: LazyTensor(tuple(meta.shape), meta.dtype, readers[name]) for name, meta in shapes.items()}
 
@@ -168,6 +171,11 @@ class _Jobs:
         job = self.by_name.setdefault(name, _Job(self.model, converter, name))
         job.inputs.append((key, pattern, tensor))
         return job
+
+
+def _is_all_of(view: torch.Tensor, tensor: torch.Tensor) -> bool:
+    is_view = view is tensor or view._base is tensor
+    return is_view and (view.shape, view.stride(), view.dtype) == (tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def _gathered(tensors: list[LazyTensor], numbers: torch.Tensor, step: int) -> Callable[[int, int], torch.Tensor]:

@@ -19,19 +19,14 @@ def module_keys(model: Any, file_keys: Iterable[str]) -> dict[str, str]:
     return {key: rename(key) for key in file_keys}
 
 
-def converted_keys(model: Any, file_keys: Iterable[str], only_blind: bool = False) -> dict[str, str]:
-    """The keys whose tensors transformers would split, join or transpose as it loads them, with the first name made.
-
-    `only_blind` leaves out conversions that look at a tensor's shape, and pass over one that fits already.
-    """
+def converted_keys(model: Any, file_keys: Iterable[str]) -> dict[str, str]:
+    """The keys whose tensors transformers would split, join or transpose as it loads them, with the first name made."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
     conversions = get_model_conversion_mapping(model)
     renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
-    if only_blind:
-        converters = [c for c in converters if not all(getattr(op, "check_dims", False) for op in c.operations)]
     if not converters:
         return {}
     state, prefix = model.state_dict(), model.base_model_prefix

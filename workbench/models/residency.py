@@ -17,7 +17,7 @@ class Residency:
 
     def __init__(self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> None:
         self.skeleton, self.device, self.dtype = skeleton, device, dtype
-        self._computed_buffers(skeleton.model, skeleton.model)
+        self._compute_buffers()
 
     @contextmanager
     def loaded(self, name: str, dtype: torch.dtype | None = None) -> Iterator[nn.Module]:
@@ -82,22 +82,31 @@ class Residency:
     def _put(self, name: str, tensor: torch.Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
         module = self.skeleton.model.get_submodule(owner)
-        (module._parameters if leaf in module._parameters else module._buffers)[leaf] = tensor
+        if leaf not in module._parameters:
+            module._buffers[leaf] = tensor
+        else:  # Some of transformers' conversions ask the model for its parameters.
+            module._parameters[leaf] = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
 
-    def _computed_buffers(self, module: Any, owner: Any) -> None:
+    def _compute_buffers(self) -> None:
         """Buffers that no file holds, such as rotary frequencies, come from the model's own initialiser."""
-        owner = module if hasattr(module, "_init_weights") else owner
-        names = [name for name in module._non_persistent_buffers_set if module._buffers.get(name) is not None]
-        for name in names:
-            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
-        if names:
-            with torch.no_grad():
-                owner._init_weights(module)
-        for name in names:
+        model = self.skeleton.model
+        for module, name in _initialise(model, model):
             buffer = module._buffers[name]
             module._buffers[name] = buffer.to(self.device, self.dtype if _is_half(buffer) else buffer.dtype)
-        for child in module.children():
-            self._computed_buffers(child, owner)
+
+
+def _initialise(module: Any, owner: Any) -> list[tuple[Any, str]]:
+    """Returns the computed buffers within `module`. One that its own module leaves at zero may be set from above."""
+    owner = module if hasattr(module, "_init_weights") else owner
+    found = [buffer for child in module.children() for buffer in _initialise(child, owner)]
+    for name in module._non_persistent_buffers_set:
+        if module._buffers.get(name) is not None:
+            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
+            found.append((module, name))
+    if not all(holder._buffers[name].any() for holder, name in found):
+        with torch.no_grad():
+            owner._init_weights(module)
+    return found
 
 
 def read_weight(skeleton: Skeleton, parameter: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor:

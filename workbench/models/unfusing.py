@@ -1,7 +1,9 @@
-"""Bringing an empty model and a checkpoint's tensors to one layout: a key for each parameter, a Linear for each expert."""
+"""One layout for an empty model and a checkpoint: a key for each parameter, a Linear for each expert."""
 
 from dataclasses import dataclass, field
 from typing import Any
+
+from torch import nn
 
 from workbench.checkpoint.lazy import Spec, Tensors
 from workbench.checkpoint.reshaped import Reshaping, as_matrices, split_rows
@@ -37,7 +39,16 @@ def unfuse(model: Any, weights: Tensors) -> Layout:
                 name, Experts(module, parts[name] if separate else _unstack(layout, name, module, stored))
             )
     layout.names = module_keys(model, layout.weights) | layout.names
+    _name_weights_as_such(model, layout)
     return layout
+
+
+def _name_weights_as_such(model: Any, layout: Layout) -> None:
+    """A packed layer's keys are made from one that ends in `.weight`. Where the file's does not, the model's serves."""
+    linear = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    odd = {key: name for key, name in layout.names.items() if name in linear and not key.endswith(".weight")}
+    layout.weights = {odd.get(key, key): tensor for key, tensor in layout.weights.items()}
+    layout.names = {odd.get(key, key): name for key, name in layout.names.items()}
 
 
 def _covers(parts: Parts, fused: Any) -> bool:
@@ -59,8 +70,11 @@ def _converted(model: Any, weights: Tensors, parts: dict[str, Parts]) -> Tensors
     }
     if not sources:
         return weights
-    found = to_modules(model, sources, {name: Spec(tuple(t.shape), t.dtype) for name, t in state.items()}).tensors
-    if twice := list(converted_keys(model, found, only_blind=True)):
+    wanted = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in state.items()}
+    found = to_modules(model, sources, wanted).tensors
+    # The output will hold these as they are now, so loading it must not convert them a second time.
+    again = to_modules(model, found, wanted).tensors
+    if twice := [name for name, tensor in found.items() if again.get(name) is not tensor]:
         raise ModelError(
             f"{type(model).__name__} reshapes {some(twice)} as it loads them, which Workbench cannot follow."
         )

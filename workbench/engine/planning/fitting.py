@@ -10,7 +10,7 @@ from workbench.models.layers import Layer
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 
 KINDS = ("weights", "input_activations", "output_activations")
-_USUAL_GROUPS = (128, 64, 32, 16, 8)
+USUAL_GROUPS = (128, 64, 32, 16, 8)
 
 
 class Misfit(Exception):
@@ -20,7 +20,7 @@ class Misfit(Exception):
 def adapt(scheme: Scheme, layers: Sequence[Layer]) -> tuple[Scheme, int | None]:
     """A preset with groups that divide every layer's width, and their new size if it had to change."""
     common = math.gcd(*(layer.columns for layer in layers))
-    size = next((size for size in _USUAL_GROUPS if common % size == 0), None)
+    size = next((size for size in USUAL_GROUPS if common % size == 0), None)
     changes = {}
     for kind in KINDS:
         args = getattr(scheme, kind)

@@ -18,6 +18,7 @@ _FATES = {
     "replaced": "are quantized in the source already, and are rounded a second time. The original would do better",
     "changed": "are quantized in the source, and are rounded to the same scheme again after they change",
     "reordered": "have reordered groups in the source, which today's readers reject, so they are rounded again",
+    "converted": "are quantized in the source, but transformers splits or joins them, so their scheme is not kept",
     "dense": "have a scheme in the source that Workbench does not write, so they are saved dense",
 }
 
@@ -33,6 +34,8 @@ def inherit(selection: Selection, steps: Steps, skeleton: Skeleton) -> None:
         layer = stored.get(plan.layer.key)
         if group := layer.group if layer else _activations_only(plan, config):
             fates.setdefault(_inherit(plan, group, layer, steps), []).append(plan.layer.name)
+    if converted := [key for key in stored if f"{key}.weight" not in skeleton.weights]:
+        fates["converted"] = converted
     for fate, words in _FATES.items():
         if fate in fates:
             selection.warn(None, f"{some(fates[fate])} {words}.")

@@ -41,6 +41,7 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
 
     for number, group in enumerate(groups):
         layers = [layer for layer, (_, claimant) in claims.items() if claimant == number]
+        layers = _wide_enough(selection, step, group, layers)
         if not layers or not any(getattr(group.scheme, kind) for kind in fitting.KINDS):
             continue
         quantization = _fitted(selection, step, modifier, group, layers)
@@ -119,6 +120,18 @@ def _groups(modifier: QuantizingModifier) -> list[_Group]:
         )
         for group in (modifier.config_groups or {}).values()
     ]
+
+
+def _wide_enough(selection: Selection, step: int, group: _Group, layers: list[Layer]) -> list[Layer]:
+    """A preset passes over layers with fewer inputs than any group. They hold next to no bytes."""
+    narrow = [layer for layer in layers if layer.columns < min(fitting.USUAL_GROUPS)]
+    if not (
+        group.preset and group.scheme.weights and group.scheme.weights.group_size and 0 < len(narrow) < len(layers)
+    ):
+        return layers
+    names = some(layer.name for layer in narrow)
+    selection.warn(step, f"{group.preset} leaves {names} alone: they have fewer inputs than any group.", "scheme")
+    return [layer for layer in layers if layer not in narrow]
 
 
 def _fitted(
