@@ -73,6 +73,30 @@ def test_fused_experts_that_are_only_pruned_stay_fused(tmp_path, out):
     assert distance(after[3].detach(), before[3].detach()) < 0.7
 
 
+@pytest.mark.parametrize(
+    ("settings", "offer"),
+    [
+        ({"scheme": "W4A16_ASYM"}, "save_compressed=False"),
+        ({"scheme": "W4A16", "ignore": ["lm_head", "re:.*experts.*"]}, "save_compressed=False"),
+        ({"scheme": "W8A8"}, "wb.decompress"),
+        ({"scheme": "FP8"}, "wb.decompress"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
+def test_the_plan_offers_a_form_that_loads(mixtral, settings, offer, tmp_path, out):
+    recipe = wb.QuantizationModifier(**settings)
+    for packed in (True, False):
+        warnings = wb.plan(mixtral, recipe, read_data=False, save_compressed=packed).warnings
+        found = [warning for warning in warnings if warning.startswith("transformers cannot load")]
+        assert len(found) == (packed or offer == "wb.decompress")
+        assert all(offer in warning and ("save_compressed" in warning) == ("save" in offer) for warning in found)
+    result, other = run(mixtral, recipe, out), tmp_path / "other"
+    with pytest.raises((RuntimeError, AssertionError)):
+        stock(out)
+    offered = wb.decompress(out, other) if offer == "wb.decompress" else result.save(other, save_compressed=False)
+    assert distance(logits(stock(offered)), logits(result.model)) < (0.3 if offer == "wb.decompress" else 1e-6)
+
+
 def test_experts_out_of_reach_are_warned_of(tmp_path):
     source = tiny_checkpoint(tmp_path, "jetmoe", num_local_experts=4, kv_channels=16)
     assert any("input_linear.weight" in w and "stay as they are" in w for w in wb.plan(source, "fp8").warnings)

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 
 from workbench.engine.options import Options
-from workbench.engine.planning.output import by_scheme, expands_on_load, packs_table
+from workbench.engine.planning.loadability import transformers_notices
+from workbench.engine.planning.output import by_scheme
 from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
 from workbench.errors import Notice, some
-from workbench.models.experts import Experts
 from workbench.models.layers import loose_matrices
 from workbench.models.skeleton import Skeleton
 
-_INSTEAD = "For a form that it loads, pass save_compressed=False or use wb.decompress. wb.load opens this one."
 _VLLM_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _VLLM_FP4 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
 
 
 def advise(steps: Steps, skeleton: Skeleton, options: Options) -> list[Notice]:
     notices = [*_delicate_layers(steps), *_out_of_reach(skeleton), *_zeros(steps, options)]
+    notices += transformers_notices(steps, skeleton, options.save_compressed)
     if options.save_compressed:
-        notices += [*_transformers(steps), *_replaced_experts(steps, skeleton), *_vllm(steps)]
+        notices += _vllm(steps)
     return notices
 
 
@@ -63,52 +63,6 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
             pruned[0].prunings[0].step,
             "sparsity",
         )
-
-
-def _transformers(steps: Steps) -> Iterator[Notice]:
-    if (tables := list(filter(packs_table, steps.layers.values()))) and not expands_on_load(steps):
-        message = f"transformers cannot load the packed table {_names(tables)} beside other schemes. {_INSTEAD}"
-        yield _warning(f"{message} An 8-bit table loads as it is.", tables[0])
-    if steps.initialiser_needs_weights and not expands_on_load(steps):
-        reason = "its initialiser asks for their weights, so they load only under one scheme for weights alone"
-        yield _warning(f"transformers cannot load this model's layers packed: {reason}. {_INSTEAD}")
-    if reshaped := [plan for plan in steps.layers.values() if plan.quantization and plan.layer.reshaped]:
-        kind = "Conv1D layers" if reshaped[0].layer.transposed else "this model's experts"
-        yield _warning(f"transformers cannot load {kind} packed ({_names(reshaped)}). {_INSTEAD}", reshaped[0])
-    experts = [plan for plan in steps.layers.values() if plan.layer.role == "expert" and not plan.layer.stacked]
-    first = next((plan for plan in experts if plan.quantization), None)
-    if first is None or first.quantization is None:
-        return
-    scheme = first.quantization.stored
-    weights = scheme.weights
-    if any(not plan.quantization or plan.quantization.stored != scheme for plan in experts):
-        yield _warning(f"transformers cannot load experts that differ in their schemes. {_INSTEAD}", first)
-    elif not weights or not (
-        (scheme.format == "pack-quantized" and weights.symmetric)
-        or (weights.type == "float" and weights.strategy in ("tensor", "channel"))
-    ):
-        yield _warning(
-            f"transformers cannot load experts stored as {first.quantization.label}; it reads symmetric packed "
-            f"integers (W4A16, W8A16) and FP8 by tensor or channel. {_INSTEAD}",
-            first,
-            "scheme",
-        )
-    elif scheme.input_activations:
-        message = "transformers does not quantize activations inside experts, so neither does our preview."
-        unused = " It reports their scales as unexpected keys." * (scheme.input_activations.dynamic is not True)
-        yield Notice("note", message + unused)
-
-
-def _replaced_experts(steps: Steps, skeleton: Skeleton) -> Iterator[Notice]:
-    """transformers gives some classes other experts as soon as anything is quantized."""
-    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as patched
-
-    quantized = [plan for plan in steps.layers.values() if plan.quantization]
-    if not skeleton.stacks or not (quantized or steps.cache) or any(plan.layer.stacked for plan in quantized):
-        return
-    kinds = {module.replaces for module in skeleton.model.modules() if isinstance(module, Experts)}
-    if any("compressed-tensors" in patched[kind]["quantization_methods"] for kind in kinds & patched.keys()):
-        yield _warning(f"transformers cannot load this model's experts beside quantized layers. {_INSTEAD}")
 
 
 def _vllm(steps: Steps) -> Iterator[Notice]:
