@@ -35,7 +35,10 @@ def classes() -> dict[str, str]:
     for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
         if name not in found or kind == getattr(transformers, name).config_class.model_type:
             found[name] = kind
-    return found
+    unlisted = (name for name in dir(transformers) if name.endswith("ForCausalLM") and name not in found)
+    return found | {
+        name: getattr(transformers, name).config_class.model_type for name in unlisted if "Auto" not in name
+    }
 
 
 def try_class(name: str, kind: str, folder: Path) -> Verdict:

@@ -62,14 +62,15 @@ def require_decoder(model: Any) -> None:
 
 def _generating_classes(config: Any) -> list[Any]:
     import transformers
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     # The language part of some multimodal models is listed only under the config of the whole.
     saved_as = (config.architectures or [""])[0]
-    if not classes and saved_as in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-        return [found for found in [getattr(transformers, saved_as)] if found.config_class is type(config)]
+    if not classes and saved_as.endswith("ForCausalLM") and hasattr(transformers, saved_as):
+        return [
+            found for found in [getattr(transformers, saved_as)] if getattr(found, "config_class", None) is type(config)
+        ]
     return classes
 
 

@@ -62,11 +62,12 @@ class Experts(nn.Module):
         self._parts = parts
         self._activate = fused.act_fn.forward if self._up == "up_proj" else getattr(fused, "_apply_gate", self._gate)
         self._norm = fused._apply_post_expert_norm if getattr(fused, "has_post_expert_norm", False) else None
+        transposed = holds_transposed(fused)
         for index in range(self.count):
             self.add_module(str(index), expert := nn.Module())
             for parameter, names in parts.items():
                 stack = getattr(fused, parameter)
-                _, rows, columns = stack.mT.shape if holds_transposed(fused) else stack.shape
+                _, rows, columns = stack.mT.shape if transposed else stack.shape
                 for name in names:
                     expert.add_module(name, nn.Linear(columns, rows // len(names), False, "meta", stack.dtype))
         # Biases, norms and activations keep their names, and are shared with the methods that were borrowed.

@@ -35,9 +35,8 @@ def unfuse(model: Any, weights: Tensors) -> Layout:
             model.set_submodule(name, Experts(module, parts[name]))
         elif stored and all(_fits(layout.weights, stored.get(stack), module, stack) for stack in stacks_of(module)):
             separate = name in parts and _separate(model, layout, name, stored, parts[name])
-            model.set_submodule(
-                name, Experts(module, parts[name] if separate else _unstack(layout, name, module, stored))
-            )
+            layers = parts[name] if separate else _unstack(layout, name, module, stored)
+            model.set_submodule(name, Experts(module, layers))
     layout.names = module_keys(model, layout.weights) | layout.names
     _name_weights_as_such(model, layout)
     return layout

@@ -102,7 +102,8 @@ class Walk:
         def stop(*_: Any) -> None:
             raise _Reached
 
-        with _replaced([(self.model.get_output_embeddings(), stop)]), suppress(_Reached):
+        head = self.model.get_output_embeddings()
+        with _replaced([] if head is None else [(head, stop)]), suppress(_Reached):
             self.logits(batch)
 
     def _call(self, index: int, batch: Batch, dtype: torch.dtype | None) -> tuple[torch.Tensor, Passed]:

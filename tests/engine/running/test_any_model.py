@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 
 import workbench as wb
 from benchmarks.judging import walked_logits
+from benchmarks.shrinking import small_model
 from tests.runs import PROMPT, distance, has_pattern, logits, run, stock
-from tests.tiny import SIZES, tiny_checkpoint, tiny_model
+from tests.tiny import SIZES, tiny_checkpoint, tiny_model, token_rows
 from tests.tokenizer import tiny_tokenizer
 
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
@@ -137,6 +138,12 @@ def test_a_buffer_that_the_whole_model_initialises(tmp_path):
     sizes = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
     source = tiny_checkpoint(tmp_path, "falcon_h1", **sizes)
     assert distance(walked_logits(source, PROMPT), logits(stock(source))) < 1e-4
+
+
+def test_blocks_of_one_build_that_use_different_adapters_are_each_smoothed(tmp_path, out):
+    small_model("zamba2", transformers.Zamba2ForCausalLM).save_pretrained(source := tmp_path / "source")
+    run(source, wb.SmoothQuantModifier(), out, dataset=token_rows(2))
+    assert distance(logits(stock(out)), logits(stock(source))) < 1e-4
 
 
 def test_an_initialiser_that_needs_weights_is_told_of_beforehand(tmp_path, out):

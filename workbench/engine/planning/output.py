@@ -74,9 +74,10 @@ def layer_specs(plan: LayerPlan) -> dict[str, Spec]:
 def by_scheme(steps: Steps) -> list[list[LayerPlan]]:
     """The quantized layers, grouped by how they are stored, the largest group first."""
     groups: dict[str, list[LayerPlan]] = {}
-    for plan in steps.layers.values():
-        if plan.quantization:
-            groups.setdefault(repr(plan.quantization.stored), []).append(plan)
+    quantized = [(plan, plan.quantization.stored) for plan in steps.layers.values() if plan.quantization]
+    spelled = {key: repr(stored) for key, stored in {id(stored): stored for _, stored in quantized}.items()}
+    for plan, stored in quantized:
+        groups.setdefault(spelled[id(stored)], []).append(plan)
     return sorted(groups.values(), key=len, reverse=True)
 
 

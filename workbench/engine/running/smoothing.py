@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from torch import nn
 
 from workbench.engine.planning.steps import LayerPlan, Smoothing, Steps
 from workbench.engine.running.weights import Weights
@@ -13,7 +14,7 @@ from workbench.errors import ModelError, Notice, RecipeError, some
 from workbench.methods import smoothing as methods
 from workbench.methods.statistics import InputStatistics
 from workbench.models.walk import Walk
-from workbench.models.wiring import Pair, find_pairs
+from workbench.models.wiring import Pair, find_pairs, observe_inputs
 from workbench.recipe.modifiers import AWQModifier, SmoothQuantModifier
 
 _TOLERANCE = 1e-3
@@ -28,11 +29,9 @@ class Smoother:
         self._pairs: dict[tuple[int, int], list[Pair]] = {}
         known: dict[object, list[Pair]] = {}
         for index, name in enumerate(walk.blocks):
-            block = walk.model.get_submodule(name)
-            build = tuple((inner, type(module)) for inner, module in block.named_modules())
-            kind = (build, tuple(parameter.shape for parameter in block.parameters()))
+            kind = self._build_of(index)
             if kind not in known:
-                with walk.residency.loaded(name, torch.float32):
+                with walk.residency.loaded(name, torch.float32) as block:
                     known[kind] = find_pairs(block, partial(walk.peek, index, self._probe, torch.float32))
             pairs = [
                 replace(
@@ -59,6 +58,17 @@ class Smoother:
                 for consumer in pair.consumers:
                     weights.multiply(f"{consumer}.weight", factors)
                 statistics.divide_channels(factors)
+
+    def _build_of(self, index: int) -> object:
+        """Equal for blocks that are wired alike. Those that hold a list of modules may each use others from it."""
+        name = self._walk.blocks[index]
+        block = self._walk.model.get_submodule(name)
+        modules = tuple((inner, type(module)) for inner, module in block.named_modules())
+        used: list[str] = []
+        if any(kind is nn.ModuleList and not inner.endswith("experts") for inner, kind in modules):
+            with self._walk.residency.loaded(name):
+                used += observe_inputs(block, partial(self._walk.peek, index, self._probe))
+        return modules, tuple(parameter.shape for parameter in block.parameters()), tuple(used)
 
     def _served(self, step: Smoothing, pair: Pair) -> list[LayerPlan]:
         plans = (self._steps.layers.get(name) for name in pair.consumers)
