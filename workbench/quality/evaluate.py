@@ -81,7 +81,7 @@ def evaluate(
 
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:
     config = skeleton.model.config.get_text_config()
-    positions = getattr(config, "max_position_embeddings", None)
+    positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or None  # Some give -1 for no limit.
     return Needs(calibration, held_out, config.hidden_size, widest_input, config.vocab_size, positions)
 
 

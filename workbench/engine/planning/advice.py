@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 
 from workbench.engine.options import Options
-from workbench.engine.planning.output import by_scheme, expands_on_load, packs_table
+from workbench.engine.planning.loadability import transformers_notices
+from workbench.engine.planning.output import by_scheme
 from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
 from workbench.errors import Notice, some
+from workbench.models.layers import loose_matrices
 from workbench.models.skeleton import Skeleton
 
-_INSTEAD = "Open it with wb.load, or make a dense copy with wb.decompress."
 _VLLM_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _VLLM_FP4 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
 
 
 def advise(steps: Steps, skeleton: Skeleton, options: Options) -> list[Notice]:
     notices = [*_delicate_layers(steps), *_out_of_reach(skeleton), *_zeros(steps, options)]
+    notices += transformers_notices(steps, skeleton, options.save_compressed)
     if options.save_compressed:
-        notices += [*_transformers(steps), *_vllm(steps)]
+        notices += _vllm(steps)
     return notices
 
 
@@ -40,9 +42,8 @@ def _delicate_layers(steps: Steps) -> Iterator[Notice]:
 
 
 def _out_of_reach(skeleton: Skeleton) -> Iterator[Notice]:
-    stacks = [name for name, tensor in skeleton.model.named_parameters() if tensor.dim() == 3 and "expert" in name]
-    if stacks:
-        yield _warning(f"{some(stacks)} hold all their experts in one tensor in these files, and stay as they are.")
+    if loose := loose_matrices(skeleton.model):
+        yield _warning(f"{some(loose)} belong to no Linear, so no recipe reaches them. They stay as they are.")
 
 
 def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
@@ -62,34 +63,6 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
             pruned[0].prunings[0].step,
             "mask_structure" if pruned[0].pattern else "sparsity",
         )
-
-
-def _transformers(steps: Steps) -> Iterator[Notice]:
-    if (tables := list(filter(packs_table, steps.layers.values()))) and not expands_on_load(steps):
-        message = f"transformers cannot load the packed table {_names(tables)} beside other schemes. {_INSTEAD}"
-        yield _warning(f"{message} An 8-bit table loads as it is.", tables[0])
-    experts = [plan for plan in steps.layers.values() if plan.layer.role == "expert"]
-    first = next((plan for plan in experts if plan.quantization), None)
-    if first is None or first.quantization is None:
-        return
-    scheme = first.quantization.stored
-    weights = scheme.weights
-    if any(not plan.quantization or plan.quantization.stored != scheme for plan in experts):
-        yield _warning(f"transformers cannot load experts that differ in their schemes. {_INSTEAD}", first)
-    elif not weights or not (
-        (scheme.format == "pack-quantized" and weights.symmetric)
-        or (weights.type == "float" and weights.strategy in ("tensor", "channel"))
-    ):
-        yield _warning(
-            f"transformers cannot load experts stored as {first.quantization.label}; it reads symmetric packed "
-            f"integers (W4A16, W8A16) and FP8 by tensor or channel. {_INSTEAD}",
-            first,
-            "scheme",
-        )
-    elif scheme.input_activations:
-        message = "transformers does not quantize activations inside experts, so neither does our preview."
-        unused = " It reports their scales as unexpected keys." * (scheme.input_activations.dynamic is not True)
-        yield Notice("note", message + unused)
 
 
 def _vllm(steps: Steps) -> Iterator[Notice]:

@@ -10,7 +10,7 @@ from workbench.models.layers import Layer
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 
 KINDS = ("weights", "input_activations", "output_activations")
-_USUAL_GROUPS = (128, 64, 32, 16, 8)
+USUAL_GROUPS = (128, 64, 32, 16, 8)
 
 
 class Misfit(Exception):
@@ -20,7 +20,7 @@ class Misfit(Exception):
 def adapt(scheme: Scheme, layers: Sequence[Layer]) -> tuple[Scheme, int | None]:
     """A preset with groups that divide every layer's width, and their new size if it had to change."""
     common = math.gcd(*(layer.columns for layer in layers))
-    size = next((size for size in _USUAL_GROUPS if common % size == 0), None)
+    size = next((size for size in USUAL_GROUPS if common % size == 0), None)
     changes = {}
     for kind in KINDS:
         args = getattr(scheme, kind)
@@ -54,9 +54,10 @@ def check(scheme: Scheme, layers: Sequence[Layer]) -> None:
                     remedy = "This format has no other group size, so ignore such layers or pick another scheme."
                 raise Misfit(f"group_size {size} does not divide the width {width} of {name}. {remedy}")
     for layer in layers:
-        if layer.transposed:
+        if layer.reshaped and not scheme.weights:
             raise Misfit(
-                f"{layer.name} is a Conv1D, and no reader loads those quantized. Such a model can only be pruned."
+                f"no reader quantizes the activations of {layer.name}, which is no Linear. "
+                "Ignore it, or give the scheme weights."
             )
         if layer.role == "embedding" and scheme.input_activations:
             raise Misfit(

@@ -41,6 +41,7 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
 
     for number, group in enumerate(groups):
         layers = [layer for layer, (_, claimant) in claims.items() if claimant == number]
+        layers = _wide_enough(selection, step, group, layers)
         if not layers or not any(getattr(group.scheme, kind) for kind in fitting.KINDS):
             continue
         quantization = _fitted(selection, step, modifier, group, layers)
@@ -98,6 +99,9 @@ def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> Ca
 
 
 def for_layer(quantization: Quantization, layer: Layer) -> Quantization:
+    if layer.reshaped:
+        scheme = quantization.scheme.model_copy(update={"input_activations": None, "output_activations": None})
+        return replace(quantization, scheme=scheme, stored=fitting.stored_scheme(scheme), label=fitting.label(scheme))
     if layer.role != "embedding":
         return quantization
     return replace(quantization, stored=fitting.stored_scheme(quantization.scheme, embedding=True))
@@ -118,6 +122,18 @@ def _groups(modifier: QuantizingModifier) -> list[_Group]:
     ]
 
 
+def _wide_enough(selection: Selection, step: int, group: _Group, layers: list[Layer]) -> list[Layer]:
+    """A preset passes over layers with fewer inputs than any group. They hold next to no bytes."""
+    narrow = [layer for layer in layers if layer.columns < min(fitting.USUAL_GROUPS)]
+    if not (
+        group.preset and group.scheme.weights and group.scheme.weights.group_size and 0 < len(narrow) < len(layers)
+    ):
+        return layers
+    names = some(layer.name for layer in narrow)
+    selection.warn(step, f"{group.preset} leaves {names} alone: they have fewer inputs than any group.", "scheme")
+    return [layer for layer in layers if layer not in narrow]
+
+
 def _fitted(
     selection: Selection, step: int, modifier: QuantizingModifier, group: _Group, layers: list[Layer]
 ) -> Quantization:
@@ -132,6 +148,9 @@ def _fitted(
     stored = fitting.stored_scheme(scheme)
     if group.format not in (None, stored.format):
         raise fitting.Misfit(f"this scheme is stored as {stored.format}, not {group.format}. Leave 'format' out.")
+    if (scheme.input_activations or scheme.output_activations) and (odd := [x.name for x in layers if x.reshaped]):
+        message = f"No reader quantizes the activations of {some(odd)}, which are no Linear. Only their weights are."
+        selection.warn(step, message, "scheme")
     if scheme.weights and scheme.weights.actorder in ("group", "dynamic"):
         _warn_of_order(selection, step)
     return Quantization(step, "rtn", scheme, stored, fitting.label(scheme), _may_be_signed(scheme, modifier))
