@@ -13,7 +13,7 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-notebook peer-check gpu-check
+.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-notebook bench-scale peer-check gpu-check
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -22,6 +22,7 @@ help:
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
 	@echo "make bench-architectures  compress a tiny model of every causal class in transformers (takes ARGS too)"
+	@echo "make bench-scale        measure memory at real sizes, the forecasts and resuming (takes ARGS too)"
 	@echo "make peer-check         test bitmask checkpoints against compressed-tensors 0.14.0.1"
 	@echo "make gpu-check          run the GPU tests and benchmark; PYTHON=python3 skips the set-up"
 
@@ -49,6 +50,9 @@ bench-checkpoints: $(READY) $(PRUNING_PEER)/.installed
 bench-notebook: $(READY)
 	$(PYTHON) -m benchmarks.notebook $(ARGS)
 	$(PYTHON) -m benchmarks.demo
+
+bench-scale: $(READY)
+	$(PYTHON) -m benchmarks.scale $(ARGS)
 
 peer-check: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m pytest -m peer

@@ -44,3 +44,18 @@ def has_pattern(weight, zeros, span):
 def group(targets=("Linear",), **kinds):
     """`config_groups` with one group."""
     return {"group_0": {"targets": list(targets), **kinds}}
+
+
+def weights_of(folder):
+    """The bytes of every file but the run record, which holds its times."""
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != "workbench.json"}
+
+
+STATIC_RECIPE = wb.SmoothQuantModifier() + wb.GPTQModifier(
+    config_groups=group(
+        weights={"strategy": "channel"}, input_activations={"strategy": "tensor", "symmetric": False, "observer": "mse"}
+    ),
+    kv_cache_scheme={"type": "float", "strategy": "tensor"},
+    ignore=["lm_head"],
+)
+"""Its blocks run twice, the second time for the scales of their activations."""

@@ -20,6 +20,9 @@ class Backend(backend_registration._DummyBackendModule):
     def memory_allocated(self, device=None):
         return sum(storage.nbytes() for storage in list(_storages))
 
+    def mem_get_info(self, device=None):
+        return 2**30 - self.memory_allocated(), 2**30
+
     def empty_cache(self):
         pass
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.errors import WorkbenchError
+from workbench.errors import WorkbenchError, in_full
 from workbench.recipe.preset_files import presets
 
 FAILED_VERIFICATION, MISTAKE, INTERRUPTED = 1, 2, 130
@@ -27,9 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
             return args.command(args)
     except WorkbenchError as error:
-        print(f"workbench: error: {error}", file=sys.stderr)
+        print(f"workbench: error: {in_full(error)}", file=sys.stderr)
         return MISTAKE
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        if notes := in_full(interrupt):
+            print(f"workbench: stopped. {notes}", file=sys.stderr)
         return INTERRUPTED
 
 
@@ -37,6 +39,7 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
     """The flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
     _add_plan_flags(parser)
     _add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+    _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
 
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
@@ -50,6 +53,7 @@ def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     flags = {action.dest: action for action in parser._actions}
     words, missing = [], []
     for name, value in given.items():
+        value = ",".join(map(str, value)) if name == "device" and isinstance(value, list | tuple) else value
         if name not in flags or not isinstance(value, str | int | os.PathLike):
             missing.append(name)
         elif flags[name].nargs != 0:
@@ -60,7 +64,9 @@ def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
 
 
 def _compress(args: argparse.Namespace) -> int:
-    print(wb.oneshot(args.model, wb.Recipe.load(args.recipe), **keywords(args)))
+    result = wb.oneshot(args.model, wb.Recipe.load(args.recipe), **keywords(args))
+    if os.environ.get("RANK", "0") == "0":
+        print(result)
     return 0
 
 
@@ -154,7 +160,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     _add_remote_code(run)
     run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
     _add_device(run)
-    run.add_argument("--max-memory", metavar="SIZE", help="refuse a run that is forecast to need more RAM, such as 8GB")
+    run.add_argument("--max-memory", metavar="SIZE", help="the most RAM to use, such as 8GB")
     _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
     run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
 
@@ -183,7 +189,7 @@ def _add_output_flags(parser: argparse.ArgumentParser, description: str, *, requ
 
 
 def _add_device(group: argparse._ActionsContainer) -> None:
-    group.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    group.add_argument("--device", help="such as cpu, cuda:1 or cuda:0,cuda:1 (default: a GPU if there is one)")
 
 
 def _add_remote_code(group: argparse._ActionsContainer) -> None:

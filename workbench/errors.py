@@ -30,6 +30,10 @@ class ModelError(WorkbenchError):
     """A model is of a kind that cannot be handled."""
 
 
+class RankError(WorkbenchError):
+    """A process that shares the run has ended, or was given other work."""
+
+
 class WorkbenchWarning(UserWarning):
     """A notice from a call that has no plan or result to carry it."""
 
@@ -45,6 +49,17 @@ class Notice:
 
     def __str__(self) -> str:
         return f"{self.level}: {self.message}"
+
+
+def in_full(error: BaseException) -> str:
+    """Its message, and the notes that say what became of the work."""
+    return " ".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))
+
+
+def with_notes_of(cause: BaseException, error: Exception) -> Exception:
+    for note in getattr(cause, "__notes__", ()):
+        error.add_note(note)
+    return error
 
 
 def suggest(word: str, known: Iterable[str], count: int = 1) -> str:

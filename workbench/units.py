@@ -40,3 +40,10 @@ def format_duration(seconds: float) -> str:
     if minutes >= 60:
         return f"{minutes // 60} h {minutes % 60} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+def format_estimate(seconds: float) -> str:
+    """With no more digits than a guess deserves."""
+    if seconds < 55:
+        return f"{max(round(seconds, -1), 10):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.2g} h" if seconds < 3.5e5 else "days"

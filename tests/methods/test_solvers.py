@@ -5,8 +5,12 @@ from workbench.methods.gptq import activation_order, gptq
 from workbench.methods.grid import Grid, round_to_grid
 from workbench.methods.pruning import Amount, magnitude_mask, pruning_order, sparsegpt, wanda_mask
 from workbench.methods.scales import find_scales
-from workbench.methods.statistics import InputStatistics, output_error
+from workbench.methods.statistics import InputStatistics, output_energy
 from workbench.methods.sweep import factorise
+
+
+def output_error(changed, original, hessian):
+    return output_energy(changed - original, hessian) ** 0.5
 
 
 def problem(seed=0, rows=24, width=96):

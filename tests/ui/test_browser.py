@@ -115,7 +115,7 @@ def test_a_layer_is_overridden_and_a_block_excluded_by_clicking(bench):
     assert (first.ignore, second.targets, second.scheme) == (("lm_head", DOWN, "model.layers.2"), (DOWN,), "W8A16")
 
 
-def test_a_run_is_stopped_then_killed_then_finished_and_the_notebook_stays_usable(lab, bench):
+def test_a_run_is_stopped_then_killed_then_resumed_and_the_notebook_stays_usable(lab, bench):
     progress = bench.locator(".wb-progress")
     press(bench, "Run")
     lab.gate.wait_for(1)
@@ -125,13 +125,13 @@ def test_a_run_is_stopped_then_killed_then_finished_and_the_notebook_stays_usabl
     expect(progress).to_contain_text("Stopped after")
 
     lab.gate.forget()
-    press(bench, "Run")
+    press(bench, "Start over")
     psutil.Process(lab.gate.wait_for(1)).kill()
     expect(bench.locator(".wb-run").get_by_role("alert")).to_contain_text("most likely because memory ran out")
-    assert not (lab.root / "workbench-runs").exists()
 
     lab.gate.let_through()
-    press(bench, "Run")
+    press(bench, "Resume")
+    expect(bench.locator(".wb-result")).to_contain_text("Resumed after 1 of 3 blocks")
     expect(bench.locator(".wb-preview")).to_contain_text(re.compile("first difference|answers are the same"))
     expect(bench.get_by_role("alert")).to_have_count(0)
 

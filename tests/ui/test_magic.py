@@ -64,7 +64,7 @@ def test_a_mistake_is_a_usage_error_before_any_work(shell, displayed, model, her
     assert not displayed and not list(here.iterdir())
 
 
-def test_an_interrupt_stops_without_a_traceback_or_files(shell, displayed, model, here, monkeypatch, capsys):
+def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(shell, displayed, model, here, monkeypatch, capsys):
     class Interrupting(RunLog):
         def add(self, event):
             super().add(event)
@@ -74,9 +74,13 @@ def test_an_interrupt_stops_without_a_traceback_or_files(shell, displayed, model
     monkeypatch.setattr(magic, "RunLog", Interrupting)
     outcome = shell.run_cell(f"%%compress {model} {SMALL} --as small\nw4a16")
     assert not outcome.success
-    assert capsys.readouterr().out.strip() == "Stopped."
+    assert capsys.readouterr().out.strip().startswith("Stopped. 1 of 3 blocks are finished, and the same call goes on")
     assert "Stopped after" in text(displayed[0])
-    assert "small" not in shell.user_ns and not list(here.iterdir())
+    assert "small" not in shell.user_ns
+
+    monkeypatch.setattr(magic, "RunLog", RunLog)
+    result = shell.run_cell_magic("compress", f"{model} {SMALL}", "w4a16")
+    assert "Resumed after 1 of 3" in repr(result) and list(here.glob("workbench-runs/*")) == [result.folder]
 
 
 def test_its_help_lists_the_flags(shell):

@@ -22,7 +22,7 @@ def has_ended(pid):
         return True
 
 
-def test_a_loaded_model_is_stopped_without_a_trace_then_run_and_never_changed(new_bench, model, gate, here):
+def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, model, gate, here):
     loaded = AutoModelForCausalLM.from_pretrained(model)
     weights = {name: tensor.clone() for name, tensor in loaded.state_dict().items()}
     config, attributes = loaded.config.to_dict(), set(vars(loaded))
@@ -38,14 +38,19 @@ def test_a_loaded_model_is_stopped_without_a_trace_then_run_and_never_changed(ne
     control(bench, "Stop").click()
     bench.wait(PATIENCE_SECONDS)
     assert has_ended(child)
-    assert not list(here.iterdir())
+    assert not list(here.glob("workbench-runs/*partial")) and "1 of 3 blocks are finished" in text(bench)
     assert not bench.runs and not section(bench, "result")
     until(lambda: "Stopped after" in text(bench))
 
+    bench.num_calibration_samples = 9
+    with pytest.raises(wb.WorkbenchError, match="no stopped run with these settings"):
+        bench.resume()
+    bench.num_calibration_samples = 8
     gate.let_through()
-    control(bench, "Run").click()
+    control(bench, "Resume").click()
     bench.wait(PATIENCE_SECONDS)
     (result,) = bench.runs
+    assert "Resumed after 1 of 3 blocks." in text(bench)
     assert len(result.layers) == 21 and result.quality.kl > 0
     assert bench.answers[0].original and bench.answers[0].compressed
     torch.testing.assert_close(loaded.state_dict(), weights, rtol=0, atol=0)
@@ -55,15 +60,20 @@ def test_a_loaded_model_is_stopped_without_a_trace_then_run_and_never_changed(ne
     assert list((here / "workbench-runs").iterdir()) == [result.folder]
 
 
-def test_a_killed_child_is_reported_and_tidied_after(new_bench, model, gate, here):
+def test_a_killed_child_is_reported_and_the_run_can_start_over(new_bench, model, gate, here):
     bench = new_bench(model)
     bench.run()
     psutil.Process(gate.wait_for(1)).kill()
     with pytest.raises(wb.WorkbenchError, match="killed"):
         bench.wait(PATIENCE_SECONDS)
     assert "most likely because memory ran out" in text(section(bench, "run"))
-    assert not list(here.iterdir())
-    assert not control(bench, "Run").disabled
+    (kept,) = here.glob("workbench-runs/*")
+    assert kept.name.startswith("unfinished-")
+
+    gate.let_through()
+    control(bench, "Start over").click()
+    bench.wait(PATIENCE_SECONDS)
+    assert "Resumed" not in text(bench) and list(here.glob("workbench-runs/*")) == [bench.runs[0].folder]
 
 
 def test_a_mistake_found_by_the_run_is_a_message(new_bench, model, here):
@@ -77,7 +87,7 @@ def test_a_mistake_found_by_the_run_is_a_message(new_bench, model, here):
     assert "Traceback" not in text(bench)
 
 
-def test_the_child_ends_with_its_kernel_and_leaves_nothing(model, gate, here, tmp_path):
+def test_the_child_ends_with_its_kernel_and_leaves_only_its_finished_blocks(model, gate, here, tmp_path):
     script = f"""
 import workbench as wb
 from tests.ui.gate import Gate, tasks
@@ -94,4 +104,4 @@ bench.wait()
         finally:
             kernel.kill()
     until(lambda: has_ended(child))
-    assert not list(here.iterdir())
+    assert [path.name[:10] for path in here.glob("workbench-runs/*")] == ["unfinished"]

@@ -71,6 +71,16 @@ def in_memory(tensor: torch.Tensor) -> LazyTensor:
     return LazyTensor(spec.shape, spec.dtype, rows)
 
 
+def rows_of(matrix: LazyTensor, rows: range | None) -> LazyTensor:
+    """None is all of them."""
+    if rows is None:
+        return matrix
+    first = rows.start
+    return LazyTensor(
+        (len(rows), matrix.width), matrix.dtype, lambda start, stop: matrix.rows(first + start, first + stop)
+    )
+
+
 def in_file(path: Path, offset: int, spec: Spec) -> LazyTensor:
     """A contiguous tensor at `offset`. It is read, not mapped: mapped pages would stay in the process's memory."""
     row_bytes = spec.width * spec.dtype.itemsize

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from workbench.checkpoint.replacing import check_output
 from workbench.checkpoint.source import as_path
 from workbench.checkpoint.writer import sync
-from workbench.errors import CheckpointError
+from workbench.errors import CheckpointError, with_notes_of
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -33,7 +33,7 @@ def staged(output_dir: str | os.PathLike[str], *, overwrite: bool, sources: Iter
     with _explained(output), _parents(output), _locked(output):
         _recover(output)
         check_output(output, overwrite, origins)
-        folder = _beside(output, "partial")
+        folder = beside(output, "partial")
         folder.mkdir()
         try:
             yield folder
@@ -57,16 +57,16 @@ def _resolved(output_dir: str | os.PathLike[str]) -> Path:
     return output
 
 
-def _beside(output: Path, role: str) -> Path:
+def beside(output: Path, role: str) -> Path:
     name = os.fsencode(output.name)
     return output.with_name(f".{output.name if len(name) < 200 else hashlib.sha256(name).hexdigest()}.workbench-{role}")
 
 
 def _recover(output: Path) -> None:
-    replaced = _beside(output, "replaced")
+    replaced = beside(output, "replaced")
     if replaced.exists() and not output.exists():
         replaced.rename(output)
-    for leftover in (replaced, _beside(output, "partial")):
+    for leftover in (replaced, beside(output, "partial")):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
@@ -87,7 +87,7 @@ def _finish(folder: Path, output: Path, overwrite: bool, sources: list[Path]) ->
         shutil.copymode(output, folder)
         if not _exchange(folder, output):
             # Between these two steps there is no output; `_recover` then puts the old one back.
-            output.rename(_beside(output, "replaced"))
+            output.rename(beside(output, "replaced"))
             folder.rename(output)
     sync(output.parent)
 
@@ -100,7 +100,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 @contextmanager
 def _locked(output: Path) -> Iterator[None]:
-    path = _beside(output, "lock")
+    path = beside(output, "lock")
     lock = FileLock(path, thread_local=False)
     try:
         lock.acquire(timeout=0)
@@ -135,4 +135,4 @@ def _explained(output: Path) -> Iterator[None]:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         remedy = "Free some space, or choose another disk." if is_full else "Check the path and its permissions."
         cause = f"{error.strerror} ({error.filename})" if error.filename else error.strerror or error
-        raise CheckpointError(f"Cannot write {output}: {cause}. {remedy}") from error
+        raise with_notes_of(error, CheckpointError(f"Cannot write {output}: {cause}. {remedy}")) from error

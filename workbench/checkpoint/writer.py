@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -28,10 +28,18 @@ class Shard:
 class ShardWriter:
     """Holds no file open between calls, and several threads may write different tensors at once."""
 
-    def __init__(self, folder: Path, specs: Mapping[str, Spec], max_shard_size: int, safe: bool = True) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        specs: Mapping[str, Spec],
+        max_shard_size: int,
+        safe: bool = True,
+        written: Collection[str] | None = None,
+    ) -> None:
+        """With `written`, it goes on with safetensors files in which an earlier writer finished those tensors."""
         self.notices: list[Notice] = []
         self._specs = dict(specs)
-        self._unwritten = set(specs)
+        self._unwritten = set(specs).difference(written or ())
         self._single = Path(folder) / (SAFETENSORS if safe else PICKLE)
         self._places: dict[str, tuple[Path, int]] = {}
         kind: ModuleType = safetensors_file if safe else pickle_file
@@ -39,11 +47,10 @@ class ShardWriter:
         self._paths = shard_paths(self._single, len(shards))
         too_large = []
         for path, shard in zip(self._paths, shards, strict=True):
-            offsets = kind.create(path, shard)
+            offsets = kind.create(path, shard) if written is None else kind.layout(shard)[1]
+            size = path.stat().st_size if written is None else 0
             self._places |= {name: (path, offset) for name, offset in offsets.items()}
-            too_large += [
-                name for name in shard if max(path.stat().st_size, offsets[name] + shard[name].nbytes) > max_shard_size
-            ]
+            too_large += [name for name in shard if max(size, offsets[name] + shard[name].nbytes) > max_shard_size]
         if too_large:
             self.notices.append(too_large_notice({name: specs[name] for name in too_large}, max_shard_size))
 
@@ -59,6 +66,19 @@ class ShardWriter:
             raise CheckpointError(f"{name} is {lazy.dtype} {list(lazy.shape)}, but {planned} was planned.")
         self._put(name, lazy, 0)
         self._unwritten.discard(name)
+
+    @property
+    def written(self) -> set[str]:
+        return self._specs.keys() - self._unwritten
+
+    def write_rows(self, name: str, start: int, rows: torch.Tensor) -> None:
+        """Part of a matrix, which counts as written with its last row."""
+        spec, lazy = self._specs[name], in_memory(rows)
+        if (lazy.width, lazy.dtype) != (spec.width, spec.dtype) or not 0 <= start <= spec.height - lazy.height:
+            raise CheckpointError(f"{name} has no rows of {lazy.dtype} {list(lazy.shape)} from row {start}.")
+        self._put(name, lazy, start * spec.width * spec.dtype.itemsize)
+        if start + lazy.height == spec.height:
+            self._unwritten.discard(name)
 
     def replace_expert(self, name: str, index: int, matrix: torch.Tensor) -> None:
         """Overwrite one matrix of a 3-D tensor that has been written."""

@@ -65,5 +65,14 @@ class LayerPortrait:
     """The first outputs (rows) by the first inputs, with "0" for a weight that is zero and "1" for any other."""
 
 
-Event = Progress | MemorySample | LayerResult | LayerPortrait | Notice
+@dataclass(frozen=True)
+class ResumePoint:
+    """If the run ends early now, the same call goes on after `done` of `total` blocks, from what `folder` holds."""
+
+    folder: str
+    done: int
+    total: int
+
+
+Event = Progress | MemorySample | LayerResult | LayerPortrait | ResumePoint | Notice
 Listener = Callable[[Event], None]

@@ -1,5 +1,6 @@
 """The keywords that `plan` and `oneshot` share, checked once."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import torch
 
 from workbench.data.options import DataOptions
+from workbench.engine.running.team import launched_ranks
 from workbench.errors import WorkbenchError, suggest
-from workbench.models.devices import pick_device
+from workbench.models.devices import named_devices, pick_device
 from workbench.units import parse_size
 
 # llm-compressor's keywords for tracing, logging and memory. Streaming makes them needless; none changes a result.
@@ -40,9 +42,15 @@ _OLD_SPELLINGS = {
 class Options:
     data: DataOptions
     device: torch.device
+    """This process's."""
+    devices: tuple[torch.device, ...]
+    """Those that the call names. With several, it starts a rank for each."""
     max_shard_size: int
-    max_ram: int | None = None
-    max_device_memory: int | None = None
+    limits: Mapping[str, int]
+    """From `max_memory`, by device."""
+    launched: int = 1
+    """The ranks that a launcher has started, if they share the run."""
+    resume: bool = True
     evaluate: bool = True
     overwrite: bool = False
     save_compressed: bool = True
@@ -51,8 +59,33 @@ class Options:
     revision: str | None = None
     trust_remote_code: bool = False
 
+    @property
+    def ranks(self) -> int:
+        return self.launched * len(self.devices)
 
-_SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code")
+    @property
+    def ranks_here(self) -> int:
+        """On this machine."""
+        return len(self.devices) if self.launched == 1 else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+    @property
+    def max_ram(self) -> int | None:
+        """This process's share."""
+        return self.limits["cpu"] // self.ranks_here if "cpu" in self.limits else None
+
+    @property
+    def max_device_memory(self) -> int | None:
+        if self.device.type == "cpu":
+            return None
+        return self.limits.get(str(self.device.index), self.limits.get(str(self.device)))
+
+    @property
+    def is_repacked(self) -> bool:
+        """The loop writes the packed form, whose sizes are known beforehand. The other forms are made from that."""
+        return bool(self.sparse_format) or not self.save_compressed
+
+
+_SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
 _PLAIN = (*_SWITCHES, "sparse_format", "stage", "revision")
 
 
@@ -63,25 +96,38 @@ def parse_options(keywords: Mapping[str, Any]) -> Options:
         if (value := given.pop(key, None)) not in (None, only):
             raise WorkbenchError(f"{key}={value!r} is not available. {remedy}")
     data_keys = [field.name for field in fields(DataOptions)]
-    known = [*data_keys, *_PLAIN, "device", "max_memory", "max_shard_size"]
+    known = [*data_keys, *_PLAIN, "device", "distributed", "max_memory", "max_shard_size"]
     for key in given:
         if key not in known:
             raise WorkbenchError(f"There is no keyword {key!r}.{suggest(key, known) or ' Remove it.'}")
-        if key in _SWITCHES and given[key] not in (True, False):
+        if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):
             raise WorkbenchError(f"{key}={given[key]!r} must be True or False.")
     if given.get("sparse_format") not in (None, "bitmask"):
         raise WorkbenchError(f"sparse_format={given['sparse_format']!r} is unknown. Use 'bitmask', or leave it out.")
     if given.get("sparse_format") and not given.get("save_compressed", True):
         raise WorkbenchError("sparse_format='bitmask' is a compressed form. Drop it, or drop save_compressed=False.")
-    device = pick_device(given.get("device", "auto"))
+    launched = launched_ranks() if given.get("distributed", True) else 1
+    devices = _devices(given.get("device", "auto"), launched)
     limits = given.get("max_memory")
     limits = limits if isinstance(limits, Mapping) else {"cpu": limits}
-    sizes = {place: parse_size(size, "max_memory") for place, size in limits.items() if size is not None}
+    sizes = {str(place): parse_size(size, "max_memory") for place, size in limits.items() if size is not None}
     return Options(
         data=DataOptions(**{key: given[key] for key in data_keys if key in given}),
-        device=device,
+        device=devices[0],
+        devices=devices,
+        launched=launched,
         max_shard_size=parse_size(given.get("max_shard_size", "5GB"), "max_shard_size"),
-        max_ram=sizes.get("cpu"),
-        max_device_memory=None if device.type == "cpu" else sizes.get(device.index, sizes.get(str(device))),
+        limits=sizes,
         **{key: given[key] for key in _PLAIN if key in given},
     )
+
+
+def _devices(wanted: Any, launched: int) -> tuple[torch.device, ...]:
+    devices = tuple(map(pick_device, named_devices(wanted)))
+    if len({device.type for device in devices}) > 1:
+        raise WorkbenchError(f"device={wanted!r} mixes kinds of device. Name GPUs alone, or 'cpu' once for each rank.")
+    if launched > 1 and len(devices) > 1:
+        raise WorkbenchError("A launcher has started the ranks already. Give each one device, or leave device out.")
+    if launched > 1 and wanted in ("auto", "cuda") and devices[0].type == "cuda":
+        return (torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()),)
+    return devices

@@ -88,7 +88,7 @@ def preview(
 def free_for_models(device: Any = "auto", max_memory: Any = None) -> int:
     """Left to choose, a model spreads over every GPU and the CPU. Apple's GPU has no memory of its own."""
     found = {capacity.device: capacity.free_bytes for capacity in capacities()}
-    options = parse_options({"device": device, "max_memory": max_memory})
+    options = parse_options({"device": pick_device(device), "max_memory": max_memory, "distributed": False})
     place = options.device
     if options.max_ram:
         found["cpu"] = min(found["cpu"], max(options.max_ram - LIBRARY_BYTES, 0))

@@ -1,30 +1,29 @@
 """What a run leaves beside the weights: its recipe and its record."""
 
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import workbench
 from workbench.checkpoint.names import RUN_FILES
 from workbench.checkpoint.side_files import read_json, write_json
 from workbench.engine.planning.plan import Plan
+from workbench.engine.running.fingerprint import library_versions
 from workbench.engine.running.reporter import Reporter
 from workbench.errors import CheckpointError
 from workbench.quality.evaluate import Quality
 
 FORMAT_VERSION = 1
 RECORD, RECIPE = RUN_FILES
-_LIBRARIES = ("torch", "transformers", "compressed-tensors")
 
 
 def write_record(folder: Path, plan: Plan, reporter: Reporter, quality: Quality | None) -> None:
     """Replaces the source's own record, whose recipes are kept in the new one."""
     record = {
         "format_version": FORMAT_VERSION,
-        "versions": {"workbench": workbench.__version__, **{name: version(name) for name in _LIBRARIES}},
+        "versions": library_versions(),
         "source": {"name": plan.skeleton.checkpoint.name, "bytes": plan.source_bytes, "recipes": _earlier(folder)},
         "device": plan.device,
+        "ranks": plan.options.ranks,
         "plan": {"output_bytes": plan.output_bytes, "peak_bytes": plan.peak_bytes, "layers": plan.layer_records()},
         "data": asdict(plan.data) if plan.data else None,
         "layers": [asdict(layer) for layer in reporter.layers],

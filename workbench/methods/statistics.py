@@ -1,7 +1,8 @@
 """What calibration keeps of the activations that pass."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -55,6 +56,14 @@ class InputStatistics:
     def mean_magnitude(self) -> torch.Tensor:
         return self._magnitudes / max(self.tokens, 1)
 
+    def pool(self, sum_: Callable[[torch.Tensor], None], from_all: Callable[[Any], list[Any]]) -> None:
+        """Become the statistics of what several processes have seen, before any reads `hessian`."""
+        sum_(self._products)
+        sum_(self._magnitudes)
+        counts, peaks = zip(*from_all((self.tokens, self.peak.cpu())), strict=True)
+        self.tokens, self._mirrored = sum(counts), False
+        self.peak.copy_(torch.stack(peaks).amax(0))
+
     def divide_channels(self, factors: torch.Tensor) -> None:
         """Become the statistics of the same inputs divided by `factors`, as after smoothing."""
         self._products.div_(factors).div_(factors[:, None])
@@ -83,6 +92,13 @@ class ValueRange:
             ends = ends if self._kept is None else torch.cat([ends, self._kept], dim=1)
             self._kept = torch.stack([ends.amin(1), ends.amax(1)], dim=1)
 
+    def pool(self, from_all: Callable[[Any], list[Any]]) -> None:
+        """Become the range of what several processes have seen."""
+        found = [kept for kept in from_all(None if self._kept is None else self._kept.cpu()) if kept is not None]
+        self._kept = torch.stack(found).sum(0) if found and self._histogram else None
+        for ends in () if self._histogram else found:
+            self.add(ends)
+
     def weighted_values(self) -> tuple[torch.Tensor, torch.Tensor | None] | None:
         """Values to choose scales for, and how often each occurred; None if nothing was seen."""
         if self._kept is None or not self._histogram:
@@ -91,13 +107,9 @@ class ValueRange:
         return torch.where(self._kept > 0, numbers, 0.0), self._kept.float()
 
 
-def output_error(changed: torch.Tensor, original: torch.Tensor, hessian: torch.Tensor | None) -> float:
-    """‖(changed - original) X‖ / ‖original X‖, or the same of the weights alone where no inputs were seen."""
-
-    def energy(W: torch.Tensor) -> torch.Tensor:
-        return ((W if hessian is None else W @ hessian) * W).sum().clamp(min=0)
-
-    return float((energy(changed - original) / energy(original).clamp(min=1e-30)).sqrt())
+def output_energy(W: torch.Tensor, hessian: torch.Tensor | None) -> float:
+    """‖W X‖², or ‖W‖² where no inputs were seen."""
+    return max(float((W.square() if hessian is None else (W @ hessian).mul_(W)).sum()), 0.0)
 
 
 @contextmanager

@@ -37,9 +37,11 @@ def factorise(hessian: torch.Tensor, dampening: float, order: torch.Tensor) -> F
         del lower
         if failed or not R.diagonal().isfinite().all():
             continue
-        U = torch.linalg.solve_triangular(R, torch.diag(R.diagonal()), upper=True, left=False)
+        U, stiffness = torch.diag(R.diagonal()), R.diagonal().square()
+        torch.linalg.solve_triangular(R, U, upper=True, left=False, out=U)
+        del R
         if U.sum().isfinite():
-            return Factor(order, H, U.contiguous(), R.diagonal().square(), amount)
+            return Factor(order, H, U, stiffness, amount)
     return None
 
 

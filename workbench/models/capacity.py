@@ -40,7 +40,7 @@ def capacity(device: torch.device) -> Capacity:
         free = torch.cuda.mem_get_info(device)[0] if free is None else free
         return Capacity(str(device), properties.name, free, properties.total_memory)
     if device.type not in ("cpu", "mps"):
-        return Capacity(str(device), device.type.upper(), *torch.accelerator.get_memory_info(device))
+        return Capacity(str(device), device.type.upper(), *torch.get_device_module(device).mem_get_info(device))
     memory = psutil.virtual_memory()
     frees, totals = zip((memory.available, memory.total), *_container_limits(), strict=True)
     return Capacity(str(device), "RAM" if device.type == "cpu" else "shared with RAM", min(frees), min(totals))

@@ -1,16 +1,28 @@
 """Where the work runs, and in which dtype."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from operator import attrgetter
+from typing import Any
 
 import torch
 
 from workbench.errors import WorkbenchError
 
 
-def pick_device(device: str | int | torch.device = "auto") -> torch.device:
-    """The device that was asked for; for "auto", the accelerator if there is one."""
+def named_devices(device: Any) -> list[Any]:
+    """One device, a list, or several names with commas between them."""
+    found = [name.strip() for name in device.split(",")] if isinstance(device, str) else device
+    if isinstance(found, list | tuple) and not found:
+        raise WorkbenchError("device=[] names no device. Use 'auto', 'cpu' or a list like ['cuda:0', 'cuda:1'].")
+    return list(found) if isinstance(found, list | tuple) else [found]
+
+
+def pick_device(device: Any = "auto") -> torch.device:
+    """The device that was asked for, or the first of several; for "auto", the accelerator if there is one."""
+    device = named_devices(device)[0]
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if device == "auto":
         device = accelerator or "cpu"
@@ -53,6 +65,12 @@ def release_cache(device: torch.device) -> None:
     """Hand an accelerator's unused memory back to the system."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+def release_heap() -> None:
+    """Hand freed RAM back to the system. glibc keeps it in scraps, which add up from block to block."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextmanager

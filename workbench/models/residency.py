@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.checkpoint.lazy import LazyTensor
+from workbench.checkpoint.lazy import LazyTensor, rows_of
 from workbench.errors import CheckpointError
 from workbench.models.skeleton import Skeleton
 
@@ -109,9 +109,11 @@ def _initialise(module: Any, owner: Any) -> list[tuple[Any, str]]:
     return found
 
 
-def read_weight(skeleton: Skeleton, parameter: str, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+def read_weight(
+    skeleton: Skeleton, parameter: str, device: torch.device, dtype: torch.dtype, rows: range | None = None
+) -> torch.Tensor:
     """A copy on the device, made slice by slice."""
-    stored = skeleton.tensor(parameter)
+    stored = rows_of(skeleton.tensor(parameter), rows)
     copy = torch.empty(stored.height, stored.width, dtype=dtype, device=device)
     for start, stop in stored.spans():
         copy[start:stop].copy_(stored.rows(start, stop))

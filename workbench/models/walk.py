@@ -54,6 +54,11 @@ class Walk:
         except Exception as error:  # The model's code may fail in any way at being taken apart.
             raise self._refusal(f"{type(error).__name__}: {error}") from error
 
+    @property
+    def splits_by_row(self) -> bool:
+        """Whether some of a batch's rows can go on by themselves, from a slice of its hidden states."""
+        return self._token_axis == 1 and not self._probe_passed
+
     def start(self, ids: torch.Tensor) -> Batch:
         """Rows of tokens as they enter the first block."""
         batch = Batch(ids, torch.empty(0), {})
@@ -82,13 +87,16 @@ class Walk:
 
         Blocks run in order, each as often as needed until the caller makes its result `batch.hidden`.
         """
+        return self.run_on_device(index, batch).cpu()
+
+    def run_on_device(self, index: int, batch: Batch) -> torch.Tensor:
         hidden, given = self._call(index, batch, None)
         batch.passed = self._routes.still_needed(index, batch.passed) | given
         return hidden
 
     def peek(self, index: int, batch: Batch, dtype: torch.dtype | None = None) -> torch.Tensor:
         """`run` without a change to the batch. `dtype` is that of the block, if it is not the usual one."""
-        return self._call(index, batch, dtype)[0]
+        return self._call(index, batch, dtype)[0].cpu()
 
     def logits(self, batch: Batch, positions: slice = slice(None)) -> torch.Tensor:
         """From a batch that has passed the last block."""
@@ -118,7 +126,7 @@ class Walk:
         args = (value for place, value in arguments.items() if isinstance(place, int))
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
         output = self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)
-        return _hidden(output).cpu(), self._routes.collect(index, arguments, output)
+        return _hidden(output), self._routes.collect(index, arguments, output)
 
     def _logits(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden.to(self.device)

@@ -16,7 +16,7 @@ from workbench.ui.jobs import Jobs
 from workbench.ui.libraries import libraries
 from workbench.ui.original import Original, located, short_name
 from workbench.ui.run_log import RunLog
-from workbench.ui.state import STORAGE, Settings, State, Status, whole_number
+from workbench.ui.state import STORAGE, Settings, State, Status, Unfinished, whole_number
 
 
 class Actions:
@@ -24,13 +24,17 @@ class Actions:
         self._state = state
         self.jobs = Jobs(state)
         self._original: Original | None = None
+        self._stopped_original: Original | None = None
         self._running: Settings | None = None
         self._finished: Settings | None = None
         self._suggested_folder = ""
         state.watch(self._share_plan, "plan_status")
 
-    def run(self) -> None:
+    def run(self, resume: bool = False) -> None:
+        """Without `resume`, what this workbench left unfinished is deleted. The engine still finds what others left."""
         state = self._state
+        if resume and not state.can_resume:
+            raise WorkbenchError("There is no stopped run with these settings to resume. Press Run, or call `.run()`.")
         if not state.has_model:
             raise WorkbenchError("There is no model to compress. Type a Hub id or a folder, or set `.model`.")
         with state.lock:
@@ -38,7 +42,7 @@ class Actions:
             self._running, log = state.settings(), RunLog()
             state.update(log=log, run_status=Status("working"))
             self._share_plan()
-            self.jobs.start("run", partial(self._run, self._running, log))
+            self.jobs.start("run", partial(self._run, self._running, log, resume))
 
     def answer(self) -> None:
         self.require_result()
@@ -64,6 +68,8 @@ class Actions:
     def close(self) -> None:
         self.jobs.close()
         self._keep_original(None)
+        if self._state.unfinished and not isinstance(self._state.unfinished.settings.model, str):
+            self._drop_unfinished()  # Nothing else could resume it, since it is of this workbench's copy.
 
     def require_result(self) -> None:
         self.jobs.require_idle()
@@ -76,17 +82,26 @@ class Actions:
         if state.plan_status.level == "done" and state.settings() == self._running:
             state.log.plan = state.plan
 
-    def _run(self, settings: Settings, log: RunLog, child: Child) -> None:
+    def _run(self, settings: Settings, log: RunLog, resume: bool, child: Child) -> None:
         state, folder, keywords = self._state, new_run_folder().absolute(), settings.keywords()
-        original = Original(settings.model, folder.parent)
+        if not resume:
+            self._drop_unfinished()
+        original = self._stopped_original or Original(settings.model, folder.parent)
         try:
             keywords |= {"model": original.source, "recipe": settings.recipe_text, "output_dir": folder}
             child.call(tasks.compress, log.add, **keywords)
         except Exception:
-            original.discard()
             _discard_partial(folder)
+            if log.resume_point:
+                state.unfinished = Unfinished(settings, log.resume_point)
+            if state.unfinished and Path(state.unfinished.point.folder).is_dir():
+                self._stopped_original = original
+            else:
+                self._drop_unfinished()
+                original.discard()
             remove_run(folder)
             raise
+        self._stopped_original = state.unfinished = None
         with libraries():
             from workbench.engine.preview import free_for_models
 
@@ -100,6 +115,16 @@ class Actions:
         state.update(verification=None, save_status=Status(), answers=(), run_status=Status("done"))
         state.update(runs=(*state.runs, result), activity="answer")
         self._answer(child)
+
+    def _drop_unfinished(self) -> None:
+        if unfinished := self._state.unfinished:
+            with libraries():
+                from workbench.engine.running.journal import discard_journal
+
+            discard_journal(Path(unfinished.point.folder))
+        if self._stopped_original:
+            self._stopped_original.discard()
+        self._stopped_original = self._state.unfinished = None
 
     def _keep_original(self, original: Original | None) -> None:
         if self._original:

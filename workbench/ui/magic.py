@@ -11,7 +11,7 @@ from IPython.display import display
 
 import workbench as wb
 from workbench import cli
-from workbench.errors import RecipeError, WorkbenchError
+from workbench.errors import RecipeError, WorkbenchError, in_full
 from workbench.ui.controls import panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
 from workbench.ui.live import LiveView
@@ -39,9 +39,9 @@ def register(shell: Any) -> None:
         except RecipeError as error:
             raise UsageError(f"{error}\n{faulty_line(error, cell)}".strip()) from None
         except WorkbenchError as error:
-            raise UsageError(str(error)) from None
+            raise UsageError(in_full(error)) from None
         except KeyboardInterrupt as interrupt:
-            raise Interrupted(" ".join(["Stopped.", *interrupt.args, *getattr(interrupt, "__notes__", ())])) from None
+            raise Interrupted(f"Stopped. {in_full(interrupt)}".strip()) from None
 
     compress.__doc__ = _parser().format_help()
     shell.register_magic_function(compress, magic_kind="cell")

@@ -61,6 +61,7 @@ class Planner:
                 fault = "plan"
                 recipe = wb.Recipe.load(settings.recipe_text)
                 plan = wb.plan(survey, recipe, **settings.keywords()) if survey else None
+                _ = plan and plan.seconds  # Timing the processor is no work for a panel.
         except Exception as error:
             fault = "recipe" if isinstance(error, RecipeError) else "data" if isinstance(error, DataError) else fault
             failure = as_failure(error)

@@ -3,7 +3,7 @@
 import threading
 from typing import Any, Literal
 
-from workbench.engine.events import Event, LayerPortrait, LayerResult, MemorySample, Phase, Progress
+from workbench.engine.events import Event, LayerPortrait, LayerResult, MemorySample, Phase, Progress, ResumePoint
 from workbench.errors import Notice
 
 Outcome = Literal["done", "stopped", "failed"]
@@ -28,6 +28,7 @@ class RunLog:
         self.layers: list[LayerResult] = []
         self.portraits: dict[str, LayerPortrait] = {}
         self.notices: list[Notice] = []
+        self.resume_point: ResumePoint | None = None
         self.outcome: Outcome | None = None
         self.ended = threading.Event()
 
@@ -42,6 +43,8 @@ class RunLog:
                 self.layers.append(event)
             case LayerPortrait():
                 self.portraits[event.name] = event
+            case ResumePoint():
+                self.resume_point = event
             case Notice():
                 self.notices.append(event)
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from traitlets import Any as Anything
 from traitlets import Bool, Bunch, Dict, HasTraits, Instance, Tuple, Unicode
 
+from workbench.engine.events import ResumePoint
 from workbench.errors import DataError, WorkbenchError
 
 Activity = Literal["run", "answer", "save", "checkpoint"]
@@ -65,6 +66,14 @@ class Settings:
         return {name: value for name, value in self.options.items() if name in names}
 
 
+@dataclass(frozen=True)
+class Unfinished:
+    """A run that ended early, with some blocks done."""
+
+    settings: Settings
+    point: ResumePoint
+
+
 class State(HasTraits):
     """Any thread may set a trait. Observers run one at a time, so the last to draw has seen the last change."""
 
@@ -87,6 +96,7 @@ class State(HasTraits):
     log = Anything(None, help="The RunLog of the latest run, finished or not.")
     run_status = Instance(Status, ())
     runs = Tuple()
+    unfinished = Instance(Unfinished, allow_none=True)
     loaded_bytes = Anything(None, help="What the latest run's model takes when it is loaded whole.")
     free_bytes = Anything(None, help="What there is to load models into.")
 
@@ -118,6 +128,10 @@ class State(HasTraits):
     @property
     def has_model(self) -> bool:
         return not isinstance(self.model, str) or bool(self.model.strip())
+
+    @property
+    def can_resume(self) -> bool:
+        return self.unfinished is not None and self.unfinished.settings == self.settings()
 
     def settings(self) -> Settings:
         model = self.model.strip() if isinstance(self.model, str) else self.model

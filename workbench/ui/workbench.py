@@ -198,6 +198,10 @@ class Workbench(widgets.VBox):
         """Compress the model, then have both models answer the prompts."""
         self._actions.run()
 
+    def resume(self) -> None:
+        """Go on with the run that was stopped or killed, from its last finished block."""
+        self._actions.run(resume=True)
+
     def generate(self, prompts: str | Sequence[str], *, chat: bool = False, max_new_tokens: int | None = None) -> None:
         """Have the original and the latest result answer one prompt or several."""
         self._actions.require_result()

@@ -98,7 +98,7 @@ def test_the_callers_settings_are_left_as_they_were(llama, out):
         torch.set_float32_matmul_precision("highest")
 
 
-def test_an_interrupted_run_leaves_nothing_and_changes_nothing(tmp_path):
+def test_an_interrupted_run_leaves_no_output_and_changes_nothing(tmp_path):
     def interrupt(event):
         if isinstance(event, LayerResult) and event.block == 1:
             raise KeyboardInterrupt
@@ -106,7 +106,7 @@ def test_an_interrupted_run_leaves_nothing_and_changes_nothing(tmp_path):
     model = tiny_model()
     with pytest.raises(KeyboardInterrupt, match="No block of the model has changed"):
         run(model, "w4a16", tmp_path / "out", on_event=interrupt)
-    assert not list(tmp_path.iterdir()) and torch.equal(logits(model), logits(tiny_model()))
+    assert not (tmp_path / "out").exists() and torch.equal(logits(model), logits(tiny_model()))
 
 
 def test_an_output_that_cannot_be_written_is_refused_before_any_work(llama, out):

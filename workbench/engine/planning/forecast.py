@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -9,59 +10,105 @@ from workbench.checkpoint.lazy import Spec
 from workbench.checkpoint.writer import stored_bytes
 from workbench.engine.options import Options
 from workbench.engine.planning.output import Output, layer_specs
-from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
-from workbench.errors import WorkbenchError
-from workbench.models.devices import compute_dtype
-from workbench.models.skeleton import Skeleton
-from workbench.units import format_size
+from workbench.engine.planning.steps import LayerPlan, Steps
+from workbench.engine.planning.workload import Group, Workload
+from workbench.models.capacity import capacity
 
-LIBRARY_BYTES = 560_000_000
+Stage = Literal["calibrating", "solving", "rounding", "measuring"]
+
+LIBRARY_BYTES = 460_000_000
 """Python with torch, transformers, compressed-tensors and a tokenizer loaded."""
-_SOLVER_COPIES = 5
-_ROUNDING_COPIES = 4
 _FP32 = 4
+_SOLVER_COPIES, _ROUNDING_COPIES = 6, 5
+"""Of the weights in hand, at the peak of the work on them."""
+_SCRAPS = 60_000_000
+"""Freed memory that the allocator has yet to reuse."""
+_SHARE_FOR_ROWS = 0.5
+"""Of the memory that the work leaves free. The rest is the margin for the forecast's error, and for other programs."""
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """For one rank. The calibration rows take what room there is: on the device, then in RAM, or else on disk."""
+
     output_bytes: int
+    disk_bytes: int
+    """At the peak, with the output."""
+    least_ram: int
+    least_on_device: int
+    dearest: Stage
+    rows_on_device: int
+    rows_in_ram: int
+    rows_on_disk: int
     ram_bytes: int
     device_bytes: int | None
 
 
-def forecast(
-    steps: Steps, skeleton: Skeleton, blocks: list[str], output: Output, options: Options, tokens: int, batch: int
-) -> Forecast:
-    """For `tokens` of calibration, of which `batch` pass at a time."""
-    config = skeleton.model.config.get_text_config()
-    itemsize = compute_dtype(options.device, skeleton.dtype).itemsize
-    block = itemsize * max(sum(p.numel() for p in skeleton.model.get_submodule(name).parameters()) for name in blocks)
-    groups = fused_siblings(steps.active)
-    stack = max((sum(plan.layer.rows * plan.layer.columns for plan in group) for group in groups), default=0)
-    work = _ROUNDING_COPIES * _FP32 * stack
-    if steps.needs_data:
-        widest = max((plan.layer.columns for plan in steps.active), default=config.hidden_size)
-        hessians: dict[int | None, int] = {}
-        for first, *_ in groups:
-            hessians[first.layer.block] = hessians.get(first.layer.block, 0) + _FP32 * first.layer.columns**2
-        solving = _FP32 * (_SOLVER_COPIES * stack + 3 * widest**2)
-        work = block + max(hessians.values(), default=0) + max(solving, 6 * _FP32 * batch * widest)
-    if options.evaluate:
-        work = max(work, block + 5 * _FP32 * 128 * config.vocab_size)
-    ram = LIBRARY_BYTES + tokens * config.hidden_size * itemsize
-    on_cpu = options.device.type == "cpu"
+def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> Forecast:
+    stages = _stages(work, steps)
+    dearest = max(stages, key=stages.__getitem__)
+    on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
+    held_out = 2 * work.held_out * hidden
+    base = LIBRARY_BYTES + _SCRAPS + 16 * work.tokens
+    compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
+    least_ram = base + max(compressing, stages["measuring"] * on_cpu + held_out)
+    least_on_device = 0 if on_cpu else stages[dearest]
+
+    rows = math.ceil(1.001 * work.tokens * hidden)
+    on_device = 0
+    if rows and not on_cpu:
+        on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))
+    free = capacity(torch.device("cpu")).free_bytes // options.ranks_here + LIBRARY_BYTES
+    in_ram = min(rows - on_device, _room(free, options.max_ram, base + compressing))
+
     size = stored_bytes(_as_saved(steps, output, options), options.max_shard_size)
-    return Forecast(size, ram + work * on_cpu, None if on_cpu else work)
+    packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
+    return Forecast(
+        output_bytes=size,
+        disk_bytes=size + packed_first + 2 * rows * options.ranks_here,
+        least_ram=least_ram,
+        least_on_device=least_on_device,
+        dearest=dearest,
+        rows_on_device=on_device,
+        rows_in_ram=in_ram,
+        rows_on_disk=2 * rows,
+        ram_bytes=max(least_ram, base + compressing + in_ram),
+        device_bytes=None if on_cpu else least_on_device + on_device,
+    )
 
 
-def check_limits(found: Forecast, options: Options) -> None:
-    limits = (("RAM", found.ram_bytes, options.max_ram), ("GPU memory", found.device_bytes, options.max_device_memory))
-    for kind, needed, limit in limits:
-        if needed and limit and needed > limit:
-            raise WorkbenchError(
-                f"This run needs about {format_size(needed)} of {kind}, over max_memory's {format_size(limit)}. "
-                "Raise the limit, use fewer or shorter calibration rows, or pick a recipe that needs no data."
-            )
+def _room(free: int, limit: int | None, needed: int) -> int:
+    return max(int(_SHARE_FOR_ROWS * (min(free, limit or free) - needed)), 0)
+
+
+def _stages(work: Workload, steps: Steps) -> dict[Stage, int]:
+    """The most that each kind of work holds on its device."""
+    block = work.block_weights * work.itemsize
+    per_token = work.itemsize * (3 * work.widest + 6 * work.width)
+    stages: dict[Stage, int] = {"calibrating": 0, "solving": 0, "rounding": 0, "measuring": 0}
+    kept = block * (steps.in_sequence or any(group.runs_twice for groups in work.groups for group in groups))
+    if steps.smoothings:
+        kept += 2 * _FP32 * work.block_weights  # The changed weights, and the block that checks them.
+    for groups in work.groups:
+        hessians = [_FP32 * group.columns**2 * group.own_hessian for group in groups]
+        if work.tokens:
+            passing = block + sum(hessians) + work.batch * (per_token + _FP32 * work.widest * (work.itemsize < _FP32))
+            stages["calibrating"] = max(stages["calibrating"], passing)
+        for number, group in enumerate(groups):
+            stage: Stage = "solving" if group.has_hessian else "rounding"
+            stages[stage] = max(stages[stage], kept + sum(hessians[number:]) + _finishing(group))
+    if work.held_out:
+        logits = 5 * _FP32 * min(work.held_out, 128) * work.vocabulary
+        stages["measuring"] = max(block + min(work.held_out, 1024) * per_token, logits)
+    return stages
+
+
+def _finishing(group: Group) -> int:
+    """Beside the Hessians. Factoring takes three more of their size, of which the solver keeps two."""
+    weights, square = _FP32 * group.weights_in_hand, _FP32 * group.columns**2
+    if not group.solvers:
+        return _ROUNDING_COPIES * weights
+    return max(3 * square + weights, 2 * square + _SOLVER_COPIES * weights)
 
 
 def saved_specs(plan: LayerPlan, options: Options) -> dict[str, Spec]:

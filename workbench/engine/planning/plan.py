@@ -8,22 +8,26 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from workbench.data.batching import batches
+from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import Data, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
 from workbench.engine.options import Options, parse_options
 from workbench.engine.planning.advice import advise
-from workbench.engine.planning.forecast import Forecast, check_limits, forecast, saved_specs
+from workbench.engine.planning.duration import duration
+from workbench.engine.planning.forecast import Forecast, forecast, saved_specs
+from workbench.engine.planning.limits import check_limits
 from workbench.engine.planning.order import refuse_training, resolve
 from workbench.engine.planning.output import Output, lay_out
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Steps
 from workbench.engine.planning.survey import Survey, inspect
+from workbench.engine.planning.workload import Workload, workload
 from workbench.errors import Notice
 from workbench.models.skeleton import Skeleton
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
-from workbench.units import format_size
+from workbench.units import format_estimate, format_size
 
 if TYPE_CHECKING:
     import pandas
@@ -48,7 +52,10 @@ def one_shot_recipe(source: Any, options: Options) -> Recipe:
     return recipe
 
 
-def make_plan(survey: Survey, recipe: Recipe, options: Options, read_data: bool = True) -> "Plan":
+def make_plan(
+    survey: Survey, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
+) -> "Plan":
+    """`rows` are those of another rank's plan."""
     skeleton, blocks = survey.skeleton, survey.blocks
     selection = Selection(recipe, blocks, survey.layers, survey.modules)
     steps = resolve(selection, skeleton)
@@ -57,17 +64,20 @@ def make_plan(survey: Survey, recipe: Recipe, options: Options, read_data: bool 
 
     widest = max((plan.layer.columns for plan in steps.layers.values() if plan.needs_inputs), default=0)
     needs = data_needs(skeleton, steps.needs_data, options.evaluate, widest)
-    rows = None
     length = options.data.max_seq_length or 512
     tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
     if read_data:
-        rows = survey.rows(options.data, needs)
+        rows = rows or survey.rows(options.data, needs)
         notices += rows.notices
         tokens = rows.report.tokens
     batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
-    found = forecast(steps, skeleton, blocks, output, options, tokens, min(batch, tokens))
+    held_out = (
+        rows.report.held_out_tokens if rows else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
+    )
+    work = workload(survey, steps, options, tokens, batch, held_out)
+    found = forecast(work, steps, output, options)
     check_limits(found, options)
-    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, found)
+    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, work, found)
 
 
 def _batch_tokens(device: torch.device) -> int:
@@ -85,6 +95,7 @@ class Plan(Summarised):
     steps: Steps
     output: Output
     rows: Data | None
+    work: Workload
     forecast: Forecast
 
     @cached_property
@@ -112,6 +123,21 @@ class Plan(Summarised):
         return self.forecast.ram_bytes
 
     @property
+    def peak_device_bytes(self) -> int | None:
+        """The same of GPU memory; None on the CPU."""
+        return self.forecast.device_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most that the run will have on the output's disk, with what it keeps to resume from."""
+        return self.forecast.disk_bytes
+
+    @cached_property
+    def seconds(self) -> float:
+        """A rough estimate of the run's time, without any download."""
+        return duration(self.work, self.steps, self.options, self.output_bytes)
+
+    @property
     def device(self) -> str:
         return str(self.options.device)
 
@@ -119,8 +145,8 @@ class Plan(Summarised):
     def data(self) -> DataReport | None:
         return self.rows.report if self.rows else None
 
-    def batches(self) -> list[torch.Tensor]:
-        rows = self.rows.calibration if self.rows else ()
+    def batches(self, rank: int = 0, ranks: int = 1) -> list[torch.Tensor]:
+        rows = self.rows.calibration[rank::ranks] if self.rows else ()
         return batches(rows, self.options.data.batch_size, _batch_tokens(self.options.device))
 
     def treatments(self) -> list[tuple[str, int]]:
@@ -156,10 +182,12 @@ class Plan(Summarised):
             *([("KV cache", f"{self.steps.cache.args.num_bits} bits")] if self.steps.cache else []),
             *([("Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
-            ("Memory", memory),
+            ("Memory", memory + f", for each of {self.options.ranks} ranks" * (self.options.ranks > 1)),
+            ("Disk", f"{format_size(self.disk_bytes)} while it runs"),
+            ("Time", f"roughly {format_estimate(self.seconds)}"),
         ]
         shown = ["name", "rows", "columns", "method", "scheme", "sparsity", "bytes"]
         tables = [Table("Layers", shown, [[record[column] for column in shown] for record in records])]
         if self.data and self.data.rows_used:
-            facts.insert(-2, ("First row", dict(self.data.summary().facts)["First row"]))
+            facts.insert(-4, ("First row", dict(self.data.summary().facts)["First row"]))
         return Summary(f"Plan for {self.skeleton.checkpoint.name}", facts, self.notices, tables)

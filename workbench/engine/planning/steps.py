@@ -160,6 +160,17 @@ class Steps:
     def active(self) -> list[LayerPlan]:
         return [plan for plan in self.layers.values() if plan.active]
 
+    def in_block(self, index: int | None) -> list[LayerPlan]:
+        """The active layers; for None, those outside the blocks."""
+        return [plan for plan in self.layers.values() if plan.layer.block == index and plan.active]
+
+    def calibrated_blocks(self, blocks: int) -> int:
+        """How many of them the calibration rows must pass through."""
+        watched = [plan.layer.block for plan in self.layers.values() if plan.needs_inputs]
+        if None in watched or self.smoothings or (self.cache and self.cache.needs_inputs):
+            return blocks
+        return max((block + 1 for block in watched if block is not None), default=0)
+
 
 # The layers that vLLM fuses into one matrix, which then has one scheme and one global scale.
 _FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))

@@ -60,6 +60,12 @@ class Survey(Summarised):
             self._rows[needs] = prepare(options, needs, lambda: self.tokenizer)
         return self._rows[needs]
 
+    @cached_property
+    def block_weights(self) -> int:
+        """The parameters of the largest block."""
+        blocks = map(self.skeleton.model.get_submodule, self.blocks)
+        return max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
+
     @property
     def parameters(self) -> int:
         """A tied tensor counts once."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from workbench.engine.planning.steps import CacheQuantization, LayerPlan
+from workbench.engine.running.team import Team
 from workbench.errors import ModelError
 from workbench.methods.grid import Grid
 from workbench.methods.scales import find_scales, global_scale, search_for
@@ -71,6 +73,10 @@ class StaticScales:
                     )
             yield
 
+    def pool(self, team: Team) -> None:
+        for seen in self._ranges.values():
+            seen.pool(team.from_all)
+
     def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         """Each module's name with some of its tensors, by the last part of theirs."""
         for (name, kind), args in self._wanted.items():
@@ -103,6 +109,26 @@ class StaticScales:
         from compressed_tensors.modeling.cache_kwargs import get_kv_cache_kwarg_name
 
         return args, {**kwargs, get_kv_cache_kwarg_name(module): _WatchedCache(self, name)}
+
+
+@dataclass
+class Observations:
+    """What a pass has shown of some layers."""
+
+    inputs: dict[str, InputStatistics] = field(default_factory=dict)
+    routed: dict[str, int] = field(default_factory=dict)
+    """Tokens by expert."""
+    scales: StaticScales = field(default_factory=lambda: StaticScales((), None, ()))
+
+    def pool(self, team: Team) -> None:
+        """Take in what the other ranks have seen."""
+        if team.size == 1:
+            return
+        for statistics in dict.fromkeys(self.inputs.values()):
+            statistics.pool(team.sum_, team.from_all)
+        everyones = team.from_all(self.routed)
+        self.routed = {name: sum(other.get(name, 0) for other in everyones) for own in everyones for name in own}
+        self.scales.pool(team)
 
 
 class _WatchedCache:

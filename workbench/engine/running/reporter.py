@@ -3,12 +3,22 @@
 import threading
 import time
 from collections import deque
+from pathlib import Path
 from typing import Self
 
 import psutil
 import torch
 
-from workbench.engine.events import LayerPortrait, LayerResult, Listener, MemorySample, Phase, Progress
+from workbench.engine.events import (
+    Event,
+    LayerPortrait,
+    LayerResult,
+    Listener,
+    MemorySample,
+    Phase,
+    Progress,
+    ResumePoint,
+)
 from workbench.errors import Notice
 from workbench.models.devices import device_bytes
 
@@ -17,15 +27,19 @@ _REPORT_SECONDS = 0.25
 
 
 class Reporter:
-    """Memory is sampled from a thread, but the listener is only ever called from the run's own."""
+    """Memory is sampled from a thread, but the listener is only ever called from the run's own.
 
-    def __init__(self, listener: Listener, device: torch.device) -> None:
+    Without a listener, as on every rank but the leader, layers and notices wait in an outbox.
+    """
+
+    def __init__(self, listener: Listener | None, device: torch.device) -> None:
         self.layers: list[LayerResult] = []
         self.notices: list[Notice] = []
         self.phase_seconds: dict[str, float] = {}
         self.peak_bytes = 0
         self.peak_device_bytes = device_bytes(device)
-        self._listener, self._device = listener, device
+        self._outbox: list[Event] = []
+        self._listener, self._device = listener or self._hold, device
         self._process = psutil.Process()
         self._began = time.monotonic()
         self._latest: Progress | None = None
@@ -66,10 +80,34 @@ class Reporter:
             self.notices.append(notice)
             self._listener(notice)
 
+    def resume_point(self, folder: Path, done: int, total: int) -> None:
+        self._listener(ResumePoint(str(folder), done, total))
+
+    def restore(self, layers: list[LayerResult], notices: list[Notice]) -> None:
+        """Those of an earlier attempt."""
+        self.deliver([*layers, *notices])
+        self._outbox.clear()
+
+    def take_outbox(self) -> list[Event]:
+        events, self._outbox = self._outbox, []
+        return events
+
+    def deliver(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Notice):
+                self.notice(event)
+            else:
+                self.layers += [event] if isinstance(event, LayerResult) else []
+                self._listener(event)
+
     def tick(self) -> None:
         """Report the memory samples that have gathered."""
         while self._unreported:
             self._listener(self._unreported.popleft())
+
+    def _hold(self, event: Event) -> None:
+        if isinstance(event, LayerResult | LayerPortrait | Notice):
+            self._outbox.append(event)
 
     def _watch(self) -> None:
         recent = []

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from workbench.engine.planning.steps import LayerPlan, Smoothing, Steps
+from workbench.engine.running.team import Team
 from workbench.engine.running.weights import Weights
 from workbench.errors import ModelError, Notice, RecipeError, some
 from workbench.methods import smoothing as methods
@@ -23,8 +24,8 @@ _TOLERANCE = 1e-3
 class Smoother:
     """Finds, before any work, what each step can smooth in each block."""
 
-    def __init__(self, walk: Walk, steps: Steps, tell: Callable[[Notice], None]) -> None:
-        self._walk, self._steps, self._tell = walk, steps, tell
+    def __init__(self, walk: Walk, steps: Steps, tell: Callable[[Notice], None], team: Team) -> None:
+        self._walk, self._steps, self._tell, self._team = walk, steps, tell, team
         self._probe = walk.probe()
         self._pairs: dict[tuple[int, int], list[Pair]] = {}
         known: dict[object, list[Pair]] = {}
@@ -52,9 +53,11 @@ class Smoother:
                     self._tell(Notice("warning", f"{pair.producer} is not smoothed: it gave no usable values."))
                     continue
                 channels = pair.channels.to(self._walk.device)
-                factors = _divide_producer(
-                    pair, channels, _factors(step, served, weights, statistics, channels), weights
-                )
+                # One rank chooses for all: a search could end differently on other hardware.
+                chosen = _factors(step, served, weights, statistics, channels) if self._team.leads else None
+                chosen = torch.empty_like(statistics.peak) if chosen is None else chosen
+                self._team.share_(chosen)
+                factors = _divide_producer(pair, channels, chosen, weights)
                 for consumer in pair.consumers:
                     weights.multiply(f"{consumer}.weight", factors)
                 statistics.divide_channels(factors)

@@ -12,7 +12,7 @@ from workbench.methods.gptq import activation_order, gptq
 from workbench.methods.grid import Scales, round_to_grid
 from workbench.methods.pruning import magnitude_mask, pruning_order, sparsegpt, wanda_mask
 from workbench.methods.scales import find_scales, search_for
-from workbench.methods.statistics import InputStatistics, output_error
+from workbench.methods.statistics import InputStatistics, output_energy
 from workbench.methods.sweep import Factor, factorise
 from workbench.recipe.modifiers import SparseGPTModifier
 
@@ -24,22 +24,33 @@ class _Account:
     dampening: float | None = None
     instead: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    kept: int = 0
+    """Weights that are not zero."""
+    change: float = 0.0
+    whole: float = 0.0
+    """The energies of the change in the output, and of the output."""
 
 
 class Solver:
     def __init__(self, weights: Weights, inputs: dict[str, InputStatistics]) -> None:
         self._weights, self._inputs = weights, inputs
         self._accounts: dict[str, _Account] = {}
-        self._pruned: set[tuple[str, int]] = set()
+        self.extremes: dict[str, torch.Tensor] = {}
+        """The least and the greatest weight, as one row, of layers that come in slabs but share a scale."""
+        self._pruned: set[tuple[str, int, range | None]] = set()
         self._factored: tuple[object, Factor | None] = (None, None)
+
+    def use(self, weights: Weights) -> None:
+        """Go on with another slab of rows."""
+        self._weights = weights
 
     def prune(self, plans: Sequence[LayerPlan], before_step: int | None = None) -> None:
         """Carry out the pruning steps that are still due."""
         for plan in plans:
             for pruning in plan.prunings:
                 due = before_step is None or pruning.step < before_step
-                if due and (plan.layer.name, pruning.step) not in self._pruned:
-                    self._pruned.add((plan.layer.name, pruning.step))
+                if due and (task := (plan.layer.name, pruning.step, self._weights.rows)) not in self._pruned:
+                    self._pruned.add(task)
                     self._prune(plan, pruning)
         self._factored = (None, None) if before_step is not None else self._factored  # Smoothing changes Hessians.
 
@@ -48,8 +59,9 @@ class Solver:
         plans = [plan for plan in siblings if plan.rounds]
         weights = self._weights.changed
         weights |= {plan.weight: self._weights[plan.weight] for plan in plans}
-        sharing = [plan for plan in plans if plan.grid and plan.grid.scale_kind == "relative"]
-        largest = torch.stack([weights[plan.weight].abs().max() for plan in sharing]).max() if sharing else None
+        sharing = [weights[plan.weight] for plan in plans if plan.grid and plan.grid.scale_kind == "relative"]
+        sharing = list(self.extremes.values()) if sharing and self.extremes else sharing
+        largest = torch.stack([matrix.abs().max() for matrix in sharing]).max() if sharing else None
         scales = {plan.layer.name: self._scales(plan, largest) for plan in plans}
 
         stacks: dict[object, list[LayerPlan]] = {}
@@ -68,23 +80,30 @@ class Solver:
             weights |= {plan.weight: matrix for plan, matrix in zip(stack, rounded, strict=True)}
         return scales
 
+    def measure(self, plan: LayerPlan) -> None:
+        """Count the finished rows in hand."""
+        weight, account = self._weights[plan.weight], self._account(plan)
+        account.kept += int(weight.count_nonzero())
+        if plan.rounds or plan.prunings:
+            reference, hessian = self._weights.reference(plan.weight), self._hessian(plan)
+            account.whole += output_energy(reference, hessian)
+            account.change += output_energy(reference.sub_(weight), hessian)
+
     def result(self, plan: LayerPlan) -> LayerResult:
-        """The account of a layer that is finished. Its statistics are let go."""
-        name, weight = plan.layer.name, self._weights[plan.weight]
-        hessian, account = self._hessian(plan), self._account(plan)
-        statistics = self._inputs.pop(name, None)
-        lossy = plan.rounds or plan.prunings
+        """The account of a layer whose rows are all measured."""
+        name, account = plan.layer.name, self._account(plan)
+        statistics = self._inputs.get(name)
         return LayerResult(
             name=name,
             block=plan.layer.block,
             method="+".join(account.instead.get(method, method) for method in plan.method.split("+")),
             scheme=plan.quantization.label if plan.quantization else None,
             bits=plan.bits,
-            sparsity=1 - int(weight.count_nonzero()) / weight.numel(),
-            error=output_error(weight, self._weights.reference(plan.weight), hessian) if lossy else 0.0,
+            sparsity=1 - account.kept / (plan.layer.rows * plan.layer.columns),
+            error=(account.change / max(account.whole, 1e-30)) ** 0.5,
             tokens=statistics.tokens if statistics else 0,
             dampening=account.dampening,
-            note=" ".join(account.notes),
+            note=" ".join(dict.fromkeys(account.notes)),
         )
 
     def instead(self, plan: LayerPlan, planned: str, done: str, reason: str) -> None:
@@ -122,6 +141,8 @@ class Solver:
             importance = hessian.diagonal() / hessian.diagonal().mean()
         elif search.weighted:
             self.instead(plan, "imatrix_mse", "unweighted mse", self._why_blind(plan))
+        if plan.grid.tile[0] is None and plan.layer.name in self.extremes:
+            return find_scales(self.extremes[plan.layer.name], plan.grid, search)
         return find_scales(self._weights[plan.weight], plan.grid, search, importance, largest)
 
     def _gptq_factor(self, stack: list[LayerPlan]) -> Factor | None:

@@ -4,6 +4,7 @@ from operator import attrgetter
 
 import torch
 
+from workbench.checkpoint.lazy import rows_of
 from workbench.engine.events import LayerPortrait
 from workbench.engine.planning.steps import LayerPlan
 from workbench.engine.running.portrait import portrait
@@ -19,7 +20,9 @@ _SPARSE_IF_QUANTIZED = 0.4
 class Weights:
     """By parameter name. A matrix is always outputs by inputs here, however its module keeps it."""
 
-    def __init__(self, skeleton: Skeleton, device: torch.device) -> None:
+    def __init__(self, skeleton: Skeleton, device: torch.device, rows: range | None = None) -> None:
+        self.rows = rows
+        """The only ones that this holds of any matrix; None for all."""
         self.changed: dict[str, torch.Tensor] = {}
         self.pruned: dict[str, torch.Tensor] = {}
         """The masks that this run's steps made, by layer."""
@@ -31,6 +34,13 @@ class Weights:
 
     def __contains__(self, parameter: str) -> bool:
         return parameter in self._skeleton.keys
+
+    def slab(self, rows: range) -> "Weights":
+        return Weights(self._skeleton, self._device, rows)
+
+    def held(self, parameter: str) -> torch.Tensor:
+        """The tensor in a module that is loaded."""
+        return attrgetter(parameter)(self._skeleton.model)
 
     def multiply(self, parameter: str, factors: torch.Tensor) -> None:
         """A change that smoothing makes up for elsewhere, and that therefore is no error."""
@@ -61,18 +71,20 @@ class Weights:
 
     def install(self, parameter: str, values: torch.Tensor, exact: bool = False) -> None:
         """Put values into a module that is loaded: as they will be stored, or else `exact`."""
-        held = attrgetter(parameter)(self._skeleton.model)
+        held = self.held(parameter)[self.rows.start : self.rows.stop] if self.rows else self.held(parameter)
         held.copy_(self._turned(parameter, values) if exact else self.stored(parameter, values))
 
     def portrait(self, plan: LayerPlan) -> LayerPortrait:
-        return portrait(plan.layer.name, self._skeleton.tensor(plan.weight), self[plan.weight], plan.layer.transposed)
+        source = rows_of(self._skeleton.tensor(plan.weight), self.rows)
+        return portrait(plan.layer.name, source, self[plan.weight], plan.layer.transposed)
 
     def release(self, plan: LayerPlan) -> None:
         self.changed.pop(plan.weight, None)
         self.pruned.pop(plan.layer.name, None)
 
     def _source(self, parameter: str) -> torch.Tensor:
-        return self._turned(parameter, read_weight(self._skeleton, parameter, self._device, torch.float32)).contiguous()
+        read = read_weight(self._skeleton, parameter, self._device, torch.float32, self.rows)
+        return self._turned(parameter, read).contiguous()
 
     def _turned(self, parameter: str, values: torch.Tensor) -> torch.Tensor:
         module = self._skeleton.model.get_submodule(parameter.rpartition(".")[0])

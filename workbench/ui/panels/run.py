@@ -12,11 +12,15 @@ from workbench.ui.state import State
 
 def run_panel(state: State, actions: Actions) -> widgets.VBox:
     run, stop = button("Run", actions.run, primary=True), button("Stop", actions.jobs.stop)
-    hint = html(markup.hint("It runs in a process of its own, so the notebook stays usable."))
+    resume, hint = button("Resume", lambda: actions.run(resume=True), primary=True), html()
     problem, live = html(), LiveView()
 
     def draw() -> None:
         run.disabled = bool(state.activity) or not state.has_model or state.plan_status.level == "error"
+        offered = state.can_resume and not state.activity
+        show(resume, offered)
+        run.description, run.button_style = ("Start over", "") if offered else ("Run", "primary")
+        hint.value = markup.hint(_advice(state))
         stop.disabled = state.activity != "run"
         problem.value = markup.status(state.run_status) if state.run_status.level == "error" else ""
 
@@ -26,6 +30,15 @@ def run_panel(state: State, actions: Actions) -> widgets.VBox:
             live.follow(state.log)
 
     link((state, "selected"), (live, "selected"))
-    state.watch(draw, "activity", "model", "plan_status", "run_status")
+    state.watch(draw, "activity", "model", "plan_status", "run_status", "unfinished")
     state.watch(follow, "log")
-    return panel("run", row(run, stop, hint), problem, live)
+    return panel("run", row(resume, run, stop, hint), problem, live)
+
+
+def _advice(state: State) -> str:
+    if state.unfinished is None or state.activity:
+        return "It runs in a process of its own, so the notebook stays usable."
+    done = f"{state.unfinished.point.done} of {state.unfinished.point.total} blocks"
+    if state.can_resume:
+        return f"{done} are finished, and Resume goes on from there."
+    return f"Run deletes the {done} that were finished with other settings. Put those back to resume."

@@ -1,0 +1,54 @@
+"""Roughly how long a plan will take: its arithmetic, at the pace of this machine."""
+
+import time
+from functools import cache
+
+import torch
+
+from workbench.engine.options import Options
+from workbench.engine.planning.steps import Steps
+from workbench.engine.planning.workload import Workload
+
+_START_SECONDS = 5
+_COLUMN_SECONDS = 60e-6
+"""What a solver spends on a column beside the arithmetic, on any device."""
+_ROUNDED_PER_SECOND, _SEARCHED_PER_SECOND = 1e8, 2e7
+"""Weights on a CPU, from reading to writing: rounded to their range, or with a search for their scales."""
+_DISK_BYTES_PER_SECOND = 5e8
+_SHARE_OF_PEAK = 0.75
+_GPU_FLOPS_PER_PROCESSOR = {4: 2e11, 2: 1.5e12}
+_PROBE_SIZE = 640
+
+
+def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) -> float:
+    fp32, native = _flops(options.device, 4), _flops(options.device, work.itemsize)
+    groups = [group for block in work.groups for group in block]
+    passes = 1 + (steps.in_sequence or any(group.runs_twice for group in groups))
+    forward = 2 * work.blocks * work.block_weights * (passes * work.tokens + 2 * work.held_out)
+    seconds = _START_SECONDS + 2 * output_bytes / _DISK_BYTES_PER_SECOND
+    seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
+    for group in groups:
+        weights, square = group.rows * group.columns, group.columns**2
+        seconds += 1.2 * work.tokens * square * group.own_hessian / fp32
+        solving: float = 4 * group.rows * square * group.has_hessian
+        solving += group.solvers * (5 * group.rows * square + 1.5 * square * group.columns)
+        pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else _ROUNDED_PER_SECOND
+        own = solving / fp32 + weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
+        seconds += own / options.ranks
+    return seconds
+
+
+@cache
+def _flops(device: torch.device, itemsize: int) -> float:
+    """Timed on a CPU. A GPU is judged by its size, since using it here would take its memory."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count * _GPU_FLOPS_PER_PROCESSOR[itemsize]
+    matrix = torch.ones(
+        _PROBE_SIZE, _PROBE_SIZE, dtype=torch.bfloat16 if itemsize == 2 and device.type == "cpu" else None
+    )
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - began)
+    return _SHARE_OF_PEAK * 2 * _PROBE_SIZE**3 / min(times)

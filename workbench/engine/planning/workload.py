@@ -1,0 +1,78 @@
+"""The sizes that a run's memory and time follow from."""
+
+from dataclasses import dataclass
+
+from workbench.engine.options import Options
+from workbench.engine.planning.slabs import slab_height
+from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
+from workbench.engine.planning.survey import Survey
+from workbench.models.devices import compute_dtype
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that are solved together."""
+
+    rows: int
+    columns: int
+    weights_in_hand: int
+    has_hessian: bool
+    own_hessian: bool
+    """False for all but the first of the experts that read a block's hidden states."""
+    solvers: int
+    runs_twice: bool
+    """Its block runs again once it is finished, for static scales."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    groups: list[list[Group]]
+    """By block, and last those outside the blocks."""
+    blocks: int
+    block_weights: int
+    """Of the largest."""
+    width: int
+    widest: int
+    vocabulary: int
+    itemsize: int
+    """Of the dtype that forward passes run in."""
+    tokens: int
+    """This rank's share of the calibration."""
+    batch: int
+    held_out: int
+
+
+def workload(survey: Survey, steps: Steps, options: Options, tokens: int, batch: int, held_out: int) -> Workload:
+    config = survey.skeleton.model.config.get_text_config()
+    by_block: dict[int | None, list[Group]] = {index: [] for index in (*range(len(survey.blocks)), None)}
+    shared: set[int | None] = set()
+    for siblings in fused_siblings(steps.active):
+        layer = siblings[0].layer
+        reads_hidden = layer.role == "expert" and layer.columns == config.hidden_size
+        by_block[layer.block].append(_group(siblings, steps, options, reads_hidden and layer.block in shared))
+        shared |= {layer.block} if reads_hidden else set()
+    tokens = -(-tokens // options.ranks)
+    return Workload(
+        groups=list(by_block.values()),
+        blocks=len(survey.blocks),
+        block_weights=survey.block_weights,
+        width=config.hidden_size,
+        widest=max((layer.columns for layer in survey.layers if layer.block is not None), default=config.hidden_size),
+        vocabulary=config.vocab_size,
+        itemsize=compute_dtype(options.device, survey.skeleton.dtype).itemsize,
+        tokens=tokens,
+        batch=min(batch, tokens),
+        held_out=held_out,
+    )
+
+
+def _group(siblings: list[LayerPlan], steps: Steps, options: Options, shares_hessian: bool) -> Group:
+    first = siblings[0]
+    rows, columns = sum(plan.layer.rows for plan in siblings), first.layer.columns
+    height = slab_height(siblings, steps, options.device)
+    in_hand = columns * (rows if height is None else min(height, max(plan.layer.rows for plan in siblings)))
+    has_hessian = first.needs_statistics and first.layer.role != "embedding"
+    solvers = sum(method in ("gptq", "sparsegpt") for method in first.method.split("+"))
+    static = bool(first.quantization and first.quantization.calibrates_activations)
+    runs_twice = static and bool(first.smoothings or first.prunings)
+    return Group(rows, columns, in_hand, has_hessian, has_hessian and not shares_hessian, solvers, runs_twice)

@@ -1,0 +1,119 @@
+"""A rank's part in a run: agree with the others, find what is finished already, and go through the blocks."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.data.options import DataOptions
+from workbench.engine.options import Options
+from workbench.engine.planning.limits import require_disk, require_memory
+from workbench.engine.planning.plan import Plan, make_plan
+from workbench.engine.planning.survey import Survey
+from workbench.engine.running.fingerprint import fingerprint, require_same_work
+from workbench.engine.running.journal import Journal, open_journal, other_journals
+from workbench.engine.running.loop import Loop
+from workbench.engine.running.ranks import started_team
+from workbench.engine.running.reporter import Reporter
+from workbench.engine.running.team import Team
+from workbench.engine.saving import save
+from workbench.errors import Notice, WorkbenchError, with_notes_of
+from workbench.models.devices import exact_products, release_cache
+from workbench.models.opening import open_model
+from workbench.models.walk import Walk
+from workbench.quality.evaluate import walk_of
+
+
+@contextmanager
+def working(device: torch.device) -> Iterator[None]:
+    """torch as the solvers need it, and afterwards as it was."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]), exact_products():
+            yield
+    except torch.OutOfMemoryError as error:
+        failure = WorkbenchError(
+            f"{device} ran out of memory, with batches as small as they go. Free it of other work, use shorter "
+            "calibration rows, or run on a larger device or with device='cpu'."
+        )
+        raise with_notes_of(error, failure) from error
+    finally:
+        release_cache(device)
+
+
+@contextmanager
+def compressed(
+    plan: Plan, model: Any, output: Path, reporter: Reporter, team: Team, scratch: Path | None = None
+) -> Iterator[tuple[Journal, Walk | None]]:
+    """The journal, whose weights are finished on the leader, and the walk if the plan needs one.
+
+    If the run ends early, here or in the caller's block, the journal stays. A leader with several devices starts
+    their ranks, which read a loaded model from a copy in `scratch`.
+    """
+    options = plan.options
+    require_memory(plan.forecast, options)
+    with ExitStack() as stack:
+        if scratch and len(options.devices) > 1:
+            team = stack.enter_context(_own_team(plan, model, output, scratch))
+        require_same_work(plan, team)
+        identity = fingerprint(plan, team, in_files=not isinstance(model, nn.Module))
+        journal = stack.enter_context(open_journal(output, identity, team.rank))
+        stops = team.from_all(journal.stops() if options.resume else {0})
+        journal.go_back_to(max(set.intersection(*stops)))
+        require_disk(plan.forecast, team.leads, journal.folder, journal.used_bytes)
+        others = other_journals(output, journal) if team.leads else []
+        for folder in (folder for folder in others if not folder.suffix.removeprefix(".").isdecimal()):
+            message = "is from a stopped run with other weights, recipe or data, so it is not used"
+            reporter.notice(Notice("note", f"{folder.name} {message}. It is deleted once this run has finished."))
+        try:
+            measures = team.leads and plan.rows and plan.rows.held_out
+            walk = walk_of(plan.skeleton, options.device) if plan.steps.needs_data or measures else None
+            Loop(plan, walk, journal, reporter, team).run()
+            yield journal, walk
+            team.from_all(None)
+        except BaseException as error:
+            if journal.entries and team.leads:
+                done = f"{min(journal.done, len(plan.blocks))} of {len(plan.blocks)} blocks"
+                error.add_note(
+                    f"{done} are finished, and the same call goes on from there. They are in {journal.folder}."
+                )
+            raise
+        journal.forget()
+    for folder in others:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def follow(plan: Plan, model: Any, output: Path, team: Team) -> None:
+    with (
+        Reporter(None, plan.options.device) as reporter,
+        working(plan.options.device),
+        compressed(plan, model, output, reporter, team),
+    ):
+        pass
+
+
+@contextmanager
+def _own_team(plan: Plan, model: Any, output: Path, scratch: Path) -> Iterator[Team]:
+    options, is_loaded = plan.options, isinstance(model, nn.Module)
+    source = save(model, scratch / ".source") if is_loaded else plan.skeleton.checkpoint.folder
+    assert source
+    # The rows are passed on as they are, since the data may be an iterator or hold what cannot be pickled.
+    data = DataOptions(batch_size=options.data.batch_size)
+    each = [replace(options, data=data, device=device) for device in options.devices[1:]]
+    with started_team([partial(_join, source, is_loaded, plan.recipe, x, plan.rows, output) for x in each]) as team:
+        yield team
+    shutil.rmtree(scratch / ".source", ignore_errors=True)
+
+
+def _join(
+    source: Path, is_copy: bool, recipe: Any, options: Options, rows: Any, output: Path, join: Callable[[], Team]
+) -> None:
+    skeleton = open_model(source, None, options.trust_remote_code)
+    plan = make_plan(Survey(skeleton, options.trust_remote_code), recipe, options, rows=rows)
+    # A copy's files are new each time, so it is known by its values, as a loaded model is.
+    follow(plan, skeleton.model if is_copy else source, output, join())

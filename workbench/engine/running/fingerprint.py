@@ -1,0 +1,77 @@
+"""What makes two runs the same run."""
+
+import hashlib
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+import workbench
+from workbench.checkpoint.lazy import Tensors
+from workbench.checkpoint.shards import weight_files
+from workbench.engine.planning.plan import Plan
+from workbench.engine.running.team import Team
+from workbench.errors import RankError
+from workbench.models.devices import compute_dtype
+
+_LIBRARIES = ("torch", "transformers", "compressed-tensors")
+
+
+def library_versions() -> dict[str, str]:
+    return {"workbench": workbench.__version__, **{name: version(name) for name in _LIBRARIES}}
+
+
+def fingerprint(plan: Plan, team: Team, in_files: bool) -> str:
+    """Of everything that decides the output's bytes. `in_files` says that the weights are those of their folder."""
+    checkpoint, device = plan.skeleton.checkpoint, plan.options.device
+    weights = _files(checkpoint.folder) if in_files and checkpoint.folder else _values(checkpoint.tensors, whole=True)
+    arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), team.rank, team.size, library_versions()]
+    return _digest([_work(plan), weights, arithmetic])
+
+
+def require_same_work(plan: Plan, team: Team) -> None:
+    if team.size == 1:
+        return
+    own = {**_work(plan), "model": _values(plan.skeleton.checkpoint.tensors, whole=False)}
+    first, *others = team.from_all({what: _digest(value) for what, value in own.items()})
+    for rank, other in enumerate(others, start=1):
+        if differing := [what for what in first if first[what] != other[what]]:
+            raise RankError(
+                f"Rank {rank} differs from rank 0 in its {' and '.join(differing)}. Give every rank the same call and "
+                "the same files, or pass distributed=False for separate runs."
+            )
+
+
+def _work(plan: Plan) -> dict[str, object]:
+    config = {key: value for key, value in plan.output.config.items() if key != "_name_or_path"}
+    return {
+        "recipe": plan.recipe.to_yaml(),
+        "data": [plan.data and plan.data.fingerprint, plan.options.data.batch_size],
+        "output": [config, plan.output.specs, plan.options.max_shard_size],
+    }
+
+
+def _files(folder: Path) -> list[object]:
+    """Hashing them would read them twice. No write, copy or rename leaves all of these as they were."""
+    found: list[object] = []
+    for path in (folder / name for name in weight_files(folder)):
+        real, status = path.resolve(), path.stat()
+        is_named_by_hash = path.is_symlink() and real.parent.name == "blobs"
+        changes = [] if is_named_by_hash else [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+        found.append([real.name, status.st_size, *changes])
+    return found
+
+
+def _values(tensors: Tensors, whole: bool) -> str:
+    """Without `whole`, of each tensor's first row."""
+    digest = hashlib.sha256()
+    for name, tensor in tensors.items():
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        for rows in () if not tensor.nbytes else tensor.slices() if whole else [tensor.rows(0, 1)]:
+            digest.update(rows.contiguous().as_strided((rows.numel(),), (1,)).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]

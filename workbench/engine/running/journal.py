@@ -1,0 +1,156 @@
+"""What a run has finished, kept in a folder beside its output so that the same call can go on from there."""
+
+import glob
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock, Timeout
+
+from workbench.checkpoint.staging import beside
+from workbench.checkpoint.writer import sync
+from workbench.engine.runs import RUNS, remove_run
+
+_WORTH_SYNCING_SECONDS = 10
+"""Quicker blocks do not wait for the disk. They survive anything but a restart of the machine."""
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Work from stop `since` to stop `done`. Each block is a stop, and what lies outside the blocks is the last."""
+
+    since: int
+    done: int
+    rows_at: int
+    """The block before which the calibration rows stand."""
+    pieces: int
+    """How many parts each batch is run in."""
+    written: list[str]
+    layers: list[dict[str, Any]]
+    notices: list[dict[str, Any]]
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.weights, self.rows = folder, folder / "weights", folder / "rows"
+        self.entries: list[Entry] = []
+        self._trusted: set[int] = set()
+        self._committed = time.monotonic()
+        with suppress(OSError, ValueError, TypeError, KeyError):
+            while True:
+                stored = json.loads(self._file(self.done).read_text(encoding="utf-8"))
+                self.entries.append(Entry(**stored["entry"]))
+                self._trusted |= {self.done} if stored["boot"] in (None, _boot()) else set()
+
+    @property
+    def done(self) -> int:
+        return self.entries[-1].done if self.entries else 0
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(path.stat().st_blocks * 512 for path in self.folder.rglob("*"))
+
+    def stops(self) -> set[int]:
+        """Those from which the run could go on."""
+        whole = (entry for entry in self.entries if not entry.rows_at or (self.rows / str(entry.rows_at)).is_dir())
+        return {0, *(entry.done for entry in whole if entry.done in self._trusted and self.weights.is_dir())}
+
+    def go_back_to(self, stop: int) -> None:
+        while self.done > stop:
+            self._file(self.entries.pop().since).unlink()
+        if not stop:
+            for part in (self.weights, self.rows):
+                shutil.rmtree(part, ignore_errors=True)
+                part.mkdir()
+
+    def commit(self, entry: Entry) -> None:
+        """The rename is the moment from which the work counts."""
+        durable = time.monotonic() - self._committed >= _WORTH_SYNCING_SECONDS
+        draft = self.folder / "entry.partial"
+        draft.write_text(json.dumps({"boot": None if durable else _boot(), "entry": asdict(entry)}), encoding="utf-8")
+        for path in self.folder.rglob("*") if durable else ():
+            sync(path)
+        draft.replace(self._file(entry.since))
+        if durable:
+            sync(self.folder)
+        self.entries.append(entry)
+        self._committed = time.monotonic()
+
+    def drop_earlier_rows(self) -> None:
+        """Once every rank has committed."""
+        for folder in list(self.rows.iterdir()):
+            if folder.name != str(self.entries[-1].rows_at):
+                shutil.rmtree(folder.rename(self.rows / f"dropped-{secrets.token_hex(3)}"))  # Gone in one step.
+
+    def hand_over(self, folder: Path) -> None:
+        """Put the finished weights into `folder`. Links leave them here too, in case the run still ends early."""
+        for path in sorted(self.weights.iterdir()):
+            try:
+                os.link(path, folder / path.name)
+            except OSError:
+                self.forget()
+                path.rename(folder / path.name)
+
+    def forget(self) -> None:
+        """The folder then goes when the run ends."""
+        while self.entries:
+            self._file(self.entries.pop().since).unlink()
+
+    def _file(self, since: int) -> Path:
+        return self.folder / f"from-{since}.json"
+
+
+@contextmanager
+def open_journal(output: Path, fingerprint: str, rank: int) -> Iterator[Journal]:
+    """The folder stays only if it holds finished work when the run ends."""
+    folder = Path(f"{_prefix(output)}{fingerprint}" + f".{rank}" * bool(rank))
+    try:
+        (lock := _lock(folder)).acquire()
+    except Timeout:  # The same call is running elsewhere, towards another folder in workbench-runs.
+        folder = Path(f"{folder}-{secrets.token_hex(3)}")
+        (lock := _lock(folder)).acquire()
+    journal = Journal(folder)
+    try:
+        yield journal
+    finally:
+        if not journal.entries:
+            shutil.rmtree(folder, ignore_errors=True)
+        lock.release()
+
+
+def other_journals(output: Path, own: Journal) -> list[Path]:
+    """What stopped runs with other weights, recipes or data have left for the same output."""
+    if output.parent.name == RUNS.name:
+        return []
+    prefix = _prefix(output)
+    return sorted(path for path in prefix.parent.glob(f"{glob.escape(prefix.name)}*") if path != own.folder)
+
+
+def discard_journal(folder: Path) -> None:
+    """With those of its other ranks, unless a run has taken it up."""
+    with suppress(Timeout), _lock(folder):
+        for part in (*folder.parent.glob(f"{glob.escape(folder.name)}.*"), folder):
+            remove_run(part)
+
+
+def _prefix(output: Path) -> Path:
+    """A run that was given no folder gets a new name each time, so there the fingerprint alone finds it."""
+    return output.with_name("unfinished-") if output.parent.name == RUNS.name else beside(output, "resume-")
+
+
+def _lock(folder: Path) -> FileLock:
+    folder.mkdir(parents=True, exist_ok=True)
+    return FileLock(folder / "lock", timeout=0, thread_local=False)
+
+
+def _boot() -> str:
+    return _BOOT_ID.read_text().strip() if _BOOT_ID.exists() else str(round(psutil.boot_time()))
