@@ -124,7 +124,9 @@ def main() -> None:
         for name in args.cases:
             rows.append(measured(name, args.models or scratch, calibration, scratch / "output"))
             print(*rows[-1], sep="  ", file=sys.stderr, flush=True)
-        measure.print_table(["case", "tokens", "peak RSS", "its forecast", "size forecast", "time", "its forecast"], rows)
+        measure.print_table(
+            ["case", "tokens", "peak RSS", "its forecast", "size forecast", "time", "its forecast"], rows
+        )
         if args.kills:
             kills(args.kills, args.models or scratch, scratch)
 

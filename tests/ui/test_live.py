@@ -32,9 +32,10 @@ def test_time_left_comes_from_the_pace_of_the_phase():
     assert "about 40 s left" in progress_html(log)
 
 
-def test_plots_are_drawn_less_often_as_a_run_goes_on_or_drawing_gets_dear():
-    assert drawing_pause(2, 0.01) < 0.5 < drawing_pause(10, 0.01) < drawing_pause(3600, 0.01) <= 5
-    assert drawing_pause(2, 1) == 20
+def test_plots_are_drawn_less_often_as_a_run_on_few_cores_goes_on_or_drawing_gets_dear():
+    assert drawing_pause(3600, 0.01, crowded=False) == 1
+    assert drawing_pause(2, 0.01, True) < drawing_pause(10, 0.01, True) < drawing_pause(3600, 0.01, True) <= 20
+    assert drawing_pause(2, 2, crowded=False) == 40
 
 
 def test_thinning_a_long_run_keeps_its_peaks():

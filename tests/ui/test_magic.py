@@ -64,7 +64,9 @@ def test_a_mistake_is_a_usage_error_before_any_work(shell, displayed, model, her
     assert not displayed and not list(here.iterdir())
 
 
-def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(shell, displayed, model, here, monkeypatch, capsys):
+def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(
+    shell, displayed, model, here, monkeypatch, capsys
+):
     class Interrupting(RunLog):
         def add(self, event):
             super().add(event)

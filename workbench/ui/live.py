@@ -1,5 +1,6 @@
 """Progress and plots that follow a run. The widget and the magic both show this."""
 
+import os
 import threading
 import time
 from html import escape
@@ -61,22 +62,26 @@ class LiveView(widgets.VBox):
         if previous:
             previous.join()
         due = 0.0
+        if self._figure is not None:
+            self._figure.draw(RunLog())
         while True:
             ended = log.ended.is_set()
             self._progress.value = progress_html(log)
             self._draw_portrait()
-            if self._figure is None and log.memory:
+            # At once, so that the browser loads plotly while the child process is still importing on one core.
+            if self._figure is None:
                 from workbench.ui.figures.plots import RunFigure
 
                 self._figure = RunFigure(on_select=lambda name: self.set_trait("selected", name))
                 self._plots.children = (self._figure,)
-            if self._figure is not None and (ended or time.monotonic() >= due):
+            crowded = _has_few_cores() and not any(sample.device_bytes for sample in log.memory[-1:])
+            if ended or (log.memory and time.monotonic() >= due):
                 began = time.thread_time()
                 self._figure.draw(log, self.selected)
-                due = time.monotonic() + drawing_pause(log.seconds, time.thread_time() - began)
+                due = time.monotonic() + drawing_pause(log.seconds, time.thread_time() - began, crowded)
             if ended:
                 return
-            log.ended.wait(_TICK_SECONDS)
+            log.ended.wait(min(max(log.seconds / 10, _TICK_SECONDS), 2.5) if crowded else _TICK_SECONDS)
 
     def _select(self, _: object) -> None:
         self._draw_portrait()
@@ -92,13 +97,17 @@ class LiveView(widgets.VBox):
             self._portrait.value = markup.hint(advice) if self._log.layers else ""
 
 
-def drawing_pause(elapsed: float, cost: float) -> float:
+def drawing_pause(elapsed: float, cost: float, crowded: bool) -> float:
     """Seconds until the plots are drawn again, `elapsed` into a run, when drawing them cost the kernel `cost`.
 
-    The browser pays several times as much, often on the cores that the run needs. So the pause grows with the run, up
-    to five seconds, and beyond that where the kernel would spend more than a twentieth of a core.
+    The kernel spends at most a twentieth of a core. The browser pays several times as much, which is taken from the
+    run where that is `crowded` onto a few cores. There the pause grows with the run.
     """
-    return max(min(elapsed / 5, 5.0), 20 * cost)
+    return max(min(max(elapsed / 2, 3.0), 20.0) if crowded else 1.0, 20 * cost)
+
+
+def _has_few_cores() -> bool:
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) <= 4
 
 
 def progress_html(log: RunLog) -> str:

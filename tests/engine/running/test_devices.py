@@ -12,6 +12,8 @@ from tests.runs import distance, logits, run, stock
 from tests.tiny import tiny_checkpoint, tiny_model
 
 BLOCK_BYTES = sum(parameter.nbytes for parameter in tiny_model().model.layers[0].parameters())
+ROWS_BYTES = 16 * 48 * 64 * 4
+"""The calibration rows' hidden states, which stay on the device between blocks."""
 
 
 @pytest.fixture(scope="module")
@@ -25,13 +27,15 @@ def stand_in(tmp_path_factory, pytestconfig):
 def assert_as_on_the_cpu(found):
     assert found["errors"][0] == pytest.approx(found["errors"][1], rel=0.03)
     assert found["kl"][0] == pytest.approx(found["kl"][1], rel=0.3)
-    assert len(found["held"]) == 3 and max(*found["held"], found["left"]) < BLOCK_BYTES / 2
+    first, second, third = found["held"]
+    assert max(first, second - ROWS_BYTES, third - ROWS_BYTES, found["left"]) < BLOCK_BYTES / 2
     assert found["peak"] > 0
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_stand_in_mixes_no_devices_and_frees_each_block(stand_in, case):
     assert_as_on_the_cpu(stand_in[case])
+    assert (stand_in[case]["held"][1] >= ROWS_BYTES) == (case != "no data")
 
 
 @pytest.mark.gpu

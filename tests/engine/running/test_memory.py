@@ -25,7 +25,8 @@ IN_SLABS = {
     "global scale": wb.QuantizationModifier(scheme="NVFP4A16", ignore=[]),
     "table": wb.QuantizationModifier(scheme="W8A16", targets=["Embedding", "Linear"]),
     "pruned": wb.WandaPruningModifier(sparsity=0.5),
-    "pruned and rounded": wb.MagnitudePruningModifier(mask_structure="2:4") + rounding(type="float", strategy="channel"),
+    "pruned and rounded": wb.MagnitudePruningModifier(mask_structure="2:4")
+    + rounding(type="float", strategy="channel"),
     "gptq in sequence": wb.GPTQModifier(scheme="W4A16", ignore=[], sequential_update=True),
     "sparsegpt": wb.SparseGPTModifier(mask_structure="2:4"),
 }

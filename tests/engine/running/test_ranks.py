@@ -25,7 +25,9 @@ def launched(tmp_path_factory, pytestconfig):
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     command = [sys.executable, "-m", *launcher, "--local-addr=127.0.0.1", "-m", "tests.engine.running.on_ranks", folder]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    done = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath, env=environment, timeout=600)
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=pytestconfig.rootpath, env=environment, timeout=600
+    )
     assert done.returncode == 0, done.stderr
     return folder
 

@@ -54,7 +54,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     least_ram = base + max(compressing, stages["measuring"] * on_cpu + held_out)
     least_on_device = 0 if on_cpu else stages[dearest]
 
-    rows = math.ceil(1.001 * work.tokens * hidden)
+    rows = work.tokens * hidden
     on_device = 0
     if rows and not on_cpu:
         on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))

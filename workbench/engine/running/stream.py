@@ -105,7 +105,7 @@ class Stream:
             with file.with_suffix(".pt").open("wb") as opened:
                 torch.save(state.passed, opened)
         if number not in self._places:
-            size = file.stat().st_size
+            size = sum(leaf.nbytes for leaf in tree_flatten([hidden, state.passed])[0] if torch.is_tensor(leaf))
             self._places[number] = place = next((name for name, room in self._room.items() if room >= size), None)
             if place:
                 self._room[place] -= size

@@ -1,8 +1,8 @@
 """The processes that share a run. The first one leads: it alone writes the output and reports."""
 
+import io
 import itertools
 import os
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -68,14 +68,15 @@ class Team:
         self._group = None
 
     def _send(self, value: Any, rank: int) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        torch.save(value, buffer := io.BytesIO())  # pickle alone cannot read FP8 tensors back.
+        data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
         for message in (torch.tensor([len(data)]), data):
             self._do("send", [message], rank, 0)
 
     def _receive(self, rank: int) -> Any:
         self._do("recv", [size := torch.tensor([0])], rank, 0)
         self._do("recv", [data := torch.empty(int(size), dtype=torch.uint8)], rank, 0)
-        return pickle.loads(data.numpy().data)
+        return torch.load(io.BytesIO(data.numpy().data), weights_only=False)
 
     def _do(self, operation: str, *arguments: Any) -> None:
         try:
