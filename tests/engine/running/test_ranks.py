@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+from safetensors.torch import load_file
 
 import workbench as wb
 from tests.engine.running.on_ranks import CASES
@@ -39,7 +40,12 @@ def assert_as_one_process(shared, alone, source):
     assert shared.layers[columns].equals(alone.layers[columns])
     assert list(shared.layers.error) == pytest.approx(list(alone.layers.error), rel=0.05)
     found, wanted, original = (logits(stock(folder)) for folder in (shared.folder, alone.folder, source))
-    assert distance(found, wanted) < 0.7 * distance(original, wanted)
+    assert distance(found, original) == pytest.approx(distance(wanted, original), rel=0.15)
+    ours, theirs = (load_file(result.folder / "model.safetensors") for result in (shared, alone))
+    if static := [key for key in ours if key.endswith(("input_scale", "k_scale", "v_scale"))]:
+        assert [float(ours[key]) for key in static] == pytest.approx([float(theirs[key]) for key in static], rel=0.03)
+    else:  # Rounded activations make any difference as large as their own noise.
+        assert distance(found, wanted) < 0.7 * distance(original, wanted)
 
 
 @pytest.mark.parametrize("case", CASES)
