@@ -1,7 +1,8 @@
 """Putting a skeleton's weights on the device for as long as they are needed."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,17 +21,39 @@ class Residency:
         self._compute_buffers()
 
     @contextmanager
-    def loaded(self, name: str, dtype: torch.dtype | None = None) -> Iterator[nn.Module]:
+    def loaded(self, name: str, dtype: torch.dtype | None = None, but: Collection[str] = ()) -> Iterator[nn.Module]:
         """A module and everything in it, filled with copies of its weights."""
         module = self.skeleton.model.get_submodule(name)
         empty = {f"{name}.{inner}": tensor for inner, tensor in module.state_dict(keep_vars=True).items()}
         try:
             for parameter in empty:
-                self.fill(parameter, dtype)
+                if parameter not in but:
+                    self.fill(parameter, dtype)
             yield module
         finally:
             for parameter, tensor in empty.items():
                 self._put(parameter, tensor)
+
+    @contextmanager
+    def loaded_by_turns(self, name: str) -> Iterator[None]:
+        """As `loaded`, but each Linear reads its weight whenever it is called. Other uses of that weight give NaN."""
+        inside = self.skeleton.model.get_submodule(name).named_modules(prefix=name)
+        linears = {inner: module for inner, module in inside if type(module) is nn.Linear}
+        linears = {inner: module for inner, module in linears.items() if f"{inner}.weight" in self.skeleton.keys}
+
+        def forward(inner: str, inputs: torch.Tensor) -> torch.Tensor:
+            weight = read_weight(self.skeleton, f"{inner}.weight", self.device, inputs.dtype)
+            return nn.functional.linear(inputs, weight, linears[inner].bias)
+
+        with self.loaded(name, but={f"{inner}.weight" for inner in linears}):
+            try:
+                for inner, module in linears.items():
+                    self._without_weight(inner)
+                    module.forward = partial(forward, inner)  # type: ignore[method-assign]
+                yield
+            finally:
+                for module in linears.values():
+                    vars(module).pop("forward", None)
 
     def fill(self, parameter: str, dtype: torch.dtype | None = None) -> None:
         if parameter not in self.skeleton.keys:

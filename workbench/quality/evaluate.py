@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from workbench.data.prepare import Needs, prepare
 from workbench.display import Summarised, Summary
 from workbench.errors import DataError, ModelError
 from workbench.models.activations import install_hooks, make_hooks
-from workbench.models.devices import compute_dtype, exact_products, pick_device
+from workbench.models.devices import compute_dtype, exact_products, pick_device, release_heap
 from workbench.models.experts import Experts
 from workbench.models.opening import load_tokenizer, open_model
 from workbench.models.skeleton import Skeleton
@@ -23,6 +24,7 @@ from workbench.models.walk import Walk
 
 _LOGIT_TOKENS = 128
 _BATCH_TOKENS = 1024
+_LARGE_BLOCK_BYTES = 300_000_000
 
 OnProgress = Callable[[int, int], None]
 
@@ -113,11 +115,12 @@ def predictions(
     for done, walk in ((0, original), (len(original.blocks), compressed)):
         _round_activations(walk)
         passed.append([walk.start(ids) for ids in token_batches])
-        for index, name in enumerate(walk.blocks):
+        for index in range(len(walk.blocks)):
             progress(done + index, total)
-            with walk.residency.loaded(name):
+            with _resident(walk, index):
                 for batch in passed[-1]:
                     batch.hidden = walk.run(index, batch)
+            release_heap()
 
     for number, (before, after) in enumerate(zip(*passed, strict=True)):
         progress(blocks + number, total)
@@ -129,6 +132,21 @@ def predictions(
             p = original.logits(before, span).float().log_softmax(-1)
             yield number, wanted, p, compressed.logits(after, span).float().log_softmax(-1)
     progress(total, total)
+
+
+def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
+    """On a CPU, reading a layer again for each batch costs little beside multiplying by it."""
+    return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
+
+
+def _resident(walk: Walk, index: int) -> AbstractContextManager[object]:
+    name, residency = walk.blocks[index], walk.residency
+    weights = sum(parameter.numel() for parameter in walk.model.get_submodule(name).parameters())
+    if is_read_by_turns(weights * residency.dtype.itemsize, walk.device):
+        with residency.loaded_by_turns(name), suppress(RuntimeError):
+            if walk.peek(index, walk.probe()).isfinite().all():
+                return residency.loaded_by_turns(name)
+    return residency.loaded(name)
 
 
 def _round_activations(walk: Walk) -> None:

@@ -11,6 +11,7 @@ from workbench.engine.running import finishing
 from workbench.engine.running.stream import Stream
 from workbench.models.capacity import Capacity
 from workbench.models.walk import Walk
+from workbench.quality import evaluate
 
 
 def rounding(**weights):
@@ -115,3 +116,13 @@ def test_out_of_memory_at_one_row_is_a_message_and_the_run_can_resume(source, ou
         short_of_memory(patch, most_rows=0)
         run(source, "w4a16", out)
     assert "Resumed after 1 of 2" in repr(run(source, "w4a16", out))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "mamba"])
+def test_quality_is_the_same_with_layers_read_by_turns(tmp_path, monkeypatch, family):
+    """Mamba multiplies by a layer's weight itself, and so has to be loaded whole."""
+    source = tiny_checkpoint(tmp_path / "source", family)
+    folder = run(source, "fp8", tmp_path / "out").folder
+    whole = wb.evaluate(folder, source, token_rows(2))
+    monkeypatch.setattr(evaluate, "_LARGE_BLOCK_BYTES", 0)
+    assert wb.evaluate(folder, source, token_rows(2)).kl == pytest.approx(whole.kl, rel=1e-3) != 0

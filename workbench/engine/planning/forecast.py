@@ -13,6 +13,7 @@ from workbench.engine.planning.output import Output, layer_specs
 from workbench.engine.planning.steps import LayerPlan, Steps
 from workbench.engine.planning.workload import Group, Workload
 from workbench.models.capacity import capacity
+from workbench.quality.evaluate import is_read_by_turns
 
 Stage = Literal["calibrating", "solving", "rounding", "measuring"]
 
@@ -45,13 +46,12 @@ class Forecast:
 
 
 def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> Forecast:
-    stages = _stages(work, steps)
+    stages = _stages(work, steps, options.device)
     dearest = max(stages, key=stages.__getitem__)
     on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
-    held_out = 2 * work.held_out * hidden
     base = LIBRARY_BYTES + _SCRAPS + 16 * work.tokens
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
-    least_ram = base + max(compressing, stages["measuring"] * on_cpu + held_out)
+    least_ram = base + max(compressing, stages["measuring"] if on_cpu else 2 * work.held_out * hidden)
     least_on_device = 0 if on_cpu else stages[dearest]
 
     rows = work.tokens * hidden
@@ -81,7 +81,7 @@ def _room(free: int, limit: int | None, needed: int) -> int:
     return max(int(_SHARE_FOR_ROWS * (min(free, limit or free) - needed)), 0)
 
 
-def _stages(work: Workload, steps: Steps) -> dict[Stage, int]:
+def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, int]:
     """The most that each kind of work holds on its device."""
     block = work.block_weights * work.itemsize
     per_token = work.itemsize * (3 * work.widest + 6 * work.width)
@@ -99,7 +99,9 @@ def _stages(work: Workload, steps: Steps) -> dict[Stage, int]:
             stages[stage] = max(stages[stage], kept + sum(hessians[number:]) + _finishing(group))
     if work.held_out:
         logits = 5 * _FP32 * min(work.held_out, 128) * work.vocabulary
-        stages["measuring"] = max(block + min(work.held_out, 1024) * per_token, logits)
+        resident = work.itemsize * work.width * work.widest if is_read_by_turns(block, device) else block
+        states = 2 * work.held_out * work.width * work.itemsize * (device.type == "cpu")
+        stages["measuring"] = max(block, states + max(resident + min(work.held_out, 1024) * per_token, logits))
     return stages
 
 
