@@ -18,7 +18,7 @@ from workbench.engine.loading import load_into
 from workbench.engine.options import Options, parse_options
 from workbench.engine.planning.plan import Plan, make_plan, one_shot_recipe
 from workbench.engine.planning.survey import Survey
-from workbench.engine.record import RECORD, read_record, write_record
+from workbench.engine.record import RECORD, write_record
 from workbench.engine.repack import warn, write_checkpoint
 from workbench.engine.result import Result
 from workbench.engine.running.compressing import compressed, follow, working
@@ -72,19 +72,17 @@ def oneshot(
             if in_place:
                 error.add_note("No block of the model has changed.")
             raise
-        output, record = team.from_all((output, team.leads and read_record(output)))[0]
-        if not (output / RECORD).is_file() or read_record(output)["seconds"] != record["seconds"]:
+        result: Any = None
+        if folder := _leaders_output(output, team):
+            result = Result(folder, device=keywords.get("device", "auto"), trust_remote_code=options.trust_remote_code)
             if in_place:
-                warn([Notice("warning", f"Rank {team.rank} cannot see {output}, so its model stays as it was.")])
-            result = None
-        else:
-            result = Result(output, device=keywords.get("device", "auto"), trust_remote_code=options.trust_remote_code)
-            if in_place:
-                result.model = _updated(model, output)
+                result.model = _updated(model, folder)
+        elif in_place:
+            warn([Notice("warning", f"Rank {team.rank} cannot see the output, so its model stays as it was.")])
         team.from_all(None)
     if in_place and output_dir is None and team.leads:
         weakref.finalize(result, remove_run, output)
-    return result  # type: ignore[return-value]
+    return result
 
 
 def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team, on_event: Listener | None) -> None:
@@ -115,6 +113,16 @@ def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team
 
 def _follow(model: Any, recipe: Recipe, options: Options, output: Path, team: Team, _: Listener | None) -> None:
     follow(make_plan(_survey(model, options), recipe, options), model, output, team)
+
+
+def _leaders_output(output: Path, team: Team) -> Path | None:
+    """None on another machine, which may well have an older run at the same path."""
+
+    def record(folder: Path) -> bytes | None:
+        return (folder / RECORD).read_bytes() if (folder / RECORD).is_file() else None
+
+    folder, written = team.from_all((output, record(output)))[0]
+    return Path(folder) if record(folder) == written else None
 
 
 def _survey(model: Any, options: Options) -> Survey:

@@ -92,6 +92,10 @@ class LiveView(widgets.VBox):
     def _draw_portrait(self) -> None:
         if finished := self._log.finished(self.selected):
             self._portrait.value = portrait_html(*finished)
+        elif any(layer.name == self.selected for layer in self._log.layers):
+            self._portrait.value = markup.hint(
+                f"{self.selected} was finished before the run resumed, so it has no picture."
+            )
         else:
             advice = "Click a layer's point to see its weights before and after."
             self._portrait.value = markup.hint(advice) if self._log.layers else ""

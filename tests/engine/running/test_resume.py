@@ -118,7 +118,8 @@ def test_after_a_restart_only_what_reached_the_disk_counts(source, out, monkeypa
     monkeypatch.setattr(journal, "_WORTH_SYNCING_SECONDS", worth_syncing_after)
     stop(in_block(2), source, "w4a16", out)
     monkeypatch.setattr(journal, "_boot", lambda: "another")
-    assert finish(source, "w4a16", out)[1] == worked_on
+    result, found = finish(source, "w4a16", out)
+    assert found == worked_on and ("starts over" in repr(result)) == (0 in worked_on)
 
 
 def test_two_runs_cannot_write_one_output(source, out):

@@ -56,6 +56,7 @@ def compressed(
     their ranks, which read a loaded model from a copy in `scratch`.
     """
     options = plan.options
+    release_cache(options.device)
     require_memory(plan.forecast, options)
     with ExitStack() as stack:
         if scratch and len(options.devices) > 1:
@@ -63,8 +64,11 @@ def compressed(
         require_same_work(plan, team)
         identity = fingerprint(plan, team, in_files=not isinstance(model, nn.Module))
         journal = stack.enter_context(open_journal(output, identity, team.rank))
-        stops = team.from_all(journal.stops() if options.resume else {0})
-        journal.go_back_to(max(set.intersection(*stops)))
+        stop = max(set.intersection(*team.from_all(journal.stops() if options.resume else {0})))
+        if options.resume and journal.done and not stop:
+            causes = "the machine has restarted before its files were on the disk, or a rank has lost its files"
+            reporter.notice(Notice("note", f"The stopped run cannot be resumed, and starts over: {causes}."))
+        journal.go_back_to(stop)
         require_disk(plan.forecast, team.leads, journal.folder, journal.used_bytes)
         others = other_journals(output, journal) if team.leads else []
         for folder in (folder for folder in others if not folder.suffix.removeprefix(".").isdecimal()):

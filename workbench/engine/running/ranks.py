@@ -10,6 +10,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -98,6 +100,13 @@ class _Rank:
         )
 
 
+def _end_with(leader: int) -> None:
+    """A leader that is killed cannot end its ranks, and a solve would hold their devices until it was over."""
+    while os.getppid() == leader:
+        time.sleep(0.25)
+    os._exit(1)
+
+
 def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     def reply(error: WorkbenchError | None) -> None:
         pickle.dump(error, replies)
@@ -107,6 +116,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         reply(None)
         return local_team(assignment.meeting_file, assignment.rank, assignment.size)
 
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     assignment = pickle.load(requests)
     torch.set_num_threads(assignment.threads)
     try:
