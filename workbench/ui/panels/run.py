@@ -7,7 +7,7 @@ from workbench.ui import markup
 from workbench.ui.actions import Actions
 from workbench.ui.controls import button, html, panel, row, show
 from workbench.ui.live import LiveView
-from workbench.ui.state import State
+from workbench.ui.state import SETTINGS, State
 
 
 def run_panel(state: State, actions: Actions) -> widgets.VBox:
@@ -30,7 +30,7 @@ def run_panel(state: State, actions: Actions) -> widgets.VBox:
             live.follow(state.log)
 
     link((state, "selected"), (live, "selected"))
-    state.watch(draw, "activity", "model", "plan_status", "run_status", "unfinished")
+    state.watch(draw, *SETTINGS, "activity", "plan_status", "run_status", "unfinished")
     state.watch(follow, "log")
     return panel("run", row(resume, run, stop, hint), problem, live)
 
