@@ -12,8 +12,9 @@ from workbench.engine.planning.workload import Workload
 _START_SECONDS = 5
 _COLUMN_SECONDS = 60e-6
 """What a solver spends on a column beside the arithmetic, on any device."""
-_ROUNDED_PER_SECOND, _SEARCHED_PER_SECOND = 1e8, 2e7
-"""Weights on a CPU, from reading to writing: rounded to their range, or with a search for their scales."""
+_ROUNDED_PER_SECOND, _SEARCHED_PER_SECOND = 3e7, 2e7
+"""Weights from reading to writing: rounded to their range by each of a few threads, or with a search on a CPU."""
+_USEFUL_THREADS = 3
 _DISK_BYTES_PER_SECOND = 5e8
 _SHARE_OF_PEAK = 0.75
 _GPU_FLOPS_PER_PROCESSOR = {4: 2e11, 2: 1.5e12}
@@ -23,6 +24,7 @@ _PROBE_SIZE = 640
 def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) -> float:
     fp32, native = _flops(options.device, 4), _flops(options.device, work.itemsize)
     groups = [group for block in work.groups for group in block]
+    rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
     passes = 1 + (steps.in_sequence or any(group.runs_twice for group in groups))
     forward = 2 * work.blocks * work.block_weights * (passes * work.tokens + 2 * work.held_out)
     seconds = _START_SECONDS + 2 * output_bytes / _DISK_BYTES_PER_SECOND
@@ -32,7 +34,7 @@ def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) 
         seconds += 1.2 * work.tokens * square * group.own_hessian / fp32
         solving: float = 4 * group.rows * square * group.has_hessian
         solving += group.solvers * (5 * group.rows * square + 1.5 * square * group.columns)
-        pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else _ROUNDED_PER_SECOND
+        pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else rounding_pace
         own = solving / fp32 + weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
         seconds += own / options.ranks
     return seconds

@@ -18,12 +18,12 @@ from workbench.quality.evaluate import is_read_by_turns
 Stage = Literal["calibrating", "solving", "rounding", "measuring"]
 
 LIBRARY_BYTES = 460_000_000
-"""Python with torch, transformers, compressed-tensors and a tokenizer loaded."""
+"""Python with torch, transformers and compressed-tensors loaded."""
 _FP32 = 4
-_SOLVER_COPIES, _ROUNDING_COPIES = 6, 5
+_SOLVER_COPIES, _ROUNDING_COPIES = 6, 4
 """Of the weights in hand, at the peak of the work on them."""
-_SCRAPS = 60_000_000
-"""Freed memory that the allocator has yet to reuse."""
+_RUNNING_BYTES = 60_000_000
+"""What a run on text adds to that: a tokenizer, and the workspaces of matrix products."""
 _SHARE_FOR_ROWS = 0.5
 """Of the memory that the work leaves free. The rest is the margin for the forecast's error, and for other programs."""
 
@@ -49,7 +49,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     stages = _stages(work, steps, options.device)
     dearest = max(stages, key=stages.__getitem__)
     on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
-    base = LIBRARY_BYTES + _SCRAPS + 16 * work.tokens
+    base = LIBRARY_BYTES + _RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
     least_ram = base + max(compressing, stages["measuring"] if on_cpu else 2 * work.held_out * hidden)
     least_on_device = 0 if on_cpu else stages[dearest]
