@@ -49,7 +49,7 @@ def _flops(device: torch.device, itemsize: int) -> float:
         _PROBE_SIZE, _PROBE_SIZE, dtype=torch.bfloat16 if itemsize == 2 and device.type == "cpu" else None
     )
     times = []
-    for _ in range(5):
+    for _ in range(15):  # The quickest counts, since the machine may be busy for a moment.
         began = time.perf_counter()
         matrix @ matrix
         times.append(time.perf_counter() - began)
