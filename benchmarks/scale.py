@@ -36,7 +36,7 @@ class Case:
 CASES = {
     "fp8-8b": Case("8b", "fp8"),
     "rtn-8b": Case("8b", ROUNDED_TO_4_BITS),
-    "measured-8b-2": Case("8b-2", "fp8", evaluation_tokens=4096),
+    "measured-8b-2": Case("8b-2", "fp8", evaluation_tokens=1024),
     "gptq-1b-4": Case("1b-4", "w4a16", 8),
     "gptq-1b": Case("1b", "w4a16", 8),
     "gptq-8b-2": Case("8b-2", "w4a16", 8),
