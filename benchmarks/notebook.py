@@ -34,7 +34,7 @@ def paint(page: Page) -> float:
     """From running the first cell of a new kernel to the Run button on screen."""
     began = time.perf_counter()
     run_cell(page, 0)
-    page.wait_for_function("document.querySelector('.wb-run button')?.offsetHeight > 0")
+    page.wait_for_function("[...document.querySelectorAll('.wb-run button')].some(button => button.offsetHeight)")
     return time.perf_counter() - began
 
 
