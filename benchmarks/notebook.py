@@ -45,11 +45,11 @@ def edits(page: Page) -> list[float]:
 
 def watched(page: Page, root: Path) -> float:
     """Seconds of a run with its plots on screen. The answers that follow it are stopped."""
-    earlier = set(root.glob("workbench-runs/[!.]*"))
+    earlier = set(root.glob("workbench-runs/[0-9]*"))
     page.get_by_role("button", name="Run", exact=True).click()
     page.locator(".wb-run").evaluate("panel => panel.scrollIntoView()")
     # Playwright's own waiting polls the page, which would count against the run.
-    while not (new := set(root.glob("workbench-runs/[!.]*")) - earlier):
+    while not (new := set(root.glob("workbench-runs/[0-9]*")) - earlier):
         time.sleep(1)
     page.locator(".wb-preview").get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Run", exact=True)).to_be_enabled()
