@@ -5,6 +5,8 @@ Each recipe imports its own modifiers, because no single release has them all.
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,12 +20,18 @@ def _int4(**weights: Any) -> dict[str, Any]:
     return {"group_0": {"targets": ["Linear"], "weights": grid | weights}}
 
 
-def gptq() -> list[Any]:
+def gptq(bits: int = 4) -> list[Any]:
     """`imatrix_mse` roughly halves the KL of the default observer; `strict` forbids its silent fallback."""
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    groups = _int4(symmetric=True, observer="imatrix_mse", observer_kwargs={"strict": True})
+    groups = _int4(num_bits=bits, symmetric=True, observer="imatrix_mse", observer_kwargs={"strict": True})
     return [GPTQModifier(config_groups=groups, ignore=["lm_head"])]
+
+
+def autoround() -> list[Any]:
+    from llmcompressor.modifiers.autoround import AutoRoundModifier
+
+    return [AutoRoundModifier(config_groups=_int4(symmetric=True), ignore=["lm_head"], iters=200)]
 
 
 def awq() -> list[Any]:
@@ -56,7 +64,14 @@ def sparsegpt() -> list[Any]:
     return [SparseGPTModifier(sparsity=0.5, mask_structure="2:4", targets=["Linear"], ignore=["re:.*lm_head"])]
 
 
-RECIPES = {"gptq": gptq, "awq": awq, "w8a8": w8a8, "sparsegpt": sparsegpt}
+RECIPES: dict[str, Callable[[], list[Any]]] = {
+    "gptq": gptq,
+    "gptq3": partial(gptq, bits=3),
+    "autoround": autoround,
+    "awq": awq,
+    "w8a8": w8a8,
+    "sparsegpt": sparsegpt,
+}
 
 
 def compress(case: str, source: Path, rows: list[list[int]], dtype: str, output: Path) -> None:

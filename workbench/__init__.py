@@ -12,6 +12,7 @@ _NAMES_BY_MODULE = {
     "errors": ["WorkbenchError", "WorkbenchWarning"],
     "recipe.recipe": ["Recipe"],
     "recipe.modifiers": [
+        "AutoRoundModifier",
         "AWQModifier",
         "ConstantPruningModifier",
         "GPTQModifier",
@@ -20,6 +21,7 @@ _NAMES_BY_MODULE = {
         "QuantizationModifier",
         "SmoothQuantModifier",
         "SparseGPTModifier",
+        "SpinQuantModifier",
         "WandaPruningModifier",
     ],
     "engine.planning.plan": ["plan", "Plan"],

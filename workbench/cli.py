@@ -159,6 +159,7 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     run.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model on the Hub")
     _add_remote_code(run)
     run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
+    run.add_argument("--effort", choices=("fast", "default", "best"), help="for every step of the recipe that has one")
     _add_device(run)
     run.add_argument("--max-memory", metavar="SIZE", help="the most RAM to use, such as 8GB")
     _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from workbench.methods.gptq import activation_order, gptq
+from workbench.methods.factor import factorise
+from workbench.methods.gptq import Stack, activation_order, gptq
 from workbench.methods.grid import Grid, round_to_grid
 from workbench.methods.pruning import Amount, magnitude_mask, pruning_order, sparsegpt, wanda_mask
 from workbench.methods.scales import find_scales
 from workbench.methods.statistics import InputStatistics, output_energy
-from workbench.methods.sweep import factorise
 
 
 def output_error(changed, original, hessian):
@@ -50,18 +50,20 @@ def test_gptq_stays_on_the_grid_keeps_zeros_and_stacks(seed):
     parts, masks = list(weight.masked_fill(zeros, 0).split(12)), [zeros[:12], None]
     scales = [find_scales(part, Grid(3, symmetric=bool(seed % 2), tile=(1, 32))) for part in parts]
     factor = factorise(hessian, 0.01, activation_order(hessian))
-    for part, found, mask, solved in zip(parts, scales, masks, gptq(parts, scales, masks, factor), strict=True):
+    for part, found, mask, solved in zip(
+        parts, scales, masks, gptq([Stack(parts, scales, masks, factor)], 2)[0], strict=True
+    ):
         assert torch.equal(round_to_grid(solved, found), solved)
         assert mask is None or not solved[mask].any()
         assert output_error(solved, part, hessian) < 0.95 * output_error(round_to_grid(part, found), part, hessian)
-        assert torch.equal(gptq([part], [found], [mask], factor)[0], solved)
+        assert torch.equal(gptq([Stack([part], [found], [mask], factor)], 2)[0][0], solved)
 
 
 @pytest.mark.parametrize("amount", [Amount(0.5), Amount(0.37), Amount(0.5, (2, 4))])
 def test_sparsegpt_is_near_the_best_weights_for_its_mask(amount):
     weight, hessian = problem()
     factor = factorise(hessian, 0.01, pruning_order(hessian, amount))
-    pruned, mask = sparsegpt(weight, factor, amount, torch.zeros_like(weight, dtype=torch.bool), 32)
+    pruned, mask = sparsegpt(weight, factor, amount, torch.zeros_like(weight, dtype=torch.bool), 32, 6)
     assert int(mask.sum()) == round(amount.sparsity * weight.numel()) and not pruned[mask].any()
     best = torch.zeros_like(weight)
     for row, kept in enumerate(~mask):

@@ -74,7 +74,7 @@ MISTAKES = [
     ("  quant_m", "  // rounding\n  quant_m", 6, "Comments start with '#'"),
     # Not available
     ("SparseGPTModifier", "OutputDistillationModifier", 3, "OutputDistillationModifier is not available"),
-    ("SparseGPTModifier", "SpinQuantModifier", 3, "SpinQuantModifier is not available"),
+    ("SparseGPTModifier", "QuIPModifier", 3, "QuIPModifier is not available"),
     ("SparseGPTModifier", "TelepathyModifier", 3, "'TelepathyModifier' is not available"),
     ("percdamp: 0.01", "sparsity_profile: owl", 5, "sparsity_profile is not available"),
     ("percdamp: 0.01", "num_calibration_steps: 8", 5, "Pass num_calibration_samples"),

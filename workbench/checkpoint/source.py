@@ -21,6 +21,7 @@ class Checkpoint:
     """Empty where there is no config.json."""
     tensors: Tensors = field(repr=False)
     """As they are stored."""
+    is_in_files: bool = False
 
 
 def open_checkpoint(
@@ -37,7 +38,7 @@ def open_checkpoint(
         config = read_json(folder / CONFIG) if os.path.lexists(folder / CONFIG) else {}
     except OSError as error:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
-    return Checkpoint(os.fspath(source), folder, config, tensors)
+    return Checkpoint(os.fspath(source), folder, config, tensors, is_in_files=True)
 
 
 def as_path(folder: object) -> Path:

@@ -94,7 +94,7 @@ class ShardWriter:
         with path.open("r+b") as file:
             file.seek(offset)
             for rows in lazy.slices() if lazy.nbytes else ():
-                flat = _flat(rows)
+                flat = flattened(rows)
                 require_finite(name, flat)
                 file.write(flat.view(torch.uint8).numpy().data)
             if file.tell() != offset + lazy.nbytes:
@@ -155,7 +155,7 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def _flat(rows: torch.Tensor) -> torch.Tensor:
+def flattened(rows: torch.Tensor) -> torch.Tensor:
     # A view of one element counts as contiguous whatever its stride, but cannot be viewed as bytes.
     return rows.resolve_conj().resolve_neg().contiguous().as_strided((rows.numel(),), (1,))
 

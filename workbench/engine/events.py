@@ -6,7 +6,7 @@ from typing import Literal
 
 from workbench.errors import Notice
 
-Phase = Literal["prepare", "compress", "save", "verify", "evaluate"]
+Phase = Literal["prepare", "weigh", "compress", "save", "verify", "evaluate"]
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def oneshot(
         on_event: called with each event of the run, in place of the progress bar.
         keywords: `dataset`, `num_calibration_samples`, `max_seq_length`, `batch_size` and the other settings of the
             data; `evaluate`, `overwrite`, `max_shard_size`, `save_compressed`, `sparse_format`, `device`,
-            `max_memory`, `resume`, `distributed`, `stage`, `revision` and `trust_remote_code`.
+            `max_memory`, `resume`, `distributed`, `stage`, `effort`, `revision` and `trust_remote_code`.
     """
     options = parse_options(keywords)
     recipe = one_shot_recipe(recipe, options)
@@ -67,7 +67,10 @@ def oneshot(
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     with launched_team() if options.launched > 1 else nullcontext(Team()) as team:
         try:
-            (_lead if team.leads else _follow)(model, recipe, options, output, team, on_event)
+            if team.leads:
+                _lead(model, recipe, options, output, team, on_event)
+            else:
+                follow(make_plan(_survey(model, options), recipe, options), model, output, team)
         except BaseException as error:
             if in_place:
                 error.add_note("No block of the model has changed.")
@@ -101,7 +104,7 @@ def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team
                 reporter.notice(notice)
             with compressed(plan, model, output, reporter, team, scratch=folder) as (journal, walk):
                 _put_files(plan, model, journal, folder, reporter)
-                quality = _measure(plan, walk, folder, reporter) if walk and plan.work.held_out else None
+                quality = _measure(plan, walk, folder, reporter) if walk else None
                 reporter.progress("verify", 0, 1)
                 write_card(folder, plan, quality)
                 write_record(folder, plan, reporter, quality)
@@ -109,10 +112,6 @@ def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team
                     journal.forget()
                 verification.require()
                 reporter.progress("verify", 1, 1)
-
-
-def _follow(model: Any, recipe: Recipe, options: Options, output: Path, team: Team, _: Listener | None) -> None:
-    follow(make_plan(_survey(model, options), recipe, options), model, output, team)
 
 
 def _leaders_output(output: Path, team: Team) -> Path | None:

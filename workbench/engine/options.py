@@ -56,6 +56,7 @@ class Options:
     save_compressed: bool = True
     sparse_format: str | None = None
     stage: str | None = None
+    effort: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
 
@@ -86,7 +87,7 @@ class Options:
 
 
 _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
-_PLAIN = (*_SWITCHES, "sparse_format", "stage", "revision")
+_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision")
 
 
 def parse_options(keywords: Mapping[str, Any]) -> Options:

@@ -1,59 +1,124 @@
-"""GPTQ with fixed scales, followed by coordinate descent."""
+"""GPTQ with fixed scales, followed by coordinate descent.
+
+Matrices are transposed here, and come in batches: (batch, columns, rows), with the columns in sweep order.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
+from workbench.methods.coupling import Coupling, in_stages
+from workbench.methods.factor import Factor
 from workbench.methods.grid import Scales
-from workbench.methods.sweep import Factor, sweep_
+from workbench.methods.kernels.choice import BLOCK, kernel_for
+from workbench.methods.kernels.columns import Columns
 
-_BLOCK = 32
-_DESCENT_PASSES = 2
+_WIDE_BLOCK = 4 * BLOCK
+"""Products over fewer columns are bound by memory traffic."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """(rows, columns) matrices that share an input and a grid, and are rounded as one."""
+
+    weights: Sequence[torch.Tensor]
+    scales: Sequence[Scales]
+    zeros: Sequence[torch.Tensor | None]
+    """The weights that must stay 0."""
+    factor: Factor
+    couplings: Sequence[Coupling | None] = ()
 
 
 def activation_order(hessian: torch.Tensor) -> torch.Tensor:
     return hessian.diagonal().argsort(descending=True, stable=True)
 
 
-def gptq(
-    weights: Sequence[torch.Tensor], scales: Sequence[Scales], zeros: Sequence[torch.Tensor | None], factor: Factor
-) -> list[torch.Tensor]:
-    """Round (rows, columns) matrices that share an input and a grid, as one stack. Weights marked in `zeros` stay 0."""
-    grid, order = scales[0].grid, factor.order
-    by_row = [found.by_row(len(weight)) for weight, found in zip(weights, scales, strict=True)]
-    steps = _stacked([step for step, _ in by_row]).unbind()
-    points = None if grid.symmetric else _stacked([point for _, point in by_row if point is not None]).unbind()
-    tile_of = (order // (grid.tile[1] or len(order))).tolist()
-    pruned = None
-    if any(mask is not None for mask in zeros):
-        masks = [torch.zeros_like(w, dtype=torch.bool) if m is None else m for w, m in zip(weights, zeros, strict=True)]
-        pruned = _stacked(masks)[order].unbind()
+def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor]]:
+    """Round stacks of one shape and grid as a batch. Only a stack that is alone in it may have couplings."""
+    H, U = _batch([stack.factor.H for stack in stacks]), _batch([stack.factor.U for stack in stacks])
+    W = _batch([_transposed(stack.weights)[stack.factor.order] for stack in stacks])
+    columns = _columns(stacks, torch.zeros_like(W))
+    heights = [len(weight) for weight in stacks[0].weights]
 
-    def nearest(j: int, column: torch.Tensor) -> torch.Tensor:
-        step = steps[tile_of[j]]
-        rounded = grid.snap_(column / step, points[tile_of[j]] if points else None).mul_(step)
-        return rounded.masked_fill_(pruned[j], 0.0) if pruned else rounded
+    def round_rows(rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        tensors = {name: getattr(columns, name) for name in ("steps", "zero_points", "zeros", "rounded")}
+        some = replace(columns, **{name: x[..., rows] for name, x in tensors.items() if x is not None})
+        _round_(targets[None], H, U, some, descent_passes)
+        return some.rounded[0]
 
-    W = _stacked(weights)[order]
-    Q = W.clone()
-    sweep_(Q, factor.U, nearest, _BLOCK)
-
-    # The sweep rounds each column before it knows how the later ones will round. Revisit each against all the others.
-    residual = W.sub_(Q)
-    for _ in range(_DESCENT_PASSES):
-        for start in range(0, len(Q), _BLOCK):
-            span = slice(start, start + _BLOCK)
-            pull = factor.H[span] / factor.H.diagonal()[span, None]
-            targets = torch.addmm(Q[span], pull, residual)
-            moves = torch.zeros_like(targets)
-            local = pull[:, span].unbind()
-            for k, (target, column, move) in enumerate(zip(targets, Q[span], moves, strict=True)):
-                rounded = nearest(start + k, target.addmv_(moves.T, local[k], alpha=-1))
-                torch.sub(rounded, column, out=move)
-                column.copy_(rounded)
-            residual[span] -= moves
-    return [part.T.contiguous() for part in Q[order.argsort()].split([len(weight) for weight in weights], dim=1)]
+    if any(stacks[0].couplings):
+        (stack,), Q = stacks, columns.rounded
+        in_stages(W[0], Q[0], heights, stack.couplings, round_rows)
+    else:
+        _round_(W, H, U, columns, descent_passes)
+    del W
+    return [
+        [part.T.contiguous() for part in Q[stack.factor.order.argsort()].split(list(map(len, stack.weights)), dim=1)]
+        for Q, stack in zip(columns.rounded, stacks, strict=True)
+    ]
 
 
-def _stacked(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+def _round_(W: torch.Tensor, H: torch.Tensor, U: torch.Tensor, columns: Columns, descent_passes: int) -> None:
+    """`W` is used up."""
+    _sweep_(W.clone() if descent_passes else W, U, columns, _WIDE_BLOCK)
+    W.sub_(columns.rounded)
+    for _ in range(descent_passes):
+        _descend_(W, H, columns)
+
+
+def _sweep_(W: torch.Tensor, U: torch.Tensor, columns: Columns, block: int) -> None:
+    """Each column of `W` becomes its rounding error, once the later ones have been told to make up for that."""
+    for start in range(0, W.shape[1], block):
+        span, later = slice(start, start + block), slice(start + block, None)
+        if block > BLOCK:
+            _sweep_(W[:, span], U[:, span, span], columns.part(span), BLOCK)
+        else:
+            kernel_for(W.device).round_columns_(W[:, span], U[:, span, span], columns.part(span), False)
+        _subtract_product_(W[:, later], U[:, span, later].mT, W[:, span])
+
+
+def _descend_(residual: torch.Tensor, H: torch.Tensor, columns: Columns) -> None:
+    """The sweep rounds each column before it knows how the later ones will round. Revisit each against all others."""
+    diagonal = H.diagonal(dim1=1, dim2=2)
+    for start in range(0, residual.shape[1], _WIDE_BLOCK):
+        span = slice(start, start + _WIDE_BLOCK)
+        part, pull = columns.part(span), H[:, span, span] / diagonal[:, None, span]
+        moves = (H[:, span] @ residual).div_(diagonal[:, span, None]).add_(part.rounded)
+        for first in range(0, moves.shape[1], BLOCK):
+            inner, later = slice(first, first + BLOCK), slice(first + BLOCK, None)
+            kernel_for(H.device).round_columns_(moves[:, inner], pull[:, inner, inner], part.part(inner), True)
+            _subtract_product_(moves[:, later], pull[:, inner, later].mT, moves[:, inner])
+        residual[:, span] -= moves
+
+
+def _subtract_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if len(total) == 1:
+        total[0].addmm_(left[0], right[0], alpha=-1)
+    elif total.numel():
+        total.baddbmm_(left, right, alpha=-1)
+
+
+def _columns(stacks: Sequence[Stack], rounded: torch.Tensor) -> Columns:
+    grid, steps, points, zeros = stacks[0].scales[0].grid, [], [], []
+    has_zeros = any(mask is not None for stack in stacks for mask in stack.zeros)
+    for stack in stacks:
+        by_row = [found.by_row(len(weight)) for weight, found in zip(stack.weights, stack.scales, strict=True)]
+        steps.append(_transposed([step for step, _ in by_row]))
+        if not grid.symmetric:
+            points.append(_transposed([point for _, point in by_row if point is not None]))
+        if has_zeros:
+            pairs = zip(stack.weights, stack.zeros, strict=True)
+            masks = [torch.zeros_like(weight, dtype=torch.bool) if mask is None else mask for weight, mask in pairs]
+            zeros.append(_transposed(masks)[stack.factor.order])
+    tiles = _batch([stack.factor.order for stack in stacks]) // (grid.tile[1] or rounded.shape[1])
+    zero_points = _batch(points) if points else None
+    return Columns(grid, _batch(steps), zero_points, tiles, _batch(zeros) if zeros else None, rounded)
+
+
+def _transposed(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([matrix.T for matrix in matrices], dim=1).contiguous()
+
+
+def _batch(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return tensors[0].contiguous()[None] if len(tensors) == 1 else torch.stack(list(tensors))

@@ -43,15 +43,20 @@ class Grid:
     def high(self) -> float:
         return _FLOATS[self.bits][2] if self.floating else 2.0 ** (self.bits - 1) - 1
 
+    @property
+    def spacing(self) -> tuple[float, float]:
+        """Floats lie apart by the second times their power of two, which is at least the first. Zeros for integers."""
+        return (2.0 ** _FLOATS[self.bits][1], 2.0 ** -_FLOATS[self.bits][0]) if self.floating else (0.0, 0.0)
+
     def snap_(self, values: torch.Tensor, zero_point: torch.Tensor | None = None) -> torch.Tensor:
         """Move fp32 values, given in steps, to the nearest code, in place."""
         if zero_point is not None:
             return values.round_().add_(zero_point).clamp_(self.low, self.high).sub_(zero_point)
         if not self.floating:
             return values.round_().clamp_(self.low, self.high)
-        mantissa, least, _ = _FLOATS[self.bits]
+        least, fineness = self.spacing
         binade = (values.clamp_(self.low, self.high).view(torch.int32) & _FP32_EXPONENT).view(torch.float32)
-        spacing = binade.clamp_(min=2.0**least).mul_(2.0**-mantissa)
+        spacing = binade.clamp_(min=least).mul_(fineness)
         return values.div_(spacing).round_().mul_(spacing)
 
     def tiles(self, matrix: torch.Tensor) -> torch.Tensor:

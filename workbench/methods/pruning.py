@@ -1,12 +1,13 @@
 """Choosing which weights become zero. Every function adds to `zeros`, the weights that are pruned already."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from workbench.methods.sweep import Factor, sweep_
+from workbench.methods.factor import Factor
 
-_REFIT_STEPS = 6
+_COMPARED_IN_PAIRS = 8
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,13 @@ class Amount:
 def magnitude_mask(weight: torch.Tensor, amount: Amount, zeros: torch.Tensor) -> torch.Tensor:
     """The smallest weights of the layer."""
     scores = weight.abs().masked_fill_(zeros, -1.0)
-    return zeros | _lowest(scores, amount, span=scores.numel())
+    return zeros | lowest(scores, amount, span=scores.numel())
 
 
 def wanda_mask(weight: torch.Tensor, hessian: torch.Tensor, amount: Amount, zeros: torch.Tensor) -> torch.Tensor:
     """In each row, the least products of a weight's size and its input's. Sun et al. (2023), arXiv:2306.11695."""
     scores = weight.abs().mul_(hessian.diagonal().sqrt()).masked_fill_(zeros, -1.0)
-    return zeros | _lowest(scores, amount, span=scores.shape[1])
+    return zeros | lowest(scores, amount, span=scores.shape[1])
 
 
 def pruning_order(hessian: torch.Tensor, amount: Amount) -> torch.Tensor:
@@ -38,7 +39,7 @@ def pruning_order(hessian: torch.Tensor, amount: Amount) -> torch.Tensor:
 
 
 def sparsegpt(
-    weight: torch.Tensor, factor: Factor, amount: Amount, zeros: torch.Tensor, block: int
+    weight: torch.Tensor, factor: Factor, amount: Amount, zeros: torch.Tensor, block: int, refit_steps: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The pruned weights and their mask. Frantar and Alistarh, "SparseGPT" (2023), arXiv:2301.00774."""
     original = weight.T[factor.order].contiguous()
@@ -61,18 +62,44 @@ def sparsegpt(
                 mask[j:stop].view(-1)[chosen.indices] = True
         return column.masked_fill(mask[j], 0.0)
 
-    sweep_(W, factor.U, prune, span * max(32 // span, 1))
-    _refit_(W, original, factor.H, mask)
+    _sweep_(W, factor.U, prune, span * max(32 // span, 1))
+    _refit_(W, original, factor.H, mask, refit_steps)
     back = factor.order.argsort()
     return W[back].T.contiguous(), mask[back].T.contiguous()
 
 
-def _refit_(W: torch.Tensor, original: torch.Tensor, H: torch.Tensor, mask: torch.Tensor) -> None:
+def refitted(target: torch.Tensor, factor: Factor, mask: torch.Tensor, steps: int) -> torch.Tensor:
+    """The weights that are zero at `mask` and whose outputs are nearest to those of `target`."""
+    original, zeros = (matrix.T[factor.order].contiguous() for matrix in (target, mask))
+    W = original.masked_fill(zeros, 0.0)
+    _refit_(W, original, factor.H, zeros, steps)
+    return W[factor.order.argsort()].T.contiguous()
+
+
+def _sweep_(W: torch.Tensor, U: torch.Tensor, decide: Callable[[int, torch.Tensor], torch.Tensor], block: int) -> None:
+    """Replace each column j by `decide(j, W[j])`, and let the later ones make up for the change.
+
+    `W` is transposed. When `decide` is called, the columns from j to the end of its block are up to date.
+    """
+    for start in range(0, len(W), block):
+        stop = min(start + block, len(W))
+        errors = torch.empty_like(W[start:stop])
+        for j, column, error in zip(range(start, stop), W[start:stop].unbind(), errors.unbind(), strict=True):
+            decided = decide(j, column)
+            torch.sub(column, decided, out=error)
+            column.copy_(decided)
+            W[j + 1 : stop].addr_(U[j, j + 1 : stop], error, alpha=-1)
+        W[stop:].addmm_(U[start:stop, stop:].T, errors, alpha=-1)
+
+
+def _refit_(W: torch.Tensor, original: torch.Tensor, H: torch.Tensor, mask: torch.Tensor, steps: int) -> None:
     """The sweep lets only later columns make up for a loss. Preconditioned conjugate gradients let all of them."""
+    if not steps:
+        return
     freedom = ~mask / H.diagonal()[:, None]
     residual = H @ (original - W)
     direction, energy = torch.zeros_like(W), torch.ones_like(W[0])
-    for _ in range(_REFIT_STEPS):
+    for _ in range(steps):
         gradient = residual * freedom
         previous, energy = energy, (gradient * residual).sum(0)
         direction = gradient.addcmul_(direction, energy / previous.clamp(min=1e-30))
@@ -82,15 +109,22 @@ def _refit_(W: torch.Tensor, original: torch.Tensor, H: torch.Tensor, mask: torc
         residual.addcmul_(response, length, value=-1)
 
 
-def _lowest(scores: torch.Tensor, amount: Amount, span: int) -> torch.Tensor:
+def lowest(scores: torch.Tensor, amount: Amount, span: int) -> torch.Tensor:
     """Marks the lowest scores in each run of `span`, or in each group of the amount's pattern."""
     count, span = amount.pattern or (round(amount.sparsity * span), span)
     runs = scores.reshape(-1, span)
+    if span <= _COMPARED_IN_PAIRS:  # Far quicker than topk on so many short runs.
+        members = runs.T.contiguous()
+        ranks = torch.zeros_like(members, dtype=torch.uint8)
+        for later in range(1, span):
+            is_above = members[:later] > members[later]
+            ranks[:later] += is_above
+            ranks[later] += later - is_above.sum(0, dtype=torch.uint8)
+        return (ranks < count).T.reshape(scores.shape)
     if len(runs) > 1 or not count:
         chosen = runs.topk(count, dim=1, largest=False, sorted=False).indices
         return torch.zeros_like(runs, dtype=torch.bool).scatter_(1, chosen, True).view(scores.shape)
     # A threshold needs far less memory than the indices of half a layer. Ties are broken by position.
     threshold = runs.kthvalue(count).values
-    below, tied = runs < threshold, (runs == threshold).nonzero()[:, 1]
-    below[0, tied[: count - int(below.sum())]] = True
-    return below.view(scores.shape)
+    below, tied = runs < threshold, runs == threshold
+    return (below | tied & (tied.cumsum(1, dtype=torch.int32) <= count - below.sum())).view(scores.shape)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.methods.grid import Grid, Scales
+from workbench.methods.kernels.choice import fused_search
 from workbench.recipe.schemes import SearchSettings
 
 _FP8_MAX = 448.0
@@ -26,10 +27,12 @@ class Search:
 MINMAX = Search()
 
 
-def search_for(observer: str | None, settings: SearchSettings, grid: Grid, calibrated: bool) -> Search:
+def search_for(
+    observer: str | None, settings: SearchSettings, grid: Grid, calibrated: bool, candidates: int = 16
+) -> Search:
     """What an observer's name means. With no name it is the tuned search if there is data, or else the plain range."""
     if observer is None:
-        return Search(_tuned_multiples(grid), weighted=True) if calibrated else MINMAX
+        return Search(_tuned_multiples(grid, candidates), weighted=True) if calibrated else MINMAX
     if observer.endswith("minmax"):
         return MINMAX
     weighted = observer == "imatrix_mse"
@@ -40,7 +43,7 @@ def search_for(observer: str | None, settings: SearchSettings, grid: Grid, calib
     return Search(multiples, settings.norm or norm, weighted, settings.patience or 5)
 
 
-def _tuned_multiples(grid: Grid) -> tuple[float, ...]:
+def _tuned_multiples(grid: Grid, count: int) -> tuple[float, ...]:
     if grid.scale_kind == "power":
         return (1.0, 0.5, 2.0)
     if grid.floating and grid.bits == 8:
@@ -53,7 +56,7 @@ def _tuned_multiples(grid: Grid) -> tuple[float, ...]:
     else:
         first, last = 1.08, {2: 0.3, 3: 0.45, 4: 0.62}.get(grid.bits, 0.75)
         last *= 1.0 if grid.tile[0] == 1 and grid.tile[1] else 0.5
-    return tuple(first + (last - first) * index / 15 for index in range(16))
+    return tuple(first + (last - first) * index / (count - 1) for index in range(count))
 
 
 def global_scale(largest: torch.Tensor, grid: Grid, headroom: float = 1.0) -> torch.Tensor:
@@ -77,6 +80,16 @@ def find_scales(
     if grid.scale_kind == "relative":
         shared = global_scale(values.abs().max() if largest is None else largest, grid, max(search.multiples))
     tiles = grid.tiles(values)
+    is_plain = search.norm == 2 and not search.patience and not grid.floating and grid.tile[0] == 1
+    if is_plain and len(search.multiples) > 1 and importance is not None and (choose := fused_search(values.device)):
+        scales, zero_points = (
+            found[:, :, 0, :, 0].permute(1, 2, 0) for found in _candidates(tiles, grid, search, None)
+        )
+        offsets = torch.zeros_like(scales) if grid.symmetric else zero_points
+        best = choose(tiles[:, 0], grid.tiles(importance[None])[0, 0], scales, offsets, grid)[..., None]
+        return Scales(
+            grid, scales.gather(2, best)[..., 0], None if grid.symmetric else zero_points.gather(2, best)[..., 0]
+        )
     weights = None if importance is None else grid.tiles(importance.expand_as(values))
     count = max(_CACHED_VALUES // tiles[0].numel(), 1) if values.is_cpu else len(tiles)
     parts = [
@@ -87,43 +100,55 @@ def find_scales(
     return Scales(grid, scale, None if grid.symmetric else zero_point, shared)
 
 
-def _best(
-    tiles: torch.Tensor, weights: torch.Tensor | None, grid: Grid, search: Search, shared: torch.Tensor | None
+def _candidates(
+    tiles: torch.Tensor, grid: Grid, search: Search, shared: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     low, high = tiles.amin((1, 3), keepdim=True).clamp_(max=0), tiles.amax((1, 3), keepdim=True).clamp_(min=0)
     multiples = torch.tensor(search.multiples, device=tiles.device).view(-1, 1, 1, 1, 1)
-    scales, zero_points = _for_range(low * multiples, high * multiples, grid, shared)
-    if len(multiples) == 1:
+    return storable_scale(low * multiples, high * multiples, grid, shared)
+
+
+def _best(
+    tiles: torch.Tensor, weights: torch.Tensor | None, grid: Grid, search: Search, shared: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    scales, zero_points = _candidates(tiles, grid, search, shared)
+    if len(scales) == 1:
         return scales[0], zero_points[0]
     steps = scales if shared is None else scales / shared
     losses = torch.full_like(steps, torch.inf)
     exact, error = torch.empty_like(tiles), torch.empty_like(tiles)
+    has_ended = tiles.new_zeros((), dtype=torch.bool)
     for index, step in enumerate(steps):
         torch.mul(tiles, step.reciprocal(), out=exact)
         grid.snap_(error.copy_(exact), None if grid.symmetric else zero_points[index]).sub_(exact)
         powers = error.square_() if search.norm == 2 else error.abs_().pow_(search.norm)
         weighted = powers if weights is None else powers.mul_(weights)
         losses[index] = weighted.sum((1, 3), keepdim=True) * step.abs() ** search.norm
-        if search.patience and index - losses.argmin(0).max() >= search.patience:
-            break
+        if search.patience:
+            losses[index].masked_fill_(has_ended, torch.inf)
+            has_ended = has_ended | (index - losses.argmin(0).max() >= search.patience)
+            if tiles.is_cpu and has_ended:  # Asking a GPU would make it wait.
+                break
     best = losses.argmin(0, keepdim=True)
     return scales.gather(0, best)[0], zero_points.gather(0, best)[0]
 
 
-def _for_range(
+def spanning_scale(low: torch.Tensor, high: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """For a range that holds zero."""
+    if not grid.symmetric:
+        return (high - low) / (grid.high - grid.low)
+    if grid.signed:
+        return torch.where(high > -low, high, low) / grid.low
+    return torch.maximum(-low, high) / ((grid.high - grid.low) / 2)
+
+
+def storable_scale(
     low: torch.Tensor, high: torch.Tensor, grid: Grid, shared: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The storable scale and the zero point that span a range which holds zero."""
-    largest = torch.maximum(-low, high)
-    if not grid.symmetric:
-        scale = (high - low) / (grid.high - grid.low)
-    elif grid.signed:
-        scale = torch.where(high > -low, high, low) / grid.low
-    else:
-        scale = largest / ((grid.high - grid.low) / 2)
-
+    """`spanning_scale` as the files can hold it, and its zero point."""
+    scale = spanning_scale(low, high, grid)
     if grid.scale_kind == "power":
-        scale = (largest / grid.high).log2().sub(0.2).ceil().clamp(-120, 120).exp2()
+        scale = (torch.maximum(-low, high) / grid.high).log2().sub(0.2).ceil().clamp(-120, 120).exp2()
     elif shared is not None:
         scale = (scale * shared).clamp(2.0**-9, _FP8_MAX).to(torch.float8_e4m3fn).float()
     else:

@@ -1,19 +1,22 @@
 """What calibration keeps of the activations that pass."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from workbench.methods.products import rough_products
+
 _STRIP = 192
 """The least height of the strips in which half of a Hessian is computed; thinner ones multiply slowly."""
+_SKETCH_ROWS = 256
 
 
 class InputStatistics:
-    """Sums, in fp32, over every token that a layer's input has seen."""
+    """Sums, in fp32, over every token that a layer's input has seen, or over one in `stride`."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, width: int, device: torch.device, stride: int = 1) -> None:
+        self._stride = stride
         self.tokens = 0
         self.peak = torch.zeros(width, device=device)
         """Each channel's largest magnitude."""
@@ -21,15 +24,16 @@ class InputStatistics:
         self._products = torch.zeros(width, width, device=device)
         self._strip = max(_STRIP, -(-width // 512) * 64)
         self._mirrored = True
+        self._is_usable: bool | None = None
 
     def add(self, inputs: torch.Tensor, ranges: bool = True) -> None:
         """Count (..., width) inputs. Only smoothing needs the `ranges`: `peak` and `mean_magnitude`."""
-        X = inputs.flatten(0, -2).float()
+        X = inputs.flatten(0, -2)[:: self._stride].contiguous().float()
         if not len(X):
             return
         self.tokens += len(X)
-        self._mirrored = False
-        with _fast_products(inputs):
+        self._mirrored, self._is_usable = False, None
+        with rough_products(inputs.device, inputs.dtype):
             for start in range(0, X.shape[1], self._strip):
                 stop = start + self._strip
                 self._products[start:stop, start:].addmm_(X[:, start:stop].T, X[:, start:])
@@ -50,7 +54,9 @@ class InputStatistics:
     @property
     def is_usable(self) -> bool:
         """Whether the inputs were finite, and not all zero."""
-        return 0 < float(self._products.diagonal().sum()) < torch.inf
+        if self._is_usable is None:
+            self._is_usable = 0 < float(self._products.diagonal().sum()) < torch.inf
+        return self._is_usable
 
     @property
     def mean_magnitude(self) -> torch.Tensor:
@@ -61,7 +67,7 @@ class InputStatistics:
         sum_(self._products)
         sum_(self._magnitudes)
         counts, peaks = zip(*from_all((self.tokens, self.peak.cpu())), strict=True)
-        self.tokens, self._mirrored = sum(counts), False
+        self.tokens, self._mirrored, self._is_usable = sum(counts), False, None
         self.peak.copy_(torch.stack(peaks).amax(0))
 
     def divide_channels(self, factors: torch.Tensor) -> None:
@@ -108,21 +114,14 @@ class ValueRange:
 
 
 def output_energy(W: torch.Tensor, hessian: torch.Tensor | None) -> float:
-    """‖W X‖², or ‖W‖² where no inputs were seen."""
-    return max(float((W.square() if hessian is None else (W @ hessian).mul_(W)).sum()), 0.0)
-
-
-@contextmanager
-def _fast_products(inputs: torch.Tensor) -> Iterator[None]:
-    """Multiply fp32 copies of 16-bit numbers on the 16-bit units. That is exact, and the sums stay in fp32."""
-    backends = {("cpu", torch.bfloat16): (torch.backends.mkldnn, "bf16")}
-    backends |= {("cuda", half): (torch.backends.cuda, "tf32") for half in (torch.bfloat16, torch.float16)}
-    if (inputs.device.type, inputs.dtype) not in backends:
-        yield
-        return
-    backend, precision = backends[inputs.device.type, inputs.dtype]
-    before, backend.matmul.fp32_precision = backend.matmul.fp32_precision, precision
-    try:
-        yield
-    finally:
-        backend.matmul.fp32_precision = before
+    """‖W X‖², or ‖W‖² where no inputs were seen. Of a tall matrix it is an unbiased estimate."""
+    if hessian is None:
+        return float(W.square().sum())
+    if len(W) > _SKETCH_ROWS:
+        # Rows are added up under random signs, so the products of different rows cancel on average.
+        signs = torch.randint(2, (len(W), 1), generator=torch.Generator().manual_seed(0), device="cpu") * 2.0 - 1
+        sketch = W.new_zeros(_SKETCH_ROWS, W.shape[1])
+        for rows, sign in zip(W.split(_SKETCH_ROWS), signs.to(W.device).split(_SKETCH_ROWS), strict=True):
+            sketch[: len(rows)].addcmul_(rows, sign)
+        W = sketch
+    return max(float((W @ hessian).mul_(W).sum()), 0.0)

@@ -10,6 +10,7 @@ from torch import nn
 
 from workbench.checkpoint.lazy import LazyTensor, rows_of
 from workbench.errors import CheckpointError
+from workbench.models.prefetch import Prefetch
 from workbench.models.skeleton import Skeleton
 
 
@@ -18,6 +19,8 @@ class Residency:
 
     def __init__(self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> None:
         self.skeleton, self.device, self.dtype = skeleton, device, dtype
+        self._prefetch = Prefetch(skeleton, device)
+        self.prefetching = self._prefetch.reading
         self._compute_buffers()
 
     @contextmanager
@@ -63,7 +66,10 @@ class Residency:
             dtype = stored.dtype
         elif any(part in parameter for part in self.skeleton.model._keep_in_fp32_modules_strict or ()):
             dtype = torch.float32
-        self._put(parameter, read_weight(self.skeleton, parameter, self.device, dtype or self.dtype))
+        if (sent := self._prefetch.take(parameter)) is not None:
+            self._put(parameter, _checked(self.skeleton, parameter, sent.to(dtype or self.dtype)))
+        else:
+            self._put(parameter, read_weight(self.skeleton, parameter, self.device, dtype or self.dtype))
 
     def stream_table(self, name: str) -> None:
         """Make an embedding read only the rows that each call looks up."""
@@ -87,9 +93,7 @@ class Residency:
         module, stored = self._without_weight(name)
 
         def forward(hidden: torch.Tensor) -> torch.Tensor:
-            logits = hidden.new_empty(*hidden.shape[:-1], stored.height)
-            for start, stop in stored.spans():
-                logits[..., start:stop] = hidden @ stored.rows(start, stop).to(self.device, hidden.dtype).T
+            logits = _BySlices.apply(hidden, stored)
             return logits if module.bias is None else logits.add_(module.bias)
 
         module.forward = forward
@@ -118,6 +122,25 @@ class Residency:
             module._buffers[name] = buffer.to(self.device, self.dtype if _is_half(buffer) else buffer.dtype)
 
 
+class _BySlices(torch.autograd.Function):
+    """A product with a stored matrix. The backward pass reads it again, where autograd would keep all its slices."""
+
+    @staticmethod
+    def forward(context: Any, hidden: torch.Tensor, stored: LazyTensor) -> torch.Tensor:
+        context.stored, logits = stored, hidden.new_empty(*hidden.shape[:-1], stored.height)
+        for start, stop in stored.spans():
+            logits[..., start:stop] = hidden @ stored.rows(start, stop).to(hidden).T
+        return logits
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        (gradient,), stored = gradients, context.stored
+        total = gradient.new_zeros(*gradient.shape[:-1], stored.width, dtype=torch.float32)
+        for start, stop in stored.spans():
+            total += gradient[..., start:stop] @ stored.rows(start, stop).to(gradient)
+        return total.to(gradient.dtype), None
+
+
 def _initialise(module: Any, owner: Any) -> list[tuple[Any, str]]:
     """Returns the computed buffers within `module`. One that its own module leaves at zero may be set from above."""
     owner = module if hasattr(module, "_init_weights") else owner
@@ -140,12 +163,16 @@ def read_weight(
     copy = torch.empty(stored.height, stored.width, dtype=dtype, device=device)
     for start, stop in stored.spans():
         copy[start:stop].copy_(stored.rows(start, stop))
-    if stored.dtype.is_floating_point and parameter.endswith("weight") and not _finite(copy):
+    return _checked(skeleton, parameter, copy.view(stored.shape))
+
+
+def _checked(skeleton: Skeleton, parameter: str, values: torch.Tensor) -> torch.Tensor:
+    if values.is_floating_point() and parameter.endswith("weight") and not _finite(values):
         raise CheckpointError(
             f"{skeleton.keys[parameter]} in {skeleton.checkpoint.name} has NaN or infinite values. "
             "The source is damaged: use another copy."
         )
-    return copy.view(stored.shape)
+    return values
 
 
 def _is_half(tensor: torch.Tensor) -> bool:

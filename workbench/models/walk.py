@@ -98,6 +98,10 @@ class Walk:
         """`run` without a change to the batch. `dtype` is that of the block, if it is not the usual one."""
         return self._call(index, batch, dtype)[0].cpu()
 
+    def output(self, index: int, batch: Batch) -> torch.Tensor:
+        """`peek` that leaves its result on the device."""
+        return self._call(index, batch, None)[0]
+
     def logits(self, batch: Batch, positions: slice = slice(None)) -> torch.Tensor:
         """From a batch that has passed the last block."""
         if self._token_axis is None:
@@ -174,6 +178,7 @@ class Walk:
 
         wanted = self._forward(ids, load_and_run).logits.float()
         self._routes.settle()
+        self.probe_logits = wanted.cpu()
         if not order or order != sorted(set(order)):
             raise self._refusal("it does not run each of its blocks once, in order")
         if wanted.shape[:-1] != ids.shape:

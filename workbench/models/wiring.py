@@ -1,10 +1,10 @@
 """How a block's layers are connected, found by watching it run."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -15,7 +15,20 @@ from workbench.models.layers import matrix
 Run = Callable[[], Any]
 """Runs a loaded block on a few tokens, and returns its output."""
 
+OUTPUT = ""
+"""Stands for the block's output among the names of its modules."""
 _NEAREST_PRODUCERS = 4
+
+
+class _Enough(Exception):
+    """Ends a block's forward pass early."""
+
+
+class Sum(NamedTuple):
+    """A layer's outputs are added, times `weight`, to the input of the module called `point`."""
+
+    point: str
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -31,11 +44,11 @@ class Pair:
 
 
 @contextmanager
-def every_expert(block: nn.Module) -> Iterator[None]:
+def every_expert(block: nn.Module, wanted: bool = True) -> Iterator[None]:
     """Within this, each expert sees every token. The block's output stays the same."""
     groups = [module for module in block.modules() if isinstance(module, Experts) and not module.show_everyone]
     for experts in groups:
-        experts.show_everyone = True
+        experts.show_everyone = wanted
     try:
         yield
     finally:
@@ -57,6 +70,53 @@ def observe_inputs(block: nn.Module, run: Run) -> dict[str, torch.Tensor]:
                 hooks.enter_context(module.register_forward_pre_hook(partial(keep, name)))
         run()
     return inputs
+
+
+def inputs_of(block: nn.Module, names: Collection[str], run: Run) -> dict[str, torch.Tensor]:
+    """The first input of some of a block's modules, a row for each token. The block runs no further than it must."""
+    found: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+        if name not in found:
+            found[name] = args[0].flatten(0, -2).clone()
+        if len(found) == len(set(names)):
+            raise _Enough
+
+    with ExitStack() as hooks, suppress(_Enough):
+        for name in set(names) - {OUTPUT}:
+            hooks.enter_context(block.get_submodule(name).register_forward_pre_hook(partial(keep, name)))
+        found[OUTPUT] = run().flatten(0, -2)
+    return found
+
+
+def find_sum(block: nn.Module, layer: str, run: Run) -> Sum | None:
+    """The first place that a nudge to a layer's outputs reaches unchanged but for its size."""
+
+    def observe() -> dict[str, torch.Tensor]:
+        outputs: list[torch.Tensor] = []
+        inputs = observe_inputs(block, lambda: outputs.append(run()))
+        return {name: x.float().cpu() for name, x in (inputs | {OUTPUT: outputs[0].flatten(0, -2)}).items()}
+
+    before = observe()
+    if layer not in before:
+        return None
+    # Each token's nudge is as large as its hidden state, or 16 bits would lose it.
+    shape, generator = (len(before[layer]), len(matrix(block.get_submodule(layer)))), torch.Generator().manual_seed(0)
+    sizes = before[OUTPUT].square().mean(1, keepdim=True).sqrt()
+    nudge = torch.randn(shape, generator=generator, device="cpu") * (sizes if len(sizes) == shape[0] else sizes.mean())
+
+    def add(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+        return output + nudge.to(output).view_as(output) if output.numel() == nudge.numel() else output
+
+    with block.get_submodule(layer).register_forward_hook(add):
+        after = observe()
+    for point, found in after.items():
+        if point in before and found.shape == before[point].shape == nudge.shape:
+            change = found - before[point]
+            weight = float((change * nudge).sum() / nudge.square().sum())
+            if abs(weight) > 0.01 and (change - weight * nudge).norm() < 0.05 * change.norm():
+                return Sum(point, weight)
+    return None
 
 
 def shared_inputs(block: nn.Module, inputs: dict[str, torch.Tensor]) -> list[list[str]]:

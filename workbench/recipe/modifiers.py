@@ -14,6 +14,7 @@ from workbench.recipe.schemes import (
     USUAL_SCHEMES,
     ActivationOrder,
     ConfigGroup,
+    Effort,
     Observer,
     QuantizationArgs,
     Scheme,
@@ -31,7 +32,7 @@ SchemeName = Annotated[str, AfterValidator(check_scheme_name)]
 class Modifier(Settings):
     """One step of a recipe. Add steps with `+` to get a Recipe."""
 
-    family: ClassVar[Literal["smoothing", "pruning", "quantization"]]
+    family: ClassVar[Literal["transform", "smoothing", "pruning", "quantization"]]
     method: ClassVar[str]
     """The name under which plans and results list this step."""
     starting_settings: ClassVar[dict[str, Any]] = {}
@@ -170,6 +171,9 @@ class GPTQModifier(QuantizingModifier):
     method = "gptq"
     starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
 
+    effort: Effort = Field(default="default", examples=["best"])
+    """'fast' counts fewer tokens and skips the polish. 'best' takes about four times as long: each layer makes up for
+    those before it, and errors count by their effect on the model's predictions."""
     dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
     """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
     block_size: int = Field(default=128, ge=1)
@@ -178,6 +182,28 @@ class GPTQModifier(QuantizingModifier):
     """Round the most active inputs first; null rounds from left to right."""
     quantize: Literal[True] = True
     """Kept for old recipes: GPTQ always quantizes."""
+
+
+class AutoRoundModifier(QuantizingModifier):
+    """Tune the rounding and the ranges of a whole block by gradient descent. Needs calibration data, and much time."""
+
+    family = "quantization"
+    method = "autoround"
+    starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
+    without_effect = Modifier.without_effect | {"enable_torch_compile", "device_ids", "disable_opt_rtn", "actorder"}
+
+    iters: int = Field(default=200, ge=0, le=100_000, examples=[200])
+    """Steps of descent for each block."""
+    batch_size: int = Field(default=8, ge=1)
+    """Calibration rows in each step."""
+    lr: float | None = Field(default=None, gt=0, le=1)
+    """The size of the first step, from where it falls to zero. Left out, 1 / iters."""
+
+    @model_validator(mode="after")
+    def _has_grid(self) -> "AutoRoundModifier":
+        if not self.has_scheme:
+            raise ValueError("there is no grid to round to; add 'scheme' (such as W4A16) or 'config_groups'")
+        return self
 
 
 def _mask_structure(value: Any) -> str:
@@ -204,6 +230,9 @@ class PruningModifier(Modifier):
     """The share of zeros: one number, one per target or block, or a map from layer patterns to numbers."""
     mask_structure: Annotated[str, BeforeValidator(_mask_structure)] = Field(default="0:0", examples=["2:4", "4:8"])
     """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
+    effort: Effort = Field(default="default", examples=["best"])
+    """'best' fits the remaining weights to the original model's outputs, which needs calibration data and takes about
+    four times as long. SparseGPT then also chooses its mask by ADMM; with 'fast' it skips its polish."""
     preserve_sparsity_mask: bool = True
     """Keep the zeros that the source checkpoint has, and add to them."""
 
@@ -362,9 +391,44 @@ class AWQModifier(SmoothingModifier, QuantizingModifier):
     """How many strengths to try."""
 
 
+class SpinQuantModifier(Modifier):
+    """Rotate the hidden states and the attention's values, to spread their outliers. Any reader loads the result."""
+
+    family = "transform"
+    method = "spinquant"
+    without_effect = Modifier.without_effect | {"precision"}
+
+    rotations: tuple[Literal["R1", "R2"], ...] = Field(default=("R1", "R2"), min_length=1, examples=[["R2"]])
+    """R1 turns the hidden states, which gives a tied head a table of its own. R2 turns each head's values."""
+    transform_type: Literal["hadamard", "random-hadamard"] = "hadamard"
+    """'random-hadamard' first gives the channels random signs, from a fixed seed."""
+    transform_block_size: int | None = Field(default=None, ge=2)
+    """Turn runs of so many channels, instead of all of them together."""
+    ignore: None = None
+    """A rotation cannot leave a layer out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _foldable(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(settings)
+        for key in ("mappings", "norm_mappings"):
+            if settings.pop(key, None):
+                raise KeyProblem(key, f"{key} is not available: the wiring is found by observing the model; remove it")
+        if settings.pop("ignore", None):
+            raise KeyProblem("ignore", "a rotation that left a layer out would change the model; remove 'ignore'")
+        if isinstance(names := settings.get("rotations"), str | list | tuple):
+            names = [str(name).upper() for name in ([names] if isinstance(names, str) else names)]
+            if online := sorted({"R3", "R4"}.intersection(names)):
+                reason = "cannot be folded into the weights, so it is not available; keep R1 and R2"
+                raise KeyProblem("rotations", f"{online[0]} {reason}")
+            settings["rotations"] = list(dict.fromkeys(names))
+        return settings
+
+
 MODIFIERS: dict[str, type[Modifier]] = {
     modifier.__name__: modifier
     for modifier in (
+        SpinQuantModifier,
         SmoothQuantModifier,
         LogarithmicEqualizationModifier,
         AWQModifier,
@@ -374,5 +438,6 @@ MODIFIERS: dict[str, type[Modifier]] = {
         ConstantPruningModifier,
         QuantizationModifier,
         GPTQModifier,
+        AutoRoundModifier,
     )
 }

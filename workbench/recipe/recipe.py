@@ -77,6 +77,17 @@ class Recipe(Summarised):
             )
         return Recipe(stages)
 
+    def with_effort(self, effort: str) -> "Recipe":
+        """The same recipe, with this effort on every step that has one."""
+
+        def changed(modifier: Modifier) -> Modifier:
+            has_one = "effort" in type(modifier).model_fields
+            return type(modifier)(**modifier.written() | {"effort": effort}) if has_one else modifier
+
+        if not any("effort" in type(modifier).model_fields for modifier in self.modifiers):
+            raise RecipeError("No step of this recipe has an effort: GPTQModifier and the pruning steps do. Drop it.")
+        return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
+
     def __add__(self, other: Any) -> "Recipe":
         """A modifier joins the last stage; another recipe's stages follow this one's."""
         if isinstance(other, Recipe):

@@ -51,6 +51,9 @@ def _activation_order(value: Any) -> Any:
 ActivationOrder = Annotated[Literal["weight", "static", "group", "dynamic"] | None, BeforeValidator(_activation_order)]
 
 
+Effort = Literal["fast", "default", "best"]
+
+
 class Settings(BaseModel):
     """Frozen, with no unknown keys."""
 

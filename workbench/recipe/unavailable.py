@@ -1,14 +1,12 @@
 """Steps and settings of llm-compressor that Workbench lacks, so that they are refused as such and not as typos."""
 
 _LEGACY = "It belongs to the quantization that preceded compressed-tensors; use 'scheme' or 'config_groups'."
-_ROTATION = "To tame outliers before quantizing, use SmoothQuantModifier or AWQModifier."
+_ROTATION = "SpinQuantModifier has the rotations that can be folded into the weights."
 _TRAINING = "It acts during training; remove it to run the one-shot steps."
 _PER_BLOCK = "Give 'sparsity' one number per block instead."
 
 STEPS = {
     "OutputDistillationModifier": _TRAINING,
-    "AutoRoundModifier": "GPTQModifier is the nearest step.",
-    "SpinQuantModifier": _ROTATION,
     "QuIPModifier": _ROTATION,
     "TransformModifier": _ROTATION,
     "REAPModifier": "Whole experts cannot be removed.",
@@ -36,6 +34,9 @@ SETTINGS = {
     "num_calibration_steps": "Pass num_calibration_samples to oneshot instead.",
     "calibration_function": "Calibration uses the model's own forward pass; remove it.",
     "smooth_layer_quantization": "The search weighs only the rounding of the balance layers; remove it.",
+    "learnable": "Rotations are fixed Hadamard matrices; remove it.",
+    "randomize": "Every block gets the same rotations; remove it.",
+    "transform_config": "Say what to rotate with 'rotations', 'transform_type' and 'transform_block_size'.",
     "sparsity_profile": _PER_BLOCK,
     "owl_m": _PER_BLOCK,
     "owl_lmbda": _PER_BLOCK,

@@ -14,7 +14,7 @@ from workbench.recipe.recipe import write_file
 from workbench.ui.recipe_text import text_of
 from workbench.ui.state import State
 
-_FAMILY_ORDER = ("smoothing", "pruning", "quantization")
+_FAMILY_ORDER = ("transform", "smoothing", "pruning", "quantization")
 
 
 class RecipeEditor:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _DOING: dict[Phase, str] = {
     "prepare": "Fetching the model and preparing the data",
+    "weigh": "Weighing the outputs of",
     "compress": "Compressing",
     "save": "Writing",
     "evaluate": "Measuring quality",
@@ -115,7 +116,8 @@ def _has_few_cores() -> bool:
 
 
 def progress_html(log: RunLog) -> str:
-    bars = "".join(_bar(phase, label, _share_done(log, phase)) for phase, label in PHASE_NAMES.items())
+    shown = {phase: label for phase, label in PHASE_NAMES.items() if phase != "weigh" or phase in log.phase_starts}
+    bars = "".join(_bar(phase, label, _share_done(log, phase)) for phase, label in shown.items())
     doing, clock = _in_words(log)
     return (
         f'<div class="wb-progress" data-outcome="{log.outcome or "running"}"><div class="wb-phases">{bars}</div>'

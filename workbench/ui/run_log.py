@@ -10,6 +10,7 @@ Outcome = Literal["done", "stopped", "failed"]
 
 PHASE_NAMES: dict[Phase, str] = {
     "prepare": "Prepare",
+    "weigh": "Weigh",
     "compress": "Compress",
     "save": "Write",
     "evaluate": "Measure",

@@ -41,7 +41,7 @@ def inherit(selection: Selection, steps: Steps, skeleton: Skeleton) -> None:
             selection.warn(None, f"{some(fates[fate])} {words}.")
     if config.get("kv_cache_scheme") and steps.cache is None:
         tensors = skeleton.checkpoint.tensors
-        kept = not steps.smoothings and any(key.endswith(".k_scale") for key in tensors)
+        kept = not (steps.smoothings or steps.rotating) and any(key.endswith(".k_scale") for key in tensors)
         try:
             steps.cache = quantize_cache(skeleton.model, _args(config["kv_cache_scheme"]), kept)
         except (fitting.Misfit, ValidationError):

@@ -6,6 +6,7 @@ from workbench.engine.planning.fitting import Misfit
 from workbench.engine.planning.inheritance import inherit
 from workbench.engine.planning.pruning import assign_sparsity, hold_zeros
 from workbench.engine.planning.quantization import assign_schemes, quantize_cache, solve_declared
+from workbench.engine.planning.rotation import assign_rotation
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.smoothing import assign_smoothing, match_awq_to_schemes
 from workbench.engine.planning.steps import LayerPlan, Steps
@@ -35,6 +36,10 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
         except Misfit as misfit:
             raise selection.error(step, str(misfit)) from None
     steps.in_sequence = any(modifier.sequential_update for modifier in selection.recipe.modifiers)
+    for step, modifier in enumerate(selection.recipe.modifiers):
+        if modifier.sequential_update is False and steps.follows_original:
+            message = "effort: best and AutoRound always calibrate on the compressed blocks before."
+            selection.note(step, f"sequential_update: false has no effect, since {message}", "sequential_update")
     match_awq_to_schemes(selection, steps)
     inherit(selection, steps, skeleton)
     # transformers loads experts and Conv1D layers into modules that keep their weights, or not at all.
@@ -46,13 +51,15 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
 
 def _add(selection: Selection, steps: Steps, step: int, skeleton: Skeleton) -> None:
     modifier = selection.recipe.modifiers[step]
+    if isinstance(modifier, modifiers.SpinQuantModifier):
+        assign_rotation(selection, steps, step, modifier, skeleton)
     if isinstance(modifier, modifiers.ConstantPruningModifier):
         hold_zeros(selection, steps, step, modifier)
     if isinstance(modifier, modifiers.PruningModifier):
         layers = assign_sparsity(selection, steps, step, modifier)
         _check_pruning_order(selection, steps, step, layers)
         if isinstance(modifier, modifiers.SparseGPTModifier) and modifier.quantize:
-            solver = modifiers.GPTQModifier(dampening_frac=modifier.dampening_frac)
+            solver = modifiers.GPTQModifier(dampening_frac=modifier.dampening_frac, effort=modifier.effort)
             solve_declared(selection, steps, step, solver, set(layers))
     smoothed = []
     if isinstance(modifier, modifiers.SmoothingModifier):

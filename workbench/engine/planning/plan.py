@@ -49,7 +49,7 @@ def one_shot_recipe(source: Any, options: Options) -> Recipe:
     recipe = Recipe.load(source)
     recipe = recipe if options.stage is None else recipe.only(options.stage)
     refuse_training(recipe)
-    return recipe
+    return recipe if options.effort is None else recipe.with_effort(options.effort)
 
 
 def make_plan(

@@ -28,10 +28,9 @@ def assign_sparsity(selection: Selection, steps: Steps, step: int, modifier: Pru
                 f"mask_structure {modifier.mask_structure} does not divide the width {layer.columns} of {layer.name}. "
                 "Ignore that layer, or pick another structure.",
             )
-        if modifier.method != "magnitude" and layer.role in ("embedding", "tower"):
-            raise selection.error(
-                step, f"calibration text gives {layer.name} no inputs. Ignore it, or use MagnitudePruningModifier."
-            )
+        if (modifier.method != "magnitude" or modifier.effort == "best") and layer.role in ("embedding", "tower"):
+            remedy = "Ignore it, or use MagnitudePruningModifier at its default effort."
+            raise selection.error(step, f"calibration text gives {layer.name} no inputs. {remedy}")
         if share < plan.sparsity:
             raise selection.error(
                 step,

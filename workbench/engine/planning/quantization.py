@@ -9,7 +9,7 @@ from workbench.engine.planning.steps import CacheQuantization, Quantization, Ste
 from workbench.errors import some
 from workbench.models.layers import Layer
 from workbench.recipe.matching import Match
-from workbench.recipe.modifiers import GPTQModifier, QuantizingModifier
+from workbench.recipe.modifiers import AutoRoundModifier, GPTQModifier, QuantizingModifier
 from workbench.recipe.schemes import QuantizationArgs, Scheme, named_scheme
 
 
@@ -60,6 +60,8 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
             steps.layers[layer.name].quantization = for_layer(quantization, layer)
         if isinstance(modifier, GPTQModifier):
             _use_gptq(selection, steps, step, modifier, layers)
+        if isinstance(modifier, AutoRoundModifier):
+            _use_autoround(selection, steps, step, modifier, layers)
 
 
 def solve_declared(selection: Selection, steps: Steps, step: int, solver: GPTQModifier, among: set[Layer]) -> None:
@@ -183,6 +185,21 @@ def _use_gptq(selection: Selection, steps: Steps, step: int, solver: GPTQModifie
         plan = steps.layers[layer.name]
         if plan.quantization and plan.rounds and layer.name not in blind:
             plan.quantization = replace(plan.quantization, method="gptq", solver=solver)
+
+
+def _use_autoround(
+    selection: Selection, steps: Steps, step: int, tuner: AutoRoundModifier, layers: list[Layer]
+) -> None:
+    if outside := [layer.name for layer in layers if layer.block is None]:
+        selection.warn(step, f"AutoRound tunes blocks, so {some(outside)} outside them are rounded to nearest.")
+    for plan in (steps.layers[layer.name] for layer in layers if layer.block is not None):
+        if not plan.quantization or not (weights := plan.quantization.scheme.weights):
+            continue
+        if "mse" in (weights.observer or ""):
+            selection.warn(step, f"AutoRound tunes the ranges itself, so the observer {weights.observer} is not used.")
+        if plan.quantization.scheme.input_activations:
+            selection.note(step, "AutoRound tunes the weights with the activations left unrounded.")
+        plan.quantization = replace(plan.quantization, method="autoround", tuner=tuner)
 
 
 def _warn_of_order(selection: Selection, step: int) -> None:

@@ -9,6 +9,7 @@ from workbench.methods.scales import search_for
 
 _ROUNDED_WEIGHTS, _SOLVED_WEIGHTS, _WEIGHTS_ON_A_DEVICE = 1 << 22, 1 << 25, 1 << 27
 """A solver pays for each column of each slab, and more so on a GPU. None may depend on free memory: bytes would."""
+_BATCHED_NUMBERS, _NUMBERS_ON_A_DEVICE = 1 << 22, 1 << 26
 _ALIGNMENT = 128
 """Zero points are packed down the rows."""
 
@@ -24,6 +25,15 @@ def slab_height(siblings: Sequence[LayerPlan], steps: Steps, device: torch.devic
     return max(limit // siblings[0].layer.columns // _ALIGNMENT, 1) * _ALIGNMENT
 
 
+def batch_size(siblings: Sequence[LayerPlan], device: torch.device) -> int:
+    """How many experts of this shape GPTQ rounds at once."""
+    first = siblings[0]
+    if first.layer.role != "expert" or not (first.quantization and first.quantization.solver):
+        return 1
+    numbers = (sum(plan.layer.rows for plan in siblings) + first.layer.columns) * first.layer.columns
+    return max((_BATCHED_NUMBERS if device.type == "cpu" else _NUMBERS_ON_A_DEVICE) // numbers, 1)
+
+
 def shares_scale(plan: LayerPlan) -> bool:
     """Whether one scale depends on all its rows."""
     return bool(plan.rounds and (grid := plan.grid) and (grid.tile[0] is None or grid.scale_kind == "relative"))
@@ -33,10 +43,12 @@ def _rows_stand_alone(plan: LayerPlan, steps: Steps) -> bool:
     layer, methods = plan.layer, plan.method.split("+")
     if layer.transposed or layer.role == "expert" or (steps.smoothings and layer.block is not None):
         return False
+    if plan.aims or plan.tunes or any(pruning.refits for pruning in plan.prunings):
+        return False
     # A mask for a whole layer ranks its rows together. Two solvers would each factor the Hessian again for every slab.
     if any(not x.amount.pattern and x.modifier.method != "wanda" for x in plan.prunings):
         return False
-    if "sparsegpt" in methods and "gptq" in methods:
+    if {"sparsegpt", "admm"} & {*methods} and "gptq" in methods:
         return False
     if not plan.rounds:
         return True

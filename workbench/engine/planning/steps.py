@@ -1,13 +1,28 @@
 """A recipe's steps, resolved to layers."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from workbench.methods.effort import token_stride
 from workbench.methods.grid import Grid
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer
-from workbench.recipe.modifiers import GPTQModifier, PruningModifier, SmoothingModifier
-from workbench.recipe.schemes import QuantizationArgs, Scheme
+from workbench.recipe.modifiers import (
+    AutoRoundModifier,
+    GPTQModifier,
+    PruningModifier,
+    SmoothingModifier,
+    SparseGPTModifier,
+    SpinQuantModifier,
+)
+from workbench.recipe.schemes import Effort, QuantizationArgs, Scheme
+
+
+@dataclass(frozen=True)
+class Rotating:
+    modifier: SpinQuantModifier
+    sizes: dict[str, int]
+    """Of the matrix of R1, of R2, or of both."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +33,10 @@ class Smoothing:
     """For each block, the modules that each written mapping names as (smoothed, balanced); None to find them."""
     ignored: frozenset[str]
 
+    @property
+    def method(self) -> str:
+        return self.modifier.method
+
 
 @dataclass(frozen=True)
 class Pruning:
@@ -25,12 +44,23 @@ class Pruning:
     modifier: PruningModifier
     amount: Amount
 
+    @property
+    def refits(self) -> bool:
+        """Whether a method that only chooses a mask is followed by a fit of the remaining weights."""
+        return self.modifier.effort == "best" and not isinstance(self.modifier, SparseGPTModifier)
+
+    @property
+    def method(self) -> str:
+        if self.refits:
+            return f"{self.modifier.method}+refit"
+        return "admm" if self.modifier.effort == "best" else self.modifier.method
+
 
 @dataclass(frozen=True)
 class Quantization:
     step: int | None
     """None for a scheme that the source checkpoint has already."""
-    method: Literal["rtn", "gptq", "kept"]
+    method: Literal["rtn", "gptq", "autoround", "kept"]
     scheme: Scheme
     """As the recipe means it, with its observers."""
     stored: Any
@@ -38,6 +68,7 @@ class Quantization:
     label: str
     signed: bool = False
     solver: GPTQModifier | None = None
+    tuner: AutoRoundModifier | None = None
 
     @property
     def calibrates_activations(self) -> bool:
@@ -59,6 +90,7 @@ class LayerPlan:
     prunings: list[Pruning] = field(default_factory=list)
     keeps_zeros: bool = False
     quantization: Quantization | None = None
+    rotated: bool = False
 
     @property
     def weight(self) -> str:
@@ -72,7 +104,7 @@ class LayerPlan:
 
     @property
     def changes(self) -> bool:
-        return bool(self.smoothings or self.prunings or self.rounds)
+        return bool(self.rotated or self.smoothings or self.prunings or self.rounds)
 
     @property
     def active(self) -> bool:
@@ -86,18 +118,49 @@ class LayerPlan:
     @property
     def needs_statistics(self) -> bool:
         """Whether its weights depend on the Hessian of its inputs."""
-        if self.smoothings or any(pruning.modifier.method != "magnitude" for pruning in self.prunings):
+        if self.smoothings or any(pruning.method != "magnitude" for pruning in self.prunings):
             return True
         found = self.quantization
         weighted = bool(found and found.scheme.weights and found.scheme.weights.observer == "imatrix_mse")
-        return bool(found and (found.method == "gptq" or (self.rounds and weighted)))
+        return bool(found and (found.method in ("gptq", "autoround") or (self.rounds and weighted)))
+
+    @property
+    def rounding_effort(self) -> Effort:
+        return self.quantization.solver.effort if self.quantization and self.quantization.solver else "default"
+
+    @property
+    def efforts(self) -> set[Effort]:
+        """Those of the steps that read its Hessian."""
+        found = {pruning.modifier.effort for pruning in self.prunings if pruning.method != "magnitude"}
+        alone = replace(self, prunings=[])
+        return found | ({"default" if self.smoothings else self.rounding_effort} if alone.needs_statistics else set())
+
+    @property
+    def aims(self) -> bool:
+        """Whether it is fitted to the original model's outputs, rather than to its own weights."""
+        is_best = self.rounding_effort == "best" or any(pruning.modifier.effort == "best" for pruning in self.prunings)
+        return is_best and self.layer.block is not None
+
+    @property
+    def couples(self) -> bool:
+        """Whether its outputs are weighed by their effect on the loss. An expert sees too few tokens for that."""
+        wanted = self.rounding_effort == "best" or any(pruning.method == "admm" for pruning in self.prunings)
+        return wanted and self.aims and self.layer.role != "expert"
+
+    @property
+    def tunes(self) -> bool:
+        return bool(self.quantization and self.quantization.tuner)
+
+    def token_stride(self, tokens: int) -> int:
+        """Its Hessian counts one in so many of the `tokens`."""
+        return min((token_stride(effort, tokens, self.layer.columns) for effort in self.efforts), default=1)
 
     @property
     def method(self) -> str:
         steps: list[Smoothing | Pruning] = [*self.smoothings, *self.prunings]
-        names = [step.modifier.method for step in sorted(steps, key=lambda step: step.step)]
+        names = [step.method for step in sorted(steps, key=lambda step: step.step)]
         last = [self.quantization.method] if self.quantization else []
-        return "+".join(["constant"] * self.keeps_zeros + names + last)
+        return "+".join(["spinquant"] * self.rotated + ["constant"] * self.keeps_zeros + names + last)
 
     @property
     def sparsity(self) -> float:
@@ -111,7 +174,9 @@ class LayerPlan:
     def description(self) -> str:
         """Its treatment in a few words."""
         zeros = "{}:{}".format(*self.pattern) if self.pattern else self.sparsity and f"{self.sparsity:.0%} zeros"
-        words = (self.method, zeros or "", self.quantization.label if self.quantization else "")
+        efforts = {self.rounding_effort, *self.efforts}
+        effort = next((f"{effort} effort" for effort in ("best", "fast") if effort in efforts), "")
+        words = (self.method, zeros or "", self.quantization.label if self.quantization else "", effort)
         return ", ".join(filter(None, words)) or "left alone"
 
     @property
@@ -146,6 +211,7 @@ class Steps:
     layers: dict[str, LayerPlan]
     smoothings: list[Smoothing] = field(default_factory=list)
     cache: CacheQuantization | None = None
+    rotating: Rotating | None = None
     in_sequence: bool = False
     """Each block is calibrated on the outputs of the compressed blocks before it, not the original ones."""
     initialiser_needs_weights: bool = False
@@ -157,12 +223,21 @@ class Steps:
         return cached or bool(self.smoothings) or any(plan.needs_inputs for plan in self.layers.values())
 
     @property
+    def follows_original(self) -> bool:
+        """Whether the rows go through the original blocks and through the compressed ones, side by side."""
+        return any(plan.aims or plan.tunes for plan in self.layers.values())
+
+    @property
     def active(self) -> list[LayerPlan]:
         return [plan for plan in self.layers.values() if plan.active]
 
     def in_block(self, index: int | None) -> list[LayerPlan]:
         """The active layers; for None, those outside the blocks."""
         return [plan for plan in self.layers.values() if plan.layer.block == index and plan.active]
+
+    def needs_rows_after(self, index: int, blocks: int) -> bool:
+        """Whether anything reads the rows that a block gives."""
+        return index + 1 < self.calibrated_blocks(blocks) or any(plan.needs_inputs for plan in self.in_block(None))
 
     def calibrated_blocks(self, blocks: int) -> int:
         """How many of them the calibration rows must pass through."""

@@ -8,6 +8,10 @@ from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
 from workbench.engine.planning.survey import Survey
 from workbench.models.devices import compute_dtype
 
+BACKWARD_TOKENS, BACKWARD_BATCH_TOKENS = 8192, 512
+"""How many tokens the backward pass of effort="best" takes in all, and at once."""
+LOGITS_AT_ONCE = 1 << 23
+
 
 @dataclass(frozen=True)
 class Group:

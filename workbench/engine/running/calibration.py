@@ -9,31 +9,41 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.engine.planning.plan import Plan
 from workbench.engine.planning.steps import CacheQuantization, LayerPlan
 from workbench.engine.running.team import Team
 from workbench.errors import ModelError
+from workbench.methods.aiming import Drift
+from workbench.methods.coupling import Coupling
 from workbench.methods.grid import Grid
 from workbench.methods.scales import find_scales, global_scale, search_for
 from workbench.methods.statistics import InputStatistics, ValueRange
 from workbench.recipe.schemes import QuantizationArgs
 
 
-@contextmanager
-def watching_inputs(
-    model: nn.Module, plans: Sequence[LayerPlan], leaders: dict[str, str], device: torch.device
-) -> Iterator[dict[str, InputStatistics]]:
-    """Statistics by layer. Layers with one leader have one input, and share one object."""
+def new_statistics(run: Plan, plans: Sequence[LayerPlan], leaders: dict[str, str]) -> dict[str, InputStatistics]:
+    """By layer. Layers with one leader have one input, and share one object."""
     followers: dict[str, list[LayerPlan]] = {}
     for plan in plans:
         followers.setdefault(leaders.get(plan.layer.name, plan.layer.name), []).append(plan)
     found: dict[str, InputStatistics] = {}
+    for group in followers.values():
+        stride = min(plan.token_stride(run.work.tokens) for plan in group)
+        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride)
+        found |= {plan.layer.name: statistics for plan in group}
+    return found
+
+
+@contextmanager
+def watching_inputs(model: nn.Module, plans: Sequence[LayerPlan], inputs: dict[str, InputStatistics]) -> Iterator[None]:
+    groups: dict[InputStatistics, list[LayerPlan]] = {}
+    for plan in plans:
+        groups.setdefault(inputs[plan.layer.name], []).append(plan)
     with ExitStack() as hooks:
-        for group in followers.values():
-            statistics = InputStatistics(group[0].layer.columns, device)
-            found |= {plan.layer.name: statistics for plan in group}
+        for statistics, group in groups.items():
             count = partial(_count, statistics, any(plan.smoothings for plan in group))
             hooks.enter_context(model.get_submodule(group[0].layer.name).register_forward_pre_hook(count))
-        yield found
+        yield
 
 
 def _count(statistics: InputStatistics, ranges: bool, _: nn.Module, args: tuple[Any, ...]) -> None:
@@ -119,6 +129,12 @@ class Observations:
     routed: dict[str, int] = field(default_factory=dict)
     """Tokens by expert."""
     scales: StaticScales = field(default_factory=lambda: StaticScales((), None, ()))
+    drifts: dict[str, Drift] = field(default_factory=dict)
+    couplings: dict[str, Coupling] = field(default_factory=dict)
+
+    def release(self, layer: str) -> None:
+        for found in (self.inputs, self.drifts, self.couplings):
+            found.pop(layer, None)
 
     def pool(self, team: Team) -> None:
         """Take in what the other ranks have seen."""
@@ -126,6 +142,8 @@ class Observations:
             return
         for statistics in dict.fromkeys(self.inputs.values()):
             statistics.pool(team.sum_, team.from_all)
+        for drift in dict.fromkeys(self.drifts.values()):
+            team.sum_(drift.products)
         everyones = team.from_all(self.routed)
         self.routed = {name: sum(other.get(name, 0) for other in everyones) for own in everyones for name in own}
         self.scales.pool(team)

@@ -21,6 +21,7 @@ from workbench.engine.running.journal import Journal, open_journal, other_journa
 from workbench.engine.running.loop import Loop
 from workbench.engine.running.ranks import started_team
 from workbench.engine.running.reporter import Reporter
+from workbench.engine.running.rotating import rotated
 from workbench.engine.running.team import Team
 from workbench.engine.saving import save
 from workbench.errors import Notice, WorkbenchError, with_notes_of
@@ -50,7 +51,7 @@ def working(device: torch.device) -> Iterator[None]:
 def compressed(
     plan: Plan, model: Any, output: Path, reporter: Reporter, team: Team, scratch: Path | None = None
 ) -> Iterator[tuple[Journal, Walk | None]]:
-    """The journal, whose weights are finished on the leader, and the walk if the plan needs one.
+    """The journal, whose weights are finished on the leader, and the original's walk if quality is to be measured.
 
     If the run ends early, here or in the caller's block, the journal stays. A leader with several devices starts
     their ranks, which read a loaded model from a copy in `scratch`.
@@ -75,10 +76,13 @@ def compressed(
             message = "is from a stopped run with other weights, recipe or data, so it is not used"
             reporter.notice(Notice("note", f"{folder.name} {message}. It is deleted once this run has finished."))
         try:
-            measures = team.leads and plan.rows and plan.rows.held_out
-            walk = walk_of(plan.skeleton, options.device) if plan.steps.needs_data or measures else None
-            Loop(plan, walk, journal, reporter, team).run()
-            yield journal, walk
+            start = rotated(plan, reporter.notice)
+            walk = walk_of(start.skeleton, options.device) if plan.steps.needs_data else None
+            original = None
+            if team.leads and plan.rows and plan.rows.held_out:
+                original = walk if walk and start is plan else walk_of(plan.skeleton, options.device)
+            Loop(start, walk, journal, reporter, team).run()
+            yield journal, original
             team.from_all(None)
         except BaseException as error:
             if journal.entries and team.leads:

@@ -10,6 +10,7 @@ import torch
 import workbench
 from workbench.checkpoint.lazy import Tensors
 from workbench.checkpoint.shards import weight_files
+from workbench.checkpoint.writer import flattened
 from workbench.engine.planning.plan import Plan
 from workbench.engine.running.team import Team
 from workbench.errors import RankError
@@ -69,7 +70,7 @@ def _values(tensors: Tensors, whole: bool) -> str:
     for name, tensor in tensors.items():
         digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         for rows in () if not tensor.nbytes else tensor.slices() if whole else [tensor.rows(0, 1)]:
-            digest.update(rows.contiguous().as_strided((rows.numel(),), (1,)).view(torch.uint8).numpy().data)
+            digest.update(flattened(rows).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -1,91 +1,129 @@
 """From a block's statistics to its finished tensors: smooth, prune, round, write."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from workbench.engine.events import LayerPortrait
 from workbench.engine.planning.plan import Plan
-from workbench.engine.planning.slabs import shares_scale, slab_height
+from workbench.engine.planning.slabs import batch_size, shares_scale, slab_height
 from workbench.engine.planning.steps import LayerPlan, fused_siblings
 from workbench.engine.running.calibration import Observations
+from workbench.engine.running.ledger import Ledger
 from workbench.engine.running.output import Shards
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.smoothing import Smoother
 from workbench.engine.running.solving import Solver
 from workbench.engine.running.team import Team
 from workbench.engine.running.weights import Weights
+from workbench.methods.autoround import Tunable
+from workbench.methods.grid import Scales
+
+Groups = list[list[LayerPlan]]
+"""Each holds layers that are served as one matrix."""
+Tune = Callable[[list[LayerPlan], list[Tunable]], list[tuple[torch.Tensor, Scales]]]
 
 
 class Finisher:
-    """Every rank of `team` smooths, and they share out the solves. With `install`, the block is loaded, and gets the
-    finished weights too."""
+    """Every rank of `team` smooths and tunes, and they share out the solves. With `install`, the block is loaded, and
+    gets the finished weights too."""
 
-    def __init__(
-        self, plan: Plan, shards: Shards, reporter: Reporter, team: Team, seen: Observations, install: bool = False
-    ) -> None:
-        self._plan, self._shards, self._reporter, self._team = plan, shards, reporter, team
-        self._seen, self._install = seen, install
-        self._weights = Weights(plan.skeleton, plan.options.device)
-        self._solver = Solver(self._weights, seen.inputs)
+    def __init__(self, plan: Plan, shards: Shards, reporter: Reporter, team: Team, install: bool = False) -> None:
+        self._plan, self._shards, self._reporter, self._team, self._install = plan, shards, reporter, team, install
+        self.weights, self._ledger = Weights(plan.skeleton, plan.options.device), Ledger()
+        self._solver = Solver(self.weights, self._ledger)
 
-    def smooth(self, smoother: Smoother, index: int, plans: Sequence[LayerPlan]) -> None:
+    def smooth(self, smoother: Smoother, index: int, plans: Sequence[LayerPlan], seen: Observations) -> None:
+        """Also writes what smoothing changes outside `plans`, such as norms."""
+        self._solver.seen, weights = seen, self.weights
         for step in self._plan.steps.smoothings:
             self._solver.prune(plans, before_step=step.step)
-            smoother.smooth(step, index, self._weights, self._seen.inputs)
-
-    def solve(self, plans: Sequence[LayerPlan]) -> None:
-        groups = fused_siblings(list(plans))
-        owners = _share_out(groups, self._team.size)
-        for siblings, owner in zip(groups, owners, strict=True):
-            if owner == self._team.rank:
-                self._solve(siblings)
-            for plan in siblings:
-                self._weights.release(plan)
-                self._seen.inputs.pop(plan.layer.name, None)
-        for parameter, values in self._weights.changed.items():
+            smoother.smooth(step, index, weights, seen.inputs)
+        for parameter in [name for name in weights.changed if all(name != plan.weight for plan in plans)]:
+            values = weights.changed.pop(parameter)
             if self._install:
-                self._weights.install(parameter, values)
+                weights.install(parameter, values)
             if self._team.leads:
-                self._shards.parameter(parameter, self._weights.stored(parameter, values))
+                self._shards.parameter(parameter, weights.stored(parameter, values))
+
+    def tune(self, plans: Sequence[LayerPlan], seen: Observations, tune: Tune) -> None:
+        """Put those of `plans` that ask for it on their grids by `tune`, ahead of `solve`."""
+        solver, weights, tuned, layers = self._solver, self.weights, [], []
+        solver.seen = seen
+        for siblings in fused_siblings(list(plans)):
+            solver.prepare(siblings)
+            largest = solver.largest(siblings)
+            for plan in siblings:
+                if plan.tunes and plan.grid:
+                    tuned.append(plan)
+                    layers.append(Tunable(weights[plan.weight], plan.grid, weights.zeros(plan), largest))
+        for plan, (rounded, scales) in zip(tuned, tune(tuned, layers), strict=True):
+            weights.changed[plan.weight], solver.tuned[plan.layer.name] = rounded.contiguous(), scales
+
+    def solve(self, plans: Sequence[LayerPlan], seen: Observations) -> None:
+        """`seen` is used up."""
+        self._solver.seen, groups = seen, fused_siblings(list(plans))
+        owners = _share_out(groups, self._team.size)
+        self._release([siblings for siblings, owner in zip(groups, owners, strict=True) if owner != self._team.rank])
+        for batch in self._batches([x for x, owner in zip(groups, owners, strict=True) if owner == self._team.rank]):
+            self._solve(batch)
+            self._release(batch)
+        self._solver.forget()
         for siblings, owner in zip(groups, owners, strict=True):
             for plan in siblings if self._install else ():
-                self._team.share_(self._weights.held(plan.weight), owner)
+                self._team.share_(self.weights.held(plan.weight), owner)
 
-    def _solve(self, siblings: list[LayerPlan]) -> None:
-        height = slab_height(siblings, self._plan.steps, self._plan.options.device)
+    def _batches(self, groups: Groups) -> Iterator[Groups]:
+        """Experts of one shape go together, and everything else alone."""
+        alike: dict[object, Groups] = {}
+        for siblings in groups:
+            layer = siblings[0].layer
+            shape = (len(siblings), layer.rows, layer.columns) if layer.role == "expert" else layer.name
+            alike.setdefault(shape, []).append(siblings)
+        for found in alike.values():
+            size = batch_size(found[0], self._plan.options.device)
+            yield from (found[start : start + size] for start in range(0, len(found), size))
+
+    def _solve(self, batch: Groups) -> None:
+        plans = [plan for siblings in batch for plan in siblings]
+        height = slab_height(batch[0], self._plan.steps, self._plan.options.device)
         if height is None:
-            portraits = self._finish(siblings, self._weights)
+            portraits = self._finish(batch, self.weights)
         else:
-            self._solver.extremes = {x.layer.name: self._extremes(x, height) for x in siblings if shares_scale(x)}
+            self._solver.extremes = {x.layer.name: self._extremes(x, height) for x in plans if shares_scale(x)}
             portraits = []
-            for plan in siblings:
-                first, *_ = [self._finish([plan], self._weights.slab(rows)) for rows in _slabs(plan, height)]
+            for plan in plans:
+                first, *_ = [self._finish([[plan]], self.weights.slab(rows)) for rows in _slabs(plan, height)]
                 portraits += first
             self._solver.extremes = {}
-        for plan, portrait in zip(siblings, portraits, strict=True):
-            routed = self._seen.routed.get(plan.layer.name.rpartition(".")[0])
-            self._reporter.layer(replace(self._solver.result(plan), routed_tokens=routed), portrait)
-        self._solver.use(self._weights)
+        for plan, portrait in zip(plans, portraits, strict=True):
+            self._reporter.layer(self._ledger.result(plan, self._solver.seen), portrait)
+        self._solver.weights = self.weights
 
-    def _finish(self, plans: list[LayerPlan], weights: Weights) -> list[LayerPortrait]:
-        self._solver.use(weights)
-        self._solver.prune(plans)
-        scales = self._solver.quantize(plans)
+    def _finish(self, batch: Groups, weights: Weights) -> list[LayerPortrait]:
+        plans, self._solver.weights = [plan for siblings in batch for plan in siblings], weights
+        self._solver.prepare(plans)
+        scales = self._solver.quantize(batch)
         for plan in plans:
+            weight = weights[plan.weight]
             if plan.weight in weights.changed and self._install:
-                weights.install(plan.weight, weights[plan.weight])
+                weights.install(plan.weight, weight)
             if plan.layer.name in scales:
-                self._shards.quantized(plan, weights[plan.weight], scales[plan.layer.name], weights.rows)
+                self._shards.quantized(plan, weight, scales[plan.layer.name], weights.rows)
             elif plan.weight in weights.changed:
-                self._shards.parameter(plan.weight, weights.stored(plan.weight, weights[plan.weight]), weights.rows)
-            self._solver.measure(plan)
+                self._shards.parameter(plan.weight, weights.stored(plan.weight, weight), weights.rows)
+            reference = weights.reference(plan.weight) if plan.rounds or plan.prunings else None
+            self._ledger.measure(plan, weight, reference, self._solver.hessian(plan))
         self._reporter.tick()
         return [weights.portrait(plan) for plan in plans]
 
+    def _release(self, groups: Groups) -> None:
+        for plan in (plan for siblings in groups for plan in siblings):
+            self.weights.release(plan)
+            self._solver.seen.release(plan.layer.name)
+
     def _extremes(self, plan: LayerPlan, height: int) -> torch.Tensor:
-        ends = torch.stack([torch.stack(self._weights.slab(x)[plan.weight].aminmax()) for x in _slabs(plan, height)])
+        ends = torch.stack([torch.stack(self.weights.slab(x)[plan.weight].aminmax()) for x in _slabs(plan, height)])
         return torch.stack(ends.aminmax())[None]
 
 
@@ -93,7 +131,7 @@ def _slabs(plan: LayerPlan, height: int) -> list[range]:
     return [range(start, min(start + height, plan.layer.rows)) for start in range(0, plan.layer.rows, height)]
 
 
-def _share_out(groups: list[list[LayerPlan]], ranks: int) -> list[int]:
+def _share_out(groups: Groups, ranks: int) -> list[int]:
     """The rank for each group: the dearest first, each to the rank with the least so far."""
     costs = [sum(plan.layer.rows * plan.layer.columns**2 for plan in siblings) for siblings in groups]
     loads, owners = [0] * ranks, [0] * len(groups)

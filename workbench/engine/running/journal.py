@@ -42,6 +42,7 @@ class Entry:
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights, self.rows = folder, folder / "weights", folder / "rows"
+        self.couplings = folder / "couplings"
         self.entries: list[Entry] = []
         self._trusted: set[int] = set()
         self._committed = time.monotonic()

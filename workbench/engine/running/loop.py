@@ -8,11 +8,13 @@ from workbench.engine.running.calibration import Observations
 from workbench.engine.running.finishing import Finisher
 from workbench.engine.running.journal import Entry, Journal
 from workbench.engine.running.output import Shards
+from workbench.engine.running.passes import Passes
 from workbench.engine.running.reporter import Reporter
-from workbench.engine.running.stream import Stream
+from workbench.engine.running.sensitivity import Sensitivity
 from workbench.engine.running.team import Team
 from workbench.engine.running.visit import Visitor
 from workbench.errors import Notice, some
+from workbench.methods.kernels.choice import kernel_for
 from workbench.models.devices import release_heap
 from workbench.models.walk import Walk
 
@@ -24,11 +26,13 @@ class Loop:
         self._plan, self._journal, self._reporter, self._team = plan, journal, reporter, team
         written = {key for entry in journal.entries for key in entry.written} if journal.entries else None
         self._shards = Shards(plan, journal.weights if team.leads else None, written)
-        self._stream = self._visitor = None
+        self._passes = self._visitor = self._sensitivity = None
         if walk and plan.steps.needs_data:
-            room = plan.forecast.rows_on_device, plan.forecast.rows_in_ram
-            self._stream = Stream(walk, plan.batches(team.rank, team.size), journal.rows, *room)
-            self._visitor = Visitor(plan, walk, self._stream, self._shards, reporter, team)
+            self._passes = Passes(plan, walk, journal.rows, reporter, team)
+            self._sensitivity = Sensitivity(self._passes, journal.couplings)
+            self._visitor = Visitor(self._passes, self._shards, self._sensitivity)
+        if any(layer.quantization and layer.quantization.solver for layer in plan.steps.active):
+            self._check_kernel()
         self._restore()
 
     def run(self) -> None:
@@ -36,6 +40,8 @@ class Loop:
         calibrated = self._plan.steps.calibrated_blocks(len(blocks))
         if not journal.done and team.leads:
             self._shards.carry_over()
+        if not journal.done and self._sensitivity:
+            self._sensitivity.measure()
         while (index := journal.done) < len(blocks):
             self._reporter.progress("compress", index, len(blocks), blocks[index])
             if self._visitor and index < calibrated:
@@ -57,11 +63,16 @@ class Loop:
             self._close()
 
     def _finish_alone(self, index: int | None) -> None:
-        finisher = Finisher(self._plan, self._shards, self._reporter, Team(), Observations())
-        finisher.solve(self._plan.steps.in_block(index))
+        finisher = Finisher(self._plan, self._shards, self._reporter, Team())
+        finisher.solve(self._plan.steps.in_block(index), Observations())
+
+    def _check_kernel(self) -> None:
+        if fault := kernel_for(self._plan.options.device).fault:
+            message = f"The fused column sweep is not used ({fault}). Plain torch does the same, more slowly."
+            self._reporter.notice(Notice("note", message))
 
     def _commit(self, done: int) -> None:
-        journal, reporter, stream = self._journal, self._reporter, self._stream
+        journal, reporter, stream = self._journal, self._reporter, self._passes and self._passes.stream
         for writes, events in self._team.to_leader((self._shards.take_outbox(), reporter.take_outbox())):
             self._shards.deliver(writes)
             reporter.deliver(events)
@@ -78,8 +89,8 @@ class Loop:
         if not self._journal.entries:
             return
         last, count = self._journal.entries[-1], len(self._plan.blocks)
-        if self._stream:
-            self._stream.at, self._stream.pieces = last.rows_at, last.pieces
+        for stream in self._passes.streams if self._passes else ():
+            stream.at, stream.pieces = last.rows_at, last.pieces
         layers = [LayerResult(**layer) for entry in self._journal.entries for layer in entry.layers]
         self._reporter.restore(layers, [Notice(**notice) for notice in last.notices])
         self._reporter.notice(Notice("note", f"Resumed after {min(last.done, count)} of {count} blocks."))

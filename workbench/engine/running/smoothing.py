@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
 
 import torch
-from torch import nn
 
 from workbench.engine.planning.steps import LayerPlan, Smoothing, Steps
 from workbench.engine.running.team import Team
@@ -14,8 +11,9 @@ from workbench.engine.running.weights import Weights
 from workbench.errors import ModelError, Notice, RecipeError, some
 from workbench.methods import smoothing as methods
 from workbench.methods.statistics import InputStatistics
+from workbench.models.pairs import pairs_by_block
 from workbench.models.walk import Walk
-from workbench.models.wiring import Pair, find_pairs, observe_inputs
+from workbench.models.wiring import Pair
 from workbench.recipe.modifiers import AWQModifier, SmoothQuantModifier
 
 _TOLERANCE = 1e-3
@@ -28,18 +26,7 @@ class Smoother:
         self._walk, self._steps, self._tell, self._team = walk, steps, tell, team
         self._probe = walk.probe()
         self._pairs: dict[tuple[int, int], list[Pair]] = {}
-        known: dict[object, list[Pair]] = {}
-        for index, name in enumerate(walk.blocks):
-            kind = self._build_of(index)
-            if kind not in known:
-                with walk.residency.loaded(name, torch.float32) as block:
-                    known[kind] = find_pairs(block, partial(walk.peek, index, self._probe, torch.float32))
-            pairs = [
-                replace(
-                    pair, producer=f"{name}.{pair.producer}", consumers=tuple(f"{name}.{c}" for c in pair.consumers)
-                )
-                for pair in known[kind]
-            ]
+        for index, pairs in enumerate(pairs_by_block(walk)):
             self._pairs |= {(index, step.step): self._chosen(step, index, pairs) for step in steps.smoothings}
         for step in steps.smoothings:
             self._settle(step)
@@ -61,17 +48,6 @@ class Smoother:
                 for consumer in pair.consumers:
                     weights.multiply(f"{consumer}.weight", factors)
                 statistics.divide_channels(factors)
-
-    def _build_of(self, index: int) -> object:
-        """Equal for blocks that are wired alike. Those that hold a list of modules may each use others from it."""
-        name = self._walk.blocks[index]
-        block = self._walk.model.get_submodule(name)
-        modules = tuple((inner, type(module)) for inner, module in block.named_modules())
-        used: list[str] = []
-        if any(kind is nn.ModuleList and not inner.endswith("experts") for inner, kind in modules):
-            with self._walk.residency.loaded(name):
-                used += observe_inputs(block, partial(self._walk.peek, index, self._probe))
-        return modules, tuple(parameter.shape for parameter in block.parameters()), tuple(used)
 
     def _served(self, step: Smoothing, pair: Pair) -> list[LayerPlan]:
         plans = (self._steps.layers.get(name) for name in pair.consumers)

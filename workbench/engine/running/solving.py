@@ -1,189 +1,222 @@
 """Pruning and rounding the layers of the block in hand."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import torch
 
-from workbench.engine.events import LayerResult
 from workbench.engine.planning.steps import LayerPlan, Pruning
+from workbench.engine.running.calibration import Observations
+from workbench.engine.running.ledger import Ledger
 from workbench.engine.running.weights import Weights
-from workbench.methods.gptq import activation_order, gptq
+from workbench.methods import coupling, pruning
+from workbench.methods.admm import Spectrum, admm
+from workbench.methods.aiming import aimed, ridge_factor
+from workbench.methods.effort import SPENDING
+from workbench.methods.factor import PRUNING_SHRINKAGE, ROUNDING_SHRINKAGE, Factor, factorise
+from workbench.methods.gptq import Stack, activation_order, gptq
 from workbench.methods.grid import Scales, round_to_grid
-from workbench.methods.pruning import magnitude_mask, pruning_order, sparsegpt, wanda_mask
 from workbench.methods.scales import find_scales, search_for
-from workbench.methods.statistics import InputStatistics, output_energy
-from workbench.methods.sweep import Factor, factorise
 from workbench.recipe.modifiers import SparseGPTModifier
 
+T = TypeVar("T")
 
-@dataclass
-class _Account:
-    """How the work on a layer went."""
-
-    dampening: float | None = None
-    instead: dict[str, str] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    kept: int = 0
-    """Weights that are not zero."""
-    change: float = 0.0
-    whole: float = 0.0
-    """The energies of the change in the output, and of the output."""
+_REFIT_DAMPENING = 0.01
 
 
 class Solver:
-    def __init__(self, weights: Weights, inputs: dict[str, InputStatistics]) -> None:
-        self._weights, self._inputs = weights, inputs
-        self._accounts: dict[str, _Account] = {}
+    """Works on `weights` by what is in `seen`. The caller replaces both as it goes on to other slabs and layers."""
+
+    def __init__(self, weights: Weights, ledger: Ledger) -> None:
+        self.weights, self.seen, self._ledger = weights, Observations(), ledger
         self.extremes: dict[str, torch.Tensor] = {}
         """The least and the greatest weight, as one row, of layers that come in slabs but share a scale."""
+        self.tuned: dict[str, Scales] = {}
+        """Of the layers that are on their grids already."""
         self._pruned: set[tuple[str, int, range | None]] = set()
-        self._factored: tuple[object, Factor | None] = (None, None)
+        self._behind: set[str] = set()
+        """The layers whose weights have not yet followed their new targets."""
+        self._derived: tuple[object, Any] = (None, None)
 
-    def use(self, weights: Weights) -> None:
-        """Go on with another slab of rows."""
-        self._weights = weights
+    def prepare(self, plans: Sequence[LayerPlan]) -> None:
+        """All that comes before rounding: aim and prune."""
+        for plan in plans:
+            drift = self.seen.drifts.pop(plan.layer.name, None)
+            if drift and (lower := self._derive(plan, "ridge", ridge_factor)) is not None:
+                self.weights.aim(plan.weight, aimed(self.weights.reference(plan.weight), drift, lower))
+                self._behind.add(plan.layer.name)
+        self.prune(plans)
+        for plan in plans:
+            if plan.layer.name in self._behind:
+                self._follow_target(plan, self.weights.zeros(plan))
 
     def prune(self, plans: Sequence[LayerPlan], before_step: int | None = None) -> None:
         """Carry out the pruning steps that are still due."""
         for plan in plans:
-            for pruning in plan.prunings:
-                due = before_step is None or pruning.step < before_step
-                if due and (task := (plan.layer.name, pruning.step, self._weights.rows)) not in self._pruned:
+            for step in plan.prunings:
+                due = before_step is None or step.step < before_step
+                if due and (task := (plan.layer.name, step.step, self.weights.rows)) not in self._pruned:
                     self._pruned.add(task)
-                    self._prune(plan, pruning)
-        self._factored = (None, None) if before_step is not None else self._factored  # Smoothing changes Hessians.
+                    self._prune(plan, step)
+        if before_step is not None:
+            self.forget()  # Smoothing changes Hessians.
 
-    def quantize(self, siblings: Sequence[LayerPlan]) -> dict[str, Scales]:
-        """Put layers that are served as one matrix on their grids. Returns their scales, by layer."""
-        plans = [plan for plan in siblings if plan.rounds]
-        weights = self._weights.changed
-        weights |= {plan.weight: self._weights[plan.weight] for plan in plans}
-        sharing = [weights[plan.weight] for plan in plans if plan.grid and plan.grid.scale_kind == "relative"]
-        sharing = list(self.extremes.values()) if sharing and self.extremes else sharing
-        largest = torch.stack([matrix.abs().max() for matrix in sharing]).max() if sharing else None
-        scales = {plan.layer.name: self._scales(plan, largest) for plan in plans}
+    def quantize(self, groups: Sequence[Sequence[LayerPlan]]) -> dict[str, Scales]:
+        """Put layers on their grids. Each group is served as one matrix. Returns the scales, by layer."""
+        plans = [plan for siblings in groups for plan in siblings if plan.rounds]
+        weights = self.weights.changed
+        weights |= {plan.weight: self.weights[plan.weight] for plan in plans}
+        scales: dict[str, Scales] = {}
+        for siblings in groups:
+            largest = self.largest(siblings)
+            scales |= {x.layer.name: self._scales(x, largest) for x in siblings if x.rounds}
 
-        stacks: dict[object, list[LayerPlan]] = {}
+        stacked: dict[object, list[LayerPlan]] = {}
         for plan in plans:
             assert plan.quantization
             found = plan.quantization
-            together = (id(self._inputs.get(plan.layer.name)), plan.grid, id(found.solver), found.activation_order)
-            stacks.setdefault(together, []).append(plan)
-        for stack in stacks.values():
-            found_scales = [scales[plan.layer.name] for plan in stack]
-            matrices = [weights[plan.weight] for plan in stack]
-            if factor := self._gptq_factor(stack):
-                rounded = gptq(matrices, found_scales, [self._weights.zeros(plan) for plan in stack], factor)
+            together = (id(self.seen.inputs.get(plan.layer.name)), plan.grid, id(found.solver), found.activation_order)
+            stacked.setdefault(together, []).append(plan)
+        batches: dict[object, list[tuple[list[LayerPlan], Stack]]] = {}
+        for members in stacked.values():
+            matrices, found_scales = [weights[x.weight] for x in members], [scales[x.layer.name] for x in members]
+            if factor := self._gptq_factor(members):
+                couplings = [self._coupling(x) if x.rounding_effort == "best" else None for x in members]
+                stack = Stack(matrices, found_scales, list(map(self.weights.zeros, members)), factor, couplings)
+                shape = id(stack) if any(couplings) else (sum(map(len, matrices)), len(factor.H))
+                batches.setdefault((shape, members[0].grid, members[0].rounding_effort), []).append((members, stack))
             else:
-                rounded = list(map(round_to_grid, matrices, found_scales))
-            weights |= {plan.weight: matrix for plan, matrix in zip(stack, rounded, strict=True)}
+                weights |= zip((x.weight for x in members), map(round_to_grid, matrices, found_scales), strict=True)
+        for batch in batches.values():
+            passes = SPENDING[batch[0][0][0].rounding_effort].descent_passes
+            for (members, _), rounded in zip(batch, gptq([stack for _, stack in batch], passes), strict=True):
+                weights |= zip((x.weight for x in members), rounded, strict=True)
         return scales
 
-    def measure(self, plan: LayerPlan) -> None:
-        """Count the finished rows in hand."""
-        weight, account = self._weights[plan.weight], self._account(plan)
-        account.kept += int(weight.count_nonzero())
-        if plan.rounds or plan.prunings:
-            reference, hessian = self._weights.reference(plan.weight), self._hessian(plan)
-            account.whole += output_energy(reference, hessian)
-            account.change += output_energy(reference.sub_(weight), hessian)
+    def largest(self, siblings: Sequence[LayerPlan]) -> torch.Tensor | None:
+        """The greatest magnitude among those of the layers that share a global scale."""
+        relative = [plan for plan in siblings if plan.rounds and plan.grid and plan.grid.scale_kind == "relative"]
+        matrices = self.extremes.values() or (self.weights[plan.weight] for plan in relative)
+        return torch.stack([matrix.abs().max() for matrix in matrices]).max() if relative else None
 
-    def result(self, plan: LayerPlan) -> LayerResult:
-        """The account of a layer whose rows are all measured."""
-        name, account = plan.layer.name, self._account(plan)
-        statistics = self._inputs.get(name)
-        return LayerResult(
-            name=name,
-            block=plan.layer.block,
-            method="+".join(account.instead.get(method, method) for method in plan.method.split("+")),
-            scheme=plan.quantization.label if plan.quantization else None,
-            bits=plan.bits,
-            sparsity=1 - account.kept / (plan.layer.rows * plan.layer.columns),
-            error=(account.change / max(account.whole, 1e-30)) ** 0.5,
-            tokens=statistics.tokens if statistics else 0,
-            dampening=account.dampening,
-            note=" ".join(dict.fromkeys(account.notes)),
-        )
+    def hessian(self, plan: LayerPlan) -> torch.Tensor | None:
+        statistics = self.seen.inputs.get(plan.layer.name)
+        return statistics.hessian if statistics and statistics.is_usable else None
 
-    def instead(self, plan: LayerPlan, planned: str, done: str, reason: str) -> None:
-        account = self._account(plan)
-        account.instead[planned] = done
-        account.notes.append(f"{done} instead of {planned}: {reason}.")
+    def forget(self) -> None:
+        """Free what was derived from the last Hessian."""
+        self._derived = (None, None)
 
-    def _prune(self, plan: LayerPlan, pruning: Pruning) -> None:
-        modifier, amount = pruning.modifier, pruning.amount
-        weight = self._weights.changed[plan.weight] = self._weights[plan.weight]
-        zeros = self._weights.zeros(plan, modifier.preserve_sparsity_mask)
+    def _prune(self, plan: LayerPlan, step: Pruning) -> None:
+        modifier, amount, hessian = step.modifier, step.amount, self.hessian(plan)
+        weight = self.weights.changed[plan.weight] = self.weights[plan.weight]
+        zeros = self.weights.zeros(plan, modifier.preserve_sparsity_mask)
         zeros = torch.zeros_like(weight, dtype=torch.bool) if zeros is None else zeros
-        hessian, factor = self._hessian(plan), None
+        solved = None
         if isinstance(modifier, SparseGPTModifier):
-            methods = ("sparsegpt", "magnitude")
-            factor = self._factor([plan], methods, modifier.dampening_frac, amount, lambda H: pruning_order(H, amount))
-        elif modifier.method == "wanda" and hessian is None:
-            self.instead(plan, "wanda", "magnitude", self._why_blind(plan))
-
-        if factor and isinstance(modifier, SparseGPTModifier):
-            weight, mask = sparsegpt(weight, factor, amount, zeros, modifier.block_size)
+            solved = (self._admm if modifier.effort == "best" else self._sparsegpt)(plan, modifier, amount, zeros)
         elif modifier.method == "wanda" and hessian is not None:
-            mask = wanda_mask(weight, hessian, amount, zeros)
-        else:
-            mask = magnitude_mask(weight, amount, zeros)
-        self._weights.changed[plan.weight] = weight.masked_fill_(mask, 0.0)
-        self._weights.pruned[plan.layer.name] = mask
+            solved = weight, pruning.wanda_mask(weight, hessian, amount, zeros)
+        elif modifier.method == "wanda":
+            self._ledger.instead(plan, "wanda", "magnitude", self._why_blind(plan))
+        weight, mask = solved or (weight, pruning.magnitude_mask(weight, amount, zeros))
+        self.weights.changed[plan.weight] = weight.masked_fill_(mask, 0.0)
+        self.weights.pruned[plan.layer.name] = mask
+        if step.refits:
+            self._follow_target(plan, mask)
+
+    def _sparsegpt(
+        self, plan: LayerPlan, modifier: SparseGPTModifier, amount: pruning.Amount, zeros: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        def derive(H: torch.Tensor) -> Factor | None:
+            return factorise(H, modifier.dampening_frac, pruning.pruning_order(H, amount), PRUNING_SHRINKAGE)
+
+        factor = self._derive(plan, (modifier.dampening_frac, amount), derive)
+        if not self._has_factored([plan], factor, modifier.dampening_frac, "sparsegpt", "magnitude") or not factor:
+            return None
+        steps = SPENDING[modifier.effort].refit_steps
+        return pruning.sparsegpt(self.weights[plan.weight], factor, amount, zeros, modifier.block_size, steps)
+
+    def _admm(
+        self, plan: LayerPlan, modifier: SparseGPTModifier, amount: pruning.Amount, zeros: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        dampening = modifier.dampening_frac
+        spectrum = self._derive(plan, ("spectrum", dampening), lambda H: Spectrum.of(H, dampening, PRUNING_SHRINKAGE))
+        if spectrum is None:
+            self._ledger.instead(plan, "admm", "magnitude", self._why_blind(plan))
+            return None
+        self._ledger.dampened(plan, dampening, dampening)
+        self._behind.discard(plan.layer.name)
+        return admm(self.weights.reference(plan.weight), spectrum, self._coupling(plan), amount, zeros)
+
+    def _follow_target(self, plan: LayerPlan, zeros: torch.Tensor | None) -> None:
+        """Make the weights the nearest to the layer's target that keep `zeros`."""
+        self._behind.discard(plan.layer.name)
+        target = self.weights.reference(plan.weight)
+        if zeros is not None:
+            factor = self._derive(
+                plan, "refit", lambda H: factorise(H, _REFIT_DAMPENING, activation_order(H), PRUNING_SHRINKAGE)
+            )
+            if factor is None:
+                self._ledger.instead(plan, "refit", "no refit", self._why_blind(plan))
+                return
+            target = pruning.refitted(target, factor, zeros, SPENDING["best"].refit_steps)
+            self.weights.pruned[plan.layer.name] = zeros
+        self.weights.changed[plan.weight] = target
+
+    def _coupling(self, plan: LayerPlan) -> coupling.Coupling | None:
+        found, factors = self.seen.couplings.get(plan.layer.name), self.weights.output_factors(plan.weight)
+        return coupling.rescaled(found, factors) if found and factors is not None else found
 
     def _scales(self, plan: LayerPlan, largest: torch.Tensor | None) -> Scales:
         assert plan.quantization and plan.quantization.scheme.weights and plan.grid
-        args, hessian = plan.quantization.scheme.weights, self._hessian(plan)
-        search = search_for(args.observer, args.observer_kwargs, plan.grid, hessian is not None)
+        if plan.layer.name in self.tuned:
+            return self.tuned.pop(plan.layer.name)
+        args, hessian = plan.quantization.scheme.weights, self.hessian(plan)
+        candidates = SPENDING[plan.rounding_effort].scale_candidates
+        search = search_for(args.observer, args.observer_kwargs, plan.grid, hessian is not None, candidates)
         importance = None
         if search.weighted and hessian is not None:
             importance = hessian.diagonal() / hessian.diagonal().mean()
         elif search.weighted:
-            self.instead(plan, "imatrix_mse", "unweighted mse", self._why_blind(plan))
+            self._ledger.instead(plan, "imatrix_mse", "unweighted mse", self._why_blind(plan))
         if plan.grid.tile[0] is None and plan.layer.name in self.extremes:
             return find_scales(self.extremes[plan.layer.name], plan.grid, search)
-        return find_scales(self._weights[plan.weight], plan.grid, search, importance, largest)
+        return find_scales(self.weights[plan.weight], plan.grid, search, importance, largest)
 
-    def _gptq_factor(self, stack: list[LayerPlan]) -> Factor | None:
-        found = stack[0].quantization
+    def _gptq_factor(self, plans: list[LayerPlan]) -> Factor | None:
+        found = plans[0].quantization
         if not found or not found.solver:
             return None
-        order = activation_order if found.activation_order else lambda H: torch.arange(len(H), device=H.device)
-        return self._factor(stack, ("gptq", "rtn"), found.solver.dampening_frac, found.activation_order, order)
+        dampening, is_ordered = found.solver.dampening_frac, found.activation_order
 
-    def _factor(
-        self,
-        plans: list[LayerPlan],
-        methods: tuple[str, str],
-        dampening: float,
-        ordering: object,
-        order: Callable[[torch.Tensor], torch.Tensor],
-    ) -> Factor | None:
-        """The factor of the Hessian that `plans` share. If there is none, they get the second of `methods`."""
-        hessian = self._hessian(plans[0])
-        key = (self._inputs.get(plans[0].layer.name), dampening, ordering)
-        if self._factored[0] != key:
-            self._factored = (None, None)  # Free the last one first.
-            self._factored = key, None if hessian is None else factorise(hessian, dampening, order(hessian))
-        factor = self._factored[1]
+        def derive(H: torch.Tensor) -> Factor | None:
+            order = activation_order(H) if is_ordered else torch.arange(len(H), device=H.device)
+            return factorise(H, dampening, order, ROUNDING_SHRINKAGE)
+
+        factor = self._derive(plans[0], (dampening, is_ordered), derive)
+        return factor if self._has_factored(plans, factor, dampening, "gptq", "rtn") else None
+
+    def _derive(self, plan: LayerPlan, recipe: object, derive: Callable[[torch.Tensor], T]) -> T | None:
+        """Something made from the layer's Hessian, if it has one. The last one is kept, for the next layer or slab."""
+        hessian, key = self.hessian(plan), (self.seen.inputs.get(plan.layer.name), recipe)
+        if self._derived[0] != key:
+            self.forget()
+            self._derived = key, None if hessian is None else derive(hessian)
+        return self._derived[1]
+
+    def _has_factored(
+        self, plans: list[LayerPlan], factor: Factor | None, dampening: float, planned: str, otherwise: str
+    ) -> bool:
         for plan in plans:
-            if factor is None:
-                reason = self._why_blind(plan) if hessian is None else "its Hessian will not factor at any dampening"
-                self.instead(plan, *methods, reason)
-                continue
-            self._account(plan).dampening = factor.dampening
-            if factor.dampening != dampening:
-                self._account(plan).notes.append(f"Dampening was raised from {dampening:g} until the Hessian factored.")
-        return factor
-
-    def _hessian(self, plan: LayerPlan) -> torch.Tensor | None:
-        statistics = self._inputs.get(plan.layer.name)
-        return statistics.hessian if statistics and statistics.is_usable else None
+            if factor:
+                self._ledger.dampened(plan, dampening, factor.dampening)
+            elif self.hessian(plan) is None:
+                self._ledger.instead(plan, planned, otherwise, self._why_blind(plan))
+            else:
+                self._ledger.instead(plan, planned, otherwise, "its Hessian will not factor at any dampening")
+        return factor is not None
 
     def _why_blind(self, plan: LayerPlan) -> str:
-        statistics = self._inputs.get(plan.layer.name)
+        statistics = self.seen.inputs.get(plan.layer.name)
         return "its inputs were all zero or not finite" if statistics and statistics.tokens else "it saw no inputs"
-
-    def _account(self, plan: LayerPlan) -> _Account:
-        return self._accounts.setdefault(plan.layer.name, _Account())

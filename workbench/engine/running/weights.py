@@ -28,6 +28,7 @@ class Weights:
         """The masks that this run's steps made, by layer."""
         self._skeleton, self._device = skeleton, device
         self._factors: dict[str, list[torch.Tensor]] = {}
+        self._aims: dict[str, torch.Tensor] = {}
 
     def __getitem__(self, parameter: str) -> torch.Tensor:
         return self.changed[parameter] if parameter in self.changed else self._source(parameter)
@@ -47,8 +48,18 @@ class Weights:
         self.changed[parameter] = self[parameter].mul_(factors)
         self._factors.setdefault(parameter, []).append(factors)
 
+    def output_factors(self, parameter: str) -> torch.Tensor | None:
+        """What smoothing has multiplied a matrix's rows by."""
+        by_row = [factors[:, 0] for factors in self._factors.get(parameter, ()) if factors.dim() == 2]
+        return torch.stack(by_row).prod(0) if by_row else None
+
+    def aim(self, parameter: str, target: torch.Tensor) -> None:
+        self._aims[parameter] = target
+
     def reference(self, parameter: str) -> torch.Tensor:
-        """What the weights would be after smoothing alone."""
+        """A copy of what the weights should come near to: their aim, or else what smoothing alone would make them."""
+        if parameter in self._aims:
+            return self._aims[parameter].clone()
         weight = self._source(parameter)
         for factors in self._factors.get(parameter, ()):
             weight.mul_(factors)
@@ -80,6 +91,7 @@ class Weights:
 
     def release(self, plan: LayerPlan) -> None:
         self.changed.pop(plan.weight, None)
+        self._aims.pop(plan.weight, None)
         self.pruned.pop(plan.layer.name, None)
 
     def _source(self, parameter: str) -> torch.Tensor:

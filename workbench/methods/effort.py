@@ -1,0 +1,28 @@
+"""What each `effort` spends."""
+
+from dataclasses import dataclass
+
+from workbench.recipe.schemes import Effort
+
+
+@dataclass(frozen=True)
+class Spending:
+    scale_candidates: int
+    descent_passes: int
+    """After GPTQ's sweep."""
+    refit_steps: int
+    """After SparseGPT's."""
+
+
+SPENDING: dict[Effort, Spending] = {
+    "fast": Spending(scale_candidates=8, descent_passes=0, refit_steps=0),
+    "default": Spending(scale_candidates=16, descent_passes=1, refit_steps=6),
+    "best": Spending(scale_candidates=24, descent_passes=2, refit_steps=24),
+}
+
+_ENOUGH_TOKENS_PER_INPUT = 4
+
+
+def token_stride(effort: Effort, tokens: int, width: int) -> int:
+    """A Hessian counts every so-manyth token."""
+    return min(max(tokens // (_ENOUGH_TOKENS_PER_INPUT * width), 1), 4) if effort == "fast" else 1
