@@ -15,12 +15,10 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from benchmarks import measure, ours, texts
-from benchmarks.cases import CASES, MODEL
+from benchmarks.cases import CASES, MODEL, SIDES
 from benchmarks.measure import BenchmarkError, positive
 from benchmarks.results import Results, Run
 from benchmarks.score import WINDOWS, Scorer, weight_bytes
-
-OUR_LABELS = {"ours": "workbench", "ours-built-in": "workbench, built-in set"}
 
 
 @dataclass(frozen=True)
@@ -40,25 +38,24 @@ class Workload:
             used = measure.run([*command, output], env={"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""})
             label = used.stdout.splitlines()[-1]
         else:
-            dataset = self.calibration if side == "ours" else None
-            preset = CASES[case].preset
-            used = ours.compress(self.model, preset, output, samples=self.samples, device="cpu", dataset=dataset)
-            label = OUR_LABELS[side]
+            dataset = None if side == "ours-built-in" else self.calibration
+            preset, label = CASES[case].preset, SIDES[side]
+            effort = {"ours-fast": "fast", "ours-best": "best"}.get(side)
+            used = ours.compress(
+                self.model, preset, output, samples=self.samples, device="cpu", dataset=dataset, effort=effort
+            )
         size, kl = weight_bytes(output), self.scorer.kl(output)
         return Run(case, side, label, used.seconds, used.cpu_seconds, used.peak_bytes, size, kl)
 
 
-def schedule(cases: list[str], only: str | None, folder: Path) -> list[tuple[str, str, Path]]:
+def schedule(cases: list[str], only: list[str] | None, folder: Path) -> list[tuple[str, str, Path]]:
     """The case, side and output folder of each run. Refuses now what would fail many minutes from now."""
     runs = []
     for name in dict.fromkeys(cases):
-        case, sides = CASES[name], []
-        if only != "ours":
-            if not case.peer_python.exists():
-                raise BenchmarkError(f"{case.peer_python} is missing. Use `make bench`, or pass --only ours.")
-            sides.append("peer")
-        if only != "peer":
-            sides += ["ours", "ours-built-in"] if case.also_built_in else ["ours"]
+        case = CASES[name]
+        sides = [side for side in ("peer", *case.sides) if only is None or side in only]
+        if "peer" in sides and not case.peer_python.exists():
+            raise BenchmarkError(f"{case.peer_python} is missing. Use `make bench`, or pass --only ours.")
         runs += [(name, side, folder / f"{name}-{side}") for side in sides]
     for *_, output in runs:
         if output.exists():
@@ -114,8 +111,9 @@ def compare(args: argparse.Namespace, scratch: Path) -> Results:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compression", description=__doc__)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
-    add("--only", choices=["ours", "peer"], help="run one side")
+    routine = [name for name, case in CASES.items() if case.is_routine]
+    add("--cases", nargs="+", choices=CASES, default=routine, help="default: all but autoround, which takes hours")
+    add("--only", nargs="+", choices=["peer", *SIDES], help="of each case's runs; 'ours' is the default effort")
     add("--model", default=MODEL, help="a Hub id or a folder; the peer's int4 groups are 64 wide whatever the model")
     add("--samples", type=positive, default=64, metavar="N", help=f"calibration rows of {texts.WINDOW} tokens")
     add("--calibration", type=Path, metavar="FILE", help="a .txt file (default: WikiText-2's validation split)")

@@ -13,7 +13,7 @@ from benchmarks import ours, synthetic
 from benchmarks.measure import BenchmarkError, machine, mebibytes, positive, print_table
 from benchmarks.texts import WINDOW
 
-PRESETS = ("w4a16", "fp8", "sparse-2of4")
+PRESETS = ("w4a16", "w3a16", "fp8", "sparse-2of4")
 HEADER = ("preset", "whole process", "compression alone", "peak RAM", "peak GPU memory")
 
 
@@ -24,6 +24,8 @@ def measure_preset(preset: str, model: Path, samples: int, output: Path) -> list
     shutil.rmtree(output)
     if not record["peak_device_bytes"]:
         raise BenchmarkError(f"{preset} ran without using the GPU.")
+    if slow := [notice["message"] for notice in record["notices"] if "fused column sweep" in notice["message"]]:
+        raise BenchmarkError(slow[0])
     times = [f"{used.seconds:.1f} s", f"{record['seconds']:.1f} s"]
     return [preset, *times, mebibytes(used.peak_bytes), mebibytes(record["peak_device_bytes"])]
 

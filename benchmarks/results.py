@@ -16,7 +16,7 @@ FP32_NOTE = (
 
 @dataclass(frozen=True)
 class Run:
-    """`side` is "peer", "ours" or "ours-built-in"; `label` is how the tables name it."""
+    """`side` is "peer" or one of `cases.SIDES`; `label` is how the tables name it."""
 
     case: str
     side: str

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import cases, compression, measure, peer
+from benchmarks import cases, compression, measure, peer, plot
 
 
 @pytest.fixture
@@ -40,14 +40,17 @@ def test_every_case_has_a_peer_recipe_and_a_preset():
     assert all((measure.ROOT / "recipes" / f"{case.preset}.yaml").exists() for case in cases.CASES.values())
 
 
-def test_the_standard_workload_has_three_runs_and_their_ratios(bench, capsys):
+def test_the_standard_workload_has_its_runs_their_ratios_and_a_plot(bench, capsys):
     bench("--cases", "gptq")
-    assert list(bench.commands) == ["gptq-peer", "gptq-ours", "gptq-ours-built-in"]
+    assert list(bench.commands) == ["gptq-peer", "gptq-ours", "gptq-ours-fast", "gptq-ours-best", "gptq-ours-built-in"]
+    assert "--effort best" in " ".join(bench.commands["gptq-ours-best"])
     assert "--dataset" in bench.commands["gptq-ours"]
     assert "--dataset" not in bench.commands["gptq-ours-built-in"]
     assert bench.saved()["runs"][0]["label"] == "llmcompressor 1.2"
     ratios = [line.split("|")[3:-1] for line in capsys.readouterr().out.splitlines() if "x " in line and "|" in line]
-    assert [[cell.strip() for cell in row] for row in ratios] == [["3.00x", "1.00x", "1.00x", "1.00x"]] * 2
+    assert [[cell.strip() for cell in row] for row in ratios] == [["3.00x", "1.00x", "1.00x", "1.00x"]] * 4
+    (axes,) = plot.draw(bench.saved()).axes
+    assert [label.get_text() for label in axes.texts] == ["llmcompressor 1.2", "default", "fast", "best"]
 
 
 @pytest.mark.parametrize(("bf16", "dtype"), [(True, "bfloat16"), (False, "float32")])

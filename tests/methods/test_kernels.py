@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
-from workbench.methods import scales
-from workbench.methods.grid import Grid, round_to_grid
+from workbench.methods import factor, gptq, scales
+from workbench.methods.grid import Grid, Scales, round_to_grid
 from workbench.methods.kernels import choice, columns, on_cpu
 
 CPU = torch.device("cpu")
@@ -31,6 +33,39 @@ def mismatches(form, device, grid, width=32, rows=700):
         function(W[:, span], pull[:, span, span], whole.part(span), False)
         results.append(torch.stack([W, whole.rounded]))
     return float(((results[0] - results[1]).abs() > 1e-4).float().mean())
+
+
+def stacks_on(device, width=40):
+    generator = torch.Generator().manual_seed(0)
+    inputs, weights = torch.randn(2, 200, width, generator=generator), torch.randn(2, 6, width, generator=generator)
+    grid = Grid(4, symmetric=False, tile=(1, 8))
+    return [
+        gptq.Stack([W], [scales.find_scales(W, grid)], [W < -1], factor.factorise(H, 0.01, gptq.activation_order(H)))
+        for H, W in zip((inputs.mT @ inputs).to(device), weights.to(device), strict=True)
+    ]
+
+
+def solved(device):
+    """A batch of two, and a matrix whose outputs are coupled."""
+    stacks = stacks_on(device)
+    coupled = replace(stacks[0], couplings=[[1 + torch.eye(3, device=device)] * 2])
+    return torch.stack([found for (found,) in gptq.gptq(stacks, 1) + gptq.gptq([coupled], 0)]).cpu()
+
+
+def test_a_batch_gives_what_its_matrices_give_alone():
+    stacks = stacks_on(CPU, width=200)
+    for stack, (together,) in zip(stacks, gptq.gptq(stacks, 2), strict=True):
+        assert (together != gptq.gptq([stack], 2)[0][0]).float().mean() < 0.02
+
+
+def test_the_plain_sweep_never_reads_a_value_on_the_host():
+    """The meta device has none to read."""
+    stacks = tree_map_only(torch.Tensor, lambda x: x.to("meta"), [asdict(stack) for stack in stacks_on(CPU)])
+    grid = Grid(**stacks[0]["scales"][0]["grid"])
+    for stack in stacks:
+        stack["scales"] = [Scales(**stack["scales"][0] | {"grid": grid})]
+        stack["factor"] = factor.Factor(**stack["factor"])
+    assert gptq.gptq([gptq.Stack(**stack) for stack in stacks], 1)[1][0].shape == (6, 40)
 
 
 @pytest.mark.parametrize("grid", GRIDS)
@@ -89,6 +124,8 @@ def test_triton_in_its_interpreter(pytestconfig):
         from workbench.methods.kernels import on_gpu
         assert choice.agrees(on_gpu.round_columns_, CPU)
         assert max(mismatches(on_gpu.round_columns_, CPU, grid, 5, 70) for grid in GRIDS) < 2e-3
+        wanted, gptq.kernel_for = solved(CPU), lambda device: choice.Kernel(on_gpu.round_columns_)
+        assert (solved(CPU) != wanted).float().mean() < 0.02
     """
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     done = subprocess.run(
@@ -114,7 +151,7 @@ def test_triton_compiles(monkeypatch, tmp_path, capability, grid, more):
         name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in on_gpu.sweep.arg_names
     }
     source = triton.compiler.ASTSource(on_gpu.sweep, types, constants)
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=on_gpu.OPTIONS)
     assert compiled.asm["cubin"] and f".target sm_{capability}" in compiled.asm["ptx"]
     assert "0f4B400000" in compiled.asm["ptx"], "the sum that rounds was optimised away"
 
@@ -127,3 +164,15 @@ def test_triton_on_a_gpu(grid, width):
     kernel = choice.kernel_for(device)
     assert kernel.fault is None and kernel.round_columns_ is not columns.round_columns_
     assert mismatches(kernel.round_columns_, device, grid, width) < 2e-3
+
+
+@pytest.mark.gpu
+def test_a_gpu_solves_as_the_cpu_does_and_never_waits_for_the_host():
+    device = torch.device("cuda", 0)
+    assert (solved(device) != solved(CPU)).float().mean() < 0.05
+    stacks = stacks_on(device, width=200)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        gptq.gptq(stacks, 2)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from workbench.methods import coupling as couplings
+from workbench.methods.grid import Scales, round_to_grid
 from workbench.methods.products import rough_products
 from workbench.methods.pruning import Amount, lowest
 
-_MASK_STEPS, _WEIGHT_STEPS = 20, 4
-_FIRST_PENALTY, _LAST_PENALTY, _WEIGHT_PENALTY = 0.1, 2.0, 0.3
-_OVERSHOOT = 1.5
+_MASK_PENALTIES = [0.1 * 20 ** (step / 19) for step in range(20)]
+_WEIGHT_PENALTIES = [0.3] * 4
+_JOINT_PENALTIES = [0.15 * 10 ** (step / 39) for step in range(40)]
 
 
 @dataclass(frozen=True)
@@ -33,43 +34,67 @@ class Spectrum:
         return cls(sizes, values.clamp_(min=0), V)
 
 
-def admm(
-    weight: torch.Tensor,
-    inputs: Spectrum,
-    coupling: couplings.Coupling | None,
-    amount: Amount,
-    zeros: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The pruned weights and their mask, which holds `zeros`."""
-    outputs = [Spectrum.of(G, couplings.DAMPENING, couplings.SHRINKAGE) for G in coupling or ()]
-    sizes, curvature = inputs.sizes, inputs.values
-    if coupling:
-        # Each square is scaled to a mean of 1, but a mask for the whole layer compares them.
-        rows = torch.cat([x.sizes * G.diagonal().mean().sqrt() for x, G in zip(outputs, coupling, strict=True)])
-        sizes, curvature = (
-            (rows / rows.mean())[:, None] * sizes,
-            torch.cat([x.values for x in outputs])[:, None] * curvature,
-        )
+class Admm:
+    """Brings a matrix near `target` while it has `amount` of zeros, `zeros` among them.
 
-    def turned(matrix: torch.Tensor, back: bool) -> torch.Tensor:
-        matrix = matrix @ (inputs.V.T if back else inputs.V)
-        if not outputs:
-            return matrix
-        parts = matrix.split([len(x.V) for x in outputs])
-        return torch.cat([(x.V if back else x.V.T) @ part for x, part in zip(outputs, parts, strict=True)])
+    It works on weights times `_sizes`, for which every weight alone matters as much as any other.
+    """
 
-    X = weight * sizes
-    mask = lowest(X.abs().masked_fill_(zeros, -1.0), amount, X.numel()) | zeros
-    Z, dual = X.clone(), torch.zeros_like(X)
-    for step in range(_MASK_STEPS + _WEIGHT_STEPS):
-        penalty = _WEIGHT_PENALTY
-        if step < _MASK_STEPS:
-            penalty = _FIRST_PENALTY * (_LAST_PENALTY / _FIRST_PENALTY) ** (step / (_MASK_STEPS - 1))
-        with rough_products(X.device):
-            free = turned(turned((Z - X).mul_(penalty).sub_(dual), False).div_(curvature + penalty), True).add_(X)
-        free = Z.lerp_(free, _OVERSHOOT).add_(dual, alpha=1 / penalty)
-        if step < _MASK_STEPS:
-            mask = lowest(free.abs().masked_fill_(zeros, -1.0), amount, X.numel()) | zeros
-        dual = (free * mask).mul_(penalty)
-        Z = free.masked_fill_(mask, 0.0)
-    return Z.div_(sizes), mask
+    def __init__(
+        self,
+        target: torch.Tensor,
+        inputs: Spectrum,
+        coupling: couplings.Coupling | None,
+        amount: Amount,
+        zeros: torch.Tensor,
+    ) -> None:
+        self._inputs, self._amount, self._zeros = inputs, amount, zeros
+        self._outputs = [Spectrum.of(G, couplings.DAMPENING, couplings.SHRINKAGE) for G in coupling or ()]
+        self._sizes, self._curvature = inputs.sizes, inputs.values
+        if coupling:
+            # Each square is scaled to a mean of 1, but a mask for the whole layer compares them.
+            pairs = zip(self._outputs, coupling, strict=True)
+            rows = torch.cat([square.sizes * G.diagonal().mean().sqrt() for square, G in pairs])
+            self._sizes = (rows / rows.mean())[:, None] * inputs.sizes
+            self._curvature = torch.cat([square.values for square in self._outputs])[:, None] * inputs.values
+        self._target = target * self._sizes
+
+    def prune(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weights and their mask."""
+        Z, dual = self._target, torch.zeros_like(self._target)
+        for step, penalty in enumerate(_MASK_PENALTIES + _WEIGHT_PENALTIES):
+            free = self._free(Z, dual, penalty)
+            if step < len(_MASK_PENALTIES):
+                mask = self._mask(free.abs())
+            Z = free.masked_fill(mask, 0.0)
+            dual = free.sub_(Z).mul_(penalty)
+        return Z.div_(self._sizes), mask
+
+    def prune_and_round(self, pruned: torch.Tensor, scales: Scales) -> tuple[torch.Tensor, torch.Tensor]:
+        """Go on from `prune`, with a grid as well. A weight then stays if its rounded value is worth keeping."""
+        Z = pruned * self._sizes
+        dual = self._turned(self._turned(self._target - Z).mul_(self._curvature), back=True)
+        for penalty in _JOINT_PENALTIES:
+            free = self._free(Z, dual, penalty)
+            rounded = round_to_grid(free / self._sizes, scales)
+            Z = rounded * self._sizes
+            mask = self._mask((2 * free).sub_(Z).mul_(Z))
+            dual = free.sub_(Z.masked_fill_(mask, 0.0)).mul_(penalty)
+        return rounded.masked_fill_(mask, 0.0), mask
+
+    def _free(self, Z: torch.Tensor, dual: torch.Tensor, penalty: float) -> torch.Tensor:
+        """The weights that trade the loss against their distance from `Z`, moved by what `dual` has gathered."""
+        pull = self._turned((Z - self._target).mul_(penalty).sub_(dual)).div_(self._curvature + penalty)
+        return self._turned(pull, back=True).add_(self._target).add_(dual, alpha=1 / penalty)
+
+    def _mask(self, worth: torch.Tensor) -> torch.Tensor:
+        return lowest(worth.masked_fill_(self._zeros, -torch.inf), self._amount, worth.numel()) | self._zeros
+
+    def _turned(self, matrix: torch.Tensor, back: bool = False) -> torch.Tensor:
+        """Into the eigenvectors of both sides, or back."""
+        with rough_products(matrix.device):
+            matrix = matrix @ (self._inputs.V.T if back else self._inputs.V)
+            if not self._outputs:
+                return matrix
+            parts = zip(self._outputs, matrix.split([len(square.V) for square in self._outputs]), strict=True)
+            return torch.cat([(square.V if back else square.V.T) @ part for square, part in parts])

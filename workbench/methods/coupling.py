@@ -16,12 +16,12 @@ Coupling = Sequence[torch.Tensor]
 
 DAMPENING, SHRINKAGE = 0.1, 0.3
 """G comes from few tokens, so it is trusted less than H."""
-_WIDEST = 1024
+WIDEST = 1024
 _STAGES = 8
 
 
 def square_sizes(outputs: int) -> list[int]:
-    count = -(-outputs // _WIDEST)
+    count = -(-outputs // WIDEST)
     return [outputs * (number + 1) // count - outputs * number // count for number in range(count)]
 
 

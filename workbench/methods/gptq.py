@@ -38,7 +38,7 @@ def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor
     """Round stacks of one shape and grid as a batch. Only a stack that is alone in it may have couplings."""
     H, U = _batch([stack.factor.H for stack in stacks]), _batch([stack.factor.U for stack in stacks])
     W = _batch([_transposed(stack.weights)[stack.factor.order] for stack in stacks])
-    columns = _columns(stacks, torch.zeros_like(W))
+    columns = _columns(stacks, torch.empty_like(W))
     heights = [len(weight) for weight in stacks[0].weights]
 
     def round_rows(rows: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -61,21 +61,21 @@ def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor
 
 def _round_(W: torch.Tensor, H: torch.Tensor, U: torch.Tensor, columns: Columns, descent_passes: int) -> None:
     """`W` is used up."""
-    _sweep_(W.clone() if descent_passes else W, U, columns, _WIDE_BLOCK)
+    columns.rounded.copy_(W)
+    _sweep_(U, columns)
     W.sub_(columns.rounded)
     for _ in range(descent_passes):
         _descend_(W, H, columns)
 
 
-def _sweep_(W: torch.Tensor, U: torch.Tensor, columns: Columns, block: int) -> None:
-    """Each column of `W` becomes its rounding error, once the later ones have been told to make up for that."""
-    for start in range(0, W.shape[1], block):
-        span, later = slice(start, start + block), slice(start + block, None)
-        if block > BLOCK:
-            _sweep_(W[:, span], U[:, span, span], columns.part(span), BLOCK)
-        else:
-            kernel_for(W.device).round_columns_(W[:, span], U[:, span, span], columns.part(span), False)
-        _subtract_product_(W[:, later], U[:, span, later].mT, W[:, span])
+def _sweep_(U: torch.Tensor, columns: Columns) -> None:
+    """Round `columns.rounded` in place, and let the later columns make up for each error."""
+    Q = columns.rounded
+    for start in range(0, Q.shape[1], _WIDE_BLOCK):
+        span, later = slice(start, start + _WIDE_BLOCK), slice(start + _WIDE_BLOCK, None)
+        errors = Q[:, span].clone(memory_format=torch.contiguous_format)
+        _round_wide_block_(errors, U[:, span, span], columns.part(span), revisit=False)
+        _subtract_product_(Q[:, later], U[:, span, later].mT, errors)
 
 
 def _descend_(residual: torch.Tensor, H: torch.Tensor, columns: Columns) -> None:
@@ -85,11 +85,16 @@ def _descend_(residual: torch.Tensor, H: torch.Tensor, columns: Columns) -> None
         span = slice(start, start + _WIDE_BLOCK)
         part, pull = columns.part(span), H[:, span, span] / diagonal[:, None, span]
         moves = (H[:, span] @ residual).div_(diagonal[:, span, None]).add_(part.rounded)
-        for first in range(0, moves.shape[1], BLOCK):
-            inner, later = slice(first, first + BLOCK), slice(first + BLOCK, None)
-            kernel_for(H.device).round_columns_(moves[:, inner], pull[:, inner, inner], part.part(inner), True)
-            _subtract_product_(moves[:, later], pull[:, inner, later].mT, moves[:, inner])
+        _round_wide_block_(moves, pull, part, revisit=True)
         residual[:, span] -= moves
+
+
+def _round_wide_block_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
+    """As a kernel does, but for more columns than it takes."""
+    for start in range(0, targets.shape[1], BLOCK):
+        span, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
+        kernel_for(targets.device).round_columns_(targets[:, span], pull[:, span, span], columns.part(span), revisit)
+        _subtract_product_(targets[:, later], pull[:, span, later].mT, targets[:, span])
 
 
 def _subtract_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

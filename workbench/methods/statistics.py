@@ -1,14 +1,14 @@
 """What calibration keeps of the activations that pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from workbench.methods.products import rough_products
 
-_STRIP = 192
-"""The least height of the strips in which half of a Hessian is computed; thinner ones multiply slowly."""
+_SQUARE, _SQUARE_ON_A_DEVICE = 192, 2048
+"""Along a Hessian's diagonal, squares this small are computed whole; smaller products are slow."""
 _SKETCH_ROWS = 256
 
 
@@ -22,7 +22,8 @@ class InputStatistics:
         """Each channel's largest magnitude."""
         self._magnitudes = torch.zeros(width, device=device)
         self._products = torch.zeros(width, width, device=device)
-        self._strip = max(_STRIP, -(-width // 512) * 64)
+        least = max(_SQUARE if device.type == "cpu" else _SQUARE_ON_A_DEVICE, width // 32)
+        self._tiles = list(_upper_tiles(0, width, least))
         self._mirrored = True
         self._is_usable: bool | None = None
 
@@ -34,9 +35,8 @@ class InputStatistics:
         self.tokens += len(X)
         self._mirrored, self._is_usable = False, None
         with rough_products(inputs.device, inputs.dtype):
-            for start in range(0, X.shape[1], self._strip):
-                stop = start + self._strip
-                self._products[start:stop, start:].addmm_(X[:, start:stop].T, X[:, start:])
+            for rows, columns in self._tiles:
+                self._products[rows, columns].addmm_(X[:, rows].T, X[:, columns])
         if ranges:
             magnitudes = X.abs()
             self._magnitudes += magnitudes.sum(0)
@@ -46,8 +46,9 @@ class InputStatistics:
     def hessian(self) -> torch.Tensor:
         """XᵀX. Do not write to it."""
         if not self._mirrored:
-            for stop in range(self._strip, len(self._products), self._strip):
-                self._products[stop:, stop - self._strip : stop] = self._products[stop - self._strip : stop, stop:].T
+            for rows, columns in self._tiles:
+                if rows != columns:
+                    self._products[columns, rows] = self._products[rows, columns].T
             self._mirrored = True
         return self._products
 
@@ -75,6 +76,17 @@ class InputStatistics:
         self._products.div_(factors).div_(factors[:, None])
         self._magnitudes /= factors
         self.peak /= factors
+
+
+def _upper_tiles(start: int, stop: int, least: int) -> Iterator[tuple[slice, slice]]:
+    """Rectangles that cover the upper half of a square on the diagonal."""
+    if stop - start <= least:
+        yield slice(start, stop), slice(start, stop)
+        return
+    middle = (start + stop) // 32 * 16
+    yield slice(start, middle), slice(middle, stop)
+    yield from _upper_tiles(start, middle, least)
+    yield from _upper_tiles(middle, stop, least)
 
 
 class ValueRange:

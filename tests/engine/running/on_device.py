@@ -18,6 +18,11 @@ CASES = {
     "gptq": ("llama", "w4a16"),
     "experts": ("mixtral", wb.AWQModifier(n_grid=2) + wb.QuantizationModifier(scheme="W4A16_ASYM")),
     "pruning": ("llama", wb.SparseGPTModifier(sparsity=0.3) + wb.WandaPruningModifier(mask_structure="2:4")),
+    "batched experts": ("mixtral", "w4a16"),
+    "rotation": ("llama", wb.SpinQuantModifier() + wb.GPTQModifier(scheme="W4A16", effort="fast")),
+    "best": ("llama", wb.GPTQModifier(scheme="W4A16", effort="best")),
+    "joint": ("llama", wb.Recipe.load("sparse-2of4-w4a16").with_effort("best")),
+    "autoround": ("llama", wb.AutoRoundModifier(scheme="W4A16", iters=3)),
     "no data": ("llama", wb.MagnitudePruningModifier(sparsity=0.5) + wb.QuantizationModifier(scheme="MXFP4A16")),
     "nvfp4": ("llama", wb.QuantizationModifier(scheme="NVFP4", ignore=[])),
     "static scales": (

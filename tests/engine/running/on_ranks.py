@@ -18,6 +18,8 @@ CASES = {
     "in sequence": ("llama", wb.GPTQModifier(scheme="W4A16", sequential_update=True, ignore=[]), {}),
     "experts": ("mixtral", wb.AWQModifier(n_grid=2) + wb.QuantizationModifier(scheme="W4A16"), {}),
     "one row": ("llama", "sparse-2of4", {"dataset": token_rows(1, 400)}),
+    "best": ("llama", wb.SmoothQuantModifier() + wb.GPTQModifier(scheme="W4A16", effort="best"), {}),
+    "autoround": ("llama", wb.AutoRoundModifier(scheme="W4A16", iters=2, batch_size=16), {}),
 }
 
 if __name__ == "__main__":

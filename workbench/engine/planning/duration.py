@@ -7,10 +7,10 @@ import torch
 
 from workbench.engine.options import Options
 from workbench.engine.planning.steps import Steps
-from workbench.engine.planning.workload import Workload
+from workbench.engine.planning.workload import BACKWARD_TOKENS, Workload
 
 _START_SECONDS = 5
-_COLUMN_SECONDS = 60e-6
+_COLUMN_SECONDS = 20e-6
 """What a solver spends on a column beside the arithmetic, on any device."""
 _ROUNDED_PER_SECOND, _SEARCHED_PER_SECOND = 3e7, 2e7
 """Weights from reading to writing: rounded to their range by each of a few threads, or with a search on a CPU."""
@@ -19,21 +19,28 @@ _DISK_BYTES_PER_SECOND = 5e8
 _SHARE_OF_PEAK = 0.75
 _GPU_FLOPS_PER_PROCESSOR = {4: 2e11, 2: 1.5e12}
 _PROBE_SIZE = 640
+_AIMING_PASSES, _BACKWARD_PASSES = 5.2, 4.5
+"""What effort="best" costs for each token of those two, in forward passes."""
 
 
 def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) -> float:
     fp32, native = _flops(options.device, 4), _flops(options.device, work.itemsize)
     groups = [group for block in work.groups for group in block]
     rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
-    passes = 1 + (steps.in_sequence or any(group.runs_twice for group in groups))
+    passes = 1.0 + (steps.in_sequence or any(group.runs_twice for group in groups))
+    if steps.follows_original:
+        passes = (_AIMING_PASSES if any(group.aims for group in groups) else 3) + bool(steps.smoothings)
+        tuned = sum(max((group.tuning_rows for group in block), default=0) for block in work.groups) / work.blocks
+        passes += 3 * tuned * work.row_tokens / options.ranks / max(work.tokens, 1)
+    if any(group.coupled_rows for group in groups):
+        passes += _BACKWARD_PASSES * min(BACKWARD_TOKENS / options.ranks / max(work.tokens, 1), 1)
     forward = 2 * work.blocks * work.block_weights * (passes * work.tokens + 2 * work.held_out)
     seconds = _START_SECONDS + 2 * output_bytes / _DISK_BYTES_PER_SECOND
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:
         weights, square = group.rows * group.columns, group.columns**2
-        seconds += 1.2 * work.tokens * square * group.own_hessian / fp32
-        solving: float = 4 * group.rows * square * group.has_hessian
-        solving += group.solvers * (5 * group.rows * square + 1.5 * square * group.columns)
+        seconds += 1.2 * work.tokens / group.stride * square * group.own_hessian / fp32
+        solving = 2 * group.solver_passes * group.rows * square + 1.5 * group.solvers * square * group.columns
         pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else rounding_pace
         own = solving / fp32 + weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
         seconds += own / options.ranks

@@ -11,11 +11,12 @@ from workbench.checkpoint.writer import stored_bytes
 from workbench.engine.options import Options
 from workbench.engine.planning.output import Output, layer_specs
 from workbench.engine.planning.steps import LayerPlan, Steps
-from workbench.engine.planning.workload import Group, Workload
+from workbench.engine.planning.workload import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE, Group, Workload
+from workbench.methods.coupling import WIDEST
 from workbench.models.capacity import capacity
 from workbench.quality.evaluate import is_read_by_turns
 
-Stage = Literal["calibrating", "solving", "rounding", "measuring"]
+Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "measuring"]
 
 LIBRARY_BYTES = 460_000_000
 """Python with torch, transformers and compressed-tensors loaded."""
@@ -24,6 +25,10 @@ _SOLVER_COPIES, _ROUNDING_COPIES = 6, 4
 """Of the weights in hand, at the peak of the work on them."""
 _RUNNING_BYTES = 60_000_000
 """What a run on text adds to that: a tokenizer, and the workspaces of matrix products."""
+_KERNEL_BYTES = 110_000_000
+"""What the compiler of the fused loops adds."""
+_TUNING_COPIES = 6
+"""Of a block's weights: they, their offsets and the best offsets so far, their rounded values, and two gradients."""
 _SHARE_FOR_ROWS = 0.5
 """Of the memory that the work leaves free. The rest is the margin for the forecast's error, and for other programs."""
 
@@ -50,11 +55,14 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     dearest = max(stages, key=stages.__getitem__)
     on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
     base = LIBRARY_BYTES + _RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
+    base += _KERNEL_BYTES * any(plan.rounds and plan.needs_statistics for plan in steps.layers.values())
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
     least_ram = base + max(compressing, stages["measuring"] if on_cpu else 2 * work.held_out * hidden)
     least_on_device = 0 if on_cpu else stages[dearest]
 
-    rows = work.tokens * hidden
+    rows = work.tokens * hidden * (1 + steps.follows_original)
+    couplings = sum(2 * x.coupled_rows * min(x.coupled_rows, WIDEST) for groups in work.groups for x in groups)
+    weighing = couplings and couplings + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0
     if rows and not on_cpu:
         on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))
@@ -65,7 +73,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
     return Forecast(
         output_bytes=size,
-        disk_bytes=size + packed_first + 2 * rows * options.ranks_here,
+        disk_bytes=size + packed_first + max(weighing, couplings + 2 * rows) * options.ranks_here,
         least_ram=least_ram,
         least_on_device=least_on_device,
         dearest=dearest,
@@ -87,16 +95,32 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
     per_token = work.itemsize * (3 * work.widest + 6 * work.width)
     stages: dict[Stage, int] = {"calibrating": 0, "solving": 0, "rounding": 0, "measuring": 0}
     kept = block * (steps.in_sequence or any(group.runs_twice for groups in work.groups for group in groups))
+    if steps.follows_original:
+        kept = 2 * block
+    if steps.rotating:
+        stages["rotating"] = _FP32 * (work.block_weights + 4 * work.width * work.widest)
     if steps.smoothings:
         kept += 2 * _FP32 * work.block_weights  # The changed weights, and the block that checks them.
     for groups in work.groups:
         hessians = [_FP32 * group.columns**2 * group.own_hessian for group in groups]
+        if any(group.aims for group in groups):  # One stage at a time, with its drift; experts are one stage.
+            staged = [2 * size for size, group in zip(hessians, groups, strict=True) if group.together > 1]
+            hessians = [max(2 * max(hessians), sum(staged)), *[0] * (len(groups) - 1)]
+        if coupled := sum(group.coupled_rows for group in groups):
+            backward = block + _FP32 * coupled * min(coupled, WIDEST) + 3 * BACKWARD_BATCH_TOKENS * per_token
+            gradients = 2 * _FP32 * min(work.tokens, BACKWARD_TOKENS) * work.width
+            logits = 4 * _FP32 * min(LOGITS_AT_ONCE, BACKWARD_BATCH_TOKENS * work.vocabulary)
+            stages["weighing"] = max(stages.get("weighing", 0), gradients + max(backward, logits))
+        if any(group.tuning_rows for group in groups):
+            tuning = kept + sum(hessians) + _TUNING_COPIES * _FP32 * work.block_weights + 3 * work.batch * per_token
+            stages["tuning"] = max(stages.get("tuning", 0), tuning)
         if work.tokens:
             passing = block + sum(hessians) + work.batch * (per_token + _FP32 * work.widest * (work.itemsize < _FP32))
             stages["calibrating"] = max(stages["calibrating"], passing)
         for number, group in enumerate(groups):
             stage: Stage = "solving" if group.has_hessian else "rounding"
-            stages[stage] = max(stages[stage], kept + sum(hessians[number:]) + _finishing(group))
+            waiting = sum(hessians if group.aims else hessians[number:])
+            stages[stage] = max(stages[stage], kept + waiting + _finishing(group) * min(group.together, len(groups)))
     if work.held_out:
         logits = 5 * _FP32 * min(work.held_out, 128) * work.vocabulary
         resident = work.itemsize * work.width * work.widest if is_read_by_turns(block, device) else block
@@ -110,7 +134,7 @@ def _finishing(group: Group) -> int:
     weights, square = _FP32 * group.weights_in_hand, _FP32 * group.columns**2
     if not group.solvers:
         return _ROUNDING_COPIES * weights
-    return max(3 * square + weights, 2 * square + _SOLVER_COPIES * weights)
+    return max(3 * square + weights, 2 * square + _SOLVER_COPIES * (1 + group.aims) * weights)
 
 
 def saved_specs(plan: LayerPlan, options: Options) -> dict[str, Spec]:

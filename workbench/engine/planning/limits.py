@@ -12,6 +12,9 @@ from workbench.models.capacity import capacity
 from workbench.units import format_size
 
 _REMEDIES = {
+    "rotating": "remove SpinQuantModifier",
+    "weighing": "use the default effort",
+    "tuning": "use GPTQModifier in place of AutoRoundModifier",
     "calibrating": "use shorter calibration rows or a smaller batch_size, or pick a recipe that needs no data",
     "solving": "pick a recipe that needs no data, such as fp8 or w8a16",
     "measuring": "pass evaluate=False",

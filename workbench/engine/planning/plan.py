@@ -74,7 +74,8 @@ def make_plan(
     held_out = (
         rows.report.held_out_tokens if rows else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
     )
-    work = workload(survey, steps, options, tokens, batch, held_out)
+    row_tokens = tokens // len(rows.calibration) if rows and rows.calibration else length
+    work = workload(survey, steps, options, tokens, row_tokens, batch, held_out)
     found = forecast(work, steps, output, options)
     check_limits(found, options)
     return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, work, found)

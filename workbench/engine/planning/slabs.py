@@ -48,7 +48,7 @@ def _rows_stand_alone(plan: LayerPlan, steps: Steps) -> bool:
     # A mask for a whole layer ranks its rows together. Two solvers would each factor the Hessian again for every slab.
     if any(not x.amount.pattern and x.modifier.method != "wanda" for x in plan.prunings):
         return False
-    if {"sparsegpt", "admm"} & {*methods} and "gptq" in methods:
+    if {"sparsegpt", "admm"} & {*methods} and {"gptq", "joint"} & {*methods}:
         return False
     if not plan.rounds:
         return True

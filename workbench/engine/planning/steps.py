@@ -148,6 +148,16 @@ class LayerPlan:
         return wanted and self.aims and self.layer.role != "expert"
 
     @property
+    def is_joint(self) -> bool:
+        """Whether ADMM rounds it too, while the mask can still move. An order that the recipe names gets its sweep."""
+        found, last = self.quantization, self.prunings[-1] if self.prunings else None
+        if not (found and found.solver and found.scheme.weights and last):
+            return False
+        is_ordered = "actorder" in found.solver.model_fields_set | found.scheme.weights.model_fields_set
+        is_last = all(smoothing.step < last.step for smoothing in self.smoothings)
+        return last.method == "admm" and self.rounding_effort == "best" and is_last and not is_ordered
+
+    @property
     def tunes(self) -> bool:
         return bool(self.quantization and self.quantization.tuner)
 
@@ -159,7 +169,7 @@ class LayerPlan:
     def method(self) -> str:
         steps: list[Smoothing | Pruning] = [*self.smoothings, *self.prunings]
         names = [step.method for step in sorted(steps, key=lambda step: step.step)]
-        last = [self.quantization.method] if self.quantization else []
+        last = ["joint" if self.is_joint else self.quantization.method] if self.quantization else []
         return "+".join(["spinquant"] * self.rotated + ["constant"] * self.keeps_zeros + names + last)
 
     @property

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from workbench.engine.options import Options
-from workbench.engine.planning.slabs import slab_height
+from workbench.engine.planning.slabs import batch_size, slab_height
 from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
 from workbench.engine.planning.survey import Survey
 from workbench.models.devices import compute_dtype
@@ -11,6 +11,7 @@ from workbench.models.devices import compute_dtype
 BACKWARD_TOKENS, BACKWARD_BATCH_TOKENS = 8192, 512
 """How many tokens the backward pass of effort="best" takes in all, and at once."""
 LOGITS_AT_ONCE = 1 << 23
+_SOLVER_PASSES = {"gptq": 2, "sparsegpt": 7, "refit": 25, "admm": 70, "joint": 120}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class Group:
     own_hessian: bool
     """False for all but the first of the experts that read a block's hidden states."""
     solvers: int
+    solver_passes: float
+    """Their arithmetic, in products of the weights with the Hessian."""
+    together: int
+    """How many such groups are solved at once."""
+    stride: int
+    """Its Hessian counts one token in so many."""
+    aims: bool
+    coupled_rows: int
+    tuning_rows: int
+    """The calibration rows that AutoRound takes through its block, over all steps."""
     runs_twice: bool
     """Its block runs again once it is finished, for static scales."""
 
@@ -44,16 +55,20 @@ class Workload:
     """This rank's share of the calibration."""
     batch: int
     held_out: int
+    row_tokens: int
+    """Of an average calibration row."""
 
 
-def workload(survey: Survey, steps: Steps, options: Options, tokens: int, batch: int, held_out: int) -> Workload:
+def workload(
+    survey: Survey, steps: Steps, options: Options, tokens: int, row_tokens: int, batch: int, held_out: int
+) -> Workload:
     config = survey.skeleton.model.config.get_text_config()
     by_block: dict[int | None, list[Group]] = {index: [] for index in (*range(len(survey.blocks)), None)}
     shared: set[int | None] = set()
     for siblings in fused_siblings(steps.active):
         layer = siblings[0].layer
         reads_hidden = layer.role == "expert" and layer.columns == config.hidden_size
-        by_block[layer.block].append(_group(siblings, steps, options, reads_hidden and layer.block in shared))
+        by_block[layer.block].append(_group(siblings, steps, options, tokens, reads_hidden and layer.block in shared))
         shared |= {layer.block} if reads_hidden else set()
     tokens = -(-tokens // options.ranks)
     return Workload(
@@ -67,16 +82,32 @@ def workload(survey: Survey, steps: Steps, options: Options, tokens: int, batch:
         tokens=tokens,
         batch=min(batch, tokens),
         held_out=held_out,
+        row_tokens=row_tokens,
     )
 
 
-def _group(siblings: list[LayerPlan], steps: Steps, options: Options, shares_hessian: bool) -> Group:
+def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: int, shares_hessian: bool) -> Group:
     first = siblings[0]
     rows, columns = sum(plan.layer.rows for plan in siblings), first.layer.columns
     height = slab_height(siblings, steps, options.device)
     in_hand = columns * (rows if height is None else min(height, max(plan.layer.rows for plan in siblings)))
     has_hessian = first.needs_statistics and first.layer.role != "embedding"
-    solvers = sum(method in ("gptq", "sparsegpt") for method in first.method.split("+"))
+    passes = [_SOLVER_PASSES[method] for method in first.method.split("+") if method in _SOLVER_PASSES]
+    tuner = first.quantization.tuner if first.quantization else None
     static = bool(first.quantization and first.quantization.calibrates_activations)
     runs_twice = static and bool(first.smoothings or first.prunings)
-    return Group(rows, columns, in_hand, has_hessian, has_hessian and not shares_hessian, solvers, runs_twice)
+    return Group(
+        rows=rows,
+        columns=columns,
+        weights_in_hand=in_hand,
+        has_hessian=has_hessian,
+        own_hessian=has_hessian and not shares_hessian,
+        solvers=len(passes),
+        solver_passes=sum(passes),
+        together=batch_size(siblings, options.device),
+        stride=first.token_stride(tokens),
+        aims=first.aims,
+        coupled_rows=rows * first.couples,
+        tuning_rows=tuner.iters * tuner.batch_size if tuner else 0,
+        runs_twice=runs_twice,
+    )

@@ -10,7 +10,7 @@ from workbench.engine.running.calibration import Observations
 from workbench.engine.running.ledger import Ledger
 from workbench.engine.running.weights import Weights
 from workbench.methods import coupling, pruning
-from workbench.methods.admm import Spectrum, admm
+from workbench.methods.admm import Admm, Spectrum
 from workbench.methods.aiming import aimed, ridge_factor
 from workbench.methods.effort import SPENDING
 from workbench.methods.factor import PRUNING_SHRINKAGE, ROUNDING_SHRINKAGE, Factor, factorise
@@ -36,6 +36,8 @@ class Solver:
         self._pruned: set[tuple[str, int, range | None]] = set()
         self._behind: set[str] = set()
         """The layers whose weights have not yet followed their new targets."""
+        self._joint: dict[str, Admm] = {}
+        """For the layers whose pruning goes on while they are rounded."""
         self._derived: tuple[object, Any] = (None, None)
 
     def prepare(self, plans: Sequence[LayerPlan]) -> None:
@@ -74,8 +76,13 @@ class Solver:
         stacked: dict[object, list[LayerPlan]] = {}
         for plan in plans:
             assert plan.quantization
-            found = plan.quantization
-            together = (id(self.seen.inputs.get(plan.layer.name)), plan.grid, id(found.solver), found.activation_order)
+            found, name = plan.quantization, plan.layer.name
+            if admm := self._joint.pop(name, None):
+                weights[plan.weight], self.weights.pruned[name] = admm.prune_and_round(
+                    weights[plan.weight], scales[name]
+                )
+                continue
+            together = (id(self.seen.inputs.get(name)), plan.grid, id(found.solver), found.activation_order)
             stacked.setdefault(together, []).append(plan)
         batches: dict[object, list[tuple[list[LayerPlan], Stack]]] = {}
         for members in stacked.values():
@@ -147,7 +154,10 @@ class Solver:
             return None
         self._ledger.dampened(plan, dampening, dampening)
         self._behind.discard(plan.layer.name)
-        return admm(self.weights.reference(plan.weight), spectrum, self._coupling(plan), amount, zeros)
+        admm = Admm(self.weights.reference(plan.weight), spectrum, self._coupling(plan), amount, zeros)
+        if plan.is_joint:
+            self._joint[plan.layer.name] = admm
+        return admm.prune()
 
     def _follow_target(self, plan: LayerPlan, zeros: torch.Tensor | None) -> None:
         """Make the weights the nearest to the layer's target that keep `zeros`."""
@@ -195,7 +205,9 @@ class Solver:
             return factorise(H, dampening, order, ROUNDING_SHRINKAGE)
 
         factor = self._derive(plans[0], (dampening, is_ordered), derive)
-        return factor if self._has_factored(plans, factor, dampening, "gptq", "rtn") else None
+        return (
+            factor if self._has_factored(plans, factor, dampening, plans[0].method.rpartition("+")[2], "rtn") else None
+        )
 
     def _derive(self, plan: LayerPlan, recipe: object, derive: Callable[[torch.Tensor], T]) -> T | None:
         """Something made from the layer's Hessian, if it has one. The last one is kept, for the next layer or slab."""

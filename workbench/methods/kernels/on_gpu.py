@@ -9,13 +9,15 @@ import triton.language as tl
 from workbench.methods.kernels.columns import Columns
 
 ROWS = 64
+OPTIONS = {"enable_fp_fusion": False}
+"""A product fused with the next sum would not be the number that is stored."""
 
 
 def round_columns_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
     """As `kernels.columns.round_columns_`."""
     count, _, rows = targets.shape
     with torch.cuda.device_of(targets):
-        sweep[(triton.cdiv(rows, ROWS), count)](**arguments(targets, pull, columns, revisit))
+        sweep[(triton.cdiv(rows, ROWS), count)](**arguments(targets, pull, columns, revisit), **OPTIONS)
 
 
 def arguments(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> dict[str, Any]:
@@ -25,6 +27,8 @@ def arguments(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revis
     zeros = columns.rounded if columns.zeros is None else columns.zeros.view(torch.uint8)
     tensors = {"targets": targets, "rounded": columns.rounded, "pull": pull, "tiles": columns.tiles}
     tensors |= {"steps": columns.steps, "points": points, "zeros": zeros}
+    assert all(tensor[0].is_contiguous() for name, tensor in tensors.items() if name != "pull")
+    assert width == 1 or pull.stride(2) == 1
     return {
         **tensors,
         **{f"{name}_stride": tensor.stride(0) for name, tensor in tensors.items()},
