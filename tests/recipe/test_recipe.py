@@ -32,6 +32,8 @@ quant_stage:
           weights: {<<: *grid, num_bits: 3}
 """
 EVERY_STEP = [
+    wb.SpinQuantModifier(rotations=["R2"], transform_block_size=16),
+    wb.AutoRoundModifier(scheme="W4A16", iters=50, lr=1e-3),
     wb.SmoothQuantModifier(mappings=[[["re:.*q_proj", "re:.*k_proj"], "re:.*norm"]]),
     wb.LogarithmicEqualizationModifier(),
     wb.AWQModifier(duo_scaling="both"),

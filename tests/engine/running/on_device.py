@@ -15,14 +15,18 @@ from workbench.models.devices import device_bytes
 
 STATIC = {"strategy": "tensor", "symmetric": False, "observer": "mse"}
 CASES = {
-    "gptq": ("llama", "w4a16"),
+    "gptq": ("llama", wb.GPTQModifier(scheme="W4A16", targets="re:.*(gate|up|o)_proj")),
     "experts": ("mixtral", wb.AWQModifier(n_grid=2) + wb.QuantizationModifier(scheme="W4A16_ASYM")),
     "pruning": ("llama", wb.SparseGPTModifier(sparsity=0.3) + wb.WandaPruningModifier(mask_structure="2:4")),
-    "batched experts": ("mixtral", "w4a16"),
-    "rotation": ("llama", wb.SpinQuantModifier() + wb.GPTQModifier(scheme="W4A16", effort="fast")),
-    "best": ("llama", wb.GPTQModifier(scheme="W4A16", effort="best")),
-    "joint": ("llama", wb.Recipe.load("sparse-2of4-w4a16").with_effort("best")),
-    "autoround": ("llama", wb.AutoRoundModifier(scheme="W4A16", iters=3)),
+    "batched experts": ("mixtral", wb.GPTQModifier(scheme="W4A16", targets="re:.*w[13]$")),
+    "rotation": ("llama", wb.SpinQuantModifier() + wb.QuantizationModifier(scheme="W4A16")),
+    "best": ("llama", wb.GPTQModifier(scheme="W4A16", effort="best", targets="re:.*1.self_attn.o_proj")),
+    "joint": (
+        "llama",
+        wb.SparseGPTModifier(mask_structure="2:4", effort="best", targets="re:.*v_proj")
+        + wb.GPTQModifier(scheme="W4A16", effort="best", targets="re:.*v_proj"),
+    ),
+    "autoround": ("llama", wb.AutoRoundModifier(scheme="W4A16", iters=2, targets="re:.*down_proj")),
     "no data": ("llama", wb.MagnitudePruningModifier(sparsity=0.5) + wb.QuantizationModifier(scheme="MXFP4A16")),
     "nvfp4": ("llama", wb.QuantizationModifier(scheme="NVFP4", ignore=[])),
     "static scales": (
@@ -51,6 +55,7 @@ def compare(folder, case, device):
     after = device_bytes(device)
     results.append(run(source, recipe, folder / "cpu", **data))
     return {
+        "copies of the rows": 1 + wb.plan(source, recipe, read_data=False).steps.follows_original,
         "errors": [float(result.layers.error.mean()) for result in results],
         "kl": [result.quality.kl for result in results],
         "held": [amount - before for amount in held],

@@ -28,14 +28,15 @@ def assert_as_on_the_cpu(found):
     assert found["errors"][0] == pytest.approx(found["errors"][1], rel=0.03)
     assert found["kl"][0] == pytest.approx(found["kl"][1], rel=0.3)
     first, second, third = found["held"]
-    assert max(first, second - ROWS_BYTES, third - ROWS_BYTES, found["left"]) < BLOCK_BYTES / 2
+    rows = ROWS_BYTES * found["copies of the rows"]
+    assert max(first, second - rows, third - rows, found["left"]) < BLOCK_BYTES / 2
     assert found["peak"] > 0
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_stand_in_mixes_no_devices_and_frees_each_block(stand_in, case):
     assert_as_on_the_cpu(stand_in[case])
-    assert (stand_in[case]["held"][1] >= ROWS_BYTES) == (case != "no data")
+    assert (stand_in[case]["held"][1] >= ROWS_BYTES) == (case not in ("no data", "rotation"))
 
 
 @pytest.mark.gpu

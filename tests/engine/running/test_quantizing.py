@@ -152,8 +152,11 @@ def test_batch_size_changes_nothing_but_rounding(llama, tmp_path):
     assert list(results[0].layers.error) == pytest.approx(list(results[1].layers.error), rel=0.02)
 
 
-def test_a_singular_hessian_gets_more_dampening_and_says_so(llama, out):
-    result = run(llama, wb.GPTQModifier(scheme="W4A16", dampening_frac=0), out, dataset=[{"input_ids": PROMPT[0, :4]}])
+def test_a_singular_hessian_gets_more_dampening_and_says_so(llama, tmp_path, monkeypatch):
+    recipe, rows = wb.GPTQModifier(scheme="W4A16", dampening_frac=0), [{"input_ids": PROMPT[0, :4]}]
+    assert not run(llama, recipe, tmp_path / "shrunk", dataset=rows).layers.note.any()
+    monkeypatch.setattr("workbench.engine.running.solving.ROUNDING_SHRINKAGE", 0)
+    result = run(llama, recipe, tmp_path / "out", dataset=rows)
     assert (result.layers.dampening > 0).all()
     assert result.layers.note.str.contains("Dampening was raised").all()
     assert any("did not go as planned" in warning for warning in result.warnings)

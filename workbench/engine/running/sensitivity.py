@@ -56,8 +56,7 @@ class Sensitivity:
                 for _ in stream.through(index, keep=True):
                     reporter.tick()
             stream.move_on()
-        generator = torch.Generator().manual_seed(self._passes.team.rank)
-        gradients = [self._from_head(batch, generator) for batch in stream.batches()]
+        gradients = [self._from_head(batch) for batch in stream.batches()]
         for stream.at in reversed(range(first, count)):
             reporter.progress("weigh", 2 * count - 1 - stream.at, 2 * count - first, plan.blocks[stream.at])
             gradients = self._through_block(stream, gradients)
@@ -71,16 +70,19 @@ class Sensitivity:
         enough = sum(before < BACKWARD_TOKENS for before in accumulate(map(len, chosen), initial=0))
         return batches(chosen[:enough][team.rank :: team.size], None, BACKWARD_BATCH_TOKENS)
 
-    def _from_head(self, batch: Batch, generator: torch.Generator) -> torch.Tensor:
+    def _from_head(self, batch: Batch) -> torch.Tensor:
         """The gradient of the surprise at tokens that the model draws itself. Its square is the KL's curvature."""
         hidden, (height, length) = batch.hidden.requires_grad_(), batch.ids.shape
         vocabulary = self._walk.model.config.get_text_config().vocab_size
         step, total = max(LOGITS_AT_ONCE // vocabulary // height, 1), torch.zeros_like(hidden, dtype=torch.float32)
+        # Seeded by the row, so that it draws the same on any rank and in any batch.
+        generators = (torch.Generator().manual_seed(int(row.sum())) for row in batch.ids)
+        luck = torch.stack([torch.rand(length, 1, generator=generator, device="cpu") for generator in generators])
         for start in range(0, length, step):
             with torch.enable_grad():
                 logits = self._walk.logits(batch, slice(start, start + step))
             chances = logits.detach().float().softmax(-1)
-            draws = torch.rand(*chances.shape[:-1], 1, generator=generator, device="cpu").to(chances.device)
+            draws = luck[:, start : start + step].contiguous().to(chances.device)
             drawn = torch.searchsorted(chances.cumsum(-1), draws).clamp_(max=chances.shape[-1] - 1)
             chances.scatter_add_(-1, drawn, torch.full_like(draws, -1.0))
             total += torch.autograd.grad(logits, hidden, chances.to(logits.dtype))[0]
