@@ -30,8 +30,9 @@ class Spectrum:
         M = matrix / matrix.diagonal().mean()
         M.diagonal().mul_(1 + shrinkage).add_(max(dampening, 1e-6))
         sizes = M.diagonal().sqrt()
-        values, V = torch.linalg.eigh(M.div_(sizes).div_(sizes[:, None]))
-        return cls(sizes, values.clamp_(min=0), V)
+        M.div_(sizes).div_(sizes[:, None])
+        values, V = torch.linalg.eigh(M if M.is_cuda else M.cpu())  # Not every backend has it.
+        return cls(sizes, values.clamp_(min=0).to(M.device), V.to(M.device))
 
 
 class Admm:
@@ -70,7 +71,7 @@ class Admm:
             dual = free.sub_(Z).mul_(penalty)
         return Z.div_(self._sizes), mask
 
-    def prune_and_round(self, pruned: torch.Tensor, scales: Scales) -> tuple[torch.Tensor, torch.Tensor]:
+    def prune_and_round(self, pruned: torch.Tensor, scales: Scales) -> torch.Tensor:
         """Go on from `prune`, with a grid as well. A weight then stays if its rounded value is worth keeping."""
         Z = pruned * self._sizes
         dual = self._turned(self._turned(self._target - Z).mul_(self._curvature), back=True)
@@ -80,7 +81,7 @@ class Admm:
             Z = rounded * self._sizes
             mask = self._mask((2 * free).sub_(Z).mul_(Z))
             dual = free.sub_(Z.masked_fill_(mask, 0.0)).mul_(penalty)
-        return rounded.masked_fill_(mask, 0.0), mask
+        return rounded.masked_fill_(mask, 0.0)
 
     def _free(self, Z: torch.Tensor, dual: torch.Tensor, penalty: float) -> torch.Tensor:
         """The weights that trade the loss against their distance from `Z`, moved by what `dual` has gathered."""

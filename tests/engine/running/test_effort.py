@@ -36,6 +36,7 @@ def gap(source, result):
         (wb.SparseGPTModifier(**TWO_OF_FOUR) + GPTQ, "admm+joint"),
         (wb.SparseGPTModifier(sparsity=0.5) + wb.GPTQModifier(scheme="W4A16_ASYM"), "admm+joint"),
         (wb.SparseGPTModifier(**TWO_OF_FOUR) + wb.GPTQModifier(scheme="W4A16", actorder="weight"), "admm+gptq"),
+        (wb.SparseGPTModifier(**TWO_OF_FOUR) + wb.SmoothQuantModifier() + GPTQ, "admm+smoothquant+gptq"),
         (wb.SmoothQuantModifier() + GPTQ, "smoothquant+gptq"),
         (wb.WandaPruningModifier(sparsity=0.3) + wb.SmoothQuantModifier() + GPTQ, "wanda+refit+smoothquant+gptq"),
     ],

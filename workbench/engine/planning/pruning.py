@@ -38,6 +38,7 @@ def assign_sparsity(selection: Selection, steps: Steps, step: int, modifier: Pru
                 "Sparsity counts all zeros, so give the later step the higher one.",
             )
         plan.prunings.append(Pruning(step, modifier, Amount(share, modifier.pattern)))
+        plan.smoothed_after_pruning = False
     return list(shares)
 
 

@@ -29,6 +29,8 @@ def assign_smoothing(selection: Selection, steps: Steps, step: int, modifier: Sm
     selection.check_ignore(step)
     smoothing = Smoothing(step, modifier, mappings, ignored)
     steps.smoothings.append(smoothing)
+    for plan in steps.layers.values():
+        plan.smoothed_after_pruning = bool(plan.prunings)
     for layer in layers:
         steps.layers[layer.name].smoothings.append(smoothing)
     return layers

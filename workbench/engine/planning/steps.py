@@ -91,6 +91,8 @@ class LayerPlan:
     keeps_zeros: bool = False
     quantization: Quantization | None = None
     rotated: bool = False
+    smoothed_after_pruning: bool = False
+    """Its block is, which may rescale it even if the step is not for its sake."""
 
     @property
     def weight(self) -> str:
@@ -154,8 +156,8 @@ class LayerPlan:
         if not (found and found.solver and found.scheme.weights and last):
             return False
         is_ordered = "actorder" in found.solver.model_fields_set | found.scheme.weights.model_fields_set
-        is_last = all(smoothing.step < last.step for smoothing in self.smoothings)
-        return last.method == "admm" and self.rounding_effort == "best" and is_last and not is_ordered
+        is_best = last.method == "admm" and self.rounding_effort == "best"
+        return is_best and not is_ordered and not self.smoothed_after_pruning
 
     @property
     def tunes(self) -> bool:

@@ -9,11 +9,12 @@ from workbench.engine.planning.plan import Plan
 from workbench.engine.planning.slabs import batch_size, shares_scale, slab_height
 from workbench.engine.planning.steps import LayerPlan, fused_siblings
 from workbench.engine.running.calibration import Observations
-from workbench.engine.running.ledger import Ledger
+from workbench.engine.running.in_hand import InHand
 from workbench.engine.running.output import Shards
+from workbench.engine.running.pruning import Pruner
 from workbench.engine.running.reporter import Reporter
+from workbench.engine.running.rounding import Rounder
 from workbench.engine.running.smoothing import Smoother
-from workbench.engine.running.solving import Solver
 from workbench.engine.running.team import Team
 from workbench.engine.running.weights import Weights
 from workbench.methods.autoround import Tunable
@@ -30,14 +31,16 @@ class Finisher:
 
     def __init__(self, plan: Plan, shards: Shards, reporter: Reporter, team: Team, install: bool = False) -> None:
         self._plan, self._shards, self._reporter, self._team, self._install = plan, shards, reporter, team, install
-        self.weights, self._ledger = Weights(plan.skeleton, plan.options.device), Ledger()
-        self._solver = Solver(self.weights, self._ledger)
+        self.weights = Weights(plan.skeleton, plan.options.device)
+        self._hand = InHand(self.weights)
+        self._pruner = Pruner(self._hand)
+        self._rounder = Rounder(self._hand, self._pruner.joint)
 
     def smooth(self, smoother: Smoother, index: int, plans: Sequence[LayerPlan], seen: Observations) -> None:
         """Also writes what smoothing changes outside `plans`, such as norms."""
-        self._solver.seen, weights = seen, self.weights
+        self._hand.seen, weights = seen, self.weights
         for step in self._plan.steps.smoothings:
-            self._solver.prune(plans, before_step=step.step)
+            self._pruner.prune(plans, before_step=step.step)
             smoother.smooth(step, index, weights, seen.inputs)
         for parameter in [name for name in weights.changed if all(name != plan.weight for plan in plans)]:
             values = weights.changed.pop(parameter)
@@ -48,27 +51,26 @@ class Finisher:
 
     def tune(self, plans: Sequence[LayerPlan], seen: Observations, tune: Tune) -> None:
         """Put those of `plans` that ask for it on their grids by `tune`, ahead of `solve`."""
-        solver, weights, tuned, layers = self._solver, self.weights, [], []
-        solver.seen = seen
+        self._hand.seen, weights, tuned, layers = seen, self.weights, [], []
         for siblings in fused_siblings(list(plans)):
-            solver.prepare(siblings)
-            largest = solver.largest(siblings)
+            self._pruner.prepare(siblings)
+            largest = self._rounder.largest(siblings)
             for plan in siblings:
                 if plan.tunes and plan.grid:
                     tuned.append(plan)
                     layers.append(Tunable(weights[plan.weight], plan.grid, weights.zeros(plan), largest))
         for plan, (rounded, scales) in zip(tuned, tune(tuned, layers), strict=True):
-            weights.changed[plan.weight], solver.tuned[plan.layer.name] = rounded.contiguous(), scales
+            weights.changed[plan.weight], self._rounder.tuned[plan.layer.name] = rounded.contiguous(), scales
 
     def solve(self, plans: Sequence[LayerPlan], seen: Observations) -> None:
         """`seen` is used up."""
-        self._solver.seen, groups = seen, fused_siblings(list(plans))
+        self._hand.seen, groups = seen, fused_siblings(list(plans))
         owners = _share_out(groups, self._team.size)
         self._release([siblings for siblings, owner in zip(groups, owners, strict=True) if owner != self._team.rank])
         for batch in self._batches([x for x, owner in zip(groups, owners, strict=True) if owner == self._team.rank]):
             self._solve(batch)
             self._release(batch)
-        self._solver.forget()
+        self._hand.forget()
         for siblings, owner in zip(groups, owners, strict=True):
             for plan in siblings if self._install else ():
                 self._team.share_(self.weights.held(plan.weight), owner)
@@ -90,20 +92,20 @@ class Finisher:
         if height is None:
             portraits = self._finish(batch, self.weights)
         else:
-            self._solver.extremes = {x.layer.name: self._extremes(x, height) for x in plans if shares_scale(x)}
+            self._rounder.extremes = {x.layer.name: self._extremes(x, height) for x in plans if shares_scale(x)}
             portraits = []
             for plan in plans:
                 first, *_ = [self._finish([[plan]], self.weights.slab(rows)) for rows in _slabs(plan, height)]
                 portraits += first
-            self._solver.extremes = {}
+            self._rounder.extremes = {}
         for plan, portrait in zip(plans, portraits, strict=True):
-            self._reporter.layer(self._ledger.result(plan, self._solver.seen), portrait)
-        self._solver.weights = self.weights
+            self._reporter.layer(self._hand.ledger.result(plan, self._hand.seen), portrait)
+        self._hand.weights = self.weights
 
     def _finish(self, batch: Groups, weights: Weights) -> list[LayerPortrait]:
-        plans, self._solver.weights = [plan for siblings in batch for plan in siblings], weights
-        self._solver.prepare(plans)
-        scales = self._solver.quantize(batch)
+        plans, self._hand.weights = [plan for siblings in batch for plan in siblings], weights
+        self._pruner.prepare(plans)
+        scales = self._rounder.quantize(batch)
         for plan in plans:
             weight = weights[plan.weight]
             if plan.weight in weights.changed and self._install:
@@ -113,14 +115,14 @@ class Finisher:
             elif plan.weight in weights.changed:
                 self._shards.parameter(plan.weight, weights.stored(plan.weight, weight), weights.rows)
             reference = weights.reference(plan.weight) if plan.rounds or plan.prunings else None
-            self._ledger.measure(plan, weight, reference, self._solver.hessian(plan))
+            self._hand.ledger.measure(plan, weight, reference, self._hand.hessian(plan))
         self._reporter.tick()
         return [weights.portrait(plan) for plan in plans]
 
     def _release(self, groups: Groups) -> None:
         for plan in (plan for siblings in groups for plan in siblings):
             self.weights.release(plan)
-            self._solver.seen.release(plan.layer.name)
+            self._hand.seen.release(plan.layer.name)
 
     def _extremes(self, plan: LayerPlan, height: int) -> torch.Tensor:
         ends = torch.stack([torch.stack(self.weights.slab(x)[plan.weight].aminmax()) for x in _slabs(plan, height)])
