@@ -150,6 +150,16 @@ def test_experts_share_a_cell_that_selects_them_all(new_bench, here):
     assert len(bench.selected) == 4 and {treatments(bench.plan)[name] for name in bench.selected} == {"left alone"}
 
 
+def test_an_exception_passes_a_rotation_by_and_keeps_the_tuner(new_bench, model):
+    bench = new_bench(model, wb.SpinQuantModifier() + wb.AutoRoundModifier(scheme="W4A16", ignore=["lm_head"]))
+    assert bench.plan
+    bench.selected = DOWN
+    control(bench, "Give a scheme").value = "W8A16"
+    assert treatments(bench.plan)[DOWN] == "spinquant+autoround, int8 g128"
+    bench.exclude(DOWN)
+    assert treatments(bench.plan)[DOWN] == "spinquant"
+
+
 RECIPES = [
     "w4a16",
     "w8a8",

@@ -1,5 +1,6 @@
 """Quantization settings as a recipe writes them. compressed-tensors defines what they mean."""
 
+from importlib import import_module
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -166,9 +167,9 @@ class QuantizationArgs(Settings):
 
     def stored(self) -> Any:
         """The compressed-tensors `QuantizationArgs` for a checkpoint's config: what a reader needs, and no more."""
-        from compressed_tensors.quantization import QuantizationArgs as Stored
-
-        return Stored(**self.model_dump(exclude={"actorder", "observer", "observer_kwargs"}, exclude_none=True))
+        return _library().QuantizationArgs(
+            **self.model_dump(exclude={"actorder", "observer", "observer_kwargs"}, exclude_none=True)
+        )
 
 
 class Scheme(Settings):
@@ -190,11 +191,16 @@ class ConfigGroup(Scheme):
     _from_object = model_validator(mode="before")(_given)
 
 
+def _library() -> Any:
+    # If a widget's thread is loading transformers, this waits for it. The library's `from transformers import` would
+    # wait too, but then get the module that transformers replaces as it loads.
+    import_module("transformers")
+    return import_module("compressed_tensors.quantization")
+
+
 def scheme_names() -> list[str]:
     """compressed-tensors' preset schemes, but for the codebook ones, which stock transformers cannot load."""
-    from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
-
-    return [name for name in PRESET_SCHEMES if not name.startswith("LUTB")]
+    return [name for name in _library().quant_scheme.PRESET_SCHEMES if not name.startswith("LUTB")]
 
 
 def check_scheme_name(name: str) -> str:
@@ -209,6 +215,4 @@ def check_scheme_name(name: str) -> str:
 
 
 def named_scheme(name: str) -> Scheme:
-    from compressed_tensors.quantization.quant_scheme import PRESET_SCHEMES
-
-    return Scheme(**PRESET_SCHEMES[name])
+    return Scheme(**_library().quant_scheme.PRESET_SCHEMES[name])

@@ -9,7 +9,7 @@ from typing import Any
 
 from workbench.errors import RecipeError, suggest
 from workbench.recipe.draft import Step
-from workbench.recipe.modifiers import MODIFIERS, QuantizingModifier
+from workbench.recipe.modifiers import MODIFIERS, QuantizingModifier, SpinQuantModifier
 from workbench.recipe.patterns import check_pattern
 from workbench.ui.editor import beside
 
@@ -55,7 +55,9 @@ class Overrides:
         return [*steps, beside(added, steps[-1]) if steps else added]
 
     def _ignoring(self, step: Step) -> Step:
-        """A step that would be left with no layer is switched off."""
+        """A step that would be left with no layer is switched off. A rotation loses nothing, and spares no layer."""
+        if step.kind == SpinQuantModifier.__name__:
+            return step
         ignore, targets = _patterns(step, "ignore"), _patterns(step, "targets")
         if targets and "config_groups" not in step.settings and not isinstance(step.settings.get("scheme"), dict):
             reached = {x for x in self._layers if x.address.best_match(targets) and not x.address.best_match(ignore)}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.recipe.modifiers import GPTQModifier, QuantizationModifier
+from workbench.recipe.modifiers import AutoRoundModifier, GPTQModifier, QuantizationModifier
 from workbench.ui.editor import RecipeEditor
 from workbench.ui.overrides import Overrides, layers_named
 from workbench.ui.state import State
@@ -28,11 +28,12 @@ class Selected:
         self._editor.put(self._overrides().reset())
 
     def give(self, scheme: str) -> None:
-        """They are rounded by GPTQ if the recipe has such a step, and if text gives them inputs."""
+        """They are rounded by GPTQ or AutoRound if the recipe has such a step, and if text gives them inputs."""
         overrides = self._overrides()
-        solved = any(step.enabled and step.kind == GPTQModifier.__name__ for step in self._editor)
+        kinds = {step.kind for step in self._editor if step.enabled}
+        solvers = [solver for solver in (GPTQModifier, AutoRoundModifier) if solver.__name__ in kinds]
         blind = all(layer.role in ("embedding", "tower") for layer in self.layers())
-        solver = GPTQModifier if solved and not blind else QuantizationModifier
+        solver = solvers[0] if solvers and not blind else QuantizationModifier
         self._editor.put(overrides.give(scheme, solver.__name__))
 
     def _overrides(self) -> Overrides:

@@ -15,6 +15,10 @@ from workbench.units import format_estimate, format_size
 _METHODS = {
     "rtn": "plain rounding",
     "gptq": "GPTQ",
+    "autoround": "AutoRound",
+    "spinquant": "SpinQuant",
+    "admm": "ADMM",
+    "joint": "joint rounding",
     "awq": "AWQ",
     "smoothquant": "SmoothQuant",
     "sparsegpt": "SparseGPT",
