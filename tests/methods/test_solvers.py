@@ -32,6 +32,14 @@ def test_the_hessian_is_summed_in_fp32(width, dtype):
     assert statistics.tokens == 900 and torch.equal(statistics.peak, seen.abs().amax(0).float())
 
 
+def test_a_sampled_hessian_counts_each_rows_first_token():
+    inputs, statistics = torch.randn(3, 10, 8), InputStatistics(8, torch.device("cpu"), stride=4)
+    statistics.add(inputs, ranges=False)
+    counted = inputs[:, [0, 4, 8]].flatten(0, 1)
+    torch.testing.assert_close(statistics.hessian, counted.T @ counted)
+    assert statistics.tokens == 30
+
+
 def test_the_factor_is_that_of_the_inverse():
     _, hessian = problem()
     factor = factorise(hessian, 0.01, activation_order(hessian))

@@ -20,9 +20,9 @@ SPENDING: dict[Effort, Spending] = {
     "best": Spending(scale_candidates=24, descent_passes=2, refit_steps=24),
 }
 
-_ENOUGH_TOKENS_PER_INPUT = 4
+_ENOUGH_TOKENS_PER_INPUT, _LONGEST_STRIDE = 5, 4
 
 
-def token_stride(effort: Effort, tokens: int, width: int) -> int:
-    """A Hessian counts every so-manyth token."""
-    return min(max(tokens // (_ENOUGH_TOKENS_PER_INPUT * width), 1), 4) if effort == "fast" else 1
+def sampling_stride(tokens: int, width: int) -> int:
+    """One in so many of the tokens is enough for a Hessian of `width` inputs, where some loss is accepted."""
+    return min(max(tokens // (_ENOUGH_TOKENS_PER_INPUT * width), 1), _LONGEST_STRIDE)

@@ -13,7 +13,7 @@ _SKETCH_ROWS = 256
 
 
 class InputStatistics:
-    """Sums, in fp32, over every token that a layer's input has seen, or over one in `stride`."""
+    """Sums, in fp32, over every token that a layer's input has seen; or over one in `stride`, from each row's first."""
 
     def __init__(self, width: int, device: torch.device, stride: int = 1) -> None:
         self._stride = stride
@@ -29,10 +29,10 @@ class InputStatistics:
 
     def add(self, inputs: torch.Tensor, ranges: bool = True) -> None:
         """Count (..., width) inputs. Only smoothing needs the `ranges`: `peak` and `mean_magnitude`."""
-        X = inputs.flatten(0, -2)[:: self._stride].contiguous().float()
+        X = inputs[..., :: self._stride, :].flatten(0, -2).contiguous().float()
         if not len(X):
             return
-        self.tokens += len(X)
+        self.tokens += inputs.numel() // X.shape[1]
         self._mirrored, self._is_usable = False, None
         with rough_products(inputs.device, inputs.dtype):
             for rows, columns in self._tiles:

@@ -172,8 +172,8 @@ class GPTQModifier(QuantizingModifier):
     starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
 
     effort: Effort = Field(default="default", examples=["best"])
-    """'best' loses least, and takes about four times as long. Each layer then makes up for those before it, and errors
-    count by their effect on the model's predictions. 'fast' counts fewer tokens, and skips the polish."""
+    """'best' loses least, and takes several times as long. Each layer then makes up for those before it, and errors
+    count by their effect on the model's predictions. 'fast' reads fewer rows, and skips the polish."""
     dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
     """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
     block_size: int = Field(default=128, ge=1)
@@ -231,8 +231,8 @@ class PruningModifier(Modifier):
     mask_structure: Annotated[str, BeforeValidator(_mask_structure)] = Field(default="0:0", examples=["2:4", "4:8"])
     """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
     effort: Effort = Field(default="default", examples=["best"])
-    """'best' loses least, and takes about five times as long. It fits the remaining weights to the original model's
-    outputs, which needs calibration data. SparseGPT then chooses its mask by ADMM; with 'fast' it skips its polish."""
+    """'best' loses least, and takes several times as long. It fits the remaining weights to the original model's
+    outputs, which needs calibration data. SparseGPT then chooses its mask by ADMM; 'fast' reads fewer rows."""
     preserve_sparsity_mask: bool = True
     """Keep the zeros that the source checkpoint has, and add to them."""
 

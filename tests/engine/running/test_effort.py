@@ -64,11 +64,21 @@ def test_best_keeps_the_zeros_of_a_sparse_source(deep, tmp_path):
     assert not any(after[name][before[name] == 0].any() for name in before)
 
 
-def test_fast_counts_fewer_tokens_and_still_beats_plain_rounding(deep, tmp_path):
+def test_fast_reads_fewer_rows_and_still_beats_plain_rounding(deep, tmp_path):
     fast = run(deep, GPTQ, tmp_path / "fast", dataset=ROWS, effort="fast")
     plain = run(deep, wb.QuantizationModifier(config_groups=INT3, ignore=["lm_head"]), tmp_path / "plain")
-    assert set(fast.layers.tokens) == {48 * 48 // 4}
+    assert set(fast.layers.tokens) == {48 * 48 // 3} and "one in 3 of the rows" in repr(fast)
     assert gap(deep, fast) < 0.9 * gap(deep, plain)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "stride"),
+    [(GPTQ, 4), (wb.SmoothQuantModifier() + GPTQ, 1), (wb.WandaPruningModifier(sparsity=0.5) + GPTQ, 1)],
+)
+def test_only_rounding_samples_its_hessian_by_default(deep, recipe, stride):
+    plan = wb.plan(deep, recipe, dataset=ROWS)
+    layer = plan.steps.layers["model.layers.0.self_attn.q_proj"]
+    assert (layer.token_stride(plan.work.tokens), layer.token_stride(600), plan.row_stride) == (stride, 1, 1)
 
 
 @pytest.mark.parametrize("effort", ["fast", "best"])

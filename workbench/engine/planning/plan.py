@@ -75,10 +75,12 @@ def make_plan(
         rows.report.held_out_tokens if rows else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
     )
     row_tokens = tokens // len(rows.calibration) if rows and rows.calibration else length
-    work = workload(survey, steps, options, tokens, row_tokens, batch, held_out)
+    if (stride := steps.row_stride(tokens)) > 1:
+        notices.append(Notice("note", f"effort: fast calibrates on one in {stride} of the rows."))
+    work = workload(survey, steps, options, tokens // stride, row_tokens, batch, held_out)
     found = forecast(work, steps, output, options)
     check_limits(found, options)
-    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, work, found)
+    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found)
 
 
 def _batch_tokens(device: torch.device) -> int:
@@ -96,6 +98,7 @@ class Plan(Summarised):
     steps: Steps
     output: Output
     rows: Data | None
+    row_stride: int
     work: Workload
     forecast: Forecast
 
@@ -147,7 +150,7 @@ class Plan(Summarised):
         return self.rows.report if self.rows else None
 
     def batches(self, rank: int = 0, ranks: int = 1) -> list[torch.Tensor]:
-        rows = self.rows.calibration[rank::ranks] if self.rows else ()
+        rows = self.rows.calibration[:: self.row_stride][rank::ranks] if self.rows else ()
         return batches(rows, self.options.data.batch_size, _batch_tokens(self.options.device))
 
     def treatments(self) -> list[tuple[str, int]]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from workbench.methods.effort import token_stride
+from workbench.methods.effort import sampling_stride
 from workbench.methods.grid import Grid
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer
@@ -164,8 +164,10 @@ class LayerPlan:
         return bool(self.quantization and self.quantization.tuner)
 
     def token_stride(self, tokens: int) -> int:
-        """Its Hessian counts one in so many of the `tokens`."""
-        return min((token_stride(effort, tokens, self.layer.columns) for effort in self.efforts), default=1)
+        """Its Hessian counts one in so many of the `tokens`. Rounding loses little by that, and pruning more."""
+        is_rounded = bool(self.quantization and self.quantization.solver) and self.rounding_effort != "best"
+        is_only_rounded = is_rounded and not replace(self, quantization=None).needs_statistics
+        return sampling_stride(tokens, self.layer.columns) if is_only_rounded or self.efforts == {"fast"} else 1
 
     @property
     def method(self) -> str:
@@ -246,6 +248,14 @@ class Steps:
     def in_block(self, index: int | None) -> list[LayerPlan]:
         """The active layers; for None, those outside the blocks."""
         return [plan for plan in self.layers.values() if plan.layer.block == index and plan.active]
+
+    def row_stride(self, tokens: int) -> int:
+        """One in so many calibration rows is used, which is all of them unless every step that reads them is fast."""
+        readers = [plan for plan in self.layers.values() if plan.needs_inputs]
+        has_static_scales = any(plan.quantization and plan.quantization.calibrates_activations for plan in readers)
+        if has_static_scales or self.cache or {effort for plan in readers for effort in plan.efforts} != {"fast"}:
+            return 1
+        return sampling_stride(tokens, max(plan.layer.columns for plan in readers))
 
     def needs_rows_after(self, index: int, blocks: int) -> bool:
         """Whether anything reads the rows that a block gives."""
