@@ -27,12 +27,12 @@ from workbench.models.devices import compute_dtype
 _TIMED = {"passes": (Passes, "observe"), "Hessians": (InputStatistics, "add"), "solves": (Finisher, "solve")}
 
 
-def matrix_rate(dtype: torch.dtype, size: int = 2048) -> float:
+def matrix_rate(dtype: torch.dtype, size: int = 3000) -> float:
     """The best of several large products, in operations per second."""
     matrix, times = torch.randn(size, size).to(dtype), []
     for _ in range(12):
         began = time.perf_counter()
-        matrix @ matrix.T.contiguous()
+        matrix @ matrix
         times.append(time.perf_counter() - began)
     return 2 * size**3 / min(times)
 
@@ -42,7 +42,7 @@ def operations(plan: Any) -> dict[str, float]:
     causal_attention = 2 * work.blocks * work.row_tokens * work.width
     return {
         "forward passes": work.tokens * (2 * sum(x.rows * x.columns for x in groups) + causal_attention),
-        "Hessians": work.tokens * sum(x.columns**2 for x in groups if x.own_hessian),
+        "Hessians": work.tokens * sum(x.columns**2 / x.stride for x in groups if x.own_hessian),
         # A factor and its inverse, the sweep, and one pass of descent.
         "solves": sum(2 * x.columns**3 / 3 + 3 * x.rows * x.columns**2 for x in groups),
     }
