@@ -105,7 +105,7 @@ def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: in
         solvers=len(passes),
         solver_passes=sum(passes),
         together=batch_size(siblings, options.device),
-        stride=first.token_stride(tokens),
+        stride=first.token_stride(tokens * options.ranks),
         aims=first.aims,
         coupled_rows=rows * first.couples,
         tuning_rows=tuner.iters * tuner.batch_size if tuner else 0,

@@ -28,7 +28,7 @@ def new_statistics(run: Plan, plans: Sequence[LayerPlan], leaders: dict[str, str
         followers.setdefault(leaders.get(plan.layer.name, plan.layer.name), []).append(plan)
     found: dict[str, InputStatistics] = {}
     for group in followers.values():
-        stride = min(plan.token_stride(run.work.tokens) for plan in group)
+        stride = min(plan.token_stride(run.work.tokens * run.options.ranks) for plan in group)
         statistics = InputStatistics(group[0].layer.columns, run.options.device, stride)
         found |= {plan.layer.name: statistics for plan in group}
     return found
