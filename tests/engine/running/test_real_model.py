@@ -11,7 +11,8 @@ pytestmark = pytest.mark.hub
 
 
 def compress(recipe, folder):
-    return wb.oneshot(MODEL, recipe, output_dir=folder, num_calibration_samples=8, device="cpu", on_event=[].append)
+    sizes = {"num_calibration_samples": 8, "evaluation_tokens": 1024}
+    return wb.oneshot(MODEL, recipe, output_dir=folder, device="cpu", on_event=[].append, **sizes)
 
 
 def test_the_default_recipe_keeps_the_model_and_beats_rounding(tmp_path):
