@@ -1,5 +1,10 @@
 """Running recipes on tiny models, and reading what they saved with an independent reader."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -59,3 +64,25 @@ STATIC_RECIPE = wb.SmoothQuantModifier() + wb.GPTQModifier(
     ignore=["lm_head"],
 )
 """Its blocks run twice, the second time for the scales of their activations."""
+
+
+def train(source, recipe, output, **keywords):
+    """Ten quick steps, unless told otherwise. None leaves a keyword out."""
+    usual = {"dataset": token_rows(44, 24), "evaluate": False, "device": "cpu", "on_event": [].append}
+    usual |= {"max_steps": 10, "learning_rate": 1e-3, "per_device_train_batch_size": 4, "mixed_precision": "no"}
+    return wb.train(source, recipe, output_dir=output, **usual | keywords)
+
+
+def launch(module, folder):
+    """Run it as two ranks under torchrun, on loopback."""
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    command = [sys.executable, "-m", *launcher, "--local-addr=127.0.0.1", "-m", module, folder]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    root = Path(__file__).parents[1]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=root, env=environment, timeout=600)
+    assert done.returncode == 0, done.stderr
+
+
+def stock_kl(folder, base):
+    wanted, found = (logits(stock(source)).log_softmax(-1) for source in (base, folder))
+    return float((wanted.exp() * (wanted - found)).sum(-1).mean())

@@ -6,8 +6,9 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import workbench as wb
 from workbench.errors import WorkbenchError, in_full
@@ -39,6 +40,7 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
     """The flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
     _add_plan_flags(parser)
     _add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+    parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
     _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
 
 
@@ -54,7 +56,7 @@ def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     words, missing = [], []
     for name, value in given.items():
         value = ",".join(map(str, value)) if name == "device" and isinstance(value, list | tuple) else value
-        if name not in flags or not isinstance(value, str | int | os.PathLike):
+        if name not in flags or not isinstance(value, str | int | float | os.PathLike):
             missing.append(name)
         elif flags[name].nargs != 0:
             words += [flags[name].option_strings[0], str(value)]
@@ -63,8 +65,16 @@ def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     return words, missing
 
 
-def _compress(args: argparse.Namespace) -> int:
-    result = wb.oneshot(args.model, wb.Recipe.load(args.recipe), **keywords(args))
+def call_for(recipe: Any, given: Mapping[str, Any]) -> Literal["oneshot", "train"]:
+    """The public function that runs this recipe with these keywords."""
+    from workbench.recipe.legs import is_training
+
+    return "train" if is_training(wb.Recipe.load(recipe), given) else "oneshot"
+
+
+def _compress(args: argparse.Namespace, call: str | None = None) -> int:
+    recipe, given = wb.Recipe.load(args.recipe), keywords(args)
+    result = getattr(wb, call or call_for(recipe, given))(args.model, recipe, **given)
     if os.environ.get("RANK", "0") == "0":
         print(result)
     return 0
@@ -109,7 +119,7 @@ def _lab_defaults(words: Sequence[str]) -> list[str]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="workbench", description="Prune, smooth and quantize language models.")
+    parser = argparse.ArgumentParser(prog="workbench", description="Prune, quantize and distil language models.")
     parser.add_argument("--version", action="version", version=f"workbench {wb.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -121,6 +131,10 @@ def _parser() -> argparse.ArgumentParser:
     compress = command("compress", _compress, "apply a recipe to a model, and save the checkpoint")
     _add_model_and_recipe(compress)
     add_compress_flags(compress)
+
+    train = command("train", partial(_compress, call="train"), "run a recipe that distils or fine-tunes")
+    _add_model_and_recipe(train)
+    add_compress_flags(train)
 
     plan = command("plan", _plan, "show what a recipe would do, without reading any weights")
     _add_model_and_recipe(plan)
@@ -176,6 +190,19 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(data, "--concatenate", "concatenate_data", True, "join the rows, then cut them to equal lengths")
     _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw the rows at random")
     data.add_argument("--seed", type=int, metavar="N", help="the seed of --shuffle")
+
+    training = parser.add_argument_group("training, on the same data")
+    teachers = "the model to distil from (default: the uncompressed source)"
+    training.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help=teachers)
+    training.add_argument("--max-steps", type=int, metavar="N", help="updates of the weights")
+    training.add_argument("--epochs", dest="num_train_epochs", type=float, metavar="N", help="passes over the data")
+    training.add_argument("--learning-rate", type=float, metavar="RATE", help="(default: by the size of the weights)")
+    rows, passes = "per_device_train_batch_size", "gradient_accumulation_steps"
+    training.add_argument("--train-batch-size", dest=rows, type=int, metavar="N", help="rows in one forward pass")
+    training.add_argument("--accumulate", dest=passes, type=int, metavar="N", help="forward passes for one update")
+    training.add_argument("--mixed-precision", choices=("no", "bf16", "fp16"), help="(default: bf16 where it is fast)")
+    _add_switch(training, "--blockwise", "blockwise", True, "train one block at a time, in little memory")
+    _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
 
     storage = parser.add_argument_group("storage")
     _add_shard_size(storage)

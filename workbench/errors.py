@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 
@@ -32,6 +33,14 @@ class ModelError(WorkbenchError):
 
 class RankError(WorkbenchError):
     """A process that shares the run has ended, or was given other work."""
+
+
+class TrainingError(WorkbenchError):
+    """A training diverged. `folder` is a checkpoint of its last good state."""
+
+    def __init__(self, message: str, folder: Path | None = None) -> None:
+        super().__init__(message)
+        self.folder = folder
 
 
 class WorkbenchWarning(UserWarning):

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.recipe.modifiers import MODIFIERS
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.preset_files import presets
 from workbench.recipe.schemes import ConfigGroup, QuantizationArgs
 

@@ -7,7 +7,7 @@ from compressed_tensors import quantization
 
 import workbench as wb
 from workbench.errors import RecipeError
-from workbench.recipe.modifiers import MODIFIERS
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.preset_files import presets
 from workbench.recipe.schemes import named_scheme, scheme_names
 
@@ -44,6 +44,10 @@ EVERY_STEP = [
     wb.QuantizationModifier(scheme={"W4A16": ["re:.*mlp"], "W8A16": "Linear"}, ignore=[]),
     wb.QuantizationModifier(kv_cache_scheme={"type": "float", "strategy": "tensor"}),
     wb.GPTQModifier(config_groups={"0": {"weights": {"strategy": "block", "block_structure": "16x16"}}}),
+    wb.MagnitudePruningModifier(sparsity=0.5, update_scheduler="multi_step", scheduler_args={"steps": [[1, 0.25]]}),
+    wb.LogitDistillationModifier(temperature=2, max_steps=7),
+    wb.OutputDistillationModifier(targets="re:.*mlp$", start=1, end=2, time_unit="step"),
+    wb.FineTuningModifier(learning_rate=1e-5, blockwise=False),
 ]
 
 

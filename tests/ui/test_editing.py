@@ -13,8 +13,9 @@ from pydantic import Field
 import workbench as wb
 from tests.tiny import tiny_checkpoint
 from tests.ui.screen import cards, control, markup, section, text, view, visible
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft
-from workbench.recipe.modifiers import MODIFIERS, SmoothQuantModifier
+from workbench.recipe.modifiers import SmoothQuantModifier
 from workbench.ui.overrides import Overrides
 
 DOWN, EVERY_DOWN, BLOCK = "model.layers.1.mlp.down_proj", r"re:.*\.down_proj$", "model.layers.1"

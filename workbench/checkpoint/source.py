@@ -22,6 +22,8 @@ class Checkpoint:
     tensors: Tensors = field(repr=False)
     """As they are stored."""
     is_in_files: bool = False
+    record: bytes | None = field(default=None, repr=False)
+    """The run record that a loaded model carries, in place of any in `folder`."""
 
 
 def open_checkpoint(

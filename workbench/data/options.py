@@ -71,4 +71,6 @@ class DataOptions:
                 "data_collator is not supported, because rows are batched by length and never padded. "
                 "Leave it out, or pass a DataLoader with that collate_fn as the dataset."
             )
-        parse_splits(self.splits)
+        is_for_training = isinstance(self.splits, Mapping) and "train" in self.splits
+        for splits in self.splits.values() if is_for_training else [self.splits]:  # type: ignore[union-attr]
+            parse_splits(splits)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from workbench.data.documents import Ids
@@ -15,9 +16,12 @@ from workbench.data.options import HELD_OUT_TOKENS, DataOptions
 from workbench.data.report import DataReport
 from workbench.data.sampling import Sampler, hold_out
 from workbench.data.sources import BUILT_IN, BUILT_IN_HELD_OUT, Source, open_source
+from workbench.data.splits import split_for
 from workbench.errors import DataError, Notice
 
 DEFAULT_LENGTH = 512
+_MOST_TOKENS = 1 << 27
+"""That a training keeps in memory: a gigabyte of them."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,13 @@ class Needs:
     widest_input: int
     vocab_size: int
     max_positions: int | None
+    training_rows: int = 0
+    """If it wants rows to train on, and not to calibrate on: how many at most."""
 
 
 @dataclass(frozen=True)
 class Data:
-    """Rows are 1-D int64 tensors, never padded."""
+    """Rows are 1-D int64 tensors, never padded. For a training, `calibration` has the rows to train on."""
 
     calibration: tuple[torch.Tensor, ...]
     held_out: tuple[torch.Tensor, ...]
@@ -49,24 +55,19 @@ def default_samples(width: int) -> int:
 
 def prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], Any]) -> Data:
     """Reads only as much as the run needs. `model_tokenizer` is called at most once, and may return None."""
-    if not needs.calibration and not needs.held_out:
+    if not needs.calibration and not needs.held_out and not needs.training_rows:
         unused = Notice("note", "The dataset is not read: the recipe needs no calibration and quality is not measured.")
         given = options.dataset is not None or options.dataset_path is not None
         return Data((), (), (unused,) if given else (), DataReport())
     # A DataLoader draws on torch's global generator, which is the user's.
     with torch.random.fork_rng(devices=[]):
-        return _prepare(options, needs, model_tokenizer)
+        return (_prepare_training if needs.training_rows else _prepare)(options, needs, model_tokenizer)
 
 
 def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], Any]) -> Data:
     source = open_source(options)
-    encoder = Encoder(options.processor if options.tokenizer is None else options.tokenizer, model_tokenizer)
-    length = min(options.max_seq_length or DEFAULT_LENGTH, needs.max_positions or 1 << 62)
+    encoder, (length, notices) = _encoder(options, model_tokenizer), _row_length(options, needs)
     report, spare = DataReport(max_seq_length=length), options.evaluation_tokens or HELD_OUT_TOKENS
-    notices = []
-    if length < (options.max_seq_length or 0):
-        message = f"max_seq_length={options.max_seq_length} was lowered to {length}, the model's number of positions."
-        notices.append(Notice("warning", message))
 
     calibration: list[Ids] = []
     held_out: list[Ids] = []
@@ -76,10 +77,7 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
         sampler = Sampler(encoder, count, length, options.concatenate_data or source is BUILT_IN, seed, spare)
         rows = sampler.rows(source.documents())
         calibration = list(islice(rows, count))
-        if not calibration:
-            empty = f": all {sampler.dropped:,} rows are empty" if sampler.dropped else ": it is empty"
-            raise DataError(f"{source.label} gives no tokens{empty}. Leave dataset out to use the built-in set.")
-        _check_vocabulary(calibration, needs, source.label)
+        _require_rows(calibration, source, sampler, needs)
         if needs.calibration:
             report = _describe(calibration, source, sampler)
             notices += _amount_notices(report, source, options, needs, count)
@@ -93,16 +91,77 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
             notices.append(Notice("note", message))
 
     if needs.held_out:
-        label = source.label
-        if not held_out and encoder.tokenizer is not None:
-            label = BUILT_IN_HELD_OUT.label
-            windows = Sampler(encoder, 1, length, concatenate=True).rows(BUILT_IN_HELD_OUT.documents())
-            held_out = hold_out(windows, spare, calibration)
-        _check_vocabulary(held_out, needs, label)
-        if held_out:
-            report = replace(report, held_out_source=label, held_out_tokens=sum(map(len, held_out)))
+        held_out, report = _or_built_in(held_out, source, calibration, encoder, spare, report, needs)
         notices += _held_out_notices(report, source, spare)
     return Data(_tensors(calibration), _tensors(held_out), (*notices, *encoder.notices), report)
+
+
+def _prepare_training(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], Any]) -> Data:
+    """The rows are drawn at random. Where the data has none to spare, up to a tenth of them is held out."""
+    source = open_source(replace(options, splits=split_for("train", options.splits)))
+    encoder, (length, notices) = _encoder(options, model_tokenizer), _row_length(options, needs)
+    spare, count = options.evaluation_tokens or HELD_OUT_TOKENS, min(needs.training_rows, _MOST_TOKENS // length)
+    sampler = Sampler(encoder, count, length, options.concatenate_data or source is BUILT_IN, options.seed, spare)
+    rows = (row for row in sampler.rows(source.documents()) if len(row) > 1)
+    training = list(islice(rows, count))
+    _require_rows(training, source, sampler, needs)
+    if len(training) == count < needs.training_rows:
+        message = f"To bound memory, training goes round the first {count:,} rows of {source.label}, and no others."
+        notices.append(Notice("warning", message))
+
+    held_out, held_source = [], source
+    if split := split_for("validation", options.splits):
+        held_source = open_source(replace(options, splits=split))
+        windows = Sampler(encoder, 1, length, options.concatenate_data, held_out=spare).rows(held_source.documents())
+        held_out = hold_out(windows, spare, training)
+    elif source is not BUILT_IN:
+        held_out = hold_out(rows, spare, training)
+        if missing := max(spare - sum(map(len, held_out)), 0):
+            taken = hold_out(training[: -1 - len(training) // 10 : -1], missing)
+            held_out += taken
+            training = [row for row in training if not any(np.array_equal(row[:missing], x) for x in taken)] or training
+    report = _describe(training, source, sampler)
+    held_out, report = _or_built_in(held_out, held_source, training, encoder, spare, report, needs)
+    notices += [*_sampling_notices(sampler, options), *_held_out_notices(report, held_source, spare)]
+    return Data(_tensors(training), _tensors(held_out), (*notices, *encoder.notices), report)
+
+
+def _encoder(options: DataOptions, model_tokenizer: Callable[[], Any]) -> Encoder:
+    return Encoder(options.processor if options.tokenizer is None else options.tokenizer, model_tokenizer)
+
+
+def _row_length(options: DataOptions, needs: Needs) -> tuple[int, list[Notice]]:
+    length = min(options.max_seq_length or DEFAULT_LENGTH, needs.max_positions or 1 << 62)
+    message = f"max_seq_length={options.max_seq_length} was lowered to {length}, the model's number of positions."
+    return length, [Notice("warning", message)] if length < (options.max_seq_length or 0) else []
+
+
+def _require_rows(rows: Sequence[Ids], source: Source, sampler: Sampler, needs: Needs) -> None:
+    if not rows:
+        empty = f": all {sampler.dropped:,} rows are empty" if sampler.dropped else ": it is empty"
+        raise DataError(f"{source.label} gives no tokens{empty}. Leave dataset out to use the built-in set.")
+    _check_vocabulary(rows, needs, source.label)
+
+
+def _or_built_in(
+    held_out: list[Ids], source: Source, used: list[Ids], encoder: Encoder, spare: int, report: DataReport, needs: Needs
+) -> tuple[list[Ids], DataReport]:
+    """The held-out rows, which are the built-in ones if there are no others, and `report` with their account."""
+    if not held_out and encoder.tokenizer is not None:
+        source = BUILT_IN_HELD_OUT
+        windows = Sampler(encoder, 1, report.max_seq_length, concatenate=True).rows(source.documents())
+        held_out = hold_out(windows, spare, used)
+    _check_vocabulary(held_out, needs, source.label)
+    if held_out:
+        report = replace(report, held_out_source=source.label, held_out_tokens=sum(map(len, held_out)))
+    return held_out, report
+
+
+def first_rows(data: Data, count: int) -> Data:
+    """Of a training's rows, to calibrate on."""
+    rows = [row.numpy() for row in data.calibration[:count]]
+    report = replace(data.report, rows_cut=0, rows_dropped=0, held_out_source="none", held_out_tokens=0)
+    return Data(data.calibration[:count], (), (), replace(report, **_measures(rows)))
 
 
 def _tensors(rows: Sequence[Ids]) -> tuple[torch.Tensor, ...]:
@@ -119,21 +178,22 @@ def _check_vocabulary(rows: Sequence[Ids], needs: Needs, label: str) -> None:
 
 
 def _describe(rows: Sequence[Ids], source: Source, sampler: Sampler) -> DataReport:
+    return DataReport(
+        source=source.label,
+        rows_cut=sampler.cut,
+        rows_dropped=sampler.dropped,
+        max_seq_length=sampler.length,
+        example=sampler.encoder.show(rows[0]),
+        **_measures(rows),
+    )
+
+
+def _measures(rows: Sequence[Ids]) -> dict[str, Any]:
     digest = hashlib.sha256()
     for row in rows:
         digest.update(len(row).to_bytes(8, "little") + row.astype("<i8").tobytes())
     lengths = [len(row) for row in rows]
-    return DataReport(
-        source=source.label,
-        rows_used=len(rows),
-        rows_cut=sampler.cut,
-        rows_dropped=sampler.dropped,
-        tokens=sum(lengths),
-        max_seq_length=sampler.length,
-        lengths=lengths,
-        example=sampler.encoder.show(rows[0]),
-        fingerprint=digest.hexdigest()[:16],
-    )
+    return {"rows_used": len(rows), "tokens": sum(lengths), "lengths": lengths, "fingerprint": digest.hexdigest()[:16]}
 
 
 def _amount_notices(

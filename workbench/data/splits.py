@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from workbench.errors import DataError, some, suggest
 
 _BOUND = r"(-?\d[\d_]{0,18}(?:\.\d{1,6})?%|-?\d[\d_]{0,18})?"
 _SPLIT = re.compile(rf"(\w[\w.-]*)(?:\[{_BOUND}:{_BOUND}\])?")
+_PURPOSES = ("train", "calibration", "validation")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,17 @@ def parse_splits(splits: Any) -> list[Split]:
         if any(bound and bound.endswith("%") and abs(_number(bound)) > 100 for bound in (split.start, split.stop)):
             raise DataError(f"splits={splits!r} goes beyond 100%.")
     return found
+
+
+def split_for(purpose: Literal["train", "calibration", "validation"], splits: Any) -> Any:
+    """In a training, `splits` names what to train on, or is a dict with a split for each purpose."""
+    if not isinstance(splits, Mapping):
+        return splits if purpose == "train" else None
+    if unknown := [key for key in splits if key not in _PURPOSES]:
+        raise DataError(f"splits has the key {unknown[0]!r}. Its keys are {', '.join(map(repr, _PURPOSES))}.")
+    if "train" not in splits:
+        raise DataError(f"splits={splits!r} has no 'train' key. Write splits='train[:10%]', for example.")
+    return splits.get(purpose)
 
 
 def choose_split(name: str | None, available: Iterable[str], source: str) -> str:

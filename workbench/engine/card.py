@@ -1,6 +1,7 @@
 """The model card of a compressed checkpoint. The source's card describes other weights, and is kept beside it."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ import yaml
 from workbench.checkpoint.hub import is_repo_id
 from workbench.checkpoint.names import BASE_CARD, CARD
 from workbench.engine.planning.plan import Plan
+from workbench.engine.record import StageResult
 from workbench.quality.evaluate import Quality
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _MARK = "Compressed with Workbench"
 
 
-def write_card(folder: Path, plan: Plan, quality: Quality | None) -> None:
+def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequence[StageResult] = ()) -> None:
     card, base = folder / CARD, folder / BASE_CARD
     if card.is_file() and not base.exists() and _MARK.encode() not in card.read_bytes():
         card.rename(base)
@@ -25,10 +27,11 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None) -> None:
     metadata |= {"base_model": source} if on_hub else {}
     metadata |= {"tags": ["compressed-tensors"]} if "quantization_config" in plan.output.config else {}
 
-    lines = [f"- {count} layer{'s' * (count > 1)}: {kind}" for kind, count in plan.treatments()]
+    lines = [f"- {stage.name}: {stage.description}" for stage in stages]
+    lines += [f"- {count} layer{'s' * (count > 1)}: {kind}" for kind, count in plan.treatments()]
     data = plan.data if plan.data and plan.data.rows_used else None
     calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"
-    lines.append(f"- Calibration: {calibration}")
+    lines.append(f"- {'Training data' if stages else 'Calibration'}: {calibration}")
     if quality:
         lines.append(
             f"- Against the original, on {quality.tokens:,} held-out tokens from {quality.text}: "

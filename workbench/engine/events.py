@@ -6,7 +6,7 @@ from typing import Literal
 
 from workbench.errors import Notice
 
-Phase = Literal["prepare", "weigh", "compress", "save", "verify", "evaluate"]
+Phase = Literal["prepare", "weigh", "compress", "train", "save", "verify", "evaluate"]
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,37 @@ class LayerPortrait:
 
 @dataclass(frozen=True)
 class ResumePoint:
-    """If the run ends early now, the same call goes on after `done` of `total` blocks, from what `folder` holds."""
+    """If the run ends early now, the same call goes on after `done` of `total` units, from what `folder` holds."""
 
     folder: str
     done: int
     total: int
+    unit: str = "blocks"
 
 
-Event = Progress | MemorySample | LayerResult | LayerPortrait | ResumePoint | Notice
+@dataclass(frozen=True)
+class StageStart:
+    """In a recipe that trains, the stage `number`, from 0, begins. Its phases follow."""
+
+    name: str
+    number: int
+    total: int
+    trains: bool
+
+
+@dataclass(frozen=True)
+class TrainingPoint:
+    """How a training stands after `step` steps. Block by block, the steps of all the blocks so far count."""
+
+    step: int
+    loss: float | None
+    """Of that step's rows."""
+    held_out_loss: float | None = None
+    """The surprise at held-out text, in nats for each token. This and `kl` are measured only now and then."""
+    kl: float | None = None
+    """From the teacher, on the same text."""
+    stage: str = ""
+
+
+Event = Progress | MemorySample | LayerResult | LayerPortrait | ResumePoint | StageStart | TrainingPoint | Notice
 Listener = Callable[[Event], None]

@@ -9,26 +9,26 @@ from typing import Any
 
 from torch import nn
 
-from workbench.checkpoint.side_files import copy_side_files
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.staging import staged
 from workbench.engine.card import write_card
 from workbench.engine.events import Listener
 from workbench.engine.loading import load_into
 from workbench.engine.options import Options, parse_options
-from workbench.engine.planning.plan import Plan, make_plan, one_shot_recipe
+from workbench.engine.planning.order import refuse_training
+from workbench.engine.planning.plan import Plan, chosen_recipe, make_plan
 from workbench.engine.planning.survey import Survey
 from workbench.engine.record import RECORD, write_record
 from workbench.engine.repack import warn, write_checkpoint
 from workbench.engine.result import Result
-from workbench.engine.running.compressing import compressed, follow, working
+from workbench.engine.running.compressing import compressed, follow, put_side_files, working
 from workbench.engine.running.journal import Journal
 from workbench.engine.running.progress_bar import progress_bar
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.team import Team, launched_team
 from workbench.engine.runs import new_run_folder, remove_run
 from workbench.errors import Notice
-from workbench.models.live import source_folders, write_side_files
+from workbench.models.live import source_folders
 from workbench.models.opening import open_model
 from workbench.models.skeleton import build_skeleton
 from workbench.models.walk import Walk
@@ -62,7 +62,7 @@ def oneshot(
             `max_memory`, `resume`, `distributed`, `stage`, `effort`, `revision` and `trust_remote_code`.
     """
     options = parse_options(keywords)
-    recipe = one_shot_recipe(recipe, options)
+    refuse_training(recipe := chosen_recipe(recipe, options))
     in_place = isinstance(model, nn.Module)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     with launched_team() if options.launched > 1 else nullcontext(Team()) as team:
@@ -79,7 +79,7 @@ def oneshot(
         if folder := _leaders_output(output, team):
             result = Result(folder, device=keywords.get("device", "auto"), trust_remote_code=options.trust_remote_code)
             if in_place:
-                result.model = _updated(model, folder)
+                result.model = updated(model, folder)
         elif in_place:
             warn([Notice("warning", f"Rank {team.rank} cannot see the output, so its model stays as it was.")])
         team.from_all(None)
@@ -141,10 +141,7 @@ def _put_files(plan: Plan, model: Any, journal: Journal, folder: Path, reporter:
             reporter.notice(notice)
     else:
         journal.hand_over(folder)
-    if isinstance(model, nn.Module):
-        write_side_files(model, folder)
-    else:
-        copy_side_files(plan.skeleton.checkpoint.folder, folder)
+    put_side_files(model, plan.skeleton.checkpoint, folder)
 
 
 def _measure(plan: Plan, original: Walk, folder: Path, reporter: Reporter) -> Quality:
@@ -156,7 +153,7 @@ def _measure(plan: Plan, original: Walk, folder: Path, reporter: Reporter) -> Qu
     return compare(walk_of(saved, plan.options.device), original, plan.rows.held_out, text, progress)
 
 
-def _updated(model: nn.Module, folder: Path) -> nn.Module:
+def updated(model: nn.Module, folder: Path) -> nn.Module:
     try:
         return load_into(model, folder)
     except BaseException as error:

@@ -1,8 +1,8 @@
-"""The keywords that `plan` and `oneshot` share, checked once."""
+"""The keywords of `plan`, `oneshot` and `train`, checked once."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from workbench.data.options import DataOptions
 from workbench.engine.running.team import launched_ranks
 from workbench.errors import WorkbenchError, suggest
 from workbench.models.devices import named_devices, pick_device
+from workbench.recipe.training import DESCENT_SETTINGS
 from workbench.units import parse_size
 
 # llm-compressor's keywords for tracing, logging and memory. Streaming makes them needless; none changes a result.
@@ -60,6 +61,14 @@ class Options:
     revision: str | None = None
     trust_remote_code: bool = False
 
+    teacher: Any = None
+    """This and the rest are for a training."""
+    descent: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that go before those of the recipe's steps."""
+    mixed_precision: str | None = None
+    gradient_checkpointing: bool = False
+    save_steps: int | None = None
+
     @property
     def ranks(self) -> int:
         return self.launched * len(self.devices)
@@ -90,17 +99,59 @@ _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "r
 _PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision")
 
 
-def parse_options(keywords: Mapping[str, Any]) -> Options:
+_TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *DESCENT_SETTINGS)
+# Those of transformers' Trainer for its logs and its files. None changes a result.
+_TRAINER = frozenset(
+    {"logging_steps", "logging_dir", "logging_strategy", "report_to", "run_name", "disable_tqdm", "save_total_limit"}
+    | {"save_strategy", "eval_strategy", "evaluation_strategy", "per_device_eval_batch_size", "save_safetensors"}
+    | {"do_train", "do_eval", "do_oneshot", "run_stages", "remove_unused_columns"}
+)
+
+
+def parse_training_options(keywords: Mapping[str, Any]) -> Options:
+    given = {key: value for key, value in keywords.items() if key not in _TRAINER}
+    if (resumed := given.pop("resume_from_checkpoint", None)) is not None:
+        if not isinstance(resumed, bool):
+            raise WorkbenchError("resume_from_checkpoint takes no path: the same call finds its own. Leave it out.")
+        given["resume"] = resumed
+    switched = [name for name in ("bf16", "fp16") if given.pop(name, False)]
+    own = {key: value for key in _TRAINING if (value := given.pop(key, None)) is not None}
+    if own.get("max_steps") == -1:  # Trainer's way to leave it out.
+        del own["max_steps"]
+    precision, *others = {*switched, own.get("mixed_precision")} - {None} or [_launchers_precision()]
+    if others or precision not in (None, "no", "bf16", "fp16"):
+        raise WorkbenchError("mixed_precision must be one of 'no', 'bf16' and 'fp16', and agree with bf16 and fp16.")
+    if type(every := own.get("save_steps", 1)) is not int or every < 1:
+        raise WorkbenchError(f"save_steps={every!r} must be a whole number, 1 or more.")
+    if own.get("gradient_checkpointing", False) not in (True, False):
+        raise WorkbenchError(f"gradient_checkpointing={own['gradient_checkpointing']!r} must be True or False.")
+    return replace(
+        parse_options(given, also_known=_TRAINING),
+        teacher=own.get("distill_teacher"),
+        descent={name: own[name] for name in DESCENT_SETTINGS if name in own},
+        mixed_precision=precision,
+        gradient_checkpointing=own.get("gradient_checkpointing", False),
+        save_steps=own.get("save_steps"),
+    )
+
+
+def _launchers_precision() -> str | None:
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() or None
+
+
+def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Options:
     given = {key: value for key, value in keywords.items() if key not in _WITHOUT_EFFECT}
     given |= {new: given.pop(old) for old, new in _OLD_SPELLINGS.items() if old in given}
     for key, (only, remedy) in _FIXED.items():
         if (value := given.pop(key, None)) not in (None, only):
             raise WorkbenchError(f"{key}={value!r} is not available. {remedy}")
-    data_keys = [field.name for field in fields(DataOptions)]
+    data_keys = [each.name for each in fields(DataOptions)]
     known = [*data_keys, *_PLAIN, "device", "distributed", "max_memory", "max_shard_size"]
     for key in given:
+        if key in _TRAINING:
+            raise WorkbenchError(f"{key} is a keyword for training. Remove it, or use wb.train.")
         if key not in known:
-            raise WorkbenchError(f"There is no keyword {key!r}.{suggest(key, known) or ' Remove it.'}")
+            raise WorkbenchError(f"There is no keyword {key!r}.{suggest(key, [*known, *also_known]) or ' Remove it.'}")
         if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):
             raise WorkbenchError(f"{key}={given[key]!r} must be True or False.")
     if given.get("sparse_format") not in (None, "bitmask"):

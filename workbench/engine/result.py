@@ -67,6 +67,23 @@ class Result(Summarised):
         found = self.layers.dropna(subset="routed_tokens")[["name", "block", "routed_tokens"]]
         return found.assign(name=[name.rpartition(".")[0] for name in found.name]).drop_duplicates(ignore_index=True)
 
+    @cached_property
+    def stages(self) -> "pandas.DataFrame":
+        """For a recipe that trains, a row for each stage that ran, with the quality after it."""
+        import pandas
+
+        rows = [{**(stage["quality"] or {}), **stage} for stage in self._record.get("stages", ())]
+        return pandas.DataFrame(rows, columns=["name", "description", "kl", "perplexity", "top1", "seconds"])
+
+    @cached_property
+    def history(self) -> "pandas.DataFrame":
+        """A row for each step of training; see `TrainingPoint`."""
+        import pandas
+
+        columns = ["stage", "step", "loss", "held_out_loss", "kl"]
+        found = pandas.DataFrame(self._record.get("history", []), columns=columns)
+        return found.astype(dict.fromkeys(columns[2:], float))
+
     @property
     def loaded_bytes(self) -> int:
         """The size of the weights once they are loaded, and so unpacked."""
@@ -122,15 +139,16 @@ class Result(Summarised):
         return shard_layout(self.folder, max_shard_size, save_compressed, sparse_format)
 
     def summary(self) -> Summary:
-        layers = self._record["layers"]
+        layers, stages = self._record["layers"], self._record.get("stages", ())
         kinds = Counter(", ".join(filter(None, (layer["method"], layer["scheme"]))) for layer in layers)
         cost = f"{format_duration(self.seconds)} on {self._record['device']}, {format_size(self.peak_bytes)} of RAM"
         if self.peak_device_bytes:
             cost += f", {format_size(self.peak_device_bytes)} of GPU memory"
         facts = [
             ("Folder", str(self.folder)),
+            *((f"{number}. {stage['name']}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
             *((f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()),
-            *([("Calibration", self.data.line())] if self.data else []),
+            *([("Training data" if stages else "Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
             *(self.quality.summary().facts if self.quality else ()),
             ("Run", cost),
@@ -141,3 +159,7 @@ class Result(Summarised):
         tables = [Table("Layers", columns, [[layer.get(column) for column in columns] for layer in layers])]
         tables += self.data.summary().tables if self.data else []
         return Summary(f"Compressed {self._record['source']['name']}", facts, self.notices, tables)
+
+
+def _stage_line(stage: dict[str, Any]) -> str:
+    return str(stage["description"]) + (f": KL {stage['quality']['kl']:.4f}" if stage["quality"] else "")

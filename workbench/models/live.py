@@ -8,7 +8,7 @@ from torch import nn
 
 from workbench.checkpoint.config import TIES
 from workbench.checkpoint.lazy import Tensors, in_memory
-from workbench.checkpoint.names import CONFIG
+from workbench.checkpoint.names import CONFIG, RECORD
 from workbench.checkpoint.reshaped import as_matrices, reshapings
 from workbench.checkpoint.side_files import copy_side_files
 from workbench.checkpoint.source import Checkpoint
@@ -141,7 +141,8 @@ def _with_state(checkpoint: Checkpoint, state: Compression | None) -> Checkpoint
         )
     tensors |= {key: scale for found in scales.values() for key, scale in found.items()}
     quantization = {"quantization_config": state.quantization} if state.quantization else {}
-    return Checkpoint(checkpoint.name, checkpoint.folder, {**checkpoint.config, **quantization}, tensors)
+    config, record = {**checkpoint.config, **quantization}, state.side_files.get(RECORD)
+    return Checkpoint(checkpoint.name, checkpoint.folder, config, tensors, record=record)
 
 
 def _require_plain_state(model: nn.Module) -> None:

@@ -1,7 +1,8 @@
 """From what the user calls a model (a Hub id, a folder or a loaded one) to a skeleton and a tokenizer."""
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from torch import nn
 from workbench.checkpoint.source import Checkpoint, open_checkpoint
 from workbench.errors import DataError, ModelError
 from workbench.models.classes import require_decoder, untied
-from workbench.models.live import checkpoint_of
+from workbench.models.live import checkpoint_of, source_folders
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.sharing import same_values
 from workbench.models.skeleton import Skeleton, build_skeleton
@@ -33,6 +34,36 @@ def open_model(
         # The config says tied and the files differ. transformers believes the files.
         return build_skeleton(replace(checkpoint, config=untied(checkpoint.config)), trust_remote_code)
     return skeleton
+
+
+@dataclass(frozen=True)
+class Opener:
+    """A model that is opened more than once: whatever fills a skeleton needs one to itself."""
+
+    source: Any
+    revision: str | None = None
+    trust_remote_code: bool = False
+    like: Any = None
+    """A loaded model, whose class the files are opened with."""
+
+    def open(self) -> Skeleton:
+        if self.like is not None:
+            return build_skeleton(open_checkpoint(self.source), like=unwrapped(self.like))
+        return open_model(self.source, self.revision, self.trust_remote_code)
+
+    def of_folder(self, folder: Path) -> "Opener":
+        """A checkpoint that was made from this model."""
+        return Opener(folder, None, self.trust_remote_code, self.source if self.is_loaded else self.like)
+
+    @property
+    def is_loaded(self) -> bool:
+        return isinstance(self.source, nn.Module)
+
+    def folders(self) -> list[Path]:
+        """Those that it reads, which an output must never replace."""
+        if self.is_loaded:
+            return source_folders(self.source)
+        return list(filter(None, [open_checkpoint(self.source, revision=self.revision).folder]))
 
 
 def _of_one_width(skeleton: Skeleton) -> Skeleton:

@@ -1,8 +1,9 @@
 """Putting a skeleton's weights on the device for as long as they are needed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -70,6 +71,16 @@ class Residency:
             self._put(parameter, _checked(self.skeleton, parameter, sent.to(dtype or self.dtype)))
         else:
             self._put(parameter, read_weight(self.skeleton, parameter, self.device, dtype or self.dtype))
+
+    def fill_all(self, parameters: Iterable[str]) -> None:
+        """For good. Those that are tied become one tensor."""
+        skeleton, filled = self.skeleton, dict[str, str]()
+        for parameter in parameters:
+            key = skeleton.keys[parameter]
+            if (first := filled.setdefault(skeleton.ties.get(key, key), parameter)) == parameter:
+                self.fill(parameter)
+            else:
+                self._put(parameter, attrgetter(first)(skeleton.model))
 
     def stream_table(self, name: str) -> None:
         """Make an embedding read only the rows that each call looks up."""

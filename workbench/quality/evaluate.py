@@ -113,7 +113,7 @@ def predictions(
     total = blocks + len(token_batches)
     passed = []
     for done, walk in ((0, original), (len(original.blocks), compressed)):
-        _round_activations(walk)
+        round_activations(walk.residency.skeleton)
         passed.append([walk.start(ids) for ids in token_batches])
         for index in range(len(walk.blocks)):
             progress(done + index, total)
@@ -149,9 +149,9 @@ def _resident(walk: Walk, index: int) -> AbstractContextManager[object]:
     return residency.loaded(name)
 
 
-def _round_activations(walk: Walk) -> None:
+def round_activations(skeleton: Skeleton) -> None:
     """As transformers does, which leaves the activations inside fused experts alone."""
-    checkpoint = walk.residency.skeleton.checkpoint
-    hooks = make_hooks(walk.model, quantization_config(checkpoint.config), activation_tensors(checkpoint))
-    experts = tuple(f"{name}." for name, module in walk.model.named_modules() if isinstance(module, Experts))
-    install_hooks(walk.model, [(name, hook) for name, hook in hooks if not name.startswith(experts)])
+    checkpoint, model = skeleton.checkpoint, skeleton.model
+    hooks = make_hooks(model, quantization_config(checkpoint.config), activation_tensors(checkpoint))
+    experts = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
+    install_hooks(model, [(name, hook) for name, hook in hooks if not name.startswith(experts)])

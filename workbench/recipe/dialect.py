@@ -7,9 +7,10 @@ from typing import Any, Literal, NoReturn
 
 from workbench.errors import RecipeError, suggest
 from workbench.recipe import unavailable
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.explain import shown
 from workbench.recipe.limits import excess
-from workbench.recipe.modifiers import MODIFIERS, Modifier, SettingError
+from workbench.recipe.modifiers import Modifier, SettingError
 from workbench.recipe.nodes import line_at
 from workbench.recipe.recipe import Recipe, Stage
 
@@ -46,7 +47,7 @@ def to_data(recipe: Recipe) -> dict[str, Any]:
 
 
 def _stage_data(stage: Stage) -> dict[str, Any]:
-    data: dict[str, Any] = {"run_type": stage.run_type} if stage.run_type or _run_type_of(stage.name) else {}
+    data: dict[str, Any] = {"run_type": stage.run_type} if stage.run_type or run_type_of(stage.name) else {}
     kinds = [type(modifier).__name__ for modifier in stage.modifiers]
     keys = group_keys(kinds, [modifier.family for modifier in stage.modifiers])
     for key, kind, modifier in zip(keys, kinds, stage.modifiers, strict=True):
@@ -80,7 +81,7 @@ def _is_step(key: str) -> bool:
     return key in _STEP_NAMES or key.endswith("Modifier")
 
 
-def _run_type_of(stage_name: str) -> Literal["train"] | None:
+def run_type_of(stage_name: str) -> Literal["train"] | None:
     words = re.findall("[a-z]+", re.sub("post.train", "posttrain", stage_name.lower()))
     return "train" if "train" in words or "training" in words else None
 
@@ -112,7 +113,7 @@ def _stage(name: str, body: Mapping[str, Any], keys: list[str], loose: bool) -> 
             steps += _step(body, key)
         elif key != "run_type":
             _misplaced(body, key, "top" if loose else "group")
-    run_type: Any = body.get("run_type", _run_type_of(name))
+    run_type: Any = body.get("run_type", run_type_of(name))
     if isinstance(run_type, str):
         run_type = "oneshot" if run_type.lower() == "post_train" else run_type.lower()
     if run_type is not None and run_type not in ("oneshot", "train"):

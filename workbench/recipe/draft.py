@@ -11,9 +11,9 @@ from itertools import groupby
 from typing import Any
 
 from workbench.errors import RecipeError
-from workbench.recipe.dialect import REMARKS, group_keys, is_group, is_stage
+from workbench.recipe.catalogue import MODIFIERS
+from workbench.recipe.dialect import REMARKS, group_keys, is_group, is_stage, run_type_of
 from workbench.recipe.limits import excess
-from workbench.recipe.modifiers import MODIFIERS
 from workbench.recipe.nodes import Keyed, comments, dump, dump_line, parse
 from workbench.recipe.pasted import readings
 
@@ -63,6 +63,15 @@ class Draft:
         for stage, steps in groupby(self.steps, lambda step: step.stage):
             lines += _stage_lines(stage, list(steps))
         return "\n".join(lines)
+
+    def trains(self, stage: str | None = None) -> bool:
+        """Whether the recipe does, or that stage of it."""
+        return any(
+            getattr(MODIFIERS.get(step.kind), "family", None) == "training"
+            or str(step.stage_settings.get("run_type", run_type_of(step.stage))).lower() == "train"
+            for step in self.steps
+            if step.enabled and stage in (None, step.stage, step.stage.removesuffix("_stage"))
+        )
 
     def place_of(self, line: int | None) -> tuple[int, str | None] | None:
         """The step, and the setting if any, that a line belongs to."""

@@ -32,7 +32,7 @@ SchemeName = Annotated[str, AfterValidator(check_scheme_name)]
 class Modifier(Settings):
     """One step of a recipe. Add steps with `+` to get a Recipe."""
 
-    family: ClassVar[Literal["transform", "smoothing", "pruning", "quantization"]]
+    family: ClassVar[Literal["transform", "smoothing", "pruning", "training", "quantization"]]
     method: ClassVar[str]
     """The name under which plans and results list this step."""
     starting_settings: ClassVar[dict[str, Any]] = {}
@@ -93,6 +93,25 @@ class SettingError(RecipeError):
     def __init__(self, message: str, path: SettingPath = ()) -> None:
         super().__init__(message)
         self.path = path
+
+
+class TimedModifier(Modifier):
+    """The settings of every step that can act during a part of a training."""
+
+    without_effect = Modifier.without_effect - {"start", "end"}
+
+    start: float | None = Field(default=None, ge=-1, le=1e8)
+    """When it begins to act in a training. Left out, at once."""
+    end: float | None = Field(default=None, ge=-1, le=1e8)
+    """When it is over. Left out or -1, with the training."""
+    time_unit: Literal["epoch", "step"] = "epoch"
+    """What this step's times count."""
+
+    @model_validator(mode="after")
+    def _starts_first(self) -> "TimedModifier":
+        if self.end is not None and 0 <= self.end < (self.start or 0):
+            raise KeyProblem("end", f"end ({self.end:g}) lies before start ({self.start:g}); swap them")
+        return self
 
 
 class QuantizingModifier(Modifier):
@@ -288,20 +307,50 @@ class WandaPruningModifier(PruningModifier):
     method = "wanda"
 
 
-class MagnitudePruningModifier(PruningModifier):
-    """Drop each layer's smallest weights. Needs no data."""
+class SchedulerArgs(Settings):
+    exponent: float = Field(default=2.0, gt=0, le=100)
+    """Of the two polynomial schedules."""
+    steps: tuple[tuple[float, Fraction], ...] = ()
+    """For multi_step: pairs of a time and the sparsity from then on."""
+
+
+class MagnitudePruningModifier(PruningModifier, TimedModifier):
+    """Drop each layer's smallest weights. Needs no data. With a schedule, a training drops them little by little."""
 
     method = "magnitude"
-    old_spellings: ClassVar[dict[str, str]] = {"final_sparsity": "sparsity"}
-    without_effect = Modifier.without_effect.union(
-        ["init_sparsity", "update_frequency", "update_scheduler", "scheduler_args", "leave_enabled"]
-    )
+    old_spellings: ClassVar[dict[str, str]] = {"final_sparsity": "sparsity", "update_frequency": "update"}
+    without_effect = TimedModifier.without_effect - {"update"} | {"leave_enabled"}
 
+    init_sparsity: Fraction | None = None
+    """In a training, the share of zeros at `start`, from where it grows to `sparsity` at `end`."""
+    update: float | None = Field(default=None, ge=-1, le=1e8)
+    """The time between two changes of the mask. Left out, one step."""
+    update_scheduler: Literal["cubic", "linear", "polynomial", "polynomial_decay", "multi_step"] = "cubic"
+    """How the share of zeros grows. 'cubic' prunes fast at first, and slowly at the end."""
+    scheduler_args: SchedulerArgs | None = None
+    """The `exponent` of a polynomial schedule, or the `steps` of multi_step."""
     apply_globally: Literal[False] = False
     """Ranking weights across layers is not available."""
 
+    @model_validator(mode="after")
+    def _grows(self) -> "MagnitudePruningModifier":
+        steps = self.scheduler_args.steps if self.scheduler_args else ()
+        if bool(steps) != (self.update_scheduler == "multi_step"):
+            message = "multi_step, and no other schedule, takes scheduler_args: {steps: [[time, sparsity], ...]}"
+            raise KeyProblem("update_scheduler", message)
+        shares = [self.init_sparsity or 0.0, *(share for _, share in sorted(steps))]
+        shares += [self.sparsity] if isinstance(self.sparsity, float) else []
+        if shares != sorted(shares):
+            raise KeyProblem("init_sparsity", f"pruned weights never come back, so the sparsity cannot go {shares}")
+        return self
 
-class ConstantPruningModifier(Modifier):
+    @property
+    def is_gradual(self) -> bool:
+        is_timed = (self.start or 0) > 0 or (self.end or 0) > 0
+        return is_timed or self.init_sparsity is not None or self.update_scheduler == "multi_step"
+
+
+class ConstantPruningModifier(TimedModifier):
     """Keep the zeros that are there through every other step."""
 
     family = "pruning"
@@ -423,21 +472,3 @@ class SpinQuantModifier(Modifier):
                 raise KeyProblem("rotations", f"{online[0]} {reason}")
             settings["rotations"] = list(dict.fromkeys(names))
         return settings
-
-
-MODIFIERS: dict[str, type[Modifier]] = {
-    modifier.__name__: modifier
-    for modifier in (
-        SpinQuantModifier,
-        SmoothQuantModifier,
-        LogarithmicEqualizationModifier,
-        AWQModifier,
-        SparseGPTModifier,
-        WandaPruningModifier,
-        MagnitudePruningModifier,
-        ConstantPruningModifier,
-        QuantizationModifier,
-        GPTQModifier,
-        AutoRoundModifier,
-    )
-}

@@ -1,7 +1,7 @@
 """A recipe: stages of modifiers, as plain data."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +21,10 @@ class Stage:
     lines: tuple[int | None, ...] = field(default=(), compare=False)
     """The line on which each modifier starts, if the stage was read from YAML."""
 
+    @property
+    def trains(self) -> bool:
+        return self.run_type == "train" or any(modifier.family == "training" for modifier in self.modifiers)
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Recipe(Summarised):
@@ -38,6 +42,14 @@ class Recipe(Summarised):
             )
         if not all(stage.modifiers for stage in stages):
             raise RecipeError("Every stage needs at least one modifier.")
+        for stage in stages:
+            if stage.trains and stage.run_type == "oneshot":
+                step = next(step for step, modifier in enumerate(stage.modifiers) if modifier.family == "training")
+                raise RecipeError(
+                    f"{type(stage.modifiers[step]).__name__} trains, but {stage.name}_stage has run_type: oneshot. "
+                    "Make that 'train', or give the step a stage of its own.",
+                    stage.lines[step] if stage.lines else None,
+                )
         object.__setattr__(self, "stages", _named_apart(stages) or (Stage("default", modifiers),))
 
     @classmethod
@@ -63,6 +75,11 @@ class Recipe(Summarised):
         """Every step, in written order."""
         return tuple(modifier for stage in self.stages for modifier in stage.modifiers)
 
+    @property
+    def trains(self) -> bool:
+        """Whether it is one for `train`, and not for `oneshot`."""
+        return any(stage.trains for stage in self.stages)
+
     def line_of(self, step: int) -> int | None:
         """The line on which `modifiers[step]` starts, if it was read from YAML."""
         return [line for stage in self.stages for line in stage.lines or [None] * len(stage.modifiers)][step]
@@ -75,6 +92,16 @@ class Recipe(Summarised):
             raise RecipeError(
                 f"No stage is named {stage_name!r}.{suggest(stage_name, names)} Found: {', '.join(names)}."
             )
+        return Recipe(stages)
+
+    def part(self, steps: Collection[int]) -> "Recipe":
+        """Those of `modifiers`, in their stages and with their lines."""
+        stages, first = [], 0
+        for stage in self.stages:
+            if kept := [step for step in range(first, first + len(stage.modifiers)) if step in steps]:
+                modifiers = tuple(self.modifiers[step] for step in kept)
+                stages.append(Stage(stage.name, modifiers, None, tuple(map(self.line_of, kept))))
+            first += len(stage.modifiers)
         return Recipe(stages)
 
     def with_effort(self, effort: str) -> "Recipe":

@@ -2,25 +2,25 @@
 
 _LEGACY = "It belongs to the quantization that preceded compressed-tensors; use 'scheme' or 'config_groups'."
 _ROTATION = "SpinQuantModifier has the rotations that can be folded into the weights."
-_TRAINING = "It acts during training; remove it to run the one-shot steps."
+_DISTILLING = "LogitDistillationModifier and OutputDistillationModifier train against a teacher."
+_RATE = "Set learning_rate and lr_scheduler_type on the step that trains."
 _PER_BLOCK = "Give 'sparsity' one number per block instead."
 
 STEPS = {
-    "OutputDistillationModifier": _TRAINING,
     "QuIPModifier": _ROTATION,
     "TransformModifier": _ROTATION,
     "REAPModifier": "Whole experts cannot be removed.",
     "REAPPruningModifier": "Whole experts cannot be removed.",
     "MoNePruningModifier": "Whole experts cannot be removed.",
-    "QADModifier": _TRAINING,
+    "QADModifier": "Write LogitDistillationModifier after a step that quantizes.",
     "LegacyQuantizationModifier": _LEGACY,
-    "GMPruningModifier": "MagnitudePruningModifier prunes in one shot.",
+    "GMPruningModifier": "MagnitudePruningModifier takes the same schedule.",
     "GlobalMagnitudePruningModifier": "MagnitudePruningModifier prunes each layer by itself.",
     "OBSPruningModifier": "SparseGPTModifier is the nearest step.",
-    "DistillationModifier": _TRAINING,
-    "EpochRangeModifier": _TRAINING,
-    "LearningRateFunctionModifier": _TRAINING,
-    "SetLearningRateModifier": _TRAINING,
+    "DistillationModifier": _DISTILLING,
+    "EpochRangeModifier": "Set num_train_epochs on the step that trains.",
+    "LearningRateFunctionModifier": _RATE,
+    "SetLearningRateModifier": _RATE,
 }
 """What to tell the user about each step, beyond that it is not available."""
 

@@ -1,5 +1,6 @@
 """What the buttons that need the child process do."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -25,6 +26,7 @@ class Actions:
         self.jobs = Jobs(state)
         self._original: Original | None = None
         self._stopped_original: Original | None = None
+        self._teacher: tuple[Any, Original] | None = None
         self._running: Settings | None = None
         self._finished: Settings | None = None
         self._suggested_folder = ""
@@ -68,6 +70,7 @@ class Actions:
     def close(self) -> None:
         self.jobs.close()
         self._keep_original(None)
+        self._teacher = None
         if self._state.unfinished and not isinstance(self._state.unfinished.settings.model, str):
             self._drop_unfinished()  # Nothing else could resume it, since it is of this workbench's copy.
 
@@ -88,6 +91,8 @@ class Actions:
             self._drop_unfinished()
         original = self._stopped_original or Original(settings.model, folder.parent)
         try:
+            if (teacher := keywords.get("distill_teacher")) is not None:
+                keywords["distill_teacher"] = self._teacher_in_files(teacher, folder.parent)
             keywords |= {"model": original.source, "recipe": settings.recipe_text, "output_dir": folder}
             child.call(tasks.compress, log.add, **keywords)
         except Exception:
@@ -115,6 +120,12 @@ class Actions:
         state.update(verification=None, save_status=Status(), answers=(), run_status=Status("done"))
         state.update(runs=(*state.runs, result), activity="answer")
         self._answer(child)
+
+    def _teacher_in_files(self, teacher: Any, scratch: Path) -> str:
+        """A loaded one is copied once, so that a run that resumes finds the same files."""
+        if self._teacher is None or self._teacher[0] is not teacher:
+            self._teacher = teacher, Original(os.fspath(teacher) if isinstance(teacher, Path) else teacher, scratch)
+        return self._teacher[1].source
 
     def _drop_unfinished(self) -> None:
         if unfinished := self._state.unfinished:

@@ -2,9 +2,13 @@
 
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from workbench import cli
+from workbench.errors import RecipeError
+from workbench.recipe.draft import Draft
+from workbench.recipe.legs import asks_for_training
 from workbench.ui.original import short_name
 from workbench.ui.recipe_text import preset_of
 from workbench.ui.state import Settings
@@ -17,7 +21,7 @@ def python_code(settings: Settings) -> str:
     model = repr(settings.model or "MODEL") if isinstance(settings.model, str) else "model"
     keywords = [f"{name}={value!r}" for name, value in _keywords(settings).items()]
     arguments = "".join(f"    {argument},\n" for argument in (model, "recipe", *keywords))
-    return f"import workbench as wb\n\nrecipe = {recipe}\nresult = wb.oneshot(\n{arguments})"
+    return f"import workbench as wb\n\nrecipe = {recipe}\nresult = wb.{_call(settings)}(\n{arguments})"
 
 
 def magic_code(settings: Settings) -> str:
@@ -31,7 +35,8 @@ def magic_code(settings: Settings) -> str:
 def shell_code(settings: Settings) -> str:
     words, missing = cli.flags_for(_keywords(settings))
     model = (settings.model if isinstance(settings.model, str) else settings.model.name_or_path) or "MODEL"
-    command = f"{_left_out(missing)}workbench compress {shlex.join([model, *words])} --recipe"
+    verb = "train" if _call(settings) == "train" else "compress"
+    command = f"{_left_out(missing)}workbench {verb} {shlex.join([model, *words])} --recipe"
     if preset := preset_of(settings.recipe_text):
         return f"{command} {preset.name}"
     end = "YAML"
@@ -46,6 +51,14 @@ FORMS: dict[str, Callable[[Settings], str]] = {"python": python_code, "magic": m
 def output_name(settings: Settings) -> str:
     preset = preset_of(settings.recipe_text)
     return f"{short_name(settings.model)}-{preset.name if preset else 'compressed'}"
+
+
+def _call(settings: Settings) -> str:
+    """From the steps as written, since checking their settings would import torch."""
+    with suppress(RecipeError):
+        if Draft.read(settings.recipe_text).trains(settings.options.get("stage")):
+            return "train"
+    return "train" if asks_for_training(settings.options) else "oneshot"
 
 
 def _keywords(settings: Settings) -> dict[str, Any]:

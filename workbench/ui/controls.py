@@ -56,8 +56,12 @@ def checkbox(state: State, trait: str, label: str) -> widgets.Checkbox:
 def option_field(state: State, keyword: str, label: str, placeholder: str = "") -> widgets.Text:
     """For one of the state's options. Left empty, the keyword is not given."""
     text = widgets.Text(description=label, placeholder=placeholder, continuous_update=False)
-    _bind_option(state, keyword, text, lambda value: "" if value is None else str(value), lambda x: x.strip() or None)
+    _bind_option(state, keyword, text, _in_a_line, lambda x: x.strip() or None)
     return field(text)
+
+
+def _in_a_line(value: Any) -> str:
+    return "" if value is None else f"A loaded {type(value).__name__}" if hasattr(value, "forward") else str(value)
 
 
 def option_box(state: State, keyword: str, label: str, default: bool = False) -> widgets.Checkbox:

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import RecipeError, suggest
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
-from workbench.recipe.modifiers import MODIFIERS
 from workbench.recipe.recipe import write_file
 from workbench.ui.recipe_text import text_of
 from workbench.ui.state import State
 
-_FAMILY_ORDER = ("transform", "smoothing", "pruning", "quantization")
+_FAMILY_ORDER = ("transform", "smoothing", "pruning", "training", "quantization")
 
 
 class RecipeEditor:
@@ -49,7 +49,7 @@ class RecipeEditor:
         return self._state.recipe_text
 
     def add(self, kind: str, **settings: Any) -> None:
-        """Add a step such as "SparseGPTModifier" where it runs: smoothing, then pruning, then quantization."""
+        """Add a step such as "SparseGPTModifier" where it runs: smoothing, pruning, training, then quantization."""
         if kind not in MODIFIERS:
             raise RecipeError(f"{kind!r} is not a step.{suggest(kind, MODIFIERS)} The steps: {', '.join(MODIFIERS)}.")
         steps, step = list(self), Step(kind, settings or dict(MODIFIERS[kind].starting_settings))

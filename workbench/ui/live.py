@@ -23,6 +23,7 @@ _DOING: dict[Phase, str] = {
     "prepare": "Fetching the model and preparing the data",
     "weigh": "Weighing the outputs of",
     "compress": "Compressing",
+    "train": "Training",
     "save": "Writing",
     "evaluate": "Measuring quality",
     "verify": "Verifying",
@@ -116,7 +117,8 @@ def _has_few_cores() -> bool:
 
 
 def progress_html(log: RunLog) -> str:
-    shown = {phase: label for phase, label in PHASE_NAMES.items() if phase != "weigh" or phase in log.phase_starts}
+    unused = {"weigh", "compress" if log.stage and log.stage.trains else "train"} - log.phase_starts.keys()
+    shown = {phase: label for phase, label in PHASE_NAMES.items() if phase not in unused}
     bars = "".join(_bar(phase, label, _share_done(log, phase)) for phase, label in shown.items())
     doing, clock = _in_words(log)
     return (
@@ -149,4 +151,5 @@ def _in_words(log: RunLog) -> tuple[str, str]:
     count = f" ({min(now.done + 1, now.total)} of {now.total})" if now.total > 1 else ""
     left = log.seconds_left
     clock = f"{elapsed} so far" + (f", about {format_duration(left)} left in this phase" if left else "")
-    return _DOING[now.phase] + detail + count, clock
+    stage = f"Stage {log.stage.number + 1} of {log.stage.total}. " if log.stage and log.stage.total > 1 else ""
+    return stage + _DOING[now.phase] + detail + count, clock

@@ -3,6 +3,8 @@
 import argparse
 import keyword
 import shlex
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import ipywidgets as widgets
@@ -65,18 +67,19 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
     variable = keywords.pop("variable", None)
     if variable is not None and (not variable.isidentifier() or keyword.iskeyword(variable)):
         raise UsageError(f"--as needs the name of a variable, and {variable!r} cannot be one.")
-    if "dataset" in keywords:
-        keywords["dataset"] = shell.user_ns.get(args.dataset, args.dataset)
+    for name in keywords.keys() & {"dataset", "distill_teacher"}:
+        keywords[name] = shell.user_ns.get(keywords[name], keywords[name])
     model, recipe = shell.user_ns.get(args.model, args.model), wb.Recipe.load(cell)
 
-    # A terminal has no widgets, and `oneshot` draws its own progress bar there.
-    result = (_run_live if hasattr(shell, "kernel") else wb.oneshot)(model, recipe, **keywords)
+    # A terminal has no widgets, and a run draws its own progress bar there.
+    run = getattr(wb, cli.call_for(recipe, keywords))
+    result = (partial(_run_live, run) if hasattr(shell, "kernel") else run)(model, recipe, **keywords)
     if variable:
         shell.user_ns[variable] = result
     return result
 
 
-def _run_live(model: Any, recipe: Any, **keywords: Any) -> Any:
+def _run_live(run: Callable[..., Any], model: Any, recipe: Any, **keywords: Any) -> Any:
     planned = {name: value for name, value in keywords.items() if name not in _OUTPUT_KEYWORDS}
     # The data is left for the run to read, since an iterator can be read only once.
     log, live = RunLog(wb.plan(model, recipe, read_data=False, **planned)), LiveView()
@@ -84,7 +87,7 @@ def _run_live(model: Any, recipe: Any, **keywords: Any) -> Any:
     live.follow(log)
     outcome: Outcome = "failed"
     try:
-        result = wb.oneshot(model, recipe, on_event=log.add, **keywords)
+        result = run(model, recipe, on_event=log.add, **keywords)
         outcome = "done"
         return result
     except KeyboardInterrupt:

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.errors import RecipeError, suggest
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Step
-from workbench.recipe.modifiers import MODIFIERS, QuantizingModifier, SpinQuantModifier
+from workbench.recipe.modifiers import QuantizingModifier, SpinQuantModifier
 from workbench.recipe.patterns import check_pattern
 from workbench.ui.editor import beside
 

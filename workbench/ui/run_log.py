@@ -3,7 +3,17 @@
 import threading
 from typing import Any, Literal
 
-from workbench.engine.events import Event, LayerPortrait, LayerResult, MemorySample, Phase, Progress, ResumePoint
+from workbench.engine.events import (
+    Event,
+    LayerPortrait,
+    LayerResult,
+    MemorySample,
+    Phase,
+    Progress,
+    ResumePoint,
+    StageStart,
+    TrainingPoint,
+)
 from workbench.errors import Notice
 
 Outcome = Literal["done", "stopped", "failed"]
@@ -12,6 +22,7 @@ PHASE_NAMES: dict[Phase, str] = {
     "prepare": "Prepare",
     "weigh": "Weigh",
     "compress": "Compress",
+    "train": "Train",
     "save": "Write",
     "evaluate": "Measure",
     "verify": "Verify",
@@ -19,7 +30,7 @@ PHASE_NAMES: dict[Phase, str] = {
 
 
 class RunLog:
-    """One thread adds and others read. The lists only grow, so a reader needs no lock."""
+    """One thread adds and others read. Lists only grow or are replaced, so a reader needs no lock."""
 
     def __init__(self, plan: Any = None) -> None:
         self.plan = plan
@@ -29,6 +40,8 @@ class RunLog:
         self.layers: list[LayerResult] = []
         self.portraits: dict[str, LayerPortrait] = {}
         self.notices: list[Notice] = []
+        self.stage: StageStart | None = None
+        self.points: list[TrainingPoint] = []
         self.resume_point: ResumePoint | None = None
         self.outcome: Outcome | None = None
         self.ended = threading.Event()
@@ -41,11 +54,19 @@ class RunLog:
             case MemorySample():
                 self.memory.append(event)
             case LayerResult():
+                if self.stage:  # A later stage reports the same layers again.
+                    self.layers = [layer for layer in self.layers if layer.name != event.name]
                 self.layers.append(event)
             case LayerPortrait():
                 self.portraits[event.name] = event
             case ResumePoint():
                 self.resume_point = event
+            case StageStart():
+                self.stage = event
+                self.phase_starts = {phase: start for phase, start in self.phase_starts.items() if phase == "prepare"}
+                self.progress = self.phase_starts.get("prepare")
+            case TrainingPoint():
+                self.points.append(event)
             case Notice():
                 self.notices.append(event)
 
@@ -67,7 +88,7 @@ class RunLog:
     def seconds_left(self) -> float | None:
         """In the current phase, at its pace so far. None until one of its units is done."""
         now = self.progress
-        if now is None or now.done <= (first := self.phase_starts[now.phase]).done:
+        if now is None or now.done <= (first := self.phase_starts.get(now.phase, now)).done:
             return None
         pace = (now.seconds - first.seconds) / (now.done - first.done)
         return max(pace * (now.total - now.done) - (self.seconds - now.seconds), 0.0)

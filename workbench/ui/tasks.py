@@ -9,13 +9,14 @@ from typing import Any
 
 import workbench as wb
 from workbench.checkpoint.names import RECORD
+from workbench.cli import call_for
 from workbench.errors import ModelError, Notice, WorkbenchWarning
 
 Report = Callable[[Any], None]
 
 
 def compress(report: Report, *, model: str, recipe: str, **keywords: Any) -> None:
-    wb.oneshot(model, recipe, on_event=report, **keywords)
+    getattr(wb, call_for(recipe, keywords))(model, recipe, on_event=report, **keywords)
 
 
 def preview(report: Report, **keywords: Any) -> Any:

@@ -1,9 +1,6 @@
 """Two gloo processes on loopback, against one process."""
 
 import json
-import os
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -11,7 +8,7 @@ from safetensors.torch import load_file
 
 import workbench as wb
 from tests.engine.running.on_ranks import CASES
-from tests.runs import distance, logits, run, stock, weights_of
+from tests.runs import distance, launch, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, tiny_model
 from workbench.engine.events import Progress
 
@@ -19,17 +16,11 @@ TWO = ["cpu", "cpu"]
 
 
 @pytest.fixture(scope="module")
-def launched(tmp_path_factory, pytestconfig):
+def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     for family in ("llama", "mixtral"):
         tiny_checkpoint(folder / family, family, num_hidden_layers=3)
-    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, "-m", *launcher, "--local-addr=127.0.0.1", "-m", "tests.engine.running.on_ranks", folder]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    done = subprocess.run(
-        command, capture_output=True, text=True, cwd=pytestconfig.rootpath, env=environment, timeout=600
-    )
-    assert done.returncode == 0, done.stderr
+    launch("tests.engine.running.on_ranks", folder)
     return folder
 
 

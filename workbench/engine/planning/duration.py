@@ -24,7 +24,7 @@ _AIMING_PASSES, _BACKWARD_PASSES = 5.2, 4.5
 
 
 def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) -> float:
-    fp32, native = _flops(options.device, 4), _flops(options.device, work.itemsize)
+    fp32, native = flops(options.device, 4), flops(options.device, work.itemsize)
     groups = [group for block in work.groups for group in block]
     rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
     passes = 1.0 + (steps.in_sequence or any(group.runs_twice for group in groups))
@@ -48,7 +48,7 @@ def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) 
 
 
 @cache
-def _flops(device: torch.device, itemsize: int) -> float:
+def flops(device: torch.device, itemsize: int) -> float:
     """Timed on a CPU. A GPU is judged by its size, since using it here would take its memory."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count * _GPU_FLOPS_PER_PROCESSOR[itemsize]

@@ -16,14 +16,14 @@ from workbench.methods.coupling import WIDEST
 from workbench.models.capacity import capacity
 from workbench.quality.evaluate import is_read_by_turns
 
-Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "measuring"]
+Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
 
 LIBRARY_BYTES = 460_000_000
 """Python with torch, transformers and compressed-tensors loaded."""
 _FP32 = 4
 _SOLVER_COPIES, _ROUNDING_COPIES = 6, 4
 """Of the weights in hand, at the peak of the work on them."""
-_RUNNING_BYTES = 60_000_000
+RUNNING_BYTES = 60_000_000
 """What a run on text adds to that: a tokenizer, and the workspaces of matrix products."""
 _KERNEL_BYTES = 110_000_000
 """What the compiler of the fused loops adds."""
@@ -54,7 +54,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     stages = _stages(work, steps, options.device)
     dearest = max(stages, key=stages.__getitem__)
     on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
-    base = LIBRARY_BYTES + _RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
+    base = LIBRARY_BYTES + RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
     base += _KERNEL_BYTES * any(plan.rounds and plan.needs_statistics for plan in steps.layers.values())
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
     least_ram = base + max(compressing, stages["measuring"] if on_cpu else 2 * work.held_out * hidden)

@@ -15,6 +15,7 @@ _REMEDIES = {
     "rotating": "remove SpinQuantModifier",
     "weighing": "use the default effort",
     "tuning": "use GPTQModifier in place of AutoRoundModifier",
+    "training": "use shorter or fewer rows at once, gradient_checkpointing=True, optim='adafactor' or blockwise=True",
     "calibrating": "use shorter calibration rows or a smaller batch_size, or pick a recipe that needs no data",
     "solving": "pick a recipe that needs no data, such as fp8 or w8a16",
     "measuring": "pass evaluate=False",

@@ -20,10 +20,10 @@ from workbench.recipe.recipe import Recipe
 
 def refuse_training(recipe: Recipe) -> None:
     for stage in recipe.stages:
-        if stage.run_type == "train":
+        if stage.trains:
             raise RecipeError(
-                f"{stage.name}_stage is a training stage, and Workbench only compresses in one shot. "
-                "Remove it, or pick another stage with stage='NAME'.",
+                f"{stage.name}_stage is a training stage, which is not done in one shot. "
+                "Run the recipe with wb.train, or pick another stage with stage='NAME'.",
                 next(iter(stage.lines), None),
             )
 

@@ -12,16 +12,16 @@ from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import Data, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
-from workbench.engine.options import Options, parse_options
+from workbench.engine.options import Options
 from workbench.engine.planning.advice import advise
 from workbench.engine.planning.duration import duration
 from workbench.engine.planning.forecast import Forecast, forecast, saved_specs
 from workbench.engine.planning.limits import check_limits
-from workbench.engine.planning.order import refuse_training, resolve
+from workbench.engine.planning.order import resolve
 from workbench.engine.planning.output import Output, lay_out
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Steps
-from workbench.engine.planning.survey import Survey, inspect
+from workbench.engine.planning.survey import Survey
 from workbench.engine.planning.workload import Workload, workload
 from workbench.errors import Notice
 from workbench.models.skeleton import Skeleton
@@ -33,22 +33,10 @@ if TYPE_CHECKING:
     import pandas
 
 
-def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) -> "Plan":
-    """What `oneshot` would do with the same arguments. Reads no weights, and no data unless `read_data`.
-
-    `model` may also be what `inspect` returns.
-    """
-    options = parse_options(keywords)
-    recipe = one_shot_recipe(recipe, options)
-    if not isinstance(model, Survey):
-        model = inspect(model, revision=options.revision, trust_remote_code=options.trust_remote_code)
-    return make_plan(model, recipe, options, read_data)
-
-
-def one_shot_recipe(source: Any, options: Options) -> Recipe:
+def chosen_recipe(source: Any, options: Options) -> Recipe:
+    """With the call's `stage` and `effort`."""
     recipe = Recipe.load(source)
     recipe = recipe if options.stage is None else recipe.only(options.stage)
-    refuse_training(recipe)
     return recipe if options.effort is None else recipe.with_effort(options.effort)
 
 

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.checkpoint.side_files import copy_side_files
+from workbench.checkpoint.source import Checkpoint
 from workbench.data.options import DataOptions
 from workbench.engine.options import Options
 from workbench.engine.planning.limits import require_disk, require_memory
 from workbench.engine.planning.plan import Plan, make_plan
 from workbench.engine.planning.survey import Survey
 from workbench.engine.running.fingerprint import fingerprint, require_same_work
-from workbench.engine.running.journal import Journal, open_journal, other_journals
+from workbench.engine.running.journal import Journal, leftovers, open_journal, used_bytes
 from workbench.engine.running.loop import Loop
 from workbench.engine.running.ranks import started_team
 from workbench.engine.running.reporter import Reporter
@@ -26,6 +28,7 @@ from workbench.engine.running.team import Team
 from workbench.engine.saving import save
 from workbench.errors import Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
+from workbench.models.live import write_side_files
 from workbench.models.opening import open_model
 from workbench.models.walk import Walk
 from workbench.quality.evaluate import walk_of
@@ -65,16 +68,9 @@ def compressed(
         require_same_work(plan, team)
         identity = fingerprint(plan, team, in_files=not isinstance(model, nn.Module))
         journal = stack.enter_context(open_journal(output, identity, team.rank))
-        stop = max(set.intersection(*team.from_all(journal.stops() if options.resume else {0})))
-        if options.resume and journal.done and not stop:
-            causes = "the machine has restarted before its files were on the disk, or a rank has lost its files"
-            reporter.notice(Notice("note", f"The stopped run cannot be resumed, and starts over: {causes}."))
-        journal.go_back_to(stop)
-        require_disk(plan.forecast, team.leads, journal.folder, journal.used_bytes)
-        others = other_journals(output, journal) if team.leads else []
-        for folder in (folder for folder in others if not folder.suffix.removeprefix(".").isdecimal()):
-            message = "is from a stopped run with other weights, recipe or data, so it is not used"
-            reporter.notice(Notice("note", f"{folder.name} {message}. It is deleted once this run has finished."))
+        rewind(journal, options.resume, reporter, team)
+        require_disk(plan.forecast, team.leads, journal.folder, used_bytes(journal.folder))
+        others = leftovers(output, journal.folder, reporter.notice) if team.leads else []
         try:
             start = rotated(plan, reporter.notice)
             walk = walk_of(start.skeleton, options.device) if plan.steps.needs_data else None
@@ -96,6 +92,23 @@ def compressed(
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def rewind(journal: Journal, resume: bool, reporter: Reporter, team: Team) -> None:
+    """To the last stop from which every rank can go on."""
+    stop = max(set.intersection(*team.from_all(journal.stops() if resume else {0})))
+    if resume and journal.done and not stop:
+        causes = "the machine has restarted before its files were on the disk, or a rank has lost its files"
+        reporter.notice(Notice("note", f"The stopped run cannot be resumed, and starts over: {causes}."))
+    journal.go_back_to(stop)
+
+
+def put_side_files(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
+    """Those of the source, which is a loaded model or else the files of `checkpoint`."""
+    if isinstance(model, nn.Module):
+        write_side_files(model, folder)
+    else:
+        copy_side_files(checkpoint.folder, folder)
+
+
 def follow(plan: Plan, model: Any, output: Path, team: Team) -> None:
     with (
         Reporter(None, plan.options.device) as reporter,
@@ -112,7 +125,7 @@ def _own_team(plan: Plan, model: Any, output: Path, scratch: Path) -> Iterator[T
     assert source
     # The rows are passed on as they are, since the data may be an iterator or hold what cannot be pickled.
     data = DataOptions(batch_size=options.data.batch_size)
-    each = [replace(options, data=data, device=device) for device in options.devices[1:]]
+    each = [replace(options, data=data, device=device, teacher=None) for device in options.devices[1:]]
     with started_team([partial(_join, source, is_loaded, plan.recipe, x, plan.rows, output) for x in each]) as team:
         yield team
     shutil.rmtree(scratch / ".source", ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,7 +11,10 @@ import torch
 import workbench
 from workbench.checkpoint.lazy import Tensors
 from workbench.checkpoint.shards import weight_files
+from workbench.checkpoint.source import Checkpoint
 from workbench.checkpoint.writer import flattened
+from workbench.engine.planning.course import Course
+from workbench.engine.planning.lesson_cost import precision_of
 from workbench.engine.planning.plan import Plan
 from workbench.engine.running.team import Team
 from workbench.errors import RankError
@@ -25,10 +29,18 @@ def library_versions() -> dict[str, str]:
 
 def fingerprint(plan: Plan, team: Team, in_files: bool) -> str:
     """Of everything that decides the output's bytes. `in_files` says that the weights are those of their folder."""
-    checkpoint, device = plan.skeleton.checkpoint, plan.options.device
-    weights = _files(checkpoint.folder) if in_files and checkpoint.folder else _values(checkpoint.tensors, whole=True)
+    weights, device = _weights(plan.skeleton.checkpoint, in_files), plan.options.device
     arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), team.rank, team.size, library_versions()]
     return _digest([_work(plan), weights, arithmetic])
+
+
+def course_fingerprint(course: Course, in_files: bool, teacher: Checkpoint, teacher_in_files: bool) -> str:
+    options = course.options
+    lessons = [replace(lesson, frozen=frozenset()) for lesson in course.lessons.values()]  # A set has no fixed order.
+    rows = [course.calibration and course.calibration.report.fingerprint, options.data.evaluation_tokens]
+    held_out = [row.tolist() for row in course.rows.held_out] if course.rows else None
+    training = [lessons, rows, held_out, options.ranks, precision_of(options), _weights(teacher, teacher_in_files)]
+    return _digest([fingerprint(course, Team(), in_files), training])
 
 
 def require_same_work(plan: Plan, team: Team) -> None:
@@ -47,10 +59,14 @@ def require_same_work(plan: Plan, team: Team) -> None:
 def _work(plan: Plan) -> dict[str, object]:
     config = {key: value for key, value in plan.output.config.items() if key != "_name_or_path"}
     return {
-        "recipe": plan.recipe.to_yaml(),
+        "recipe": [plan.recipe.to_yaml(), plan.options.descent],
         "data": [plan.data and plan.data.fingerprint, plan.options.data.batch_size],
         "output": [config, plan.output.specs, plan.options.max_shard_size],
     }
+
+
+def _weights(checkpoint: Checkpoint, in_files: bool) -> object:
+    return _files(checkpoint.folder) if in_files and checkpoint.folder else _values(checkpoint.tensors, whole=True)
 
 
 def _files(folder: Path) -> list[object]:

@@ -6,9 +6,9 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from workbench.checkpoint.staging import beside
 from workbench.checkpoint.writer import sync
 from workbench.engine.runs import RUNS, remove_run
+from workbench.errors import Notice
 
 _WORTH_SYNCING_SECONDS = 10
 """Quicker blocks do not wait for the disk. They survive anything but a restart of the machine."""
@@ -37,6 +38,8 @@ class Entry:
     written: list[str]
     layers: list[dict[str, Any]]
     notices: list[dict[str, Any]]
+    points: list[dict[str, Any]] = field(default_factory=list)
+    """Of a training block by block."""
 
 
 class Journal:
@@ -55,10 +58,6 @@ class Journal:
     @property
     def done(self) -> int:
         return self.entries[-1].done if self.entries else 0
-
-    @property
-    def used_bytes(self) -> int:
-        return sum(path.stat().st_blocks * 512 for path in self.folder.rglob("*"))
 
     def stops(self) -> set[int]:
         """Those from which the run could go on."""
@@ -104,7 +103,7 @@ class Journal:
     def forget(self) -> None:
         """The folder then goes when the run ends."""
         while self.entries:
-            self._file(self.entries.pop().since).unlink()
+            self._file(self.entries.pop().since).unlink(missing_ok=True)  # The leader may have cleared up already.
 
     def _file(self, since: int) -> Path:
         return self.folder / f"from-{since}.json"
@@ -113,27 +112,44 @@ class Journal:
 @contextmanager
 def open_journal(output: Path, fingerprint: str, rank: int) -> Iterator[Journal]:
     """The folder stays only if it holds finished work when the run ends."""
-    folder = Path(f"{_prefix(output)}{fingerprint}" + f".{rank}" * bool(rank))
+    with work_folder(output, fingerprint + f".{rank}" * bool(rank)) as folder:
+        journal = Journal(folder)
+        try:
+            yield journal
+        finally:
+            if not journal.entries:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def work_folder(output: Path, fingerprint: str) -> Iterator[Path]:
+    """Where the run with this fingerprint keeps its unfinished work. No other run has it meanwhile."""
+    folder = Path(f"{_prefix(output)}{fingerprint}")
     try:
         (lock := _lock(folder)).acquire()
     except Timeout:  # The same call is running elsewhere, towards another folder in workbench-runs.
         folder = Path(f"{folder}-{secrets.token_hex(3)}")
         (lock := _lock(folder)).acquire()
-    journal = Journal(folder)
     try:
-        yield journal
+        yield folder
     finally:
-        if not journal.entries:
-            shutil.rmtree(folder, ignore_errors=True)
         lock.release()
 
 
-def other_journals(output: Path, own: Journal) -> list[Path]:
-    """What stopped runs with other weights, recipes or data have left for the same output."""
+def leftovers(output: Path, own: Path, tell: Callable[[Notice], None]) -> list[Path]:
+    """What stopped runs with other weights, recipes or data have left for the same output. The caller deletes them."""
     if output.parent.name == RUNS.name:
         return []
     prefix = _prefix(output)
-    return sorted(path for path in prefix.parent.glob(f"{glob.escape(prefix.name)}*") if path != own.folder)
+    found = sorted(path for path in prefix.parent.glob(f"{glob.escape(prefix.name)}*") if path != own)
+    for folder in (folder for folder in found if not folder.suffix.removeprefix(".").isdecimal()):
+        message = "is from a stopped run with other weights, recipe or data, so it is not used"
+        tell(Notice("note", f"{folder.name} {message}. It is deleted once this run has finished."))
+    return found
+
+
+def used_bytes(folder: Path) -> int:
+    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
 
 
 def discard_journal(folder: Path) -> None:

@@ -18,6 +18,7 @@ from workbench.engine.events import (
     Phase,
     Progress,
     ResumePoint,
+    TrainingPoint,
 )
 from workbench.errors import Notice
 from workbench.models.devices import device_bytes
@@ -35,6 +36,8 @@ class Reporter:
     def __init__(self, listener: Listener | None, device: torch.device) -> None:
         self.layers: list[LayerResult] = []
         self.notices: list[Notice] = []
+        self.points: list[TrainingPoint] = []
+        self.last_resume_point: ResumePoint | None = None
         self.phase_seconds: dict[str, float] = {}
         self.peak_bytes = 0
         self.peak_device_bytes = device_bytes(device)
@@ -80,8 +83,13 @@ class Reporter:
             self.notices.append(notice)
             self._listener(notice)
 
-    def resume_point(self, folder: Path, done: int, total: int) -> None:
-        self._listener(ResumePoint(str(folder), done, total))
+    def point(self, point: TrainingPoint) -> None:
+        self.points.append(point)
+        self._listener(point)
+
+    def resume_point(self, folder: Path, done: int, total: int, unit: str = "blocks") -> None:
+        self.last_resume_point = ResumePoint(str(folder), done, total, unit)
+        self._listener(self.last_resume_point)
 
     def restore(self, layers: list[LayerResult], notices: list[Notice]) -> None:
         """Those of an earlier attempt."""
@@ -96,6 +104,8 @@ class Reporter:
         for event in events:
             if isinstance(event, Notice):
                 self.notice(event)
+            elif isinstance(event, TrainingPoint):
+                self.point(event)
             else:
                 self.layers += [event] if isinstance(event, LayerResult) else []
                 self._listener(event)

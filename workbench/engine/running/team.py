@@ -23,8 +23,8 @@ _RUNS_JOINED = itertools.count()
 class Team:
     """Without a `group` it is one process alone. Everything travels through RAM and gloo, between any devices."""
 
-    def __init__(self, group: Any = None) -> None:
-        self._group = group
+    def __init__(self, group: Any = None, store: Any = None) -> None:
+        self._group, self._store, self._stores = group, store, itertools.count()
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
 
@@ -63,9 +63,13 @@ class Team:
             return iter(())
         return map(self._receive, range(1, self.size))
 
+    def new_store(self) -> Any:
+        """Through which the same ranks can meet for another group."""
+        return distributed.PrefixStore(f"group-{next(self._stores)}", self._store)
+
     def leave(self) -> None:
         """Closing the connections is what tells ranks that are still waiting."""
-        self._group = None
+        self._group = self._store = None
 
     def _send(self, value: Any, rank: int) -> None:
         torch.save(value, buffer := io.BytesIO())  # pickle alone cannot read FP8 tensors back.
@@ -103,7 +107,8 @@ def launched_team() -> Iterator[Team]:
     else:
         store, rank, size = _rendezvous()
     prefix = f"workbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_RUNS_JOINED)}"
-    team = Team(distributed.ProcessGroupGloo(distributed.PrefixStore(prefix, store), rank, size, PATIENCE))
+    store = distributed.PrefixStore(prefix, store)
+    team = Team(distributed.ProcessGroupGloo(store, rank, size, PATIENCE), store)
     try:
         yield team
     finally:
@@ -115,7 +120,8 @@ def local_team(meeting_file: str, rank: int, size: int) -> Team:
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE
-    return Team(gloo(distributed.FileStore(meeting_file, size), rank, size, options))
+    store = distributed.FileStore(meeting_file, size)
+    return Team(gloo(store, rank, size, options), store)
 
 
 @cache

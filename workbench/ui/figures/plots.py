@@ -11,6 +11,7 @@ from typing import Any
 import plotly.graph_objects as go
 
 from workbench.engine.events import LayerResult, MemorySample
+from workbench.ui.figures import training
 from workbench.ui.run_log import PHASE_NAMES, RunLog
 
 # Okabe and Ito's colours, with grey for their black. Each kind of layer also has its own marker.
@@ -25,6 +26,7 @@ _KIND_STYLES = (
     ("#8c8c8c", "star"),
 )
 _GRID = "rgba(128,128,128,0.22)"
+_HEIGHT = 440
 _MOST_SAMPLES = 600
 _ROOM_FOR_A_NAME = 0.07
 
@@ -37,7 +39,8 @@ class RunFigure(go.FigureWidget):
     def __init__(self, on_select: Callable[[str], None] = lambda name: None) -> None:
         """`on_select` gets the name of a layer whose point is clicked."""
         layers = [trace for subplot in "23" for trace in _layer_traces(subplot)]
-        super().__init__(data=[*_memory_traces(), *layers, _ring("2"), _ring("3")], layout=_layout())
+        traces = [*_memory_traces(), *layers, _ring("2"), _ring("3"), *training.traces()]
+        super().__init__(data=traces, layout=_layout())
         self._config = {**self._config, "displayModeBar": False, "responsive": True}
         self._drawing = threading.RLock()
 
@@ -54,6 +57,8 @@ class RunFigure(go.FigureWidget):
                 self._draw_memory(log)
                 self._draw_phases(log)
                 self._draw_layers(log, selected)
+                self._arrange(bool(log.points))
+                training.draw(self, log.points[:])
             # plotly sends only differences, and the browser misses those that arrive while it still loads plotly.
             # A view starts from these two, as does a reloaded page.
             self._widget_data, self._widget_layout = deepcopy(self._data), deepcopy(self._layout)
@@ -62,6 +67,16 @@ class RunFigure(go.FigureWidget):
         """While it takes in a message from the browser, a widget merges changes, and would swallow a drawing."""
         with self._drawing:
             super().set_state(sync_data)
+
+    def _arrange(self, trains: bool) -> None:
+        """A training's plots go on top, and only a run that trains has them."""
+        layout, rest = self.layout, _HEIGHT / (_HEIGHT + training.HEIGHT * trains)
+        layout.height = _HEIGHT + training.HEIGHT * trains
+        layout.yaxis.domain = (0.66 * rest, rest * (0.94 if trains else 1))
+        layout.yaxis2.domain = layout.yaxis3.domain = (0, 0.42 * rest)
+        layout.legend.y, layout.legend2.y = -0.12 * rest, layout.yaxis.domain[1]
+        for part in (layout.xaxis4, layout.yaxis4, layout.xaxis5, layout.yaxis5, *layout.annotations[3:]):
+            part.visible = trains
 
     def _draw_memory(self, log: RunLog) -> None:
         ram, gpu, ram_forecast, gpu_forecast = self.data[:4]
@@ -86,7 +101,7 @@ class RunFigure(go.FigureWidget):
 
     def _draw_layers(self, log: RunLog, selected: str) -> None:
         count = len(_KIND_STYLES)
-        errors, sparsities = self.data[4 : 4 + count], self.data[4 + count : -2]
+        errors, sparsities = self.data[4 : 4 + count], self.data[4 + count : 4 + 2 * count]
         layers = log.layers[:]
         blocks = len(log.plan.blocks) if log.plan else 1 + max((layer.block or 0 for layer in layers), default=0)
         kinds = _by_kind(layers)
@@ -100,7 +115,7 @@ class RunFigure(go.FigureWidget):
             error.update(shared, y=[layer.error for layer in members], showlegend=bool(members))
             sparsity.update(shared, y=[layer.sparsity for layer in members])
         chosen = [layer for layer in layers if layer.name == selected]
-        for ring, measure in zip(self.data[-2:], ("error", "sparsity"), strict=True):
+        for ring, measure in zip(self.select_traces({"name": "Selected"}), ("error", "sparsity"), strict=True):
             places = [blocks if layer.block is None else layer.block for layer in chosen]
             ring.update(x=places, y=[getattr(layer, measure) for layer in chosen])
         last = blocks if any(layer.block is None for layer in layers) else blocks - 1
@@ -180,10 +195,12 @@ def _layout() -> dict[str, Any]:
         "zeroline": False,
     }
     share = {**axis, "domain": (0, 0.42), "tickformat": ".3~%", "rangemode": "tozero", "nticks": 6}
-    titles = (("Memory", ""), ("Output error per layer", "2"), ("Sparsity per layer (zero weights)", "3"))
+    titles = [("Memory", ""), ("Output error per layer", "2"), ("Sparsity per layer (zero weights)", "3")]
+    titles += training.TITLES
     return {
+        **training.axes(axis),
         "template": "none",
-        "height": 440,
+        "height": _HEIGHT,
         "margin": {"l": 56, "r": 8, "t": 30, "b": 70},
         "paper_bgcolor": "rgba(0,0,0,0)",
         "plot_bgcolor": "rgba(0,0,0,0)",
@@ -214,6 +231,7 @@ def _layout() -> dict[str, Any]:
                 "text": f"<b>{title}</b>",
                 "font": {"size": 12},
                 "showarrow": False,
+                "visible": (title, subplot) not in training.TITLES,
                 "xref": f"x{subplot} domain",
                 "x": 0,
                 "xanchor": "left",

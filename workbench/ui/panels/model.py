@@ -42,14 +42,15 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
         device = option_field(state, "device", "Device", "A GPU, if any")
         limit = option_field(state, "max_memory", "RAM limit", "None")
         remote_code = option_box(state, "trust_remote_code", "Run the code that comes with the model")
-        return [row(option_field(state, "revision", "Revision", "main"), device, limit), remote_code]
+        teacher = option_field(state, "distill_teacher", "Teacher, for distillation", "The uncompressed source")
+        return [row(option_field(state, "revision", "Revision", "main"), device, limit), teacher, remote_code]
 
     state.watch(draw_name, "model")
     state.watch(draw_survey, "survey", "problem")
     state.watch(draw_memory, "capacities")
     model.observe(edit, "value")
     title = html(markup.heading("Model"))
-    return panel("model", title, row(model, again), about, memory, fold("Revision and device", more))
+    return panel("model", title, row(model, again), about, memory, fold("Revision, device and teacher", more))
 
 
 def _survey_html(survey: Any) -> str:

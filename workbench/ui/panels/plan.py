@@ -61,6 +61,7 @@ def _needs(plan: Any) -> list[tuple[str, str, int]]:
 
 
 def _figures_html(plan: Any, free: dict[str, int]) -> str:
+    lessons = getattr(plan, "lessons", {}).values()
     changed = [layer.method for layer in plan.steps.active]
     steps = dict.fromkeys(step for method in dict.fromkeys(changed) for step in method.split("+"))
     methods = ", ".join(_METHODS.get(step, step) for step in steps)
@@ -78,7 +79,11 @@ def _figures_html(plan: Any, free: dict[str, int]) -> str:
         if data
         else ("Calibration", "None", "this recipe needs no data"),
     ]
-    return markup.tiles(figures, estimates=True)
+    if not lessons:
+        return markup.tiles(figures, estimates=True)
+    figures[-1] = ("Training", f"{sum(lesson.steps for lesson in lessons):,} steps", f"on {plan.data.tokens:,} tokens")
+    order = " ".join(f"{number}. {plan.describe(leg)}." for number, leg in enumerate(plan.legs, 1))
+    return markup.tiles(figures, estimates=True) + markup.hint(f"In this order: {order}")
 
 
 def _shortages_html(plan: Any, free: dict[str, int]) -> str:

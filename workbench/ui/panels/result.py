@@ -38,6 +38,14 @@ def _result_html(result: Any, number: int, already_shown: tuple[Any, ...]) -> st
     return (
         markup.heading("Result", cost)
         + markup.tiles(figures)
+        + _stages_html(result)
         + markup.notices(notice for notice in result.notices if notice not in already_shown)
         + markup.folded("The result in full", result.summary().html())
     )
+
+
+def _stages_html(result: Any) -> str:
+    stages = result.stages.dropna(subset="kl")
+    if len(stages) < 2:
+        return ""
+    return markup.tiles([(f"KL after {x.name}", f"{x.kl:.3g}", x.description) for x in stages.itertuples()])

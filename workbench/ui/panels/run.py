@@ -38,7 +38,7 @@ def run_panel(state: State, actions: Actions) -> widgets.VBox:
 def _advice(state: State) -> str:
     if state.unfinished is None or state.activity:
         return "It runs in a process of its own, so the notebook stays usable."
-    done = f"{state.unfinished.point.done} of {state.unfinished.point.total} blocks"
+    done = f"{state.unfinished.point.done} of {state.unfinished.point.total} {state.unfinished.point.unit}"
     if state.can_resume:
         return f"{done} are finished, and Resume goes on from there."
     return f"Run deletes the {done} that were finished with other settings. Put those back to resume."

@@ -8,9 +8,9 @@ from typing import Any
 import ipywidgets as widgets
 
 from workbench.errors import RecipeError
+from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
 from workbench.recipe.form import FormField, fields_of, purpose_of
-from workbench.recipe.modifiers import MODIFIERS
 from workbench.ui import markup
 from workbench.ui.controls import button, close_all, html, menu, row, show, styled
 from workbench.ui.editor import RecipeEditor

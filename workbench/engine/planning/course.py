@@ -1,0 +1,192 @@
+"""The plan of a recipe that trains: its legs in order, with what each training learns from and what it will take."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+from workbench.data.options import HELD_OUT_TOKENS
+from workbench.data.prepare import DEFAULT_LENGTH, Data, default_samples, first_rows
+from workbench.data.splits import split_for
+from workbench.display import Summary
+from workbench.engine.options import Options
+from workbench.engine.planning.duration import duration
+from workbench.engine.planning.forecast import LIBRARY_BYTES, Forecast
+from workbench.engine.planning.lesson import (
+    USUAL_STEPS,
+    Lesson,
+    descent_settings,
+    losses_of,
+    make_lesson,
+    rows_wanted,
+)
+from workbench.engine.planning.lesson_cost import Cost, cost_of, precision_of
+from workbench.engine.planning.limits import check_limits
+from workbench.engine.planning.order import resolve
+from workbench.engine.planning.plan import Plan, make_plan
+from workbench.engine.planning.selection import Selection
+from workbench.engine.planning.survey import Survey
+from workbench.engine.planning.teacher import Teacher, find_teacher, require_same
+from workbench.errors import DataError, ModelError, RecipeError, WorkbenchError
+from workbench.models.capacity import capacity
+from workbench.quality.evaluate import data_needs
+from workbench.recipe.legs import Leg, legs_of
+from workbench.recipe.modifiers import SpinQuantModifier
+from workbench.recipe.recipe import Recipe
+from workbench.recipe.training import DistillingModifier, OutputDistillationModifier
+from workbench.units import format_size
+
+_NO_SHAPE = "LogitDistillationModifier with blockwise=False learns from a teacher of any shape."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Course(Plan):
+    """Its layers and its output are those of all the one-shot steps together. `rows` are those to train on."""
+
+    legs: list[Leg]
+    lessons: dict[Leg, Lesson]
+    teacher: Teacher
+    calibration: Data | None
+    training_seconds: float
+
+    @cached_property
+    def seconds(self) -> float:
+        return duration(self.work, self.steps, self.options, self.output_bytes) + self.training_seconds
+
+    def summary(self) -> Summary:
+        found = super().summary()
+        legs = [(f"{number}. {leg.name}", self.describe(leg)) for number, leg in enumerate(self.legs, 1)]
+        facts = [("Training data" if label == "Calibration" else label, fact) for label, fact in found.facts]
+        return replace(found, facts=[*legs, *facts])
+
+    def describe(self, leg: Leg) -> str:
+        if not (lesson := self.lessons.get(leg)):
+            return "+".join(self.recipe.modifiers[step].method for step in leg.steps) + ", in one shot"
+        rows = f"{lesson.rows_per_step} row{'s' * (lesson.rows_per_step > 1)}"
+        taught = f", from {self.teacher.name}" * lesson.distills
+        return f"{lesson.method}, {lesson.steps:,} steps of {rows}{' for each block' * lesson.blockwise}{taught}"
+
+
+def make_course(survey: Survey, recipe: Recipe, options: Options, read_data: bool = True) -> Course:
+    """Every step is held against the model now, so that no leg fails for its recipe after hours of work."""
+    if precision_of(options) == "fp16" and options.device.type == "cpu":
+        raise WorkbenchError("Training in fp16 needs a GPU. Use mixed_precision='bf16' or 'no'.")
+    selection = Selection(recipe, survey.blocks, survey.layers, survey.modules)
+    legs = legs_of(recipe)
+    trainings = [leg for leg in legs if leg.trains]
+    distills = any(
+        isinstance(x, DistillingModifier) for leg in trainings for _, x in losses_of(selection, leg, options)
+    )
+    teacher = find_teacher(survey, options, distills)
+    if teacher.source is not None and options.teacher is None:
+        selection.note(None, f"The teacher is {teacher.name}, from which this model was compressed.")
+    elif teacher.source is not None and not distills:
+        selection.note(None, f"No step distils, so {teacher.name} is only what quality is measured against.")
+
+    rows, calibration = _read(survey, selection, trainings, options) if read_data else (None, None)
+    plan = make_plan(survey, recipe, options, read_data, calibration)
+    count = len(rows.calibration) if rows else USUAL_STEPS
+    row_tokens = max(rows.report.lengths) if rows else options.data.max_seq_length or DEFAULT_LENGTH
+    lessons, costs = {}, []
+    for leg in trainings:
+        lesson = make_lesson(selection, leg, survey, teacher, options, count)
+        whole = cost_of(lesson, plan, survey.parameters, teacher, row_tokens)
+        lessons[leg] = lesson = _whole_or_by_block(selection, lesson, whole, options)
+        _check_teacher(selection, legs[: legs.index(leg)], lesson, survey, teacher)
+        cost = cost_of(lesson, plan, survey.parameters, teacher, row_tokens)
+        share = rows.report.tokens / count / row_tokens if rows else 1.0
+        costs.append(replace(cost, seconds=cost.seconds * share))
+
+    forecast = _with_costs(plan, costs)
+    check_limits(forecast, options)
+    notices = tuple(dict.fromkeys([*plan.notices, *selection.notices, *(rows.notices if rows else ())]))
+    known: dict[str, Any] = {field.name: getattr(plan, field.name) for field in fields(Plan)}
+    known.update(notices=notices, rows=rows, forecast=forecast)
+    return Course(
+        **known,
+        legs=legs,
+        lessons=lessons,
+        teacher=teacher,
+        calibration=calibration,
+        training_seconds=sum(cost.seconds for cost in costs),
+    )
+
+
+def _read(survey: Survey, selection: Selection, trainings: list[Leg], options: Options) -> tuple[Data, Data]:
+    """The rows to train on, and those to calibrate on."""
+    data, needs = options.data, data_needs(survey.skeleton, calibration=False, held_out=True)
+    calibrates = resolve(replace(selection, notices=[]), survey.skeleton).needs_data
+    samples = (data.num_calibration_samples or default_samples(needs.width)) * calibrates
+    if data.num_calibration_samples and not calibrates:
+        selection.note(None, "No step calibrates, so num_calibration_samples is not used. max_steps sets the length.")
+    wanted = sum(rows_wanted(selection, x, descent_settings(selection, x, options), options) for x in trainings)
+    rows = survey.rows(data, replace(needs, training_rows=max(wanted, samples)))
+    if not rows.held_out:
+        raise DataError(
+            "Training needs text to hold out, and there is none to spare. Give it ten different rows or more, a "
+            "'validation' key in splits, or a tokenizer for the built-in held-out set."
+        )
+    if calibrates and (split := split_for("calibration", data.splits)):
+        return rows, survey.rows(replace(data, splits=split), replace(needs, calibration=True, held_out=False))
+    held_out = min(data.evaluation_tokens or HELD_OUT_TOKENS, rows.report.held_out_tokens) * options.evaluate
+    calibration = first_rows(rows, samples)
+    return rows, replace(calibration, report=replace(calibration.report, held_out_tokens=held_out))
+
+
+def _whole_or_by_block(selection: Selection, lesson: Lesson, whole: Cost, options: Options) -> Lesson:
+    on_cpu = options.device.type == "cpu"
+    free = capacity(options.device).free_bytes
+    free = free // options.ranks_here + LIBRARY_BYTES if on_cpu else free
+    room = min(free, (options.max_ram if on_cpu else options.max_device_memory) or free)
+    needed = whole.ram_bytes if on_cpu else whole.device_bytes
+    if lesson.settings.blockwise is None and needed > room and lesson.distills:
+        selection.warn(
+            None,
+            f"Training the whole model needs about {format_size(needed)}, and there is {format_size(room)}. "
+            "It is trained block by block, which wins back less.",
+        )
+    elif not lesson.settings.blockwise:
+        return lesson
+    if not lesson.distills:
+        raise RecipeError("A block cannot be fine-tuned by itself. Drop blockwise, or use LogitDistillationModifier.")
+    selection.note(
+        None,
+        "Block by block, the loss is each block's error against the teacher's, in place of the recipe's. "
+        "The table, the head and all else outside the blocks stay as they are.",
+    )
+    return replace(lesson, blockwise=True)
+
+
+def _check_teacher(selection: Selection, earlier: list[Leg], lesson: Lesson, survey: Survey, teacher: Teacher) -> None:
+    if lesson.distills and teacher.source is None and not lesson.gradual and not earlier:
+        message = "The model is its own teacher, since no stage compresses it first and no run record names an original"
+        remedy = "Name the original with distill_teacher (--teacher), or add a step that prunes or quantizes."
+        if lesson.blockwise or not lesson.text_weight(0):
+            raise RecipeError(f"{message}, so there is nothing to learn. {remedy}")
+        selection.warn(None, f"{message}, so the teacher only holds it near to where it began. {remedy}")
+    if lesson.blockwise:
+        require_same(survey, teacher, "hidden_size", _NO_SHAPE)
+        if len(teacher.survey.blocks) != len(survey.blocks):
+            raise ModelError(f"The teacher {teacher.name} has another number of blocks than the model. {_NO_SHAPE}")
+    if lesson.blockwise or any(isinstance(term.modifier, OutputDistillationModifier) for term in lesson.terms):
+        for step in (step for other in earlier for step in other.steps):
+            modifier = selection.recipe.modifiers[step]
+            if isinstance(modifier, SpinQuantModifier) and "R1" in modifier.rotations:
+                message = "R1 turns the hidden states, so they can no longer be compared with the teacher's"
+                raise selection.error(step, f"{message}. {_NO_SHAPE}")
+
+
+def _with_costs(plan: Plan, costs: list[Cost]) -> Forecast:
+    found = plan.forecast
+    ram, on_device = max(cost.ram_bytes for cost in costs), max(cost.device_bytes for cost in costs)
+    is_dearest = ram > found.least_ram if found.device_bytes is None else on_device > found.least_on_device
+    # A leg reads the checkpoint of the one before it, which is at most the size of the source.
+    between = 2 * max(plan.source_bytes, found.output_bytes)
+    return replace(
+        found,
+        disk_bytes=max(found.disk_bytes, *(cost.disk_bytes for cost in costs)) + between,
+        least_ram=max(found.least_ram, ram),
+        least_on_device=max(found.least_on_device, on_device),
+        dearest="training" if is_dearest else found.dearest,
+        ram_bytes=max(found.ram_bytes, ram),
+        device_bytes=None if found.device_bytes is None else max(found.device_bytes, on_device),
+    )

@@ -1,0 +1,181 @@
+"""Running a recipe that trains. The widgets, the magic and the command line all come through here."""
+
+import os
+import secrets
+import shutil
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from workbench.checkpoint.source import as_path, open_checkpoint
+from workbench.checkpoint.staging import staged
+from workbench.engine.card import write_card
+from workbench.engine.events import Listener
+from workbench.engine.oneshot import updated
+from workbench.engine.options import Options, parse_training_options
+from workbench.engine.planning.course import Course, make_course
+from workbench.engine.planning.limits import require_disk, require_memory
+from workbench.engine.planning.plan import chosen_recipe
+from workbench.engine.planning.survey import Survey
+from workbench.engine.record import write_record
+from workbench.engine.repack import write_checkpoint
+from workbench.engine.result import Result
+from workbench.engine.running.compressing import put_side_files
+from workbench.engine.running.fingerprint import course_fingerprint, require_same_work
+from workbench.engine.running.journal import leftovers, used_bytes, work_folder
+from workbench.engine.running.progress_bar import progress_bar
+from workbench.engine.running.reporter import Reporter
+from workbench.engine.running.team import Team, launched_team
+from workbench.engine.runs import new_run_folder, remove_run
+from workbench.engine.saving import save
+from workbench.engine.training.running import CourseRun
+from workbench.errors import Notice, RankError, TrainingError
+from workbench.models.offload import slots_of, unwrapped
+from workbench.models.opening import Opener
+from workbench.quality.verify import verify
+
+
+def train(
+    model: Any,
+    recipe: Any,
+    distill_teacher: Any = None,
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    on_event: Listener | None = None,
+    **keywords: Any,
+) -> Result:
+    """Run `recipe` on a Hub id, a folder or a loaded model, stage by stage, and write a verified checkpoint.
+
+    Zeros stay zero and quantized layers stay on their grids. A loaded model gets the new weights once all is done.
+    If a run ends early, the same call goes on from its last saved state, to the same result.
+
+    Args:
+        recipe: as for `oneshot`. If no stage of it says that it trains, the last one does.
+        distill_teacher: a Hub id, a folder or a loaded model, which is never changed. Left out, the model that
+            `model` was compressed from, or else `model` as it is given.
+        keywords: those of `oneshot`; `max_steps`, `learning_rate`, `blockwise` and the other settings of a step that
+            trains, which go before the recipe's; `mixed_precision`, `gradient_checkpointing` and `save_steps`.
+    """
+    options = parse_training_options({**keywords, "distill_teacher": distill_teacher})
+    recipe = chosen_recipe(recipe, options)
+    in_place = isinstance(model, nn.Module) and not _shares_weights(model, distill_teacher)
+    output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
+    with (
+        launched_team() if options.launched > 1 else nullcontext(Team()) as team,
+        nullcontext(on_event if team.leads else None) if on_event or not team.leads else progress_bar() as listener,
+        Reporter(listener, options.device) as reporter,
+    ):
+        reporter.progress("prepare", 0, 1)
+        source = Opener(model, options.revision, options.trust_remote_code)
+        course = make_course(Survey(source.open(), options.trust_remote_code), recipe, options)
+        for notice in course.notices:
+            reporter.notice(notice)
+        if isinstance(model, nn.Module) and not in_place:
+            message = "The model and its teacher share their weights, so both stay as they are. Use result.model."
+            reporter.notice(Notice("warning", message))
+        output = team.from_all(output)[0]
+        _run(course, source, output, reporter, team)
+        team.from_all(None)
+        result = Result(output, device=keywords.get("device", "auto"), trust_remote_code=options.trust_remote_code)
+        if in_place:
+            result.model = updated(model, output)
+        team.from_all(None)
+    if in_place and output_dir is None and team.leads:
+        weakref.finalize(result, remove_run, output)
+    return result
+
+
+def _run(course: Course, source: Opener, output: Path, reporter: Reporter, team: Team) -> None:
+    options, found = course.options, course.teacher
+    teacher = source if found.source is None else Opener(found.source, found.revision, options.trust_remote_code)
+    require_memory(course.forecast, options)
+    require_same_work(course, team)
+    course.lessons.update(team.from_all(course.lessons)[0])  # Each rank has chosen by the memory that it finds free.
+    with ExitStack() as stack:
+        if team.leads:
+            sources = [*source.folders(), *teacher.folders()]
+            draft = stack.enter_context(staged(output, overwrite=options.overwrite, sources=sources))
+            folder = stack.enter_context(_workspace(course, source, teacher, output, reporter))
+        folder = team.from_all(folder if team.leads else None)[0]
+        if not all(team.from_all(folder.is_dir())):
+            raise RankError(f"Some rank cannot see {folder.parent}. To train on several machines, use a common disk.")
+        student = _in_files(source, folder / "model", options)
+        teacher = student if teacher is source else _in_files(teacher, folder / "teacher", options)
+        run = CourseRun(course, student, teacher, folder, reporter, team)
+        last = run.run()
+        if run.diverged is None:
+            return _finish(course, source, run, last, draft, reporter) if team.leads else None
+        rescue = output.with_name(f"{output.name}-last-good")
+        rescue = team.from_all(
+            rescue.with_name(f"{rescue.name}-{secrets.token_hex(3)}") if rescue.exists() else rescue
+        )[0]
+        message = f"The loss or its gradient stopped being finite at step {run.diverged:,}, so training ended there."
+        if team.leads:
+            reporter.notice(Notice("warning", message))
+            with staged(rescue, overwrite=False) as other:
+                _finish(course, source, run, last, other, reporter)
+        team.from_all(None)
+        remedy = "Lower learning_rate, or use mixed_precision='no'."
+        raise TrainingError(f"{message} The last good state is saved in {rescue}. {remedy}", rescue)
+
+
+@contextmanager
+def _workspace(course: Course, source: Opener, teacher: Opener, output: Path, reporter: Reporter) -> Iterator[Path]:
+    """It stays if the run ends early with some work finished."""
+    identity = course_fingerprint(course, not source.is_loaded, teacher.open().checkpoint, not teacher.is_loaded)
+    with work_folder(output, identity) as folder:
+        for path in (path for path in folder.iterdir() if path.name != "lock" and not course.options.resume):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        others = leftovers(output, folder, reporter.notice)
+        try:
+            require_disk(course.forecast, True, folder, used_bytes(folder))
+            yield folder
+        except BaseException as error:
+            if (point := reporter.last_resume_point) and not isinstance(error, TrainingError):
+                done = f"{point.done:,} of {point.total:,} {point.unit} are finished"
+                error.add_note(f"{done}, and the same call goes on from there. They are in {folder}.")
+            else:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        for path in (folder, *others):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _in_files(model: Opener, folder: Path, options: Options) -> Opener:
+    """The ranks that we start cannot read a loaded model."""
+    if len(options.devices) == 1 or not model.is_loaded:
+        return model
+    return Opener(folder if folder.exists() else save(model.source, folder), None, model.trust_remote_code)
+
+
+def _finish(course: Course, source: Opener, run: CourseRun, last: Path, folder: Path, reporter: Reporter) -> None:
+    options, quality = course.options, run.stages[-1].quality
+    reporter.progress("verify", 0, 1)
+    for notice in write_checkpoint(
+        open_checkpoint(last),
+        folder,
+        max_shard_size=options.max_shard_size,
+        save_compressed=options.save_compressed,
+        sparse_format=options.sparse_format,
+        link=True,
+    ):
+        reporter.notice(notice)
+    put_side_files(source.source, course.skeleton.checkpoint, folder)
+    write_card(folder, course, quality, run.stages)
+    write_record(folder, course, reporter, quality, run.stages)
+    verify(folder).require()
+    reporter.progress("verify", 1, 1)
+
+
+def _shares_weights(model: nn.Module, teacher: Any) -> bool:
+    if not isinstance(teacher, nn.Module):
+        return False
+    own, other = (
+        {mark for slot in slots_of(unwrapped(x)).values() if not slot.file for mark in slot.identities()}
+        for x in (model, teacher)
+    )
+    return model is teacher or not own.isdisjoint(other)

@@ -1,0 +1,116 @@
+"""The weights under training: from a checkpoint into trainable form, and from there into the shards."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+
+from workbench.checkpoint.dense import matrix_tensors, quantized_layers
+from workbench.engine.planning.lesson import Lesson
+from workbench.engine.planning.plan import Plan
+from workbench.engine.planning.steps import LayerPlan
+from workbench.engine.running.calibration import Observations
+from workbench.engine.running.ledger import Ledger
+from workbench.engine.running.output import Shards
+from workbench.engine.running.reporter import Reporter
+from workbench.engine.running.weights import Weights
+from workbench.errors import ModelError, Notice, some
+from workbench.methods.grid import Scales, round_to_grid
+from workbench.methods.trainable import Rounded, Trainable
+from workbench.models.skeleton import Skeleton
+
+
+class Student:
+    """`plan` changes nothing, and so says how the checkpoint is stored. `teacher` is only ever read."""
+
+    def __init__(self, plan: Plan, lesson: Lesson, teacher: Skeleton, reporter: Reporter) -> None:
+        self._plan, self._lesson, self._reporter, skeleton = plan, lesson, reporter, plan.skeleton
+        self._weights, self._taught = (Weights(x, plan.options.device) for x in (skeleton, teacher))
+        self._stored, self._exact = (
+            quantized_layers(skeleton.checkpoint),
+            matrix_tensors(skeleton.checkpoint, torch.float32),
+        )
+        self._layers = {layer.weight: layer for layer in plan.steps.layers.values()}
+        self._names: dict[str, list[str]] = {}
+        """The parameters that are one tensor, by its key."""
+        for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
+            if name in skeleton.keys and parameter.is_floating_point():
+                self._names.setdefault(skeleton.ties.get(key := skeleton.keys[name], key), []).append(name)
+        if odd := [layer.layer.name for layer in self._layers.values() if layer.rounds]:
+            raise ModelError(
+                f"{some(odd)} have reordered groups, which cannot be trained. Compress the original again."
+            )
+
+    def trainables(self, within: str = "") -> dict[str, Trainable]:
+        """Of the loaded parameters whose names start so. Those that are tied come once, under the first name."""
+        found = {}
+        for first, *others in (names for names in self._names.values() if all(x.startswith(within) for x in names)):
+            layers = [self._layers[name] for name in (first, *others) if name in self._layers]
+            is_frozen = any(name.rpartition(".")[0] in self._lesson.frozen for name in (first, *others))
+            if is_frozen and not self._is_pruned(layers):
+                continue
+            held = self._weights.held(first)
+            found[first] = self._trainable(held, layers[0]) if layers else Trainable(held)
+            held.requires_grad_(not is_frozen)
+        self._tell_of_zeros([self._layers[name] for name, x in found.items() if x.zeros is not None])
+        return found
+
+    def prune(self, trainables: dict[str, Trainable], step: int) -> None:
+        """As the schedules have it before that step."""
+        for gradual in (gradual for gradual in self._lesson.gradual if gradual.schedule.changes_at(step)):
+            for layer, last in gradual.amounts.items():
+                if trainable := trainables.get(f"{layer}.weight"):
+                    trainable.prune(gradual.schedule.sparsity(step, last.sparsity), last)
+
+    def write(self, trainables: dict[str, Trainable], shards: Shards) -> None:
+        """Over what `shards` has carried over from the checkpoint."""
+        skeleton, specs = self._plan.skeleton, self._plan.output.specs
+        for first, trainable in trainables.items():
+            key = skeleton.keys[first]
+            for name in self._names[skeleton.ties.get(key, key)]:
+                if trainable.scales and self._layers[name].grid:
+                    shards.quantized(self._layers[name], trainable.values, trainable.scales)
+                elif skeleton.keys[name] in specs or skeleton.keys[name] not in skeleton.ties:
+                    shards.parameter(name, self._weights.stored(name, trainable.values))
+            if first in self._layers:
+                self._report(self._layers[first], trainable.values)
+
+    def _is_pruned(self, layers: Iterable[LayerPlan]) -> bool:
+        return any(layer.layer.name in gradual.amounts for layer in layers for gradual in self._lesson.gradual)
+
+    def _trainable(self, held: torch.Tensor, plan: LayerPlan) -> Trainable:
+        zeros = self._weights.zeros(plan)
+        if not plan.grid:
+            return Trainable(held, plan.layer.transposed, zeros)
+        parts = {
+            name: x.to(held.device, torch.float32)
+            for name, x in self._stored[plan.layer.key].scales(torch.float32).items()
+        }
+        scale, zero_point = (
+            torch.atleast_2d(parts[name]) if name in parts else None for name in ("weight_scale", "weight_zero_point")
+        )
+        assert scale is not None
+        scales = Scales(plan.grid, torch.where(scale == 0, 1.0, scale), zero_point, parts.get("weight_global_scale"))
+        rounded = self._exact[f"{plan.layer.key}.weight"].read().to(held.device, torch.float32, copy=True)
+        return Rounded(held, plan.layer.transposed, zeros, self._unrounded(plan, rounded, scales), scales)
+
+    def _unrounded(self, plan: LayerPlan, rounded: torch.Tensor, scales: Scales) -> torch.Tensor:
+        """The teacher's weights where the layer is just these rounded, since they say which codes were close calls."""
+        if plan.weight not in self._taught or (original := self._taught[plan.weight]).shape != rounded.shape:
+            return rounded
+        agree = round_to_grid(original, scales) == round_to_grid(rounded, scales)
+        is_plain = int(agree.logical_or(rounded == 0).count_nonzero()) >= 0.99 * agree.numel()
+        return torch.where(agree, original, rounded) if is_plain else rounded
+
+    def _tell_of_zeros(self, holding: list[LayerPlan]) -> None:
+        if any(not plan.keeps_zeros for plan in holding) and any(x.keeps_zeros for x in self._layers.values()):
+            message = "Sparse layers that ConstantPruningModifier does not name keep their zeros too."
+            self._reporter.notice(Notice("note", message))
+
+    def _report(self, plan: LayerPlan, values: torch.Tensor) -> None:
+        ledger, weights = Ledger(), self._weights
+        ledger.measure(plan, values, weights.reference(plan.weight), None)
+        method = "magnitude+" * self._is_pruned([plan]) + self._lesson.method
+        weights.changed[plan.weight] = values
+        self._reporter.layer(replace(ledger.result(plan, Observations()), method=method), weights.portrait(plan))
+        weights.release(plan)
