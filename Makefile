@@ -13,13 +13,14 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-notebook bench-scale peer-check gpu-check
+.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-notebook bench-scale peer-check gpu-check
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
 	@echo "make test               lint, check types and run the tests"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
+	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
 	@echo "make bench-architectures  compress a tiny model of every causal class in transformers (takes ARGS too)"
 	@echo "make bench-scale        measure memory at real sizes, the forecasts and resuming (takes ARGS too)"
@@ -46,6 +47,9 @@ bench-architectures: $(READY)
 
 bench-checkpoints: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.checkpoints $(ARGS)
+
+bench-distillation: $(READY)
+	$(PYTHON) -m benchmarks.distillation $(ARGS)
 
 bench-notebook: $(READY)
 	$(PYTHON) -m benchmarks.notebook $(ARGS)

@@ -69,13 +69,13 @@ def prepare(args: argparse.Namespace, peer_dtype: str, scratch: Path) -> Workloa
     if calibration.suffix != ".txt":
         raise BenchmarkError("--calibration must be a .txt file, so that both sides cut it into the same rows.")
     tests = args.text or texts.fetch_tests(scratch)
-    model = _model_folder(args.model)
+    model = model_folder(args.model)
     rows = scratch / "rows.json"
     rows.write_text(json.dumps(texts.first_rows(calibration, AutoTokenizer.from_pretrained(model), args.samples)))
     return Workload(model, calibration, rows, args.samples, peer_dtype, Scorer(str(model), tests, args.windows))
 
 
-def _model_folder(model: str) -> Path:
+def model_folder(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
     try:

@@ -16,6 +16,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LESSONS = {
     "notebooks/quickstart.ipynb": ("print(bench.plan)", "gptq, int4"),
     "notebooks/prune-quantize-decompress.ipynb": ("", "have at least 2 zeros"),
+    "notebooks/prune-distil-quantize.ipynb": (
+        "print(*result.stages.name, mended.layers.bits[1])",
+        "training quantization 4",
+    ),
     "notebooks/big-models.ipynb": ("", "over max_memory's 200.0 MB"),
     "notebooks/magic.ipynb": ("", "(True, "),
     "binder/demo.ipynb": ("bench.wait(); print(bench.answers)", "Agreement"),
@@ -42,7 +46,7 @@ def test_a_lesson_runs(name, tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert expected in json.dumps(outputs) and "UsageError" not in json.dumps(outputs)
 
-    if "prune" in name:
+    if "decompress" in name:
         exported = HTMLExporter().from_notebook_node(notebook)[0]
         for title in ("Recipe", "Plan for ./tiny", "Compressed ./tiny"):
             assert f"<strong>{title}</strong>" in exported

@@ -30,12 +30,12 @@ class Summary:
     def text(self) -> str:
         width = max((len(label) for label, _ in self.facts), default=0)
         facts = [f"  {label:<{width}}  {value}" for label, value in self.facts]
-        return "\n".join([self.title, *facts, *(f"  {notice}" for notice in self.notices)])
+        return "\n".join([self.title, *facts, *dict.fromkeys(f"  {notice}" for notice in self.notices)])
 
     def html(self) -> str:
         facts = "".join(f"<tr>{_cells('th', [label])}{_cells('td', [value])}</tr>" for label, value in self.facts)
         parts = [f"<strong>{escape(self.title)}</strong>", f'<table style="margin:4px 0">{facts}</table>']
-        parts += [notice_html(notice) for notice in self.notices]
+        parts += dict.fromkeys(map(notice_html, self.notices))
         parts += [_folded(table) for table in self.tables]
         return f"<div>{''.join(parts)}</div>"
 

@@ -73,7 +73,7 @@ MISTAKES = [
     ("channel\n", "channel\n---\nb: 1", 17, "second YAML document"),
     ("  quant_m", "  // rounding\n  quant_m", 6, "Comments start with '#'"),
     # Not available
-    ("SparseGPTModifier", "OutputDistillationModifier", 3, "OutputDistillationModifier is not available"),
+    ("SparseGPTModifier", "DistillationModifier", 3, "DistillationModifier is not available"),
     ("SparseGPTModifier", "QuIPModifier", 3, "QuIPModifier is not available"),
     ("SparseGPTModifier", "TelepathyModifier", 3, "'TelepathyModifier' is not available"),
     ("percdamp: 0.01", "sparsity_profile: owl", 5, "sparsity_profile is not available"),

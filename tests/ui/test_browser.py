@@ -142,6 +142,20 @@ def test_a_run_is_stopped_then_killed_then_resumed_and_the_notebook_stays_usable
     assert all(re.match(r"(blob:)?http://127\.0\.0\.1:|data:", url) for url in lab.requested)
 
 
+def test_a_distillation_step_is_added_and_its_loss_and_kl_are_plotted(lab, bench):
+    lab.gate.let_through()
+    bench.get_by_label("Add a step").select_option(label="LogitDistillation (training)")
+    bench.get_by_label("max_steps").fill("12")
+    bench.get_by_label("max_steps").press("Enter")
+    expect(bench.locator(".wb-plan")).to_contain_text("1. gptq, in one shot. 2. distill-logits, 12 steps")
+    press(bench, "Run")
+    expect(bench.locator(".wb-result")).to_contain_text("KL after training")
+    expect(bench.locator(".subplot.x4y4 .js-line")).to_have_count(1)
+    expect(bench.locator(".subplot.x5y5 .point")).to_have_count(3)
+    press(bench, "Copy as code")
+    expect(bench.locator('[data-form="python"]')).to_contain_text("wb.train(")
+
+
 def test_the_magic_plots_binds_stops_and_names_a_bad_line(lab, bench):
     run_cell(lab.page, BAD_MAGIC)
     expect(output(lab, BAD_MAGIC)).to_contain_text("4 | sheme: W4A16")

@@ -1,6 +1,6 @@
 """Progress and plots, drawn from made-up events."""
 
-from workbench.engine.events import LayerResult, MemorySample, Progress
+from workbench.engine.events import LayerResult, MemorySample, Progress, StageStart, TrainingPoint
 from workbench.ui.figures.plots import RunFigure
 from workbench.ui.live import drawing_pause, progress_html
 from workbench.ui.run_log import RunLog
@@ -71,3 +71,20 @@ def test_names_stay_text():
     log = log_of(Progress("compress", 0, 2, "<a>", 0), layer("<a>"))
     assert "&lt;a&gt;" in progress_html(log)
     assert drawn(log)["y2", "&lt;a&gt;"].text == ("&lt;a&gt;",)
+
+
+def test_trainings_are_drawn_one_after_another_and_only_if_there_are_any():
+    one = [TrainingPoint(0, None, 3.0, 0.5), TrainingPoint(1, 0.7), TrainingPoint(2, 0.6, 2.9, 0.4)]
+    traces = drawn(log_of(*one, *one), figure := RunFigure())
+    assert (traces["y4", "Loss"].x, traces["y4", "Loss"].y) == ((1, 2, None, 3, 4), (0.7, 0.6, None, 0.7, 0.6))
+    assert traces["y5", "Held out"].y == (0.5, 0.4, None, 0.5, 0.4) and figure.layout.yaxis4.visible
+    assert drawn(log_of(TrainingPoint(0, None, 3.0)), figure)["y5", "Held out"].y == (3.0,)
+    assert "Held-out loss" in figure.layout.annotations[-1].text
+    assert not drawn(RunLog(), figure) and not figure.layout.yaxis4.visible
+
+
+def test_each_stage_has_its_own_progress_and_a_layer_is_drawn_once():
+    first = [StageStart("a", 0, 2, False), Progress("compress", 2, 2, "", 1), layer("q")]
+    log = log_of(*first, StageStart("b", 1, 2, True), Progress("train", 4, 10, "", 2), layer("q"))
+    assert "Stage 2 of 2. Training (5 of 10)" in progress_html(log) and "Compress" not in progress_html(log)
+    assert len(log.layers) == 1

@@ -44,6 +44,16 @@ def test_the_model_and_the_data_may_be_variables(shell, displayed, model):
     assert result.data.tokens == 5 * 16
 
 
+def test_a_recipe_that_trains_is_trained_and_its_teacher_may_be_a_variable(shell, displayed, model):
+    shell.user_ns["wise"] = AutoModelForCausalLM.from_pretrained(model)
+    recipe = "MagnitudePruningModifier: {sparsity: 0.5}\nLogitDistillationModifier:"
+    result = shell.run_cell_magic(
+        "compress", f"{model} --teacher wise --max-steps 3 --seq-len 32 --no-evaluate", recipe
+    )
+    figure = next(found for found in visible(displayed[0]) if isinstance(found, RunFigure))
+    assert next(figure.select_traces({"name": "Loss"})).y == tuple(result.history.loss[1:])
+
+
 @pytest.mark.parametrize(
     ("line", "cell", "message"),
     [

@@ -15,6 +15,7 @@ from workbench.ui.recipe_text import text_of
 from workbench.ui.state import State
 
 _FAMILY_ORDER = ("transform", "smoothing", "pruning", "training", "quantization")
+_TRAINING = _FAMILY_ORDER.index("training")
 
 
 class RecipeEditor:
@@ -54,6 +55,8 @@ class RecipeEditor:
             raise RecipeError(f"{kind!r} is not a step.{suggest(kind, MODIFIERS)} The steps: {', '.join(MODIFIERS)}.")
         steps, step = list(self), Step(kind, settings or dict(MODIFIERS[kind].starting_settings))
         index = next((index for index, other in enumerate(steps) if _rank(other) > _rank(step)), len(steps))
+        if _rank(step) == _TRAINING and not any(_rank(other) == _TRAINING - 1 for other in steps):
+            index = len(steps)  # With nothing pruned, what it has to win back is what the rounding lost.
         steps.insert(index, beside(step, steps[min(index, len(steps) - 1)]) if steps else step)
         self.put(steps)
 

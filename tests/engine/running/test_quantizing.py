@@ -60,7 +60,7 @@ def test_gptq_beats_rounding_on_every_grid(llama, tmp_path, grid):
     assert solved.layers.set_index("name").error[Q] == pytest.approx(wanted, rel=0.01)
 
 
-@pytest.mark.parametrize("preset", presets())
+@pytest.mark.parametrize("preset", [name for name in presets() if "distill" not in name])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_presets_in_bf16(tmp_path, family, preset):
     source = tiny_checkpoint(tmp_path / "source", family, dtype=torch.bfloat16)

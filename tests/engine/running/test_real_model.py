@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.runs import stock
+from tests.runs import has_pattern, stock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub
@@ -28,3 +28,13 @@ def test_the_default_recipe_keeps_the_model_and_beats_rounding(tmp_path):
 
 def test_smoothing_alone_costs_only_the_rounding_to_bf16(tmp_path):
     assert compress(wb.SmoothQuantModifier(smoothing_strength=0.8), tmp_path / "out").quality.kl < 0.005
+
+
+def test_the_pruned_model_is_distilled_with_its_table_tied_and_every_zero_in_place(tmp_path):
+    recipe = wb.MagnitudePruningModifier(mask_structure="2:4") + wb.ConstantPruningModifier(targets="re:.*self_attn.*")
+    sizes = {"max_steps": 4, "max_seq_length": 64, "evaluation_tokens": 64, "evaluate": False}
+    result = wb.train(MODEL, recipe + wb.OutputDistillationModifier(), output_dir=tmp_path, on_event=[].append, **sizes)
+    assert result.history.kl.iloc[-1] < 0.9 * result.history.kl[0]
+    model = stock(result.folder, torch.bfloat16)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert all(has_pattern(weight, 2, 4) for name, weight in model.named_parameters() if "proj" in name)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from workbench.data.options import HELD_OUT_TOKENS
@@ -62,7 +63,7 @@ class Course(Plan):
         if not (lesson := self.lessons.get(leg)):
             return "+".join(self.recipe.modifiers[step].method for step in leg.steps) + ", in one shot"
         rows = f"{lesson.rows_per_step} row{'s' * (lesson.rows_per_step > 1)}"
-        taught = f", from {self.teacher.name}" * lesson.distills
+        taught = f", from {Path(self.teacher.name).name}" * lesson.distills
         return f"{lesson.method}, {lesson.steps:,} steps of {rows}{' for each block' * lesson.blockwise}{taught}"
 
 
@@ -129,6 +130,9 @@ def _read(survey: Survey, selection: Selection, trainings: list[Leg], options: O
         return rows, survey.rows(replace(data, splits=split), replace(needs, calibration=True, held_out=False))
     held_out = min(data.evaluation_tokens or HELD_OUT_TOKENS, rows.report.held_out_tokens) * options.evaluate
     calibration = first_rows(rows, samples)
+    if len(calibration.calibration) < samples:
+        tell = selection.warn if data.num_calibration_samples else selection.note
+        tell(None, f"There are only {len(calibration.calibration):,} rows to calibrate on, of {samples:,} wanted.")
     return rows, replace(calibration, report=replace(calibration.report, held_out_tokens=held_out))
 
 

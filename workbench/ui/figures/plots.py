@@ -8,6 +8,7 @@ from copy import deepcopy
 from html import escape, unescape
 from typing import Any
 
+import pandas  # noqa: F401 (plotly fails if it finds pandas half imported by another thread.)
 import plotly.graph_objects as go
 
 from workbench.engine.events import LayerResult, MemorySample
@@ -72,9 +73,9 @@ class RunFigure(go.FigureWidget):
         """A training's plots go on top, and only a run that trains has them."""
         layout, rest = self.layout, _HEIGHT / (_HEIGHT + training.HEIGHT * trains)
         layout.height = _HEIGHT + training.HEIGHT * trains
-        layout.yaxis.domain = (0.66 * rest, rest * (0.94 if trains else 1))
+        layout.yaxis.domain = (0.66 * rest, top := rest * (0.94 if trains else 1))
         layout.yaxis2.domain = layout.yaxis3.domain = (0, 0.42 * rest)
-        layout.legend.y, layout.legend2.y = -0.12 * rest, layout.yaxis.domain[1]
+        layout.legend.y, layout.legend2.y = -0.12 * rest, top
         for part in (layout.xaxis4, layout.yaxis4, layout.xaxis5, layout.yaxis5, *layout.annotations[3:]):
             part.visible = trains
 
@@ -95,7 +96,8 @@ class RunFigure(go.FigureWidget):
         for phase, line in zip(PHASE_NAMES, self.layout.shapes, strict=True):
             began = starts[phase].seconds if phase in starts else 0
             has_room = ends.get(phase, 0) - began > _ROOM_FOR_A_NAME * end
-            line.update(x0=began, x1=began, visible=phase in starts, label_text=PHASE_NAMES[phase] * has_room)
+            name = "Earlier stages" if phase == "prepare" and log.stage and log.stage.number else PHASE_NAMES[phase]
+            line.update(x0=began, x1=began, visible=phase in starts, label_text=name * has_room)
         highest = max((size for trace in self.data[:4] for size in trace.y or ()), default=1)
         self.layout.xaxis.range, self.layout.yaxis.range = (0, end), (0, 1.25 * highest)
 

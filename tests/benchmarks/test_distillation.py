@@ -1,0 +1,31 @@
+import contextlib
+import io
+
+from benchmarks import distillation, measure
+from tests.tiny import tiny_checkpoint
+from workbench import cli
+
+
+def test_the_model_is_pruned_then_distilled_and_both_are_scored(tmp_path, prose, monkeypatch, capsys):
+    def in_this_process(command, env):
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert cli.main([str(word) for word in command[3:]]) == 0
+        return measure.Measurement(7, 7, 2**20, "")
+
+    monkeypatch.setattr(measure, "run", in_this_process)
+    flags = [
+        "--model",
+        tiny_checkpoint(tmp_path / "base"),
+        "--calibration",
+        prose,
+        "--text",
+        prose,
+        "--windows",
+        1,
+        "--samples",
+        1,
+    ]
+    distillation.main([str(word) for word in [*flags, "--steps", 5, "--seq-len", 64]])
+    *_, after, change = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
+    assert after[1:4] == ["after 5 x 64 tokens", "7 s", "1 MiB"]
+    assert -100 < float(change[4].removesuffix("%")) < 0
