@@ -40,6 +40,9 @@ CASES = {
     "gptq-1b-4": Case("1b-4", "w4a16", 8),
     "gptq-1b": Case("1b", "w4a16", 8),
     "gptq-8b-2": Case("8b-2", "w4a16", 8),
+    "blocks-8b-2": Case(
+        "8b-2", f"{ROUNDED_TO_4_BITS}\nLogitDistillationModifier: {{max_steps: 2, blockwise: true}}", 2
+    ),
     "standard": Case(MODEL, "w4a16", 64, "1GiB"),
     "tenfold": Case(MODEL, "w4a16", 640, "1GiB"),
 }

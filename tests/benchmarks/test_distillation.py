@@ -13,19 +13,20 @@ def test_the_model_is_pruned_then_distilled_and_both_are_scored(tmp_path, prose,
         return measure.Measurement(7, 7, 2**20, "")
 
     monkeypatch.setattr(measure, "run", in_this_process)
+    (other := tmp_path / "other.txt").write_text(prose.read_text("utf-8")[-2000:], "utf-8")
     flags = [
         "--model",
         tiny_checkpoint(tmp_path / "base"),
         "--calibration",
         prose,
         "--text",
-        prose,
+        other,
         "--windows",
         1,
         "--samples",
         1,
     ]
-    distillation.main([str(word) for word in [*flags, "--steps", 5, "--seq-len", 64]])
+    distillation.main([str(word) for word in [*flags, "--steps", 5, "--seq-len", 512]])
     *_, after, change = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
-    assert after[1:4] == ["after 5 x 64 tokens", "7 s", "1 MiB"]
+    assert after[1:4] == ["after 5 x 512 tokens", "7 s", "1 MiB"]
     assert -100 < float(change[4].removesuffix("%")) < 0
