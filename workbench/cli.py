@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import workbench as wb
+from workbench.engine.budget.runtimes import RUNTIMES
 from workbench.errors import WorkbenchError, in_full
 from workbench.recipe.preset_files import presets
 
@@ -88,6 +89,26 @@ def _plan(args: argparse.Namespace) -> int:
     return 0
 
 
+def _fit(args: argparse.Namespace) -> int:
+    """The recipe goes to standard output, unless a file is named, and its figures to standard error."""
+    from workbench.engine.fit import best_fit
+
+    given = keywords(args)
+    file, overwrite = given.pop("output", None), given.pop("overwrite", False)
+    if file and not overwrite and os.path.lexists(file):
+        raise WorkbenchError(f"{file} exists. Choose another name, or pass --overwrite.")
+    found = best_fit(args.model, **given)
+    print(found, file=sys.stderr)
+    print(f"Wrote {found.recipe.save(file)}" if file else found.recipe.to_yaml().rstrip())
+    return 0
+
+
+def _compare(args: argparse.Namespace) -> int:
+    given = keywords(args)
+    print(wb.compare(given.pop("runs") or None, **given).text())
+    return 0
+
+
 def _decompress(args: argparse.Namespace) -> int:
     print(f"Wrote {wb.decompress(args.folder, **keywords(args))}")
     return 0
@@ -141,6 +162,15 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--layers", action="store_true", help="list every layer too")
     _add_plan_flags(plan)
 
+    _add_fit_flags(command("fit", _fit, "write the recipe that loses least within a size"))
+
+    compare = command("compare", _compare, "list checkpoints by size and quality")
+    compare.add_argument("runs", nargs="*", metavar="FOLDER", help="(default: those in ./workbench-runs)")
+    compare.add_argument("--base", metavar="MODEL", help="the original (default: the one that the runs name)")
+    compare.add_argument("--dataset", metavar="D", help="the text to measure all of them on")
+    _add_device(compare)
+    _add_remote_code(compare)
+
     decompress = command("decompress", _decompress, "turn a compressed checkpoint into a dense one")
     decompress.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
     _add_output_flags(decompress, "the folder to write", required=True)
@@ -168,17 +198,31 @@ def _add_model_and_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-r", "--recipe", required=True, metavar="R", help=recipes)
 
 
-def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+def _add_fit_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    budget = parser.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--size", help="the most that the weight files may take, such as 4GB")
+    budget.add_argument("--bits", type=float, help="the most for each weight, on average, such as 4.5")
+    parser.add_argument("--runtime", choices=list(RUNTIMES), help="what must load the result (default: vllm)")
+    parser.add_argument("--widths", type=int, nargs="+", metavar="BITS", help="the only bits that a layer may get")
+    _add_switch(parser, "--dense-table", "quantize_table", False, "leave the embedding table as it is")
+    _add_switch(parser, "--no-cache", "cache", False, "weigh the layers again, and do not keep the result")
+    parser.add_argument("-o", "--output", metavar="FILE", help="where to write the recipe (default: print it)")
+    _add_switch(parser, "--overwrite", "overwrite", True, "replace FILE")
+    _add_run_flags(parser)
+    _add_data_flags(parser)
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> argparse._ActionsContainer:
     run = parser.add_argument_group("model and run")
     run.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model on the Hub")
     _add_remote_code(run)
-    run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
-    run.add_argument("--effort", choices=("fast", "default", "best"), help="for every step of the recipe that has one")
     _add_device(run)
     run.add_argument("--max-memory", metavar="SIZE", help="the most RAM to use, such as 8GB")
-    _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
-    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
+    return run
 
+
+def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     data = parser.add_argument_group("calibration data")
     data.add_argument("--dataset", metavar="D", help="a file, a folder or a Hub dataset (default: the built-in set)")
     data.add_argument("--samples", dest="num_calibration_samples", type=int, metavar="N", help="rows to calibrate on")
@@ -190,6 +234,15 @@ def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(data, "--concatenate", "concatenate_data", True, "join the rows, then cut them to equal lengths")
     _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw the rows at random")
     data.add_argument("--seed", type=int, metavar="N", help="the seed of --shuffle")
+
+
+def _add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    run = _add_run_flags(parser)
+    run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
+    run.add_argument("--effort", choices=("fast", "default", "best"), help="for every step of the recipe that has one")
+    _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
+    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
+    _add_data_flags(parser)
 
     training = parser.add_argument_group("training, on the same data")
     teachers = "the model to distil from (default: the uncompressed source)"

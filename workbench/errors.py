@@ -31,6 +31,14 @@ class ModelError(WorkbenchError):
     """A model is of a kind that cannot be handled."""
 
 
+class BudgetError(WorkbenchError):
+    """No recipe is small enough. `smallest` is the least size that can be had, in bytes."""
+
+    def __init__(self, message: str, smallest: int | None = None) -> None:
+        super().__init__(message)
+        self.smallest = smallest
+
+
 class RankError(WorkbenchError):
     """A process that shares the run has ended, or was given other work."""
 
@@ -63,6 +71,11 @@ class Notice:
 def in_full(error: BaseException) -> str:
     """Its message, and the notes that say what became of the work."""
     return " ".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on for pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def with_notes_of(cause: BaseException, error: Exception) -> Exception:

@@ -14,7 +14,7 @@ from workbench.checkpoint.lazy import LazyTensor, Tensors
 from workbench.checkpoint.names import CONFIG, INDEX, SAFETENSORS, is_side_file
 from workbench.checkpoint.safetensors_file import spec_of
 from workbench.checkpoint.shards import entry_point, read_index, read_weights
-from workbench.errors import CheckpointError, WorkbenchError
+from workbench.errors import CheckpointError, WorkbenchError, first_line
 
 _LOOKUP_SECONDS = 15
 _PARALLEL_FILES = 4
@@ -108,7 +108,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             "Check the spelling; if the model is private, sign in with `hf auth login`."
         ) from None
     except Exception as error:  # The HTTP client's errors share no base class with the library's own.
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         raise CheckpointError(
             f"{repo!r} is not a folder, and could not be fetched from the Hub ({reason}). "
             "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."

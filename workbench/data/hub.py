@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data.splits import Split, choose_split, take
-from workbench.errors import DataError
+from workbench.errors import DataError, first_line
 
 # llm-compressor's names, each with its Hub id and the configuration used when none is given.
 SHORT_NAMES = {
@@ -99,7 +99,7 @@ def _check_reachable(repo: str, token: Any) -> None:
             f"Check the name, or log in with `hf auth login` if it is private or gated. {_INSTEAD}"
         ) from error
     if error is not None:
-        reason = str(error).partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         raise DataError(
             f"The dataset {repo} is not a local path, and the Hugging Face Hub cannot be reached ({reason}). "
             f"Check the network, or set HF_HUB_OFFLINE=1 to use a cached copy. {_INSTEAD}"

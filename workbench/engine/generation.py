@@ -23,6 +23,15 @@ def device_map_for(device: Any) -> Any:
     return None if found.type == "cpu" else "auto" if device == "auto" else {"": found}
 
 
+def checked_prompts(prompts: str | Sequence[str], max_new_tokens: int) -> list[str]:
+    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+        raise WorkbenchError("There is no prompt. Write a few words for the models to go on from.")
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise WorkbenchError(f"max_new_tokens={max_new_tokens!r} must be a whole number, 1 or more.")
+    return prompts
+
+
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     if tokenizer is None:
         raise WorkbenchError("The checkpoint has no tokenizer. Copy its files there, or use result.model.generate.")

@@ -12,7 +12,7 @@ import torch
 from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.source import Checkpoint
 from workbench.engine.answers import Answers, Loading, loading_for
-from workbench.engine.generation import NEW_TOKENS, device_map_for, encode_prompt, next_tokens
+from workbench.engine.generation import NEW_TOKENS, checked_prompts, device_map_for, encode_prompt, next_tokens
 from workbench.engine.loading import load
 from workbench.engine.options import parse_options
 from workbench.engine.planning.forecast import LIBRARY_BYTES
@@ -48,12 +48,7 @@ def preview(
 
     `on_update` is called after each token, with what is going on and the answers so far.
     """
-    prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-    if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-        raise WorkbenchError("There is no prompt. Write a few words for the models to go on from.")
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
-        raise WorkbenchError(f"max_new_tokens={max_new_tokens!r} must be a whole number, 1 or more.")
-    place = pick_device(device)
+    prompts, place = checked_prompts(prompts, max_new_tokens), pick_device(device)
     original = Survey(open_model(base, revision, trust_remote_code), trust_remote_code)
     compressed = Survey(open_model(folder, None, trust_remote_code), trust_remote_code)
     tokenizer = compressed.tokenizer

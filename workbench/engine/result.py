@@ -1,7 +1,9 @@
 """A finished run. Everything about it is read from its folder."""
 
 import os
+import warnings
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -18,7 +20,8 @@ from workbench.engine.generation import NEW_TOKENS, device_map_for, generate
 from workbench.engine.loading import load
 from workbench.engine.record import RECIPE, read_record
 from workbench.engine.repack import repack, shard_layout
-from workbench.errors import Notice
+from workbench.engine.runs import delete_run, kept_runs
+from workbench.errors import Notice, WorkbenchError, WorkbenchWarning
 from workbench.models.opening import load_tokenizer
 from workbench.quality.evaluate import Quality
 from workbench.recipe.recipe import Recipe
@@ -138,6 +141,10 @@ class Result(Summarised):
         """The weight files that `save` would write. Only bitmasks make this read the weights, to count their zeros."""
         return shard_layout(self.folder, max_shard_size, save_compressed, sparse_format)
 
+    def delete(self) -> None:
+        """Remove a run from ./workbench-runs. What was saved from it stays."""
+        delete_run(self.folder)
+
     def summary(self) -> Summary:
         layers, stages = self._record["layers"], self._record.get("stages", ())
         kinds = Counter(", ".join(filter(None, (layer["method"], layer["scheme"]))) for layer in layers)
@@ -159,6 +166,22 @@ class Result(Summarised):
         tables = [Table("Layers", columns, [[layer.get(column) for column in columns] for layer in layers])]
         tables += self.data.summary().tables if self.data else []
         return Summary(f"Compressed {self._record['source']['name']}", facts, self.notices, tables)
+
+
+def runs() -> list[Result]:
+    """Those that ./workbench-runs keeps, oldest first."""
+    return opened(kept_runs())
+
+
+def opened(folders: Iterable[Path]) -> list[Result]:
+    """One that is damaged does not hide the others."""
+    found = []
+    for folder in folders:
+        try:
+            found.append(Result(folder))
+        except WorkbenchError as error:
+            warnings.warn(f"{folder.name} is left out: {error}", WorkbenchWarning, stacklevel=3)
+    return found
 
 
 def _stage_line(stage: dict[str, Any]) -> str:

@@ -1,12 +1,23 @@
-"""Where a run goes when it is given no folder."""
+"""The folder in which runs are kept when they are given no other."""
 
+import json
+import os
 import secrets
 import shutil
 import time
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
+from workbench.checkpoint.names import RECORD
+from workbench.errors import CheckpointError
+
 RUNS = Path("workbench-runs")
+UNFINISHED, MODEL_COPY = "unfinished-", ".model-"
+"""How the names begin of a stopped run's folder, and of the widget's copy of a loaded model."""
+_OTHERS = "others.json"
 
 
 def new_run_folder(hidden: bool = False) -> Path:
@@ -18,3 +29,66 @@ def remove_run(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         folder.parent.rmdir()
+
+
+def delete_run(folder: Path) -> None:
+    """Only one that was given no folder: any other may hold more than we know of."""
+    if folder.parent.name != RUNS.name or folder.is_symlink() or not (folder / RECORD).is_file():
+        raise CheckpointError(f"{folder} is not a run in {RUNS}, and no other folder is deleted here. Do so yourself.")
+    try:
+        remove_run(folder.rename(folder.with_name(f".deleted-{folder.name}")))  # Gone from the list in one step.
+    except OSError as error:
+        raise CheckpointError(f"Cannot delete {folder}: {error.strerror}. Check its permissions.") from None
+
+
+def kept_runs() -> list[Path]:
+    """The finished ones, oldest first."""
+    return sorted(path.parent.resolve() for path in RUNS.glob(f"[!.]*/{RECORD}"))
+
+
+def unfinished_runs() -> list[Path]:
+    return sorted(path.absolute() for path in RUNS.glob(f"{UNFINISHED}*"))
+
+
+def others() -> dict[str, str]:
+    """The checkpoints from elsewhere that have joined the runs, each with its original."""
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        listed = json.loads((RUNS / _OTHERS).read_bytes())["checkpoints"]
+        return {folder: base for folder, base in listed.items() if isinstance(base, str)}
+    return {}
+
+
+def set_others(listed: Mapping[str, str]) -> None:
+    try:
+        RUNS.mkdir(exist_ok=True)
+        (draft := RUNS / f".{_OTHERS}").write_text(json.dumps({"checkpoints": dict(listed)}, indent=2), "utf-8")
+        draft.replace(RUNS / _OTHERS)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {RUNS / _OTHERS}: {error.strerror}. Check its permissions.") from None
+
+
+def used_bytes(folder: Path) -> int:
+    """Of the disk. A link into a cache counts as the file that it names."""
+    total = 0
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with suppress(OSError):
+            total += path.stat().st_blocks * 512
+    return total
+
+
+@contextmanager
+def scratch_folder(purpose: str) -> Iterator[Path]:
+    """Not among the system's temporary files, which are often kept in memory. What killed processes left is cleared."""
+    for left in RUNS.glob(f".{purpose}-*"):
+        with suppress(Timeout, OSError), FileLock(left / "lock", timeout=0):
+            shutil.rmtree(left)
+    folder = (RUNS / f".{purpose}-{secrets.token_hex(4)}").absolute()
+    try:
+        folder.mkdir(parents=True)
+        with FileLock(folder / "lock"):
+            yield folder
+    except OSError as error:
+        message = f"Cannot write to {folder.parent}: {error.strerror}. Free some space, or work in another folder."
+        raise CheckpointError(message) from error
+    finally:
+        remove_run(folder)

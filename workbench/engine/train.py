@@ -26,11 +26,11 @@ from workbench.engine.repack import write_checkpoint
 from workbench.engine.result import Result
 from workbench.engine.running.compressing import put_side_files
 from workbench.engine.running.fingerprint import course_fingerprint, require_same_work
-from workbench.engine.running.journal import leftovers, used_bytes, work_folder
+from workbench.engine.running.journal import leftovers, work_folder
 from workbench.engine.running.progress_bar import progress_bar
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.team import Team, launched_team
-from workbench.engine.runs import new_run_folder, remove_run
+from workbench.engine.runs import new_run_folder, remove_run, used_bytes
 from workbench.engine.saving import save
 from workbench.engine.training.running import CourseRun
 from workbench.errors import Notice, RankError, TrainingError

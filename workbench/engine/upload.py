@@ -19,7 +19,7 @@ from workbench.checkpoint.side_files import side_files
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.writer import ShardWriter
 from workbench.engine.saving import SAVE_OPTIONS, save
-from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, suggest
+from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, first_line, suggest
 from workbench.units import parse_size
 
 
@@ -132,7 +132,7 @@ def _explained(repo_id: str) -> Iterator[None]:
             raise WorkbenchError(
                 f"The Hub refused the upload to {repo_id} ({answer}). See to that and retry."
             ) from error
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        reason = first_line(error)
         raise WorkbenchError(
             f"The upload to {repo_id} failed ({reason}). Check the connection and HF_HUB_OFFLINE, and try again."
         ) from error

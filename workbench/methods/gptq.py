@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from workbench.methods.coupling import Coupling, in_stages
-from workbench.methods.factor import Factor
+from workbench.methods.factor import ROUNDING_SHRINKAGE, Factor, factorise
 from workbench.methods.grid import Scales
 from workbench.methods.kernels.choice import BLOCK, kernel_for
 from workbench.methods.kernels.columns import Columns
@@ -32,6 +32,11 @@ class Stack:
 
 def activation_order(hessian: torch.Tensor) -> torch.Tensor:
     return hessian.diagonal().argsort(descending=True, stable=True)
+
+
+def rounding_factor(hessian: torch.Tensor, dampening: float, by_activation: bool = True) -> Factor | None:
+    order = activation_order(hessian) if by_activation else torch.arange(len(hessian), device=hessian.device)
+    return factorise(hessian, dampening, order, ROUNDING_SHRINKAGE)
 
 
 def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor]]:

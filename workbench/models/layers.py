@@ -107,6 +107,13 @@ def find_layers(skeleton: Skeleton, blocks: list[str], named: dict[str, Address]
     return layers
 
 
+def tied_layers(skeleton: Skeleton, layers: list[Layer]) -> tuple[Layer, Layer] | None:
+    """The embedding table and the head, if they are one tensor and the files keep it under the table's name."""
+    by_key = {f"{layer.key}.weight": layer for layer in layers}
+    pairs = ((by_key.get(stored), by_key.get(key)) for key, stored in skeleton.ties.items())
+    return next(((x, y) for x, y in pairs if x and y and (x.role, y.role) == ("embedding", "head")), None)
+
+
 def tower_modules(model: Any) -> set[nn.Module]:
     """What a multimodal model has beside its language model. Text never reaches these."""
     config, decoder = model.config, _decoder(model)

@@ -133,6 +133,8 @@ class QuantizingModifier(Modifier):
     """How static output scales are chosen."""
     signed_scales: bool = True
     """Let scales be negative, so that symmetric weight-only integer grids use every level."""
+    keep_tied: bool = False
+    """Where a targeted embedding table is the head too, quantize it once for both. If not, they become two tensors."""
 
     @model_validator(mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-// Gives the plain HTML of one workbench its two behaviours: selecting layers, and copying code.
+// Gives the plain HTML of one workbench its behaviours: selecting layers, sorting and picking runs, and copying code.
 async function copy(button) {
   const code = button.parentElement.querySelector("pre");
   getSelection().selectAllChildren(code);
@@ -15,10 +15,10 @@ async function copy(button) {
 export default {
   render({ model, el }) {
     const listener = ({ target }) => {
-      const clicked = target.closest?.("[data-select], .wb-copy");
+      const clicked = target.closest?.("[data-select], [data-sort], [data-pick], .wb-copy");
       if (!clicked || !el.closest(".wb")?.contains(clicked)) return;
-      if (clicked.dataset.select) model.send({ select: clicked.dataset.select });
-      else copy(clicked);
+      if (clicked.matches(".wb-copy")) copy(clicked);
+      else model.send({ ...clicked.dataset });
     };
     document.addEventListener("click", listener);
     return () => document.removeEventListener("click", listener);

@@ -14,5 +14,16 @@ class Clicks(anywidget.AnyWidget):
 
 def clicks(state: State) -> widgets.Box:
     listener = Clicks()
-    listener.on_msg(lambda _, content, __: state.update(selected=str(content["select"])))
+    listener.on_msg(lambda _, content, __: follow(state, content))
     return widgets.Box([listener], layout={"display": "none"})
+
+
+def follow(state: State, clicked: dict[str, str]) -> None:
+    match clicked:
+        case {"select": layers}:
+            state.selected = layers
+        case {"sort": column}:
+            state.sorted_by = column, state.sorted_by != (column, True)
+        case {"pick": name}:
+            others = tuple(other for other in state.picked if other != name)
+            state.picked = others if name in state.picked else (*others[-1:], name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.engine.runs import remove_run
+from workbench.engine.runs import MODEL_COPY, remove_run
 from workbench.ui.libraries import libraries
 
 
@@ -21,7 +21,7 @@ class Original:
             return
         # Not in the system's temporary folder, which is often small and often kept in memory.
         scratch_parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".model-", dir=scratch_parent))
+        scratch = Path(tempfile.mkdtemp(prefix=MODEL_COPY, dir=scratch_parent))
         self._remove_copy = weakref.finalize(self, remove_run, scratch)
         self.source = str(scratch / short_name(model))
         try:

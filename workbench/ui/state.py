@@ -11,7 +11,7 @@ from traitlets import Bool, Bunch, Dict, HasTraits, Instance, Tuple, Unicode
 from workbench.engine.events import ResumePoint
 from workbench.errors import DataError, WorkbenchError
 
-Activity = Literal["run", "answer", "save", "checkpoint"]
+Activity = Literal["run", "answer", "save", "checkpoint", "fit", "compare"]
 Fault = Literal["model", "data", "recipe", "plan"]
 
 SETTINGS = ("model", "recipe_text", "dataset", "rows", "length", "options")
@@ -74,6 +74,15 @@ class Unfinished:
     point: ResumePoint
 
 
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """What is kept on the disk. `table` is a Comparison, or None without runs."""
+
+    table: Any
+    problems: list[str]
+    unfinished_bytes: int
+
+
 class State(HasTraits):
     """Any thread may set a trait. Observers run one at a time, so the last to draw has seen the last change."""
 
@@ -91,6 +100,13 @@ class State(HasTraits):
     plan_status = Instance(Status, ())
     problem = Instance(Problem, allow_none=True)
     selected = Unicode(help="A layer's name, a block's or a pattern.")
+
+    runtime = Unicode("vllm")
+    quantize_table = Bool(True)
+    sensitivity = Anything(None)
+    curve = Anything(None)
+    trial = Anything(None, help="The Fit at the slider, which the map shows in place of the plan.")
+    fit_status = Instance(Status, ())
 
     activity = Anything(None, help="The Activity that the child process is busy with.")
     log = Anything(None, help="The RunLog of the latest run, finished or not.")
@@ -114,6 +130,12 @@ class State(HasTraits):
     shards_status = Instance(Status, ())
     verification = Anything(None)
     save_status = Instance(Status, ())
+
+    listing = Instance(Listing, allow_none=True)
+    sorted_by = Tuple(("kl", True), help="A column of the listing, and whether it ascends.")
+    picked = Tuple(help="The names of up to two runs.")
+    run_answers = Dict()
+    compare_status = Instance(Status, ())
 
     checkpoint = Unicode()
     dense_folder = Unicode()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,33 @@ def compress(report: Report, *, model: str, recipe: str, **keywords: Any) -> Non
 
 def preview(report: Report, **keywords: Any) -> Any:
     return wb.preview(on_update=lambda doing, answers: report((doing, answers)), **keywords)
+
+
+def weigh(report: Report, *, model: str, **keywords: Any) -> Any:
+    found = wb.sensitivity(model, on_event=report, **keywords)
+    return found.estimates, found.data
+
+
+def admit(report: Report, *, source: str, has_base: bool) -> str:
+    """The folder of a checkpoint that can join the runs."""
+    from workbench.engine.comparing.entries import read_entry
+
+    if not (entry := read_entry(source)).original and not has_base:
+        raise ModelError(f"{source} does not say what it was made from. Put that model's id or folder in Model first.")
+    return str(entry.folder)
+
+
+def measure(report: Report, *, where: Path, **keywords: Any) -> None:
+    """The figures reach the kernel through the cache."""
+    with chdir(where):
+        wb.compare(on_event=report, **keywords)
+
+
+def answer(report: Report, **keywords: Any) -> None:
+    from workbench.engine.comparing.table import answer_in_turn
+
+    for answers in answer_in_turn(**keywords):
+        report(answers)
 
 
 def save(report: Report, *, run: Path, folder: Path, **keywords: Any) -> Any:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import ipywidgets as widgets
 
 import workbench as wb
+from workbench.engine.budget.runtimes import require_runtime
 from workbench.errors import WorkbenchError
 from workbench.ui.actions import Actions
 from workbench.ui.clicks import clicks
@@ -15,19 +17,25 @@ from workbench.ui.controls import row, show, styled, stylesheet
 from workbench.ui.editor import RecipeEditor
 from workbench.ui.panels.checkpoint import checkpoint_panel
 from workbench.ui.panels.data import data_panel
+from workbench.ui.panels.fit import fit_view
 from workbench.ui.panels.model import model_panel
 from workbench.ui.panels.plan import plan_panel
 from workbench.ui.panels.preview import preview_panel
 from workbench.ui.panels.recipe import recipe_panel
 from workbench.ui.panels.result import result_panel
 from workbench.ui.panels.run import run_panel
+from workbench.ui.panels.runs import runs_panel
 from workbench.ui.panels.save import save_panel
 from workbench.ui.planner import Planner
 from workbench.ui.selection import Selected
+from workbench.ui.shelf import Shelf
+from workbench.ui.sizing import Sizing
 from workbench.ui.state import State, storage_named, whole_number
 
 if TYPE_CHECKING:
     from workbench.engine.answers import Answers
+    from workbench.engine.budget.curve import Fit
+    from workbench.engine.comparing.table import Comparison
     from workbench.engine.events import LayerPortrait
     from workbench.engine.planning.plan import Plan
     from workbench.engine.result import Result
@@ -40,7 +48,7 @@ class Workbench(widgets.VBox):
     `model` is a Hub id, a folder or a loaded model, which is never changed. `options` are further keywords of
     `wb.plan`, such as `device`, `revision` or `text_column`, and hold for every run.
 
-    `run`, `generate` and `save` return at once, like their buttons. `wait` blocks until the work is over.
+    `run`, `generate`, `save`, `weigh` and `add_run` return at once, like their buttons. `wait` blocks until the work is over.
     """
 
     def __init__(
@@ -59,6 +67,7 @@ class Workbench(widgets.VBox):
         self.steps = RecipeEditor(state)
         """Add, remove, move, switch and set the recipe's steps."""
         self._selected = Selected(state, self.steps)
+        self._sizing, self._shelf = Sizing(state, actions.jobs, self.steps), Shelf(state, actions.jobs)
         self.model, self.recipe, self.dataset = model, recipe, dataset
         self.num_calibration_samples, self.max_seq_length = num_calibration_samples, max_seq_length
 
@@ -74,9 +83,10 @@ class Workbench(widgets.VBox):
             stylesheet(),
             styled(row(model_panel(state, self.refresh), data_panel(state)), "wb-setup"),
             recipe_panel(state, self.steps),
-            plan_panel(state, self._selected),
+            plan_panel(state, self._selected, fit_view(state, self._sizing, actions.jobs)),
             run_panel(state, actions),
             outcome,
+            runs_panel(state, self._shelf, actions.jobs),
             checkpoint_panel(state, actions),
             clicks(state),
         ]
@@ -141,6 +151,7 @@ class Workbench(widgets.VBox):
     def refresh(self) -> None:
         """Read the model and the data again, after they have changed."""
         self._planner.refresh()
+        self._sizing.forget()
 
     def code(self, form: Literal["python", "magic", "shell"] = "python") -> str:
         """Code that does what Run would."""
@@ -186,8 +197,49 @@ class Workbench(widgets.VBox):
 
     @property
     def runs(self) -> "list[Result]":
-        """The result of each finished run, oldest first."""
-        return list(self._state.runs)
+        """The runs that ./workbench-runs kept when this workbench was made, and then its own."""
+        return self._shelf.results()
+
+    @property
+    def comparison(self) -> "Comparison | None":
+        """The table of the Runs panel; None while there are no runs."""
+        self._shelf.refresh()
+        self._shelf.wait()
+        return self._state.listing and self._state.listing.table
+
+    def add_run(self, checkpoint: str | os.PathLike[str]) -> None:
+        """List a checkpoint from elsewhere among the runs, and measure it."""
+        self._shelf.add(os.fspath(checkpoint))
+
+    def delete_run(self, run: "Result | str | os.PathLike[str]") -> None:
+        """Delete a run, given as a Result or its folder. A checkpoint from elsewhere only leaves the list."""
+        self._shelf.delete([Path(getattr(run, "folder", run)).resolve()])
+
+    def weigh(self) -> None:
+        """Find each layer's sensitivity, which the size slider needs."""
+        self._sizing.weigh()
+
+    def fit(
+        self,
+        size: int | str | None = None,
+        *,
+        bits: float | None = None,
+        runtime: str | None = None,
+        quantize_table: bool | None = None,
+    ) -> "Fit":
+        """Make the recipe the one that loses least within a budget. Blocks while the layers are weighed."""
+        state, given = self._state, {"runtime": runtime, "quantize_table": quantize_table}
+        require_runtime(runtime or state.runtime)
+        state.update(**{name: value for name, value in given.items() if value is not None})
+        if state.sensitivity is None:
+            if state.activity != "fit":
+                self.weigh()
+            self.wait()
+        self._sizing.wait()
+        self._sizing.try_size(size, bits)
+        found = state.trial
+        self._sizing.adopt()
+        return found
 
     @property
     def answers(self) -> "list[Answers]":

@@ -7,7 +7,7 @@ import workbench as wb
 from tests.runs import distance, group, has_pattern, logits, run, stock, stock_weights, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
 from workbench.engine.events import Progress
-from workbench.engine.running import sensitivity
+from workbench.engine.running import couplings
 from workbench.models.walk import Walk
 
 ROWS = token_rows(48)
@@ -104,8 +104,8 @@ def test_best_on_other_wirings(tmp_path, family):
 
 
 def test_the_couplings_are_those_of_the_whole_models_gradients(deep, out, monkeypatch):
-    found, of = {}, sensitivity.Sensitivity.of
-    monkeypatch.setattr(sensitivity.Sensitivity, "of", lambda *args: found.update(given := of(*args)) or given)
+    found, of = {}, couplings.Couplings.of
+    monkeypatch.setattr(couplings.Couplings, "of", lambda *args: found.update(given := of(*args)) or given)
     run(deep, GPTQ, out, dataset=ROWS, effort="best")
 
     model, name, outputs = stock(deep), "model.layers.0.mlp.down_proj", []

@@ -18,7 +18,7 @@ def advise(steps: Steps, skeleton: Skeleton, options: Options) -> list[Notice]:
     notices = [*_delicate_layers(steps), *_out_of_reach(skeleton), *_zeros(steps, options)]
     notices += transformers_notices(steps, skeleton, options.save_compressed)
     if options.save_compressed:
-        notices += _vllm(steps)
+        notices += vllm_notices(steps)
     return notices
 
 
@@ -33,9 +33,8 @@ def _names(plans: list[LayerPlan]) -> str:
 def _delicate_layers(steps: Steps) -> Iterator[Notice]:
     harms = {"head": "The head", "router": "A router"}
     for role, subject in harms.items():
-        if plans := [
-            plan for plan in steps.layers.values() if plan.layer.role == role and (plan.rounds or plan.prunings)
-        ]:
+        delicate = (plan for plan in steps.layers.values() if plan.layer.role == role)
+        if plans := [plan for plan in delicate if plan.prunings or (plan.rounds and not plan.is_named)]:
             change = "quantized" if plans[0].rounds else "pruned"
             message = f"{subject} is {change} ({_names(plans)}), which costs much quality. Add it to ignore."
             yield _warning(message, plans[0], "ignore")
@@ -65,16 +64,21 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
         )
 
 
-def _vllm(steps: Steps) -> Iterator[Notice]:
+def vllm_notices(steps: Steps) -> Iterator[Notice]:
     for siblings in fused_siblings(list(steps.layers.values())):
         if len({plan.quantization and plan.quantization.label for plan in siblings}) > 1:
             message = f"vLLM fuses {_names(siblings)}, and cannot load them under different schemes. Give them one."
             yield _warning(message, next(plan for plan in siblings if plan.quantization), "targets")
             break
-    for plans in by_scheme(steps):
-        found = plans[0].quantization
-        if found and (reason := _unserved(plans[0])):
-            yield _warning(f"vLLM may not load {found.label}: {reason}.", plans[0], "scheme")
+    unserved: dict[str, list[LayerPlan]] = {}
+    for first, *_ in by_scheme(steps):
+        if reason := _unserved(first):
+            unserved.setdefault(reason, []).append(first)
+    for reason, plans in unserved.items():
+        labels = some(plan.quantization.label for plan in plans if plan.quantization)
+        yield _warning(f"vLLM may not load {labels}: {reason}.", plans[0], "scheme")
+    for plan in (plan for plan in steps.active if plan.tied_to):
+        yield _warning(f"vLLM cannot load {plan.layer.name} quantized while it is the head too.", plan, "keep_tied")
 
 
 def _unserved(plan: LayerPlan) -> str | None:

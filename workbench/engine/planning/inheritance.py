@@ -9,6 +9,7 @@ from workbench.engine.planning import fitting
 from workbench.engine.planning.quantization import for_layer, quantize_cache
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import LayerPlan, Quantization, Steps
+from workbench.engine.planning.ties import share
 from workbench.errors import some
 from workbench.models.skeleton import Skeleton
 from workbench.recipe.schemes import QuantizationArgs, Scheme
@@ -29,9 +30,16 @@ def inherit(selection: Selection, steps: Steps, skeleton: Skeleton) -> None:
     if config is None:
         return
     stored = quantized_layers(skeleton.checkpoint)
+    if steps.tied:
+        table, head = (steps.layers[layer.name] for layer in steps.tied)
+        is_untouched = not any(plan.changes or plan.quantization for plan in (table, head))
+        if is_untouched and table.layer.key in stored and head.layer.key not in stored:
+            share(steps, *steps.tied)
     fates: dict[str, list[str]] = {}
     for plan in steps.layers.values():
         layer = stored.get(plan.layer.key)
+        if plan.tied_to and plan.layer.role == "head":
+            continue
         if group := layer.group if layer else _activations_only(plan, config):
             fates.setdefault(_inherit(plan, group, layer, steps), []).append(plan.layer.name)
     if converted := [key for key in stored if f"{key}.weight" not in skeleton.weights]:
@@ -61,7 +69,7 @@ def _inherit(plan: LayerPlan, group: dict[str, Any], layer: QuantizedLayer | Non
     fate = "changed" if changed else "reordered" if layer and "weight_g_idx" in layer.parts else "kept"
     stored, label = fitting.stored_scheme(scheme), fitting.label(scheme)
     quantization = Quantization(None, "kept" if fate == "kept" else "rtn", scheme, stored, label)
-    plan.quantization = for_layer(quantization, plan.layer)
+    plan.quantization = for_layer(quantization, plan)
     return fate
 
 

@@ -38,7 +38,8 @@ def transformers_notices(steps: Steps, skeleton: Skeleton, save_compressed: bool
 def _layers(steps: Steps, quantized: list[LayerPlan], replaced: bool) -> Iterator[_Obstacle]:
     if not expands_on_load(steps):
         if tables := list(filter(packs_table, quantized)):
-            yield f"the packed table {_names(tables)} beside other schemes, as it does an 8-bit table", tables[0]
+            hint = ", as it does an 8-bit table" * (not tables[0].tied_to)
+            yield f"the packed table {_names(tables)} beside other schemes{hint}", tables[0]
         if steps.initialiser_needs_weights:
             yield "this model packed, unless it has one scheme for weights alone: its initialiser reads weights", None
     if reshaped := [plan for plan in quantized if plan.layer.reshaped]:

@@ -10,9 +10,10 @@ from workbench.engine.planning.rotation import assign_rotation
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.smoothing import assign_smoothing, match_awq_to_schemes
 from workbench.engine.planning.steps import LayerPlan, Steps
+from workbench.engine.planning.ties import check_tie
 from workbench.errors import RecipeError
 from workbench.models.initialiser import needs_weights
-from workbench.models.layers import Layer
+from workbench.models.layers import Layer, tied_layers
 from workbench.models.skeleton import Skeleton
 from workbench.recipe import modifiers
 from workbench.recipe.recipe import Recipe
@@ -30,6 +31,7 @@ def refuse_training(recipe: Recipe) -> None:
 
 def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
     steps = Steps({layer.name: LayerPlan(layer) for layer in selection.layers})
+    steps.tied = tied_layers(skeleton, selection.layers)
     for step in range(len(selection.recipe.modifiers)):
         try:
             _add(selection, steps, step, skeleton)
@@ -41,7 +43,12 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
             message = "effort: best and AutoRound always calibrate on the compressed blocks before."
             selection.note(step, f"sequential_update: false has no effect, since {message}", "sequential_update")
     match_awq_to_schemes(selection, steps)
+    check_tie(selection, steps)
     inherit(selection, steps, skeleton)
+    return with_readers_in_mind(steps, skeleton)
+
+
+def with_readers_in_mind(steps: Steps, skeleton: Skeleton) -> Steps:
     # transformers loads experts and Conv1D layers into modules that keep their weights, or not at all.
     plain = [plan for plan in steps.layers.values() if plan.layer.role != "expert" and not plan.layer.reshaped]
     packed = [plan.layer.name for plan in plain if plan.quantization and "pack" in plan.quantization.stored.format]

@@ -29,7 +29,7 @@ def lay_out(selection: Selection, steps: Steps, skeleton: Skeleton) -> Output:
     reshaped = _reshaped(steps, skeleton)
     stacks = {key: shape for key, shape in skeleton.stacks.items() if key not in reshaped}
     specs = {key: Spec(tensor.shape, tensor.dtype) for key, tensor in as_held(skeleton.weights, stacks).items()}
-    tied = (key for pair in skeleton.ties.items() for key in pair if key in plans)
+    tied = (key for pair in skeleton.ties.items() for key in pair if key in plans and not plans[key].tied_to)
     changed = [plans[key].layer.name for key in tied if plans[key].changes or plans[key].quantization]
     if changed:
         specs |= {key: specs[shared] for key, shared in skeleton.ties.items()}
@@ -123,7 +123,8 @@ def _quantization_config(steps: Steps, skeleton: Skeleton) -> dict[str, Any]:
 
 
 def _targets(plans: list[LayerPlan], by_class: bool, schemes: int) -> list[str]:
-    named = [plan.layer for plan in plans if not by_class or plan.layer.role == "embedding"]
+    # To vLLM the head is no Linear.
+    named = [plan.layer for plan in plans if not by_class or plan.layer.role in ("embedding", "head")]
     names = [name for layer in named if layer.role != "expert" for name in layer.address.names]
     # transformers takes the experts' scheme from the group that has a pattern with "experts" in it.
     experts = [plan.layer for plan in plans if plan.layer.role == "expert" and (schemes > 1 or not by_class)]

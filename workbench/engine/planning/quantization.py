@@ -5,7 +5,8 @@ from typing import Any
 
 from workbench.engine.planning import fitting
 from workbench.engine.planning.selection import Selection
-from workbench.engine.planning.steps import CacheQuantization, Quantization, Steps
+from workbench.engine.planning.steps import CacheQuantization, LayerPlan, Quantization, Steps
+from workbench.engine.planning.ties import keep_tie
 from workbench.errors import some
 from workbench.models.layers import Layer
 from workbench.recipe.matching import Match
@@ -38,6 +39,9 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
     selection.require(step, claims, [target for group in groups for target in group.targets or ("Linear",)])
     if modifier.targets and (outside := [x.name for x in claims if not x.address.best_match(modifier.targets)]):
         selection.note(step, f"The groups' own targets hold, so {some(outside)} are quantized too.", "targets")
+    if modifier.keep_tied:
+        head = keep_tie(selection, steps, step, {x: (match, groups[n].scheme) for x, (match, n) in claims.items()})
+        claims = {layer: claim for layer, claim in claims.items() if layer != head}
 
     for number, group in enumerate(groups):
         layers = [layer for layer, (_, claimant) in claims.items() if claimant == number]
@@ -46,8 +50,9 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
             continue
         quantization = _fitted(selection, step, modifier, group, layers)
         for layer in layers:
-            earlier = steps.layers[layer.name].quantization
-            if earlier and earlier.method == "rtn" and earlier.stored == for_layer(quantization, layer).stored:
+            plan = steps.layers[layer.name]
+            earlier, plan.is_named = plan.quantization, claims[layer][0] == Match.NAME
+            if earlier and earlier.method == "rtn" and earlier.stored == for_layer(quantization, plan).stored:
                 selection.note(
                     step, f"{selection.name_of(earlier.step or 0)} has the same scheme, so it only declares it."
                 )
@@ -57,7 +62,7 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
                     f"{layer.name} is already quantized by {selection.name_of(earlier.step or 0)}, and rounding it "
                     "again would undo that. Give the steps different targets, or give only one of them a scheme.",
                 )
-            steps.layers[layer.name].quantization = for_layer(quantization, layer)
+            plan.quantization = for_layer(quantization, plan)
         if isinstance(modifier, GPTQModifier):
             _use_gptq(selection, steps, step, modifier, layers)
         if isinstance(modifier, AutoRoundModifier):
@@ -100,11 +105,11 @@ def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> Ca
     )
 
 
-def for_layer(quantization: Quantization, layer: Layer) -> Quantization:
-    if layer.reshaped:
+def for_layer(quantization: Quantization, plan: LayerPlan) -> Quantization:
+    if plan.layer.reshaped:
         scheme = quantization.scheme.model_copy(update={"input_activations": None, "output_activations": None})
         return replace(quantization, scheme=scheme, stored=fitting.stored_scheme(scheme), label=fitting.label(scheme))
-    if layer.role != "embedding":
+    if plan.layer.role != "embedding" or plan.tied_to:
         return quantization
     return replace(quantization, stored=fitting.stored_scheme(quantization.scheme, embedding=True))
 
@@ -179,7 +184,7 @@ def _may_be_signed(scheme: Scheme, modifier: QuantizingModifier) -> bool:
 def _use_gptq(selection: Selection, steps: Steps, step: int, solver: GPTQModifier, layers: list[Layer]) -> None:
     if solver.actorder in ("group", "dynamic"):
         _warn_of_order(selection, step)
-    if blind := [layer.name for layer in layers if layer.role in ("embedding", "tower")]:
+    if blind := [layer.name for layer in layers if layer.role == "tower" or not steps.layers[layer.name].reader]:
         selection.warn(step, f"Calibration text gives {some(blind)} no inputs, so they are rounded to nearest.")
     for layer in layers:
         plan = steps.layers[layer.name]

@@ -93,11 +93,22 @@ class LayerPlan:
     rotated: bool = False
     smoothed_after_pruning: bool = False
     """Its block is, which may rescale it even if the step is not for its sake."""
+    tied_to: Layer | None = None
+    """For a table that is quantized and stays the head too, that head; and for the head, the table."""
+    is_named: bool = False
+    """Its quantizing step gives its very name."""
 
     @property
     def weight(self) -> str:
         """The name of its weight parameter."""
         return f"{self.layer.name}.weight"
+
+    @property
+    def reader(self) -> str | None:
+        """The module that multiplies calibration inputs by its weight. A table only looks rows up."""
+        if self.layer.role == "embedding":
+            return self.tied_to.name if self.tied_to else None
+        return self.layer.name
 
     @property
     def rounds(self) -> bool:
@@ -191,7 +202,7 @@ class LayerPlan:
         efforts = {self.rounding_effort, *self.efforts}
         effort = next((f"{effort} effort" for effort in ("best", "fast") if effort in efforts), "")
         words = (self.method, zeros or "", self.quantization.label if self.quantization else "", effort)
-        return ", ".join(filter(None, words)) or "left alone"
+        return ", ".join(filter(None, words)) or (f"shares {self.tied_to.name}" if self.tied_to else "left alone")
 
     @property
     def bits(self) -> int:
@@ -230,6 +241,8 @@ class Steps:
     """Each block is calibrated on the outputs of the compressed blocks before it, not the original ones."""
     initialiser_needs_weights: bool = False
     """The model's class cannot be loaded with its quantized layers left packed."""
+    tied: tuple[Layer, Layer] | None = None
+    """The table and the head, if the source has them as one tensor."""
 
     @property
     def needs_data(self) -> bool:

@@ -42,7 +42,7 @@ def watching_inputs(model: nn.Module, plans: Sequence[LayerPlan], inputs: dict[s
     with ExitStack() as hooks:
         for statistics, group in groups.items():
             count = partial(_count, statistics, any(plan.smoothings for plan in group))
-            hooks.enter_context(model.get_submodule(group[0].layer.name).register_forward_pre_hook(count))
+            hooks.enter_context(model.get_submodule(group[0].reader or "").register_forward_pre_hook(count))
         yield
 
 

@@ -19,12 +19,13 @@ from workbench.engine.planning.limits import require_disk, require_memory
 from workbench.engine.planning.plan import Plan, make_plan
 from workbench.engine.planning.survey import Survey
 from workbench.engine.running.fingerprint import fingerprint, require_same_work
-from workbench.engine.running.journal import Journal, leftovers, open_journal, used_bytes
+from workbench.engine.running.journal import Journal, leftovers, open_journal
 from workbench.engine.running.loop import Loop
 from workbench.engine.running.ranks import started_team
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.rotating import rotated
 from workbench.engine.running.team import Team
+from workbench.engine.runs import used_bytes
 from workbench.engine.saving import save
 from workbench.errors import Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache

@@ -29,9 +29,9 @@ def library_versions() -> dict[str, str]:
 
 def fingerprint(plan: Plan, team: Team, in_files: bool) -> str:
     """Of everything that decides the output's bytes. `in_files` says that the weights are those of their folder."""
-    weights, device = _weights(plan.skeleton.checkpoint, in_files), plan.options.device
+    weights, device = weights_identity(plan.skeleton.checkpoint, in_files), plan.options.device
     arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), team.rank, team.size, library_versions()]
-    return _digest([_work(plan), weights, arithmetic])
+    return digest([_work(plan), weights, arithmetic])
 
 
 def course_fingerprint(course: Course, in_files: bool, teacher: Checkpoint, teacher_in_files: bool) -> str:
@@ -39,15 +39,22 @@ def course_fingerprint(course: Course, in_files: bool, teacher: Checkpoint, teac
     lessons = [replace(lesson, frozen=frozenset()) for lesson in course.lessons.values()]  # A set has no fixed order.
     rows = [course.calibration and course.calibration.report.fingerprint, options.data.evaluation_tokens]
     held_out = [row.tolist() for row in course.rows.held_out] if course.rows else None
-    training = [lessons, rows, held_out, options.ranks, precision_of(options), _weights(teacher, teacher_in_files)]
-    return _digest([fingerprint(course, Team(), in_files), training])
+    training = [
+        lessons,
+        rows,
+        held_out,
+        options.ranks,
+        precision_of(options),
+        weights_identity(teacher, teacher_in_files),
+    ]
+    return digest([fingerprint(course, Team(), in_files), training])
 
 
 def require_same_work(plan: Plan, team: Team) -> None:
     if team.size == 1:
         return
     own = {**_work(plan), "model": _values(plan.skeleton.checkpoint.tensors, whole=False)}
-    first, *others = team.from_all({what: _digest(value) for what, value in own.items()})
+    first, *others = team.from_all({what: digest(value) for what, value in own.items()})
     for rank, other in enumerate(others, start=1):
         if differing := [what for what in first if first[what] != other[what]]:
             raise RankError(
@@ -65,7 +72,7 @@ def _work(plan: Plan) -> dict[str, object]:
     }
 
 
-def _weights(checkpoint: Checkpoint, in_files: bool) -> object:
+def weights_identity(checkpoint: Checkpoint, in_files: bool) -> object:
     return _files(checkpoint.folder) if in_files and checkpoint.folder else _values(checkpoint.tensors, whole=True)
 
 
@@ -82,13 +89,13 @@ def _files(folder: Path) -> list[object]:
 
 def _values(tensors: Tensors, whole: bool) -> str:
     """Without `whole`, of each tensor's first row."""
-    digest = hashlib.sha256()
+    found = hashlib.sha256()
     for name, tensor in tensors.items():
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        found.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
         for rows in () if not tensor.nbytes else tensor.slices() if whole else [tensor.rows(0, 1)]:
-            digest.update(flattened(rows).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+            found.update(flattened(rows).view(torch.uint8).numpy().data)
+    return found.hexdigest()
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]

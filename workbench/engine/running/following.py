@@ -9,9 +9,9 @@ import torch
 from workbench.engine.planning.steps import LayerPlan, fused_siblings
 from workbench.engine.planning.survey import general_kind
 from workbench.engine.running.calibration import Observations, new_statistics
+from workbench.engine.running.couplings import Couplings
 from workbench.engine.running.finishing import Finisher
 from workbench.engine.running.passes import Passes
-from workbench.engine.running.sensitivity import Sensitivity
 from workbench.engine.running.tuning import tune
 from workbench.methods.aiming import Drift
 from workbench.models.experts import counting_routes
@@ -19,7 +19,7 @@ from workbench.models.wiring import OUTPUT, Sum, every_expert, find_sum, inputs_
 
 
 def follow_original(
-    passes: Passes, finisher: Finisher, index: int, leaders: dict[str, str], sensitivity: Sensitivity
+    passes: Passes, finisher: Finisher, index: int, leaders: dict[str, str], couplings: Couplings
 ) -> None:
     """The block is loaded, and is left with its finished weights."""
     assert passes.original
@@ -34,7 +34,7 @@ def follow_original(
         watch = _Watch(passes, index, stage, leaders, originals)
         seen = passes.shrinking_to_fit(watch.run)
         seen.pool(passes.team)
-        seen.couplings = sensitivity.of(index, stage)
+        seen.couplings = couplings.of(index, stage)
         originals |= {held: held.data.clone() for held in (weights.held(plan.weight) for plan in stage)}
         if any(plan.tunes for plan in stage):
             finisher.tune(stage, seen, partial(tune, passes, weights, index))

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from workbench.checkpoint.staging import beside
 from workbench.checkpoint.writer import sync
-from workbench.engine.runs import RUNS, remove_run
+from workbench.engine.runs import RUNS, UNFINISHED, remove_run
 from workbench.errors import Notice
 
 _WORTH_SYNCING_SECONDS = 10
@@ -148,10 +148,6 @@ def leftovers(output: Path, own: Path, tell: Callable[[Notice], None]) -> list[P
     return found
 
 
-def used_bytes(folder: Path) -> int:
-    return sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
-
-
 def discard_journal(folder: Path) -> None:
     """With those of its other ranks, unless a run has taken it up."""
     with suppress(Timeout), _lock(folder):
@@ -161,7 +157,7 @@ def discard_journal(folder: Path) -> None:
 
 def _prefix(output: Path) -> Path:
     """A run that was given no folder gets a new name each time, so there the fingerprint alone finds it."""
-    return output.with_name("unfinished-") if output.parent.name == RUNS.name else beside(output, "resume-")
+    return output.with_name(UNFINISHED) if output.parent.name == RUNS.name else beside(output, "resume-")
 
 
 def _lock(folder: Path) -> FileLock:

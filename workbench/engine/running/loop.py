@@ -5,12 +5,12 @@ from dataclasses import asdict
 from workbench.engine.events import LayerResult
 from workbench.engine.planning.plan import Plan
 from workbench.engine.running.calibration import Observations
+from workbench.engine.running.couplings import Couplings
 from workbench.engine.running.finishing import Finisher
 from workbench.engine.running.journal import Entry, Journal
 from workbench.engine.running.output import Shards
 from workbench.engine.running.passes import Passes
 from workbench.engine.running.reporter import Reporter
-from workbench.engine.running.sensitivity import Sensitivity
 from workbench.engine.running.team import Team
 from workbench.engine.running.visit import Visitor
 from workbench.errors import Notice, some
@@ -26,11 +26,11 @@ class Loop:
         self._plan, self._journal, self._reporter, self._team = plan, journal, reporter, team
         written = {key for entry in journal.entries for key in entry.written} if journal.entries else None
         self._shards = Shards(plan, journal.weights if team.leads else None, written)
-        self._passes = self._visitor = self._sensitivity = None
+        self._passes = self._visitor = self._couplings = None
         if walk and plan.steps.needs_data:
             self._passes = Passes(plan, walk, journal.rows, reporter, team)
-            self._sensitivity = Sensitivity(self._passes, journal.couplings)
-            self._visitor = Visitor(self._passes, self._shards, self._sensitivity)
+            self._couplings = Couplings(self._passes, journal.couplings)
+            self._visitor = Visitor(self._passes, self._shards, self._couplings)
         if any(layer.quantization and layer.quantization.solver for layer in plan.steps.active):
             self._check_kernel()
         self._restore()
@@ -40,8 +40,8 @@ class Loop:
         calibrated = self._plan.steps.calibrated_blocks(len(blocks))
         if not journal.done and team.leads:
             self._shards.carry_over()
-        if not journal.done and self._sensitivity:
-            self._sensitivity.measure()
+        if not journal.done and self._couplings:
+            self._couplings.measure()
         while (index := journal.done) < len(blocks):
             self._reporter.progress("compress", index, len(blocks), blocks[index])
             if self._visitor and index < calibrated:

@@ -8,8 +8,8 @@ from workbench.engine.planning.steps import LayerPlan
 from workbench.engine.running.in_hand import InHand
 from workbench.methods.admm import Admm
 from workbench.methods.effort import SPENDING
-from workbench.methods.factor import ROUNDING_SHRINKAGE, Factor, factorise
-from workbench.methods.gptq import Stack, activation_order, gptq
+from workbench.methods.factor import Factor
+from workbench.methods.gptq import Stack, gptq, rounding_factor
 from workbench.methods.grid import Grid, Scales, round_to_grid
 from workbench.methods.scales import find_scales, search_for
 from workbench.recipe.schemes import Effort
@@ -89,11 +89,8 @@ class Rounder:
         if not found or not found.solver:
             return None
         dampening, is_ordered = found.solver.dampening_frac, found.activation_order
-
-        def derive(H: torch.Tensor) -> Factor | None:
-            order = activation_order(H) if is_ordered else torch.arange(len(H), device=H.device)
-            return factorise(H, dampening, order, ROUNDING_SHRINKAGE)
-
-        factor = self._hand.derive(plans[0], (dampening, is_ordered), derive)
+        factor = self._hand.derive(
+            plans[0], (dampening, is_ordered), lambda H: rounding_factor(H, dampening, is_ordered)
+        )
         self._hand.note_factor(plans, factor, dampening, "joint" if plans[0].is_joint else "gptq", "rtn")
         return factor

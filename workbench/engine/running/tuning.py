@@ -10,7 +10,7 @@ from workbench.engine.planning.steps import LayerPlan
 from workbench.engine.running.passes import Passes
 from workbench.engine.running.stream import Piece
 from workbench.engine.running.weights import Weights
-from workbench.errors import ModelError
+from workbench.errors import ModelError, first_line
 from workbench.methods.autoround import Tunable, autoround
 from workbench.methods.grid import Scales
 from workbench.recipe.modifiers import AutoRoundModifier
@@ -97,7 +97,7 @@ class _Feedback:
         except RuntimeError as error:
             raise ModelError(
                 f"AutoRoundModifier needs the gradients of {self._passes.plan.blocks[self._index]}, which its code "
-                f"does not give ({str(error).partition(chr(10))[0]}). Use GPTQModifier with effort='best'."
+                f"does not give ({first_line(error)}). Use GPTQModifier with effort='best'."
             ) from error
         finally:
             for parameter in held:

@@ -6,11 +6,11 @@ from functools import partial
 
 from workbench.engine.planning.steps import LayerPlan
 from workbench.engine.running.calibration import Observations, StaticScales
+from workbench.engine.running.couplings import Couplings
 from workbench.engine.running.finishing import Finisher
 from workbench.engine.running.following import follow_original
 from workbench.engine.running.output import Shards
 from workbench.engine.running.passes import NO_SCALES, Passes
-from workbench.engine.running.sensitivity import Sensitivity
 from workbench.engine.running.smoothing import Smoother
 from workbench.engine.running.team import Team
 
@@ -18,8 +18,8 @@ from workbench.engine.running.team import Team
 class Visitor:
     """For a plan that needs data."""
 
-    def __init__(self, passes: Passes, shards: Shards, sensitivity: Sensitivity) -> None:
-        self._passes, self._shards, self._sensitivity = passes, shards, sensitivity
+    def __init__(self, passes: Passes, shards: Shards, couplings: Couplings) -> None:
+        self._passes, self._shards, self._couplings = passes, shards, couplings
         self._plan, self._walk, self._steps = passes.plan, passes.walk, passes.plan.steps
         self._smoother = None
         if self._steps.smoothings:
@@ -53,7 +53,7 @@ class Visitor:
                 finisher.smooth(self._smoother, index, plans, seen)
             if passes.original:
                 seen = Observations()
-                follow_original(passes, finisher, index, leaders, self._sensitivity)
+                follow_original(passes, finisher, index, leaders, self._couplings)
             else:
                 finisher.solve(plans, seen)
             if again:
@@ -67,7 +67,7 @@ class Visitor:
     def outside(self) -> None:
         """The head, the embeddings and whatever else lies outside the blocks. The leader solves them all."""
         passes, plans = self._passes, self._steps.in_block(None)
-        watched = [plan for plan in plans if plan.needs_statistics and plan.layer.role != "embedding"]
+        watched = [plan for plan in plans if plan.needs_statistics and plan.reader]
         scales = partial(StaticScales, plans, None, ())
         run = self._walk.logits if any(map(_quantizes_outputs, plans)) else self._walk.run_outside
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from workbench.engine.planning.lesson import Lesson
-from workbench.errors import ModelError
+from workbench.errors import ModelError, first_line
 from workbench.methods.trainable import Knob, Trainable
 
 _RELATIVE_RATES = {"adamw": 1e-3, "adafactor": 1e-3, "sgd": 1e-2}
@@ -74,7 +74,7 @@ class Descent:
         except (torch.OutOfMemoryError, torch.distributed.DistError):
             raise
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             raise ModelError(f"This model cannot be trained: its backward pass failed ({cause}).") from error
 
 

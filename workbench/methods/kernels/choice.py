@@ -7,6 +7,7 @@ from importlib import import_module
 
 import torch
 
+from workbench.errors import first_line
 from workbench.methods.grid import Grid
 from workbench.methods.kernels.columns import Columns, round_columns_
 
@@ -37,7 +38,7 @@ def kernel_for(device: torch.device) -> Kernel:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A compiler that is missing, or does not know the device, fails in its own ways.
-        return Kernel(round_columns_, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+        return Kernel(round_columns_, f"{type(error).__name__}: {first_line(error)}")
 
 
 def fused_search(device: torch.device) -> Callable[..., torch.Tensor] | None:

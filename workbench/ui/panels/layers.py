@@ -46,10 +46,10 @@ def layers_view(state: State, selected: Selected) -> widgets.VBox:
             about.value = markup.hint(_described(layers, state.plan) if layers else _ADVICE)
         except WorkbenchError as error:
             layers, about.value = [], markup.error(error)
-        picture.value = layer_map(state.survey, state.plan, {layer.name for layer in layers})
+        picture.value = layer_map(state.survey, state.plan, {layer.name for layer in layers}, state.trial)
         scheme.disabled = exclude.disabled = reset.disabled = not layers
 
-    state.watch(draw, "survey", "plan", "selected")
+    state.watch(draw, "survey", "plan", "selected", "trial")
     return view
 
 

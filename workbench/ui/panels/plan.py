@@ -26,7 +26,7 @@ _METHODS = {
 }
 
 
-def plan_panel(state: State, selected: Selected) -> widgets.VBox:
+def plan_panel(state: State, selected: Selected, fitting: widgets.Widget) -> widgets.VBox:
     title, body, notices = html(), html(), html()
 
     def draw_title() -> None:
@@ -45,7 +45,7 @@ def plan_panel(state: State, selected: Selected) -> widgets.VBox:
 
     state.watch(draw_title, "plan_status", "plan")
     state.watch(draw, "plan", "capacities", "recipe_view")
-    return panel("plan", title, body, layers_view(state, selected), notices)
+    return panel("plan", title, body, fitting, layers_view(state, selected), notices)
 
 
 def _without_plan(state: State) -> str:

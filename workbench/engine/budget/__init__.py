@@ -1,0 +1,1 @@
+"""Choosing a scheme for each layer, to lose least within a size."""

@@ -1,0 +1,126 @@
+"""The least predicted KL at every size, and the schemes that give it."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Real
+
+import numpy as np
+
+from workbench.charts import Point, size_against_kl
+from workbench.display import Summarised, Summary
+from workbench.engine.budget.candidates import Candidate
+from workbench.engine.budget.menu import Menu, Unit
+from workbench.engine.budget.weighing import Estimates
+from workbench.engine.budget.wording import recipe_for
+from workbench.engine.planning.steps import LayerPlan
+from workbench.errors import BudgetError, WorkbenchError
+from workbench.methods.knapsack import Frontier
+from workbench.models.layers import Layer
+from workbench.recipe.recipe import Recipe
+from workbench.units import format_size, parse_size
+
+_DRAWN_POINTS, _DRAWN_BITS = 160, 8.5
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit(Summarised):
+    """A point of a Curve."""
+
+    bytes: int
+    """The most that the weight files will take."""
+    bits: float
+    """For each weight that the runtime may have quantized, with the scales."""
+    kl: float
+    """Predicted, for text like the calibration's."""
+    schemes: dict[Layer, Candidate]
+    menu: Menu = field(repr=False)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.schemes, self.menu.eligible, self.menu.survey.blocks)
+
+    def layer_plans(self) -> dict[str, LayerPlan]:
+        return self.menu.steps(self.schemes).layers
+
+    def summary(self) -> Summary:
+        widths = sorted(Counter(candidate.bits for candidate in self.schemes.values()).items())
+        facts = [
+            ("Size", f"{format_size(self.bytes)}, at {self.bits:.2f} bits a weight"),
+            ("Predicted KL", f"{self.kl:.3g}"),
+            ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
+        ]
+        return Summary(f"Fit of {self.menu.survey.skeleton.checkpoint.name} for {self.menu.runtime}", facts)
+
+
+class Curve(Summarised):
+    def __init__(self, menu: Menu, estimates: Estimates) -> None:
+        self.menu = menu
+        self._frontiers = [
+            Frontier([[(size, _kl(unit, x, estimates)) for x, size in unit.sizes.items()] for unit in layout.units])
+            for layout in menu.layouts
+        ]
+
+    def at(self, size: int | str | None = None, *, bits: float | None = None) -> Fit:
+        """The fit that loses least within `size`, or within so many `bits` a weight."""
+        menu, budget, fits = self.menu, budget_of(self.menu, size, bits), []
+        for layout, frontier in zip(menu.layouts, self._frontiers, strict=True):
+            # Leaving every layer as it is would be no recipe.
+            place = frontier.place_for(min(budget, max(menu.dense_bytes - 1, menu.smallest)) - layout.fixed)
+            if place >= 0:
+                options = ([*unit.sizes][n] for unit, n in zip(layout.units, frontier.choices(place), strict=True))
+                total = layout.fixed + int(frontier.sizes[place])
+                per_weight = menu.bits_at(total)
+                fits.append(Fit(total, per_weight, float(frontier.losses[place]), layout.schemes(options), menu))
+        return min(fits, key=lambda fit: (fit.kl, fit.bytes))
+
+    @cached_property
+    def points(self) -> list[tuple[int, float]]:
+        """Sizes and their predicted KL, from the smallest to where all may have 8 bits."""
+        menu = self.menu
+        largest = max(menu.bytes_at(_DRAWN_BITS), menu.smallest)
+        sizes = np.linspace(menu.smallest, largest, _DRAWN_POINTS).round().astype(int).tolist()
+        return [(size, self._least_kl(size)) for size in sizes]
+
+    def chart(self, points: list[Point]) -> str:
+        return size_against_kl(points, predicted=self.points)
+
+    def summary(self) -> Summary:
+        shown = self.points[:: _DRAWN_POINTS // 8] + self.points[-1:]
+        facts = [(format_size(size), f"KL {kl:.3g}") for size, kl in dict(shown).items()]
+        return Summary(f"Predicted for {self.menu.runtime}", facts)
+
+    def _repr_html_(self) -> str:
+        return self.chart([])
+
+    def _least_kl(self, size: int) -> float:
+        pairs = zip(self.menu.layouts, self._frontiers, strict=True)
+        return min(float(x.losses[place]) for layout, x in pairs if (place := x.place_for(size - layout.fixed)) >= 0)
+
+
+def budget_of(menu: Menu, size: int | str | None, bits: float | None) -> int:
+    """In bytes. Raises BudgetError if nothing is so small."""
+    if (size is None) == (bits is None):
+        raise WorkbenchError("Give either a size, such as size='4GB', or the bits for each weight, such as bits=4.5.")
+    if size is not None:
+        budget, asked = parse_size(size), f"{parse_size(size):,} bytes"
+    elif isinstance(bits, Real) and not isinstance(bits, bool) and 0 < float(bits) <= 64:
+        budget, asked = menu.bytes_at(float(bits)), f"{bits:g} bits a weight"
+    else:
+        raise WorkbenchError(f"bits={bits!r} must be a number above 0 and up to 64, such as 4.5.")
+    if budget >= menu.smallest:
+        return budget
+    least_bits = math.ceil(100 * menu.bits_at(menu.smallest)) / 100
+    message = (
+        f"{menu.survey.skeleton.checkpoint.name} cannot fit in {asked} for {menu.runtime}. The smallest possible size "
+        f"is {menu.smallest:,} bytes ({format_size(menu.smallest)}, {least_bits:g} bits a weight)."
+    )
+    if (anywhere := Menu(menu.survey, "workbench", None, True).smallest) < menu.smallest:
+        message += f" With runtime='workbench' and no other limits it is {format_size(anywhere)}."
+    raise BudgetError(message, menu.smallest)
+
+
+def _kl(unit: Unit, candidate: Candidate | None, estimates: Estimates) -> float:
+    """An expert that no token reached counts as harmless."""
+    return sum(estimates[x.name][candidate.label] for x in unit.layers if x.name in estimates) if candidate else 0.0

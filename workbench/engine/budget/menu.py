@@ -1,0 +1,158 @@
+"""What a runtime lets a fit choose from, and what each choice weighs in the files. It needs only shapes."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from workbench.checkpoint.lazy import Spec
+from workbench.checkpoint.safetensors_file import EMPTY_BYTES, entry_bytes
+from workbench.engine.budget.candidates import Candidate, Eligible, candidates_for, planned
+from workbench.engine.budget.runtimes import RUNTIMES, WIDTHS, require_runtime
+from workbench.engine.planning.advice import vllm_notices
+from workbench.engine.planning.loadability import transformers_notices
+from workbench.engine.planning.order import with_readers_in_mind
+from workbench.engine.planning.output import layer_specs
+from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
+from workbench.engine.planning.survey import Survey
+from workbench.errors import ModelError, WorkbenchError
+from workbench.models.layers import Layer
+
+_LEAST_SHARD = 100_000_000
+"""The sizes here leave room for the headers of shards this small."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Layers that get one scheme, and the bytes that they take under each. None leaves them as they are."""
+
+    layers: Sequence[Layer]
+    sizes: Mapping[Candidate | None, int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Any choice among the units is loaded by the runtime. `fixed` is the size of all else in the files."""
+
+    units: Sequence[Unit]
+    fixed: int
+
+    @property
+    def smallest(self) -> int:
+        return self.fixed + sum(min(unit.sizes.values()) for unit in self.units)
+
+    def schemes(self, options: Iterable[Candidate | None]) -> dict[Layer, Candidate]:
+        """By layer, from an option for each unit."""
+        return {x: found for unit, found in zip(self.units, options, strict=True) if found for x in unit.layers}
+
+
+class Menu:
+    def __init__(
+        self,
+        survey: Survey,
+        runtime: str,
+        widths: Collection[int] | None,
+        quantize_table: bool,
+        unweighed: Collection[str] = (),
+    ) -> None:
+        """The layers that are named in `unweighed` stay as they are."""
+        self.survey, self.eligible, self.runtime = survey, Eligible.of(survey), runtime
+        self._widths, self._most = _checked_widths(runtime, widths), 2 * survey.stored_bytes
+        stored = {key: x for key, x in survey.skeleton.weights.items() if key not in survey.skeleton.ties}
+        self.dense_bytes = self._in_files(stored) + EMPTY_BYTES * (1 + self._most // _LEAST_SHARD)
+
+        inside = [layer for layer in self.eligible.inside if layer.name not in unweighed]
+        outside = [x for x in self.eligible.outside if x.name not in unweighed and runtime != "vllm"]
+        outside = [layer for layer in outside if quantize_table or layer.role == "head"]
+        layouts = [self._layout(units) for units in self._arrangements(inside, outside)]
+        obstacles = [self._obstacle(layout) for layout in layouts]
+        self.layouts = [layout for layout, obstacle in zip(layouts, obstacles, strict=True) if not obstacle]
+        if not self.layouts:
+            raise ModelError(f"{obstacles[0]}, so no fit is for runtime={runtime!r}. Pass runtime='workbench'.")
+
+        layers = {layer for layout in self.layouts for unit in layout.units for layer in unit.layers}
+        self.weights = sum(layer.rows * layer.columns for layer in layers)
+        """Of the layers that it may quantize."""
+        self.other_bytes = self.dense_bytes - sum(self._size(layer, None) for layer in layers)
+        self.smallest = min(layout.smallest for layout in self.layouts)
+
+    def bytes_at(self, bits: float) -> int:
+        return self.other_bytes + int(bits / 8 * self.weights)
+
+    def bits_at(self, size: int) -> float:
+        return 8 * (size - self.other_bytes) / self.weights
+
+    def steps(self, schemes: Mapping[Layer, Candidate]) -> Steps:
+        """As the recipe for these schemes will resolve."""
+        plans = {layer.name: LayerPlan(layer) for layer in self.survey.layers}
+        for layer, candidate in schemes.items():
+            plans[layer.name] = planned(layer, candidate, head := self.eligible.partner(layer))
+            plans |= {head.name: LayerPlan(head, tied_to=layer)} if head else {}
+        return Steps(plans)
+
+    def _arrangements(self, inside: list[Layer], outside: list[Layer]) -> Iterator[list[Unit]]:
+        plain = [LayerPlan(layer) for layer in inside if layer.role != "expert"]
+        units = [self._unit([plan.layer for plan in siblings]) for siblings in fused_siblings(plain)]
+        units += self._experts([layer for layer in inside if layer.role == "expert"])
+        if self.runtime != "transformers":
+            yield units + [self._unit([layer]) for layer in outside]
+            return
+        # transformers reads a packed table, and some classes at all, only if the whole model has one scheme.
+        heads = [layer for layer in outside if layer.role == "head"]
+        tables = [layer for layer in outside if layer.role != "head" and not self.eligible.is_tied]
+        yield units + [self._unit([x]) for x in heads] + [self._unit([x], widths={8}) for x in tables]
+        for more in dict.fromkeys([(), tuple(heads), tuple(outside)]):
+            yield [self._unit([*inside, *more], may_stay=False)]
+
+    def _experts(self, layers: list[Layer]) -> list[Unit]:
+        """Each is reached by too few tokens to be judged alone. Other readers want one scheme for all of them."""
+        if self.runtime != "workbench":
+            return [self._unit(layers, may_stay=False)] if layers else []
+        return [self._unit([x for x in layers if x.block == block]) for block in dict.fromkeys(x.block for x in layers)]
+
+    def _unit(self, layers: list[Layer], widths: Collection[int] = WIDTHS, may_stay: bool = True) -> Unit:
+        fitting = set.intersection(*({*candidates_for(x)} for x in {x.columns: x for x in layers}.values()))
+        options: list[Candidate | None] = [
+            x for x in candidates_for(layers[0]) if x in fitting and x.bits in widths and x.bits in self._widths
+        ]
+        if self.runtime == "vllm" and layers[0].role == "expert":
+            options = [x for x in options if x and x.group] or options
+        # Layers of one shape differ only in the lengths of their names, and the longest bounds them all.
+        shapes: dict[object, list[Layer]] = {}
+        for layer in layers:
+            shapes.setdefault((layer.rows, layer.columns, layer.dtype, layer.role), []).append(layer)
+        alike = [(max(found, key=lambda x: len(x.key)), len(found)) for found in shapes.values()]
+        sizes = {option: sum(count * self._size(x, option) for x, count in alike) for option in options}
+        return Unit(layers, sizes | ({None: sum(self._size(x, None) for x in layers)} if may_stay else {}))
+
+    def _layout(self, units: list[Unit]) -> Layout:
+        return Layout(units, self.dense_bytes - sum(self._size(x, None) for unit in units for x in unit.layers))
+
+    def _obstacle(self, layout: Layout) -> str | None:
+        """What a plan would warn of. The smallest choice shows it, with one unit apart if there are several."""
+        chosen = [min(unit.sizes, key=unit.sizes.__getitem__) for unit in layout.units]
+        if len(chosen) > 1:
+            chosen[0] = [option for option in layout.units[0].sizes if option][-1]
+        steps = self.steps(layout.schemes(chosen))
+        if self.runtime == "vllm":
+            if any(plan.layer.reshaped for plan in steps.active):
+                return "vLLM is not known to load this model's Conv1D layers or stacked experts packed"
+            notices = vllm_notices(steps)
+        else:
+            notices = transformers_notices(
+                with_readers_in_mind(steps, self.survey.skeleton), self.survey.skeleton, True
+            )
+        warnings = (x.message.partition(". ")[0] for x in notices if x.level == "warning")
+        return None if self.runtime == "workbench" else next(warnings, None)
+
+    def _size(self, layer: Layer, candidate: Candidate | None) -> int:
+        return self._in_files(layer_specs(planned(layer, candidate, self.eligible.partner(layer))))
+
+    def _in_files(self, specs: Mapping[str, Spec]) -> int:
+        return sum(spec.nbytes + entry_bytes(name, spec, self._most) for name, spec in specs.items())
+
+
+def _checked_widths(runtime: str, widths: Collection[int] | None) -> Collection[int]:
+    require_runtime(runtime)
+    allowed = RUNTIMES[runtime]
+    if widths is not None and not (isinstance(widths, Collection) and widths and all(x in allowed for x in widths)):
+        raise WorkbenchError(f"widths={widths!r} must be a list of bits that {runtime} loads: {list(allowed)}.")
+    return widths or allowed

@@ -1,0 +1,13 @@
+"""The programs that a fit can be for. It needs no torch, so views can import it at once."""
+
+from workbench.errors import WorkbenchError, suggest
+
+WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+RUNTIMES = {"vllm": (4, 8), "transformers": WIDTHS, "workbench": WIDTHS}
+"""The bits that each loads."""
+
+
+def require_runtime(runtime: object) -> None:
+    if not isinstance(runtime, str) or runtime not in RUNTIMES:
+        known = ", ".join(map(repr, RUNTIMES))
+        raise WorkbenchError(f"runtime={runtime!r} is unknown.{suggest(str(runtime), RUNTIMES)} Use one of {known}.")

@@ -1,0 +1,1 @@
+"""Finished checkpoints side by side, whoever made them."""
