@@ -36,6 +36,11 @@ class Shelf:
 
         return [*opened(earlier), *own]
 
+    @property
+    def table(self) -> Any:
+        """The Comparison on show, if there is one."""
+        return self._state.listing.table if self._state.listing else None
+
     def refresh(self) -> None:
         self._is_open = True
         self._listings.request(self._list)
@@ -64,18 +69,14 @@ class Shelf:
     def answer(self) -> None:
         """The picked runs and their original answer the prompts."""
         state = self._state
-        keywords = state.settings().only("device", "trust_remote_code") | {"chat": state.chat}
-        keywords |= {
-            "sources": state.listing.table.sources(state.picked),
-            "prompts": [x for x in state.prompts if x.strip()],
-        }
+        prompts = [prompt for prompt in state.prompts if prompt.strip()]
+        keywords: dict[str, Any] = state.settings().only("device", "trust_remote_code")
+        keywords |= {"sources": self.table.sources(state.picked), "prompts": prompts, "chat": state.chat}
         if (new_tokens := whole_number(state.new_tokens, "New tokens")) is not None:
             keywords["max_new_tokens"] = new_tokens
 
         def show(answers: tuple[str, list[str]]) -> None:
-            state.run_answers = state.run_answers | {
-                answers[0]: list(zip(keywords["prompts"], answers[1], strict=True))
-            }
+            state.run_answers = state.run_answers | {answers[0]: list(zip(prompts, answers[1], strict=True))}
 
         state.run_answers = {}
         self._start("Generating, one model at a time…", lambda child: child.call(tasks.answer, show, **keywords) or "")

@@ -48,7 +48,8 @@ class Workbench(widgets.VBox):
     `model` is a Hub id, a folder or a loaded model, which is never changed. `options` are further keywords of
     `wb.plan`, such as `device`, `revision` or `text_column`, and hold for every run.
 
-    `run`, `generate`, `save`, `weigh` and `add_run` return at once, like their buttons. `wait` blocks until the work is over.
+    `run`, `generate`, `save`, `weigh` and `add_run` return at once, like their buttons.
+    `wait` blocks until the work is over.
     """
 
     def __init__(
@@ -205,7 +206,7 @@ class Workbench(widgets.VBox):
         """The table of the Runs panel; None while there are no runs."""
         self._shelf.refresh()
         self._shelf.wait()
-        return self._state.listing and self._state.listing.table
+        return self._shelf.table
 
     def add_run(self, checkpoint: str | os.PathLike[str]) -> None:
         """List a checkpoint from elsewhere among the runs, and measure it."""
@@ -213,7 +214,7 @@ class Workbench(widgets.VBox):
 
     def delete_run(self, run: "Result | str | os.PathLike[str]") -> None:
         """Delete a run, given as a Result or its folder. A checkpoint from elsewhere only leaves the list."""
-        self._shelf.delete([Path(getattr(run, "folder", run)).resolve()])
+        self._shelf.delete([Path(run if isinstance(run, str | os.PathLike) else run.folder).resolve()])
 
     def weigh(self) -> None:
         """Find each layer's sensitivity, which the size slider needs."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -37,7 +38,7 @@ _ROWS, _ROWS_OF_AN_EXPERT, _NUMBERS_OF_A_TABLE = 48, 4, 1 << 20
 def weighing_plan(survey: Survey, eligible: Eligible, options: Options) -> Plan:
     """That of a run that needs the same Hessians, and so the same data and memory."""
     targets = ["Linear", *([eligible.head.name] if eligible.head else [])]
-    groups = {"all": {"targets": targets, "weights": {"num_bits": 4, "strategy": "channel"}}}
+    groups: dict[str, Any] = {"all": {"targets": targets, "weights": {"num_bits": 4, "strategy": "channel"}}}
     return make_plan(survey, Recipe([GPTQModifier(config_groups=groups, effort="fast")]), options)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from workbench.engine.budget.candidates import Candidate, Eligible
 from workbench.engine.planning.survey import general_kind
@@ -16,17 +17,14 @@ def recipe_for(chosen: Mapping[Layer, Candidate], eligible: Eligible, blocks: Se
     solved = {layer: found for layer, found in chosen.items() if layer not in plain}
     steps: list[Modifier] = []
     if solved:
-        steps.append(
-            GPTQModifier(
-                config_groups=_groups(solved, blocks), **{"keep_tied": True} if eligible.table in solved else {}
-            )
-        )
+        tie: dict[str, Any] = {"keep_tied": True} if eligible.table in solved else {}
+        steps.append(GPTQModifier(config_groups=_groups(solved, blocks), **tie))
     if plain:
         steps.append(QuantizationModifier(config_groups=_groups(plain, blocks)))
     return Recipe(steps)
 
 
-def _groups(chosen: Mapping[Layer, Candidate], blocks: Sequence[str]) -> dict[str, object]:
+def _groups(chosen: Mapping[Layer, Candidate], blocks: Sequence[str]) -> dict[str, Any]:
     return {
         candidate.label.replace(" ", "_"): {
             "targets": _targets([layer for layer, found in chosen.items() if found == candidate], blocks),

@@ -41,7 +41,7 @@ def _controls(state: State, shelf: Shelf, jobs: Jobs) -> list[widgets.Widget]:
 
     def delete() -> None:
         ask(False)
-        shelf.delete([state.listing.table.entries[name].folder for name in state.picked])
+        shelf.delete([shelf.table.entries[name].folder for name in state.picked])
 
     other = field(widgets.Text(description="Another checkpoint", placeholder="A folder or a Hub id"), "wb-wide")
     add, measure = made("Add", lambda: shelf.add(other.value)), made("Measure", shelf.measure)
