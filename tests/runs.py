@@ -27,8 +27,8 @@ def stock(folder, dtype=torch.float32, auto=AutoModelForCausalLM):
 
 
 @torch.no_grad()
-def logits(model):
-    return model(PROMPT.to(model.device)).logits.float().cpu()
+def logits(model, rows=PROMPT):
+    return model(rows.to(model.device)).logits.float().cpu()
 
 
 def stock_weights(folder):
@@ -83,6 +83,6 @@ def launch(module, folder):
     assert done.returncode == 0, done.stderr
 
 
-def stock_kl(folder, base):
-    wanted, found = (logits(stock(source)).log_softmax(-1) for source in (base, folder))
+def stock_kl(folder, base, rows=PROMPT):
+    wanted, found = (logits(stock(source), rows).log_softmax(-1) for source in (base, folder))
     return float((wanted.exp() * (wanted - found)).sum(-1).mean())

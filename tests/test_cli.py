@@ -103,6 +103,26 @@ def test_evaluate_measures_against_the_base(run, model, result):
     assert (status, output) == (0, f"{wb.evaluate(result.folder, model, 'text.txt')}\n")
 
 
+def test_train_distils_a_compressed_checkpoint(run, result):
+    Path("distil.yaml").write_text("LogitDistillationModifier: {}")
+    words = ["-r", "distil.yaml", "--max-steps", "3", "--seq-len", "32", "--evaluation-tokens", "64", "-o", "out"]
+    assert run("train", result.folder, *words)[0] == 0
+    assert wb.Result("out").history.step.max() == 3 and wb.Result("out").output_bytes == result.output_bytes
+
+
+def test_fit_writes_a_recipe_that_compress_runs_and_compare_lists(run, model, result):
+    words = ["fit", model, "--size", result.output_bytes, "--runtime", "workbench", *SMALL]
+    status, output, errors = run(*words)
+    assert status == 0 and "Predicted KL" in errors
+    assert run(*words, "-o", "fit.yaml")[0] == 0 and wb.Recipe.load("fit.yaml") == wb.Recipe.load(output)
+    assert run(*words, "-o", "fit.yaml")[0] == 2
+    assert run("compress", model, "-r", "fit.yaml", *SMALL, "-o", "fitted")[0] == 0
+    status, output, _ = run("compare", "fitted", result.folder)
+    assert status == 0 and output.index("original") < output.index("* ") < output.index("fitted") < output.index(
+        "w4a16"
+    )
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
@@ -120,6 +140,9 @@ def test_evaluate_measures_against_the_base(run, model, result):
         ("plan MODEL -r missing.yaml", "missing.yaml"),
         ("plan MODEL -r w4a16 --sparse-format csr", "'bitmask'"),
         ("plan MODEL -r w4a16 --max-memory 1MB", "max_memory"),
+        ("fit MODEL", "--size"),
+        ("fit MODEL --size 1kB", "smallest possible size"),
+        ("compare", "nothing to compare"),
         ("decompress MODEL", "--output-dir"),
         ("decompress ./nowhere -o out", "There is no folder nowhere"),
         ("verify ./nowhere", "There is no folder nowhere"),

@@ -20,6 +20,7 @@ LESSONS = {
         "print(*result.stages.name, mended.layers.bits[1])",
         "training quantization 4",
     ),
+    "notebooks/fit-a-size.ipynb": ("print(table.is_comparable, len(table))", "True 3"),
     "notebooks/big-models.ipynb": ("", "over max_memory's 200.0 MB"),
     "notebooks/magic.ipynb": ("", "(True, "),
     "binder/demo.ipynb": ("bench.wait(); print(bench.answers)", "Agreement"),

@@ -39,7 +39,8 @@ def lab(model, tmp_path_factory):
         requested = []
         page.on("request", lambda request: requested.append(request.url))
         open_notebook(page, address("tests.ipynb"))
-        yield SimpleNamespace(page=page, root=root, home=home, gate=Gate(gate), address=address, requested=requested)
+        found = {"root": root, "home": home, "model": model, "address": address, "requested": requested}
+        yield SimpleNamespace(page=page, gate=Gate(gate), **found)
 
 
 @pytest.fixture
@@ -154,6 +155,39 @@ def test_a_distillation_step_is_added_and_its_loss_and_kl_are_plotted(lab, bench
     expect(bench.locator(".subplot.x5y5 .point")).to_have_count(3)
     press(bench, "Copy as code")
     expect(bench.locator('[data-form="python"]')).to_contain_text("wb.train(")
+
+
+def test_the_size_slider_is_dragged_and_its_fit_becomes_the_recipe(lab, bench):
+    press(bench, "Fit a size")
+    press(bench, "Weigh the layers")
+    bench.get_by_label("Loaded by").select_option(label="Workbench")
+    legend, size = bench.locator(".wb-trial .wb-legend"), bench.locator(".wb-fit .wb-tile b").first
+    expect(legend).to_contain_text("int5")
+    handle, track = bench.locator(".wb-slider .noUi-handle"), bench.locator(".wb-slider .noUi-base").bounding_box()
+    handle.hover()
+    lab.page.mouse.down()
+    lab.page.mouse.move(track["x"] - 20, track["y"], steps=4)
+    expect(legend).not_to_contain_text(re.compile("int[3-8]"))
+    smallest = size.text_content()
+    lab.page.mouse.move(track["x"] + track["width"] + 20, track["y"], steps=4)
+    expect(legend).to_contain_text("int8")
+    expect(legend).not_to_contain_text(re.compile("int[2-6]"))
+    lab.page.mouse.up()
+    expect(size).not_to_have_text(smallest)
+    press(bench, "Use this recipe")
+    expect(bench.locator(".wb-trial")).to_have_count(0)
+    expect(yaml_of(bench)).to_have_value(re.compile("num_bits: 8"))
+
+
+def test_runs_are_sorted_and_picked_by_clicking(lab, bench):
+    for name in ("w8a16", "fp8"):
+        wb.oneshot(lab.model, name, output_dir=lab.root / "workbench-runs" / name, evaluation_tokens=128)
+    press(bench, "Runs")
+    press(panel := bench.locator(".wb-runs"), "Size")
+    expect(panel.locator('[aria-sort="ascending"]')).to_have_text("Size")
+    for name in ("w8a16", "fp8"):
+        panel.get_by_role("checkbox", name=name).click()
+    expect(panel.locator(".wb-diff")).to_contain_text("FP8_DYNAMIC")
 
 
 def test_the_magic_plots_binds_stops_and_names_a_bad_line(lab, bench):
