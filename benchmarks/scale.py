@@ -18,7 +18,7 @@ from pathlib import Path
 import workbench as wb
 from benchmarks import measure, synthetic, texts
 from benchmarks.cases import MODEL
-from workbench import cli
+from workbench.cli.flags import flags_for
 
 ROUNDED_TO_4_BITS = "QuantizationModifier: {scheme: W4A16, ignore: [lm_head]}"
 
@@ -66,7 +66,7 @@ def keywords_of(case: Case, calibration: Path | None) -> dict[str, object]:
 
 
 def command_of(model: str, recipe: str, keywords: dict[str, object], output: Path) -> list[str]:
-    flags, _ = cli.flags_for({**keywords, "output_dir": output})
+    flags, _ = flags_for({**keywords, "output_dir": output})
     return [sys.executable, "-m", "workbench", "compress", model, "-r", recipe, *flags]
 
 

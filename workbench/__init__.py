@@ -11,20 +11,6 @@ __version__ = "0.1.0"
 _NAMES_BY_MODULE = {
     "errors": ["WorkbenchError", "WorkbenchWarning"],
     "recipe.recipe": ["Recipe"],
-    "recipe.modifiers": [
-        "AutoRoundModifier",
-        "AWQModifier",
-        "ConstantPruningModifier",
-        "GPTQModifier",
-        "LogarithmicEqualizationModifier",
-        "MagnitudePruningModifier",
-        "QuantizationModifier",
-        "SmoothQuantModifier",
-        "SparseGPTModifier",
-        "SpinQuantModifier",
-        "WandaPruningModifier",
-    ],
-    "recipe.training": ["FineTuningModifier", "LogitDistillationModifier", "OutputDistillationModifier"],
     "engine.planning.plan": ["Plan"],
     "engine.plan": ["plan"],
     "engine.planning.survey": ["inspect"],
@@ -45,17 +31,23 @@ _NAMES_BY_MODULE = {
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = sorted(_MODULE_OF)
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULE_OF:
-        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(import_module(f"workbench.{_MODULE_OF[name]}"), name)
+    if name == "__all__":
+        return sorted([*_MODULE_OF, *_modifiers()])
+    if name in _MODULE_OF:
+        return getattr(import_module(f"workbench.{_MODULE_OF[name]}"), name)
+    if name.endswith("Modifier") and name in _modifiers():
+        return _modifiers()[name]
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__getattr__("__all__"), "__version__"]
+
+
+def _modifiers() -> Any:
+    return import_module("workbench.recipe.catalogue").MODIFIERS
 
 
 def load_ipython_extension(shell: Any) -> None:

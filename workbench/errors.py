@@ -1,14 +1,27 @@
 """What we tell the user about: errors that stop the work, and notices that do not."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+_SECRET = re.compile(
+    r"\bhf_(?:oauth_|jwt_)?[A-Za-z0-9]{30}[\w.-]*|(?<=Bearer )[^\s'\"]+|(?<=://)[^\s/@:]*:[^\s/@]+(?=@)"
+)
+
+
+def without_secrets(text: str) -> str:
+    """Libraries quote headers and addresses in their messages, and messages are saved with notebooks."""
+    return _SECRET.sub("***", text)
+
 
 class WorkbenchError(Exception):
     """Base of every error that is the user's to fix. The message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_secrets(message))
 
 
 class RecipeError(WorkbenchError):

@@ -43,7 +43,7 @@ def test_the_table_has_the_recorded_figures_a_baseline_and_a_frontier(results):
         assert list(rows.loc[name, ["bytes", "kl", "perplexity", "seconds", "peak_bytes"]]) == figures
     baseline = [result.source_bytes, 0, result.quality.base_perplexity]
     assert list(rows.loc["original", ["bytes", "kl", "perplexity"]]) == baseline
-    assert list(table.sort_values("bytes").name)[0] == "w4a16" and "<svg" in table._repr_html_()
+    assert table.sort_values("bytes").name.iloc[0] == "w4a16" and "<svg" in table._repr_html_()
 
 
 def test_another_tools_checkpoint_joins_and_all_are_measured_on_one_text_once(results, foreign):

@@ -92,7 +92,8 @@ def test_an_impossible_budget_is_refused_before_any_work_with_a_size_that_can_be
     events = []
     with pytest.raises(BudgetError, match="smallest possible size") as refused:
         wb.fit(models["tied"], "1kB", cache=False, on_event=events.append, **DATA)
-    assert not events and f"{(smallest := refused.value.smallest):,} bytes" in str(refused.value)
+    smallest = refused.value.smallest
+    assert not events and f"{smallest:,} bytes" in str(refused.value)
     assert run(models["tied"], wb.fit(models["tied"], smallest, **DATA), "out", **DATA).output_bytes <= smallest
     with pytest.raises(BudgetError):
         wb.fit(models["tied"], smallest - 1, **DATA)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hf
@@ -15,17 +16,34 @@ from workbench.checkpoint.names import CONFIG, INDEX, SAFETENSORS, is_side_file
 from workbench.checkpoint.safetensors_file import spec_of
 from workbench.checkpoint.shards import entry_point, read_index, read_weights
 from workbench.errors import CheckpointError, WorkbenchError, first_line
+from workbench.hub_errors import SIGN_IN, refusal
 
 _LOOKUP_SECONDS = 15
 _PARALLEL_FILES = 4
 
 
-def fetch(repo: str, revision: str | None, download: bool) -> tuple[Path, Tensors]:
+@dataclass(frozen=True)
+class Access:
+    """The keywords of `from_pretrained` for reaching the Hub. Left out, its environment variables hold."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | Path | None = None
+    local_files_only: bool = False
+
+    def download(self, repo: str, name: str, revision: str | None) -> Path:
+        return Path(hf.hf_hub_download(repo, name, revision=revision, token=self.token, cache_dir=self.cache_dir))
+
+
+def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tuple[Path, Tensors]:
     """The folder in the cache, and the tensors. Without `download`, missing weights are only described."""
-    cached = _cached_folder(repo, revision)
+    cached, api = _cached_folder(repo, revision, access), hf.HfApi(token=access.token)
+    if access.local_files_only:
+        if cached is None:
+            raise CheckpointError(f"{repo!r} is neither a folder nor in the cache. Leave out local_files_only once.")
+        return cached, _read_offline(repo, cached)
     with _explained(repo, revision):
         try:
-            info = hf.HfApi().model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS)
+            info = api.model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS)
         except Exception as error:  # Offline, down or no longer allowed: the cache may still serve.
             if cached is None or isinstance(error, errors.RevisionNotFoundError):
                 raise
@@ -36,19 +54,19 @@ def fetch(repo: str, revision: str | None, download: bool) -> tuple[Path, Tensor
             raise CheckpointError(f"{repo} has no {CONFIG}, so it is no transformers model. Choose one that is.")
         # Asking by the revision's name records it in the cache, which is how it is found offline.
         is_current = cached is not None and cached.name == info.sha
-        folder = cached if cached and is_current else Path(hf.hf_hub_download(repo, CONFIG, revision=revision)).parent
+        folder = cached if cached and is_current else access.download(repo, CONFIG, revision).parent
         indexes = [entry] if entry.endswith(INDEX) else []
-        _download(repo, folder, [*filter(is_side_file, names), *indexes])
+        _download(repo, folder, [*filter(is_side_file, names), *indexes], access)
         shards = sorted(set(read_index(folder / entry).values())) if indexes else [entry]
         if download:
-            _download(repo, folder, shards)
+            _download(repo, folder, shards, access)
         elif not all((folder / shard).exists() for shard in shards):
-            return folder, _described(repo, folder.name, entry)
+            return folder, _described(api, repo, folder.name, entry)
     return folder, read_weights(folder)
 
 
-def _cached_folder(repo: str, revision: str | None) -> Path | None:
-    found = hf.try_to_load_from_cache(repo, CONFIG, revision=revision)
+def _cached_folder(repo: str, revision: str | None, access: Access) -> Path | None:
+    found = hf.try_to_load_from_cache(repo, CONFIG, revision=revision, cache_dir=access.cache_dir)
     return Path(found).parent if isinstance(found, str) else None
 
 
@@ -61,16 +79,16 @@ def _read_offline(repo: str, folder: Path) -> Tensors:
         ) from None
 
 
-def _download(repo: str, folder: Path, names: list[str]) -> None:
+def _download(repo: str, folder: Path, names: list[str], access: Access) -> None:
     missing = [name for name in names if not (folder / name).exists()]
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
     try:
-        list(pool.map(lambda name: hf.hf_hub_download(repo, name, revision=folder.name), missing))
+        list(pool.map(lambda name: access.download(repo, name, folder.name), missing))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _described(repo: str, commit: str, entry: str) -> Tensors:
+def _described(api: hf.HfApi, repo: str, commit: str, entry: str) -> Tensors:
     if not entry.startswith(SAFETENSORS):
         raise CheckpointError(
             f"{repo} has only pickled weights, which cannot be described without downloading them. "
@@ -80,7 +98,7 @@ def _described(repo: str, commit: str, entry: str) -> Tensors:
     def rows(start: int, stop: int) -> torch.Tensor:
         raise CheckpointError(f"The weights of {repo} have not been downloaded. Run `hf download {repo}` first.")
 
-    files = hf.HfApi().get_safetensors_metadata(repo, revision=commit).files_metadata
+    files = api.get_safetensors_metadata(repo, revision=commit).files_metadata
     found = {name: info for shard in sorted(files) for name, info in files[shard].tensors.items()}
     specs = {name: spec_of(name, info.dtype, info.shape) for name, info in found.items()}
     return {name: LazyTensor(spec.shape, spec.dtype, rows) for name, spec in specs.items()}
@@ -96,20 +114,17 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         yield
     except WorkbenchError:
         raise
-    except errors.GatedRepoError:
-        raise CheckpointError(
-            f"{repo} is gated. Accept its terms on its Hub page, then sign in with `hf auth login`."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise CheckpointError(f"{repo} has no revision {revision!r}. Name one of its branches or commits.") from None
-    except errors.RepositoryNotFoundError:
-        raise CheckpointError(
-            f"{repo!r} is neither a folder nor a model on the Hub. "
-            "Check the spelling; if the model is private, sign in with `hf auth login`."
-        ) from None
     except Exception as error:  # The HTTP client's errors share no base class with the library's own.
-        reason = first_line(error)
-        raise CheckpointError(
-            f"{repo!r} is not a folder, and could not be fetched from the Hub ({reason}). "
-            "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
-        ) from error
+        # A traceback would show the library's message whole, with any token that it quotes.
+        raise CheckpointError(refusal(error, repo) or _failure(error, repo, revision)) from None
+
+
+def _failure(error: Exception, repo: str, revision: str | None) -> str:
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r}. Name one of its branches or commits."
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return f"{repo!r} is neither a folder nor a model on the Hub. Check the spelling; if it is private, {SIGN_IN}."
+    return (
+        f"{repo!r} is not a folder, and could not be fetched from the Hub ({first_line(error)}). "
+        "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
+    )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.lazy import Tensors
-from workbench.checkpoint.names import CONFIG
+from workbench.checkpoint.names import CONFIG, INDEX, SAFETENSORS
 from workbench.checkpoint.shards import read_weights
 from workbench.checkpoint.side_files import read_json
 from workbench.errors import CheckpointError, suggest
@@ -27,17 +27,25 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, revision: str | None = None, download: bool = True
+    source: str | os.PathLike[str], *, revision: str | None = None, download: bool = True, **access: Any
 ) -> Checkpoint:
-    """A folder or a Hub id. With `download=False`, weights that are not cached have shapes but cannot be read."""
+    """A folder or a Hub id. With `download=False`, weights that are not cached have shapes but cannot be read.
+
+    `access` are the fields of `hub.Access`.
+    """
     path = as_path(source)
     try:
         if path.is_dir():
             folder = path.resolve()
             tensors = read_weights(folder)
         else:
-            folder, tensors = _from_hub(source, path, revision, download)
+            folder, tensors = _from_hub(source, path, revision, download, access)
         config = read_json(folder / CONFIG) if os.path.lexists(folder / CONFIG) else {}
+        if (named := config.pop("transformers_weights", None)) and named not in (SAFETENSORS, SAFETENSORS + INDEX):
+            raise CheckpointError(
+                f"The config.json of {source} has transformers read {named!r}. Give the weights their usual name, "
+                f"{SAFETENSORS} or its index, and remove transformers_weights."
+            )
     except OSError as error:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
     return Checkpoint(os.fspath(source), folder, config, tensors, is_in_files=True)
@@ -51,7 +59,9 @@ def as_path(folder: object) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises for an unknown user.)
 
 
-def _from_hub(source: object, path: Path, revision: str | None, download: bool) -> tuple[Path, Tensors]:
+def _from_hub(
+    source: object, path: Path, revision: str | None, download: bool, access: dict[str, Any]
+) -> tuple[Path, Tensors]:
     from workbench.checkpoint import hub
 
     if path.exists():
@@ -62,6 +72,6 @@ def _from_hub(source: object, path: Path, revision: str | None, download: bool) 
     if not isinstance(source, str) or not hub.is_repo_id(source):
         raise CheckpointError(f"There is no folder {path}.{near or ' Check the path.'}")
     try:
-        return hub.fetch(source, revision, download)
+        return hub.fetch(source, revision, download, hub.Access(**access))
     except CheckpointError as error:
-        raise CheckpointError(f"{error}{near}") from error.__cause__
+        raise CheckpointError(f"{error}{near}") from None

@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 from workbench.data.documents import Chat, Document, Ids, LongText, Tokens
-from workbench.errors import DataError, Notice
+from workbench.errors import DataError, Notice, first_line
+from workbench.hub_errors import refusal
 
 _PIECE = 8192  # characters tokenized at a time
 _CONTEXT = 256  # characters on each side of a cut that may affect the tokens next to it
@@ -180,4 +181,5 @@ def _load(name: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise DataError(f"tokenizer={name!r} cannot be loaded: {error}") from error
+        cause = refusal(error, name) or f"tokenizer={name!r} cannot be loaded: {first_line(error)}"
+        raise DataError(f"{cause} If it brings its own code, load it yourself and pass the object.") from None

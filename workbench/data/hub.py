@@ -8,6 +8,7 @@ from typing import Any
 
 from workbench.data.splits import Split, choose_split, take
 from workbench.errors import DataError, first_line
+from workbench.hub_errors import SIGN_IN, refusal
 
 # llm-compressor's names, each with its Hub id and the configuration used when none is given.
 SHORT_NAMES = {
@@ -66,8 +67,9 @@ def read_split(repo: Repository, keywords: Mapping[str, Any], split: Split) -> I
         raise
     except Exception as error:  # datasets passes on the errors of every library beneath it.
         if offline:
-            raise DataError(f"{repo.label} is not in the cache, and HF_HUB_OFFLINE is set. {_INSTEAD}") from error
-        raise DataError(f"{repo.label} cannot be loaded: {error}\n{_INSTEAD}") from error
+            raise DataError(f"{repo.label} is not in the cache, and HF_HUB_OFFLINE is set. {_INSTEAD}") from None
+        cause = refusal(error, repo.path) or f"{repo.label} cannot be loaded: {error}"
+        raise DataError(f"{cause}\n{_INSTEAD}") from None
 
 
 def _canonical(name: str) -> str:
@@ -93,14 +95,16 @@ def _check_reachable(repo: str, token: Any) -> None:
     thread.start()
     thread.join(_DEADLINE_SECONDS)
     error = outcome[0] if outcome else TimeoutError(f"no answer in {_DEADLINE_SECONDS:g} s")
+    if error and (cause := refusal(error, repo)):
+        raise DataError(f"{cause} {_INSTEAD}")
     if isinstance(error, RepositoryNotFoundError):
         raise DataError(
             f"{repo!r} is neither a local path nor a Hub dataset that you can read. "
-            f"Check the name, or log in with `hf auth login` if it is private or gated. {_INSTEAD}"
-        ) from error
+            f"Check the name; if it is private, {SIGN_IN}. {_INSTEAD}"
+        )
     if error is not None:
         reason = first_line(error)
         raise DataError(
             f"The dataset {repo} is not a local path, and the Hugging Face Hub cannot be reached ({reason}). "
             f"Check the network, or set HF_HUB_OFFLINE=1 to use a cached copy. {_INSTEAD}"
-        ) from error
+        )

@@ -11,6 +11,8 @@ from workbench.errors import WorkbenchError
 from workbench.models.devices import pick_device
 
 NEW_TOKENS = 48
+_GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
+"""These go before the checkpoint's own settings."""
 
 
 class _Abandoned(Exception):
@@ -68,7 +70,7 @@ def next_tokens(model: Any, tokenizer: Any, prompt: Sequence[int], max_new_token
 
     def work() -> None:
         try:
-            _continuation(model, tokenizer, prompt, max_new_tokens=max_new_tokens, streamer=Streamer(), num_beams=1)
+            _continuation(model, tokenizer, prompt, max_new_tokens=max_new_tokens, streamer=Streamer())
             handed.put(None)
         except Exception as error:
             handed.put(error)
@@ -89,6 +91,6 @@ def next_tokens(model: Any, tokenizer: Any, prompt: Sequence[int], max_new_token
 def _continuation(model: Any, tokenizer: Any, prompt: Sequence[int], **settings: Any) -> list[int]:
     ids = torch.tensor([prompt], device=model.device if model.device.type != "meta" else "cpu")
     padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-    usual = {"max_new_tokens": NEW_TOKENS, "do_sample": False, "pad_token_id": padding}
-    output = model.generate(ids, **{**usual, "attention_mask": torch.ones_like(ids), **settings})
+    usual = {"max_new_tokens": NEW_TOKENS, "pad_token_id": padding, "attention_mask": torch.ones_like(ids)}
+    output = model.generate(ids, tokenizer=tokenizer, **usual | _GREEDY | settings | {"return_dict_in_generate": False})
     return list(output[0, len(prompt) :].tolist())

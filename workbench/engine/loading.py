@@ -36,9 +36,11 @@ def load(
 ) -> Any:
     """A transformers model from a folder or a Hub id: plain, ours or llm-compressor's.
 
-    `options` are those of `from_pretrained`, such as `max_memory`, `offload_folder` and settings of the config.
+    `options` are as in `from_pretrained`: `max_memory`, `offload_folder`, `attn_implementation`, `token`, `cache_dir`,
+    `local_files_only` and the settings of the config.
     """
-    checkpoint = open_checkpoint(source, revision=revision)
+    access = {name: options.pop(name) for name in ("token", "cache_dir", "local_files_only") if name in options}
+    checkpoint = open_checkpoint(source, revision=revision, **access)
     model, stored = build_model(checkpoint, device_map, dtype, trust_remote_code, options)
     _adopt(model, read_compression(model, checkpoint, stored))
     return model

@@ -10,6 +10,7 @@ import torch
 from workbench.data.options import DataOptions
 from workbench.engine.running.team import launched_ranks
 from workbench.errors import WorkbenchError, suggest
+from workbench.hub_errors import SIGN_IN
 from workbench.models.devices import named_devices, pick_device
 from workbench.recipe.training import DESCENT_SETTINGS
 from workbench.units import parse_size
@@ -150,6 +151,8 @@ def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ())
     for key in given:
         if key in _TRAINING:
             raise WorkbenchError(f"{key} is a keyword for training. Remove it, or use wb.train.")
+        if key in ("token", "use_auth_token"):
+            raise WorkbenchError(f"A token in a call would be saved with the notebook. Remove it, and {SIGN_IN}.")
         if key not in known:
             raise WorkbenchError(f"There is no keyword {key!r}.{suggest(key, [*known, *also_known]) or ' Remove it.'}")
         if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):

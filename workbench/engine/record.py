@@ -1,17 +1,22 @@
 """What a run leaves beside the weights: its recipe and its record."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
+
 from workbench.checkpoint.names import RUN_FILES
 from workbench.checkpoint.side_files import read_json, write_json
+from workbench.data.report import DataReport
+from workbench.engine.events import LayerResult, TrainingPoint
 from workbench.engine.planning.plan import Plan
 from workbench.engine.planning.teacher import original_of
 from workbench.engine.running.fingerprint import library_versions
 from workbench.engine.running.reporter import Reporter
-from workbench.errors import CheckpointError
+from workbench.errors import CheckpointError, Notice
 from workbench.quality.evaluate import Quality
 
 FORMAT_VERSION = 1
@@ -26,6 +31,45 @@ class StageResult:
     description: str
     seconds: float
     quality: Quality | None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    bytes: int
+    recipes: list[str]
+
+
+@dataclass(frozen=True)
+class PlannedLayer:
+    sparsity: float
+    pattern: str | None
+
+
+@dataclass(frozen=True)
+class RecordedPlan:
+    layers: list[PlannedLayer]
+
+
+@dataclass(frozen=True)
+class Record:
+    """The part of a run record that is read back. A field that is added later needs a default."""
+
+    source: Source
+    device: str
+    plan: RecordedPlan
+    data: DataReport | None
+    layers: list[LayerResult]
+    notices: list[Notice]
+    quality: Quality | None
+    seconds: FiniteFloat
+    peak_bytes: int
+    peak_device_bytes: int | None
+    stages: Sequence[StageResult] = ()
+    history: Sequence[TrainingPoint] = ()
+
+
+_RECORD, _MOST_DIGITS = TypeAdapter(Record), 18
 
 
 def write_record(
@@ -55,16 +99,30 @@ def write_record(
     (folder / RECIPE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    if not (folder / RECORD).is_file():
+def read_record(folder: Path) -> Record:
+    path = folder / RECORD
+    if not path.is_file():
         raise CheckpointError(f"{folder} has no {RECORD}, so it is not the output of a run. Open it with wb.load.")
-    record = read_json(folder / RECORD)
-    if record.get("format_version") != FORMAT_VERSION:
+    content, either_way = read_json(path), "The weights open with wb.load either way."
+    if (version := content.get("format_version")) != FORMAT_VERSION:
         raise CheckpointError(
-            f"{folder / RECORD} has format version {record.get('format_version')}, and this release reads "
-            f"{FORMAT_VERSION}. Upgrade Workbench. The weights open with wb.load either way."
+            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}. Upgrade Workbench. "
+            + either_way
         )
-    return record
+    try:
+        return _RECORD.validate_json(json.dumps(json.loads(path.read_bytes(), parse_int=_count)), strict=True)
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    except (ValueError, RecursionError) as error:
+        fault = str(error)
+    raise CheckpointError(f"{path} is damaged ({fault}). Restore it, or delete it. {either_way}")
+
+
+def _count(digits: str) -> int:
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(f"a whole number has over {_MOST_DIGITS} digits")
+    return int(digits)
 
 
 def _original(plan: Plan) -> dict[str, Any] | None:
@@ -77,8 +135,8 @@ def _original(plan: Plan) -> dict[str, Any] | None:
 def _earlier(folder: Path) -> list[str]:
     """The recipes that made the source, first to last, from the side files that were copied from it."""
     try:
-        before = read_record(folder)["source"]["recipes"]
-    except (CheckpointError, KeyError, TypeError):
+        before = read_record(folder).source.recipes
+    except CheckpointError:
         before = []
     path = folder / RECIPE
     return [*before, path.read_text(encoding="utf-8", errors="replace")] if path.is_file() else before

@@ -13,17 +13,15 @@ from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.names import INDEX, is_shard_or_index
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.writer import Shard
-from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
 from workbench.engine.events import LayerResult
 from workbench.engine.generation import NEW_TOKENS, device_map_for, generate
 from workbench.engine.loading import load
-from workbench.engine.record import RECIPE, read_record
+from workbench.engine.record import RECIPE, StageResult, read_record
 from workbench.engine.repack import repack, shard_layout
 from workbench.engine.runs import delete_run, kept_runs
-from workbench.errors import Notice, WorkbenchError, WorkbenchWarning
+from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.models.opening import load_tokenizer
-from workbench.quality.evaluate import Quality
 from workbench.recipe.recipe import Recipe
 from workbench.units import format_duration, format_size
 
@@ -43,15 +41,15 @@ class Result(Summarised):
         self.folder = as_path(folder).absolute()
         self._record = record = read_record(self.folder)
         self._device, self._trust_remote_code = device, trust_remote_code
-        self.notices = tuple(Notice(**notice) for notice in record["notices"])
-        self.quality = Quality(**record["quality"]) if record["quality"] else None
+        self.notices = tuple(record.notices)
+        self.quality = record.quality
         """Against the original, on text that calibration did not use. None if it was not measured."""
-        self.data = DataReport(**record["data"]) if record["data"] else None
-        self.seconds: float = record["seconds"]
-        self.peak_bytes: int = record["peak_bytes"]
+        self.data = record.data
+        self.seconds: float = record.seconds
+        self.peak_bytes: int = record.peak_bytes
         """The most RAM that the process held during the run."""
-        self.peak_device_bytes: int | None = record["peak_device_bytes"]
-        self.source_bytes: int = record["source"]["bytes"]
+        self.peak_device_bytes: int | None = record.peak_device_bytes
+        self.source_bytes: int = record.source.bytes
         shards = (
             path for path in self.folder.iterdir() if is_shard_or_index(path.name) and not path.match(f"*{INDEX}")
         )
@@ -62,7 +60,7 @@ class Result(Summarised):
         """What was really done, with a row for each layer that the recipe touched; see `LayerResult`."""
         import pandas
 
-        return pandas.DataFrame(self._record["layers"], columns=_COLUMNS).astype(_COUNTS)
+        return pandas.DataFrame(map(vars, self._record.layers), columns=_COLUMNS).astype(_COUNTS)
 
     @cached_property
     def experts(self) -> "pandas.DataFrame":
@@ -75,7 +73,7 @@ class Result(Summarised):
         """For a recipe that trains, a row for each stage that ran, with the quality after it."""
         import pandas
 
-        rows = [{**(stage["quality"] or {}), **stage} for stage in self._record.get("stages", ())]
+        rows = [(vars(stage.quality) if stage.quality else {}) | vars(stage) for stage in self._record.stages]
         return pandas.DataFrame(rows, columns=["name", "description", "kl", "perplexity", "top1", "seconds"])
 
     @cached_property
@@ -84,7 +82,7 @@ class Result(Summarised):
         import pandas
 
         columns = ["stage", "step", "loss", "held_out_loss", "kl"]
-        found = pandas.DataFrame(self._record.get("history", []), columns=columns)
+        found = pandas.DataFrame(map(vars, self._record.history), columns=columns)
         return found.astype(dict.fromkeys(columns[2:], float))
 
     @property
@@ -146,26 +144,26 @@ class Result(Summarised):
         delete_run(self.folder)
 
     def summary(self) -> Summary:
-        layers, stages = self._record["layers"], self._record.get("stages", ())
-        kinds = Counter(", ".join(filter(None, (layer["method"], layer["scheme"]))) for layer in layers)
-        cost = f"{format_duration(self.seconds)} on {self._record['device']}, {format_size(self.peak_bytes)} of RAM"
+        layers, stages = self._record.layers, self._record.stages
+        kinds = Counter(", ".join(filter(None, (layer.method, layer.scheme))) for layer in layers)
+        cost = f"{format_duration(self.seconds)} on {self._record.device}, {format_size(self.peak_bytes)} of RAM"
         if self.peak_device_bytes:
             cost += f", {format_size(self.peak_device_bytes)} of GPU memory"
         facts = [
             ("Folder", str(self.folder)),
-            *((f"{number}. {stage['name']}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
+            *((f"{number}. {stage.name}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
             *((f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()),
             *([("Training data" if stages else "Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
             *(self.quality.summary().facts if self.quality else ()),
             ("Run", cost),
         ]
-        if routed := [layer["routed_tokens"] for layer in layers if layer.get("routed_tokens") is not None]:
+        if routed := [layer.routed_tokens for layer in layers if layer.routed_tokens is not None]:
             facts.insert(-1, ("Tokens routed to an expert", f"{min(routed):,} to {max(routed):,}"))
         columns = [column for column in _COLUMNS if routed or column != "routed_tokens"]
-        tables = [Table("Layers", columns, [[layer.get(column) for column in columns] for layer in layers])]
+        tables = [Table("Layers", columns, [[getattr(layer, column) for column in columns] for layer in layers])]
         tables += self.data.summary().tables if self.data else []
-        return Summary(f"Compressed {self._record['source']['name']}", facts, self.notices, tables)
+        return Summary(f"Compressed {self._record.source.name}", facts, self.notices, tables)
 
 
 def runs() -> list[Result]:
@@ -184,5 +182,5 @@ def opened(folders: Iterable[Path]) -> list[Result]:
     return found
 
 
-def _stage_line(stage: dict[str, Any]) -> str:
-    return str(stage["description"]) + (f": KL {stage['quality']['kl']:.4f}" if stage["quality"] else "")
+def _stage_line(stage: StageResult) -> str:
+    return stage.description + (f": KL {stage.quality.kl:.4f}" if stage.quality else "")

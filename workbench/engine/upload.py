@@ -20,6 +20,7 @@ from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.writer import ShardWriter
 from workbench.engine.saving import SAVE_OPTIONS, save
 from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, first_line, suggest
+from workbench.hub_errors import SIGN_IN, refusal
 from workbench.units import parse_size
 
 
@@ -123,16 +124,12 @@ def _explained(repo_id: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # The HTTP client's errors share no base class with the library's own.
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
-            raise WorkbenchError(
-                f"The Hub does not let you write to {repo_id}. "
-                "Sign in with `hf auth login`, or pass a token that may write there."
-            ) from error
-        if answer := getattr(error, "server_message", None):
-            raise WorkbenchError(
-                f"The Hub refused the upload to {repo_id} ({answer}). See to that and retry."
-            ) from error
-        reason = first_line(error)
-        raise WorkbenchError(
-            f"The upload to {repo_id} failed ({reason}). Check the connection and HF_HUB_OFFLINE, and try again."
-        ) from error
+        raise WorkbenchError(refusal(error, repo_id) or _failure(error, repo_id)) from None
+
+
+def _failure(error: Exception, repo_id: str) -> str:
+    if getattr(getattr(error, "response", None), "status_code", None) == 401:
+        return f"The Hub does not let you write to {repo_id}. With a token that may write there, {SIGN_IN}."
+    if answer := getattr(error, "server_message", None):
+        return f"The Hub refused the upload to {repo_id} ({answer}). See to that and retry."
+    return f"The upload to {repo_id} failed ({first_line(error)}). Check the connection and HF_HUB_OFFLINE, and retry."

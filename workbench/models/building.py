@@ -12,7 +12,7 @@ from workbench.checkpoint.lazy import LazyTensor, Spec, Tensors
 from workbench.checkpoint.shards import weight_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import CheckpointError, ModelError, WorkbenchError, suggest
-from workbench.models.classes import load_config, model_class
+from workbench.models.classes import config_from, load_config, model_class
 from workbench.models.conversion import Converted, to_modules
 from workbench.models.filling import check_fit, with_ties
 from workbench.models.offload import slots_of
@@ -23,7 +23,6 @@ _PASSED_ON = (
     *("max_memory", "offload_buffers", "generation_config", "attn_implementation", "experts_implementation"),
     *("use_kernels", "kernel_config", "low_cpu_mem_usage", "offload_state_dict", "disable_mmap", "use_safetensors"),
 )
-_HUB_SETTINGS = {"token": "HF_TOKEN", "cache_dir": "HF_HUB_CACHE", "local_files_only": "HF_HUB_OFFLINE"}
 
 
 def build_model(
@@ -125,9 +124,11 @@ def _apply_settings(config: Any, options: dict[str, Any]) -> None:
     """Move the config's own settings out of `options`."""
     for name in [name for name in options if name not in _PASSED_ON]:
         value = options.pop(name)
-        if hasattr(config, name):
+        if name in config.sub_configs and isinstance(value, dict) and (inner := getattr(config, name)):
+            setattr(config, name, config_from(type(inner), inner.to_dict() | value))
+        elif hasattr(config, name):
             setattr(config, name, value)
-        elif name not in _HUB_SETTINGS:
+        else:
             near = suggest(name, [*_PASSED_ON, "offload_folder", "device_map", "revision", *config.to_dict()])
             raise WorkbenchError(f"{name!r} is not a setting of wb.load or of this model.{near or ' Leave it out.'}")
 
@@ -155,7 +156,7 @@ def _generation_config(checkpoint: Checkpoint) -> Any:
             return GenerationConfig.from_pretrained(checkpoint.folder)
         except (OSError, ValueError) as error:
             raise ModelError(f"The generation_config.json of {checkpoint.name} is not valid: {error}") from None
-    return None
+    return GenerationConfig.from_model_config(dense_config(checkpoint.config))
 
 
 def _is_plain(checkpoint: Checkpoint) -> bool:

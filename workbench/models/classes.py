@@ -12,7 +12,7 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     """The config of the model without its compression."""
     from transformers import CONFIG_MAPPING
 
-    settings = dense_config(checkpoint.config)
+    settings = as_transformers_reads(dense_config(checkpoint.config))
     kind = settings.get("model_type")
     if not kind:
         raise CheckpointError(
@@ -34,6 +34,14 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     return config
 
 
+def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
+    """`AutoConfig` goes by `model_type`, with one exception: alternating attention makes a Mistral a Ministral."""
+    if settings.get("model_type") != "mistral" or "layer_types" not in settings:
+        return settings
+    classes = [name.replace("Mistral", "Ministral") for name in settings.get("architectures") or ()]
+    return settings | {"model_type": "ministral", "architectures": classes or None}
+
+
 def config_from(config_class: Any, settings: dict[str, Any]) -> Any:
     """config.json has a spelling of its own for infinities."""
     return config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(settings)))
@@ -45,12 +53,15 @@ def model_class(config: Any, trust_remote_code: bool = False) -> Any:
 
     remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
     if trust_remote_code and remote:
-        return _remote_class(remote, config.name_or_path)
+        from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+
+        return add_generation_mixin_to_remote_model(_remote_class(remote, config.name_or_path))
     classes, saved_as = _generating_classes(config), (config.architectures or [""])[0]
     other_task = getattr(transformers, saved_as, None) not in (None, *classes) and "For" in saved_as
     if not classes or other_task or _has_encoder(config):
         raise _not_causal(saved_as or config.model_type)
-    return next((found for found in classes if found.__name__ == saved_as), classes[0])
+    # The causal class of a model with a tower may take only the config of its language part.
+    return max(classes, key=lambda found: (found.__name__ == saved_as, found.config_class is type(config)))
 
 
 def require_decoder(model: Any) -> None:

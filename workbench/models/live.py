@@ -1,6 +1,7 @@
 """A loaded model seen as the checkpoint that saving it would give."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,12 @@ from workbench.checkpoint.names import CONFIG, RECORD
 from workbench.checkpoint.reshaped import as_matrices, reshapings
 from workbench.checkpoint.side_files import copy_side_files
 from workbench.checkpoint.source import Checkpoint
-from workbench.errors import ModelError, some
+from workbench.errors import ModelError, WorkbenchWarning, some
 from workbench.models.classes import untied
 from workbench.models.compression import Compression, compression_of
 from workbench.models.conversion import to_files
 from workbench.models.offload import Slot, is_pretrained, slots_of, unwrapped
-from workbench.models.origin import left_behind, origin_folder
+from workbench.models.origin import doubts_of_origin, left_behind, origin_folder
 from workbench.models.sharing import actual_ties, declared_ties, hidden_ties, joined, same_values
 from workbench.models.stock import stock_quantization
 
@@ -58,6 +59,8 @@ def write_side_files(model: nn.Module, folder: Path) -> None:
             (folder / name).write_bytes(content)
     elif is_pretrained(model):
         copy_side_files(origin_folder(model), folder)
+        for notice in doubts_of_origin(model):
+            warnings.warn(notice.message, WorkbenchWarning, stacklevel=2)
     if is_pretrained(model):
         _write_own_files(model, folder)
 
@@ -74,7 +77,7 @@ def _write_own_files(model: Any, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     if model.can_generate() and model.generation_config is not None:
-        model.generation_config.to_json_file(folder / f"generation_{CONFIG}")
+        model.generation_config.to_json_file(folder / f"generation_{CONFIG}", keys_to_pop=["compile_config"])
     for custom in (model, model.config):
         if custom._auto_class is not None:
             custom_object_save(custom, folder)

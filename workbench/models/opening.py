@@ -83,8 +83,12 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> A
     folder = checkpoint.folder
     if folder is None or not any(any(folder.glob(name)) for name in (*_TOKENIZER_FILES, "tokenizer_config.json")):
         return None
+    # Where mistral-common is installed it would take over, and its tokenizers have no chat template.
+    plain = {"mistral_format": False} if (folder / "tokenizer.json").exists() else {}
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True)
+        return AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, local_files_only=True, **plain
+        )
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise DataError(
             f"The tokenizer of {checkpoint.name} cannot be loaded ({error}). Repair its files, or pass tokenizer=."

@@ -1,37 +1,68 @@
 """The files that a loaded model came from, if they are still on this machine."""
 
+import filecmp
 import os
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.dense import dense_tensors
 from workbench.checkpoint.lazy import Tensors, in_memory
-from workbench.checkpoint.names import CONFIG
-from workbench.checkpoint.side_files import read_json
+from workbench.checkpoint.names import CARD, CONFIG
+from workbench.checkpoint.side_files import read_json, side_files
 from workbench.checkpoint.source import open_checkpoint
-from workbench.errors import WorkbenchError
+from workbench.errors import Notice, WorkbenchError
+from workbench.models.classes import as_transformers_reads
 from workbench.models.compression import scales_of
 from workbench.models.skeleton import build_skeleton
 
 
 def origin_folder(model: Any) -> Path | None:
     """The folder, or the place in the Hub's cache, that `name_or_path` stands for. The network is not used."""
-    from huggingface_hub import try_to_load_from_cache
+    return next(iter(_possible_origins(model)), None)
+
+
+def doubts_of_origin(model: Any) -> list[Notice]:
+    """transformers does not record which revision it has loaded."""
+    folders = _possible_origins(model)
+    if all(_same_side_files(folders[0], other) for other in folders[1:]):
+        return []
+    message = (
+        f"Several revisions of {model.name_or_path} are cached. The tokenizer and other side files are taken from "
+        f"{folders[0].name[:8]}. If the model came from another, load it with wb.load(..., revision=...)."
+    )
+    return [Notice("warning", message)]
+
+
+def _possible_origins(model: Any) -> list[Path]:
+    """Of the revisions in the cache, the main branch comes first."""
+    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub.file_download import repo_folder_name
 
     from workbench.checkpoint.hub import is_repo_id
 
     if loaded_from := vars(model).get("_workbench_origin"):
-        return loaded_from if os.path.isdir(loaded_from) else None  # noqa: PTH112 (Never raises.)
-    name = str(getattr(model, "name_or_path", None) or "")
-    config = Path(name) / CONFIG if name and os.path.isdir(name) else None  # noqa: PTH112 (Never raises.)
-    if config is None and is_repo_id(name):
-        cached = try_to_load_from_cache(name, CONFIG, revision=getattr(model.config, "_commit_hash", None))
-        config = Path(cached) if isinstance(cached, str) else None
+        return [loaded_from] if os.path.isdir(loaded_from) else []  # noqa: PTH112 (Never raises.)
+    name, configs = str(getattr(model, "name_or_path", None) or ""), []
+    if name and os.path.isdir(name):  # noqa: PTH112 (Never raises.)
+        configs = [Path(name) / CONFIG]
+    elif is_repo_id(name):
+        main, repo = try_to_load_from_cache(name, CONFIG), repo_folder_name(repo_id=name, repo_type="model")
+        cached = Path(constants.HF_HUB_CACHE, repo).glob(f"snapshots/*/{CONFIG}")
+        configs = sorted(cached, key=lambda config: (str(config) != main, config))
+    return [config.parent.resolve() for config in configs if _kind(config) == model.config.model_type]
+
+
+def _kind(config: Path) -> str | None:
     try:
-        is_same_kind = config is not None and read_json(config).get("model_type") == model.config.model_type
+        return as_transformers_reads(read_json(config)).get("model_type")
     except WorkbenchError:
         return None
-    return config.parent.resolve() if config and is_same_kind else None
+
+
+def _same_side_files(first: Path, second: Path) -> bool:
+    """Revisions often differ in nothing but their cards."""
+    names = {*side_files(first), *side_files(second)} - {CARD}
+    return len(filecmp.cmpfiles(first, second, names, shallow=False)[0]) == len(names)
 
 
 def left_behind(model: Any, folder: Path | None, held: Tensors, is_quantized: bool) -> Tensors:
@@ -40,7 +71,7 @@ def left_behind(model: Any, folder: Path | None, held: Tensors, is_quantized: bo
         return {}
     try:
         source = open_checkpoint(folder)
-        if source.config.get("architectures") != [type(model).__name__]:
+        if as_transformers_reads(source.config).get("architectures") != [type(model).__name__]:
             return {}
         weights = dense_tensors(source)
         all_held = source.tensors.keys() <= held.keys()

@@ -65,12 +65,18 @@ class Residency:
         stored = self.skeleton.tensor(parameter)
         if not stored.dtype.is_floating_point:
             dtype = stored.dtype
-        elif any(part in parameter for part in self.skeleton.model._keep_in_fp32_modules_strict or ()):
+        elif any(part in parameter for part in self._kept_in_fp32()):
             dtype = torch.float32
         if (sent := self._prefetch.take(parameter)) is not None:
             self._put(parameter, _checked(self.skeleton, parameter, sent.to(dtype or self.dtype)))
         else:
             self._put(parameter, read_weight(self.skeleton, parameter, self.device, dtype or self.dtype))
+
+    def _kept_in_fp32(self) -> list[str]:
+        """Parts of names, as `from_pretrained` has them."""
+        model = self.skeleton.model
+        in_half = model._keep_in_fp32_modules if self.dtype == torch.float16 else ()
+        return [*(model._keep_in_fp32_modules_strict or ()), *(in_half or ())]
 
     def fill_all(self, parameters: Iterable[str]) -> None:
         """For good. Those that are tied become one tensor."""

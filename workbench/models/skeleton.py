@@ -13,7 +13,7 @@ from workbench.checkpoint.lazy import LazyTensor, Tensors
 from workbench.checkpoint.reshaped import Reshaping
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import CheckpointError, ModelError, some
-from workbench.models.classes import config_from, load_config, model_class
+from workbench.models.classes import as_transformers_reads, config_from, load_config, model_class
 from workbench.models.unfusing import unfuse
 
 
@@ -82,7 +82,7 @@ def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype, trust_remote_code: 
         found = model_class(config, trust_remote_code)
     else:
         settings = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
-        config, found = config_from(type(like.config), settings), type(like)
+        config, found = config_from(type(like.config), as_transformers_reads(settings)), type(like)
     try:
         with torch.device("meta"):
             model: nn.Module = found._from_config(config, dtype=dtype)

@@ -1,23 +1,12 @@
 """Every step that a recipe can have, by name, in the order in which the widget offers them."""
 
-from workbench.recipe import modifiers, training
+from workbench.recipe import pruning, quantization, rotation, smoothing, training
+from workbench.recipe.modifiers import Modifier
 
-MODIFIERS: dict[str, type[modifiers.Modifier]] = {
-    modifier.__name__: modifier
-    for modifier in (
-        modifiers.SpinQuantModifier,
-        modifiers.SmoothQuantModifier,
-        modifiers.LogarithmicEqualizationModifier,
-        modifiers.AWQModifier,
-        modifiers.SparseGPTModifier,
-        modifiers.WandaPruningModifier,
-        modifiers.MagnitudePruningModifier,
-        modifiers.ConstantPruningModifier,
-        modifiers.QuantizationModifier,
-        modifiers.GPTQModifier,
-        modifiers.AutoRoundModifier,
-        training.LogitDistillationModifier,
-        training.OutputDistillationModifier,
-        training.FineTuningModifier,
-    )
+MODIFIERS: dict[str, type[Modifier]] = {
+    name: found
+    for family in (rotation, smoothing, pruning, quantization, training)
+    for name, found in vars(family).items()
+    if isinstance(found, type) and issubclass(found, Modifier) and "method" in vars(found)
 }
+"""A class is a step if it names its `method`. The others only hold settings that steps share."""

@@ -6,7 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from workbench.errors import RecipeError
-from workbench.recipe.modifiers import ConstantPruningModifier, MagnitudePruningModifier, Modifier, QuantizationModifier
+from workbench.recipe.modifiers import Modifier
+from workbench.recipe.pruning import ConstantPruningModifier, MagnitudePruningModifier
+from workbench.recipe.quantization import QuantizationModifier
 from workbench.recipe.recipe import Recipe, Stage
 from workbench.recipe.training import DESCENT_SETTINGS, TrainingModifier
 

@@ -44,8 +44,8 @@ class TrainingModifier(Modifier):
     """How the rate goes on after the warm-up."""
     warmup_ratio: float = Field(default=0.1, ge=0, le=1)
     """The share of the steps over which the rate rises."""
-    warmup_steps: int | None = Field(default=None, ge=0)
-    """Their number, in place of warmup_ratio."""
+    warmup_steps: Annotated[int, Field(ge=0)] | Fraction | None = None
+    """Their number, or below 1 their share, in place of warmup_ratio."""
     weight_decay: float = Field(default=0.0, ge=0)
     """Of the matrices. Norms, biases and scales have none."""
     max_grad_norm: float = Field(default=1.0, ge=0)

@@ -1,18 +1,15 @@
 """The kernel's end of a child process. worker.py is the other end, and describes what passes between them."""
 
 import contextlib
-import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from typing import IO, Any, cast
 
+from workbench import processes
 from workbench.ui.failures import Failure
-
-_LOG_TAIL_BYTES = 4000
 
 
 class Stopped(Exception):
@@ -25,15 +22,7 @@ class Child:
     def __init__(self) -> None:
         self._stopped = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "workbench.ui.worker", str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            # Jupyter interrupts the kernel's whole process group, and interrupting another cell must not end a run.
-            start_new_session=True,
-        )
+        self._process = processes.start("workbench.ui.worker", subprocess.PIPE, self._log)
         self._requests = cast(IO[bytes], self._process.stdin)
         self._replies = cast(IO[bytes], self._process.stdout)
 
@@ -81,8 +70,7 @@ class Child:
         status = self._process.wait()
         if self._stopped:
             return Stopped()
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-        log = self._log.read().decode(errors="replace")
+        log = processes.end_of(self._log)
         if status < 0 and -status == signal.SIGKILL:
             return Failure(
                 "The worker process was killed, most likely because memory ran out. Your notebook is unharmed. "

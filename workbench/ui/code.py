@@ -5,13 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from workbench import cli
+from workbench.cli.flags import flags_for
 from workbench.errors import RecipeError
 from workbench.recipe.draft import Draft
 from workbench.recipe.legs import asks_for_training
 from workbench.ui.original import short_name
 from workbench.ui.recipe_text import preset_of
 from workbench.ui.state import Settings
+
+_SECRET = ("raw_kwargs", "token", "use_auth_token")
+"""The keywords that may hold an access token, which must not end up in a notebook."""
 
 
 def python_code(settings: Settings) -> str:
@@ -25,7 +28,7 @@ def python_code(settings: Settings) -> str:
 
 
 def magic_code(settings: Settings) -> str:
-    words, missing = cli.flags_for(_keywords(settings))
+    words, missing = flags_for(_keywords(settings))
     model = (settings.model or "MODEL") if isinstance(settings.model, str) else "model"
     preset = preset_of(settings.recipe_text)
     body = preset.name if preset and not missing else _left_out(missing) + settings.recipe_text.strip("\n")
@@ -33,7 +36,7 @@ def magic_code(settings: Settings) -> str:
 
 
 def shell_code(settings: Settings) -> str:
-    words, missing = cli.flags_for(_keywords(settings))
+    words, missing = flags_for(_keywords(settings))
     model = (settings.model if isinstance(settings.model, str) else settings.model.name_or_path) or "MODEL"
     verb = "train" if _call(settings) == "train" else "compress"
     command = f"{_left_out(missing)}workbench {verb} {shlex.join([model, *words])} --recipe"
@@ -62,8 +65,7 @@ def _call(settings: Settings) -> str:
 
 
 def _keywords(settings: Settings) -> dict[str, Any]:
-    """`raw_kwargs` may hold an access token, which must not end up in a notebook."""
-    keywords = {name: ... if name == "raw_kwargs" else value for name, value in settings.keywords().items()}
+    keywords = {name: ... if name in _SECRET else value for name, value in settings.keywords().items()}
     return {**keywords, "output_dir": output_name(settings)}
 
 

@@ -2,7 +2,7 @@
 
 import traceback
 
-from workbench.errors import RecipeError, WorkbenchError
+from workbench.errors import RecipeError, WorkbenchError, without_secrets
 
 
 class Failure(WorkbenchError):
@@ -10,7 +10,7 @@ class Failure(WorkbenchError):
 
     def __init__(self, message: str, details: str = "") -> None:
         super().__init__(message)
-        self.details = details
+        self.details = without_secrets(details)
 
 
 def as_failure(error: BaseException) -> Failure:

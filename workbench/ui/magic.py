@@ -12,7 +12,7 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 import workbench as wb
-from workbench import cli
+from workbench.cli import commands, flags
 from workbench.errors import RecipeError, WorkbenchError, in_full
 from workbench.ui.controls import panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
@@ -54,7 +54,7 @@ def _parser() -> _Parser:
     parser = _Parser(prog="%%compress", usage="%(prog)s MODEL [flags]", description=description, add_help=False)
     parser.add_argument("model", metavar="MODEL", help="a Hub id, a checkpoint folder or a variable of the notebook")
     parser.add_argument("--as", dest="variable", metavar="NAME", help="bind the Result to this variable")
-    cli.add_compress_flags(parser)
+    flags.add_compress_flags(parser)
     return parser
 
 
@@ -63,7 +63,7 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
         args = _parser().parse_args(shlex.split(line))
     except ValueError as error:
         raise UsageError(f"Cannot read the first line: {error}.") from None
-    keywords = cli.keywords(args)
+    keywords = flags.keywords(args)
     variable = keywords.pop("variable", None)
     if variable is not None and (not variable.isidentifier() or keyword.iskeyword(variable)):
         raise UsageError(f"--as needs the name of a variable, and {variable!r} cannot be one.")
@@ -72,7 +72,7 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
     model, recipe = shell.user_ns.get(args.model, args.model), wb.Recipe.load(cell)
 
     # A terminal has no widgets, and a run draws its own progress bar there.
-    run = getattr(wb, cli.call_for(recipe, keywords))
+    run = getattr(wb, commands.call_for(recipe, keywords))
     result = (partial(_run_live, run) if hasattr(shell, "kernel") else run)(model, recipe, **keywords)
     if variable:
         shell.user_ns[variable] = result

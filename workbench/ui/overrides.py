@@ -10,8 +10,9 @@ from typing import Any
 from workbench.errors import RecipeError, suggest
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Step
-from workbench.recipe.modifiers import QuantizingModifier, SpinQuantModifier
 from workbench.recipe.patterns import check_pattern
+from workbench.recipe.quantization import QuantizingModifier
+from workbench.recipe.rotation import SpinQuantModifier
 from workbench.ui.editor import beside
 
 _MARK = "# An exception, made on the layer map."

@@ -3,7 +3,7 @@
 from typing import Any
 
 from workbench.errors import WorkbenchError
-from workbench.recipe.modifiers import AutoRoundModifier, GPTQModifier, QuantizationModifier
+from workbench.recipe.quantization import AutoRoundModifier, GPTQModifier, QuantizationModifier
 from workbench.ui.editor import RecipeEditor
 from workbench.ui.overrides import Overrides, layers_named
 from workbench.ui.state import State

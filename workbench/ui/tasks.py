@@ -9,7 +9,7 @@ from typing import Any
 
 import workbench as wb
 from workbench.checkpoint.names import RECORD
-from workbench.cli import call_for
+from workbench.cli.commands import call_for
 from workbench.errors import ModelError, Notice, WorkbenchWarning
 
 Report = Callable[[Any], None]

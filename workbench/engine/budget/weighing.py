@@ -25,7 +25,7 @@ from workbench.methods.statistics import InputStatistics
 from workbench.models.devices import release_heap
 from workbench.models.layers import Layer, matrix
 from workbench.quality.evaluate import walk_of
-from workbench.recipe.modifiers import GPTQModifier
+from workbench.recipe.quantization import GPTQModifier
 from workbench.recipe.recipe import Recipe
 
 Estimates = dict[str, dict[str, float]]

@@ -7,7 +7,8 @@ from typing import Any
 from workbench.engine.budget.candidates import Candidate, Eligible
 from workbench.engine.planning.survey import general_kind
 from workbench.models.layers import Layer
-from workbench.recipe.modifiers import GPTQModifier, Modifier, QuantizationModifier
+from workbench.recipe.modifiers import Modifier
+from workbench.recipe.quantization import GPTQModifier, QuantizationModifier
 from workbench.recipe.recipe import Recipe
 
 

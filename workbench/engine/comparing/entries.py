@@ -13,7 +13,7 @@ from workbench.checkpoint.shards import weight_files
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.planning.survey import inspect
 from workbench.engine.planning.teacher import original_of
-from workbench.engine.record import RECIPE, read_record
+from workbench.engine.record import RECIPE, Record, read_record
 from workbench.engine.result import Result
 from workbench.engine.runs import MODEL_COPY, used_bytes
 from workbench.errors import WorkbenchError
@@ -69,9 +69,9 @@ def read_entry(run: Any) -> Entry:
         return Entry(*known, description, _recipe_text(folder), None)
 
     result, record, found = Result(folder), read_record(folder), original_of(checkpoint)
-    original = Original.named(**found) if found else Original.named(record["source"]["name"])
-    is_direct = not found or found["name"] == record["source"]["name"]
-    layers = {layer["name"]: ", ".join(filter(None, (layer["method"], layer["scheme"]))) for layer in record["layers"]}
+    original = Original.named(**found) if found else Original.named(record.source.name)
+    is_direct = not found or found["name"] == record.source.name
+    layers = {layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers}
     return Entry(
         *known,
         description=_description(record),
@@ -91,14 +91,14 @@ def are_alike(first: Quality, second: Quality) -> bool:
     return is_same_size and math.isclose(first.base_perplexity, second.base_perplexity, rel_tol=2e-3)
 
 
-def _description(record: dict[str, Any]) -> str:
-    layers = record["layers"]
-    methods = Counter(layer["method"] for layer in layers).most_common(1)
-    schemes = list(dict.fromkeys(layer["scheme"] for layer in layers if layer["scheme"]))
+def _description(record: Record) -> str:
+    layers = record.layers
+    methods = Counter(layer.method for layer in layers).most_common(1)
+    schemes = list(dict.fromkeys(layer.scheme for layer in layers if layer.scheme))
     if len(schemes) > 2:
-        low, *_, high = sorted(layer["bits"] for layer in layers if layer["scheme"])
+        low, *_, high = sorted(layer.bits for layer in layers if layer.scheme)
         schemes = [f"{len(schemes)} schemes of {low} " + f"to {high} " * (high > low) + "bits"]
-    zeros = {x["pattern"] or f"{x['sparsity']:.0%} zeros" for x in record["plan"]["layers"] if x["sparsity"]}
+    zeros = {x.pattern or f"{x.sparsity:.0%} zeros" for x in record.plan.layers if x.sparsity}
     return ", ".join([*(method for method, _ in methods), *(zeros if len(zeros) == 1 else ()), *schemes])
 
 

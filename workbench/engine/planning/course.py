@@ -31,8 +31,8 @@ from workbench.errors import DataError, ModelError, RecipeError, WorkbenchError
 from workbench.models.capacity import capacity
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.legs import Leg, legs_of
-from workbench.recipe.modifiers import SpinQuantModifier
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.rotation import SpinQuantModifier
 from workbench.recipe.training import DistillingModifier, OutputDistillationModifier
 from workbench.units import format_size
 

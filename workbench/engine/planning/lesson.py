@@ -16,14 +16,8 @@ from workbench.methods.schedule import Schedule
 from workbench.models.layers import tower_modules
 from workbench.recipe.legs import Leg, legs_of
 from workbench.recipe.matching import Address, Match
-from workbench.recipe.modifiers import (
-    ConstantPruningModifier,
-    MagnitudePruningModifier,
-    Modifier,
-    SchedulerArgs,
-    SettingError,
-    TimedModifier,
-)
+from workbench.recipe.modifiers import Modifier, SettingError, TimedModifier
+from workbench.recipe.pruning import ConstantPruningModifier, MagnitudePruningModifier, SchedulerArgs
 from workbench.recipe.training import (
     DESCENT_SETTINGS,
     DistillingModifier,

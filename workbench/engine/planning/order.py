@@ -15,8 +15,11 @@ from workbench.errors import RecipeError
 from workbench.models.initialiser import needs_weights
 from workbench.models.layers import Layer, tied_layers
 from workbench.models.skeleton import Skeleton
-from workbench.recipe import modifiers
+from workbench.recipe.pruning import ConstantPruningModifier, PruningModifier, SparseGPTModifier
+from workbench.recipe.quantization import GPTQModifier, QuantizingModifier
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.rotation import SpinQuantModifier
+from workbench.recipe.smoothing import AWQModifier, SmoothingModifier
 
 
 def refuse_training(recipe: Recipe) -> None:
@@ -58,23 +61,23 @@ def with_readers_in_mind(steps: Steps, skeleton: Skeleton) -> Steps:
 
 def _add(selection: Selection, steps: Steps, step: int, skeleton: Skeleton) -> None:
     modifier = selection.recipe.modifiers[step]
-    if isinstance(modifier, modifiers.SpinQuantModifier):
+    if isinstance(modifier, SpinQuantModifier):
         assign_rotation(selection, steps, step, modifier, skeleton)
-    if isinstance(modifier, modifiers.ConstantPruningModifier):
+    if isinstance(modifier, ConstantPruningModifier):
         hold_zeros(selection, steps, step, modifier)
-    if isinstance(modifier, modifiers.PruningModifier):
+    if isinstance(modifier, PruningModifier):
         layers = assign_sparsity(selection, steps, step, modifier)
         _check_pruning_order(selection, steps, step, layers)
-        if isinstance(modifier, modifiers.SparseGPTModifier) and modifier.quantize:
-            solver = modifiers.GPTQModifier(dampening_frac=modifier.dampening_frac, effort=modifier.effort)
+        if isinstance(modifier, SparseGPTModifier) and modifier.quantize:
+            solver = GPTQModifier(dampening_frac=modifier.dampening_frac, effort=modifier.effort)
             solve_declared(selection, steps, step, solver, set(layers))
     smoothed = []
-    if isinstance(modifier, modifiers.SmoothingModifier):
+    if isinstance(modifier, SmoothingModifier):
         smoothed = assign_smoothing(selection, steps, step, modifier)
-    if isinstance(modifier, modifiers.QuantizingModifier):
+    if isinstance(modifier, QuantizingModifier):
         _add_quantization(selection, steps, step, modifier, skeleton)
     # AWQ with a scheme of its own is there for its own layers; it may follow a step that quantizes others.
-    if not (isinstance(modifier, modifiers.AWQModifier) and modifier.has_scheme):
+    if not (isinstance(modifier, AWQModifier) and modifier.has_scheme):
         for layer, earlier in _quantized_before(steps, step, smoothed):
             raise selection.error(
                 step,
@@ -84,15 +87,17 @@ def _add(selection: Selection, steps: Steps, step: int, skeleton: Skeleton) -> N
 
 
 def _add_quantization(
-    selection: Selection, steps: Steps, step: int, modifier: modifiers.QuantizingModifier, skeleton: Skeleton
+    selection: Selection, steps: Steps, step: int, modifier: QuantizingModifier, skeleton: Skeleton
 ) -> None:
     if modifier.has_scheme:
         assign_schemes(selection, steps, step, modifier)
-    elif isinstance(modifier, modifiers.GPTQModifier):
+    elif isinstance(modifier, GPTQModifier):
         targets = modifier.targets
         named = [layer for layer in selection.layers if targets is None or layer.address.best_match(targets)]
         among = {layer for layer in named if not selection.ignores(modifier, layer.address)}
         solve_declared(selection, steps, step, modifier, among)
+    elif modifier.family == "quantization" and not modifier.kv_cache_scheme:
+        raise Misfit("there is no grid to round to. Add 'scheme' (such as W4A16) or 'config_groups'.")
     if modifier.kv_cache_scheme:
         if steps.cache and steps.cache.args != modifier.kv_cache_scheme:
             raise Misfit("an earlier step has another kv_cache_scheme, and a model has only one. Remove one of them.")

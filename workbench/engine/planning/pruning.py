@@ -4,7 +4,7 @@ from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Pruning, Steps
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer
-from workbench.recipe.modifiers import ConstantPruningModifier, PruningModifier
+from workbench.recipe.pruning import ConstantPruningModifier, PruningModifier
 
 
 def hold_zeros(selection: Selection, steps: Steps, step: int, modifier: ConstantPruningModifier) -> None:

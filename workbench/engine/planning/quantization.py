@@ -10,7 +10,7 @@ from workbench.engine.planning.ties import keep_tie
 from workbench.errors import some
 from workbench.models.layers import Layer
 from workbench.recipe.matching import Match
-from workbench.recipe.modifiers import AutoRoundModifier, GPTQModifier, QuantizingModifier
+from workbench.recipe.quantization import AutoRoundModifier, GPTQModifier, QuantizingModifier
 from workbench.recipe.schemes import QuantizationArgs, Scheme, named_scheme
 
 
@@ -65,8 +65,10 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
             plan.quantization = for_layer(quantization, plan)
         if isinstance(modifier, GPTQModifier):
             _use_gptq(selection, steps, step, modifier, layers)
-        if isinstance(modifier, AutoRoundModifier):
+        elif isinstance(modifier, AutoRoundModifier):
             _use_autoround(selection, steps, step, modifier, layers)
+        elif modifier.family == "quantization" and modifier.method != "rtn":
+            _use(selection, steps, step, layers, method=modifier.method, rule=modifier)
 
 
 def solve_declared(selection: Selection, steps: Steps, step: int, solver: GPTQModifier, among: set[Layer]) -> None:
@@ -184,12 +186,17 @@ def _may_be_signed(scheme: Scheme, modifier: QuantizingModifier) -> bool:
 def _use_gptq(selection: Selection, steps: Steps, step: int, solver: GPTQModifier, layers: list[Layer]) -> None:
     if solver.actorder in ("group", "dynamic"):
         _warn_of_order(selection, step)
+    _use(selection, steps, step, layers, method="gptq", solver=solver)
+
+
+def _use(selection: Selection, steps: Steps, step: int, layers: list[Layer], **method: Any) -> None:
+    """A method that needs the layers' inputs."""
     if blind := [layer.name for layer in layers if layer.role == "tower" or not steps.layers[layer.name].reader]:
         selection.warn(step, f"Calibration text gives {some(blind)} no inputs, so they are rounded to nearest.")
     for layer in layers:
         plan = steps.layers[layer.name]
         if plan.quantization and plan.rounds and layer.name not in blind:
-            plan.quantization = replace(plan.quantization, method="gptq", solver=solver)
+            plan.quantization = replace(plan.quantization, **method)
 
 
 def _use_autoround(

@@ -7,7 +7,8 @@ from workbench.engine.planning.steps import Rotating, Steps
 from workbench.errors import some
 from workbench.methods.rotation import Rotation
 from workbench.models.skeleton import Skeleton
-from workbench.recipe.modifiers import ConstantPruningModifier, SpinQuantModifier
+from workbench.recipe.pruning import ConstantPruningModifier
+from workbench.recipe.rotation import SpinQuantModifier
 from workbench.units import format_size
 
 

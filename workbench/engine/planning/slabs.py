@@ -10,6 +10,8 @@ from workbench.methods.scales import search_for
 _ROUNDED_WEIGHTS, _SOLVED_WEIGHTS, _WEIGHTS_ON_A_DEVICE = 1 << 22, 1 << 25, 1 << 27
 """A solver pays for each column of each slab, and more so on a GPU. None may depend on free memory: bytes would."""
 _BATCHED_NUMBERS, _NUMBERS_ON_A_DEVICE = 1 << 22, 1 << 26
+_BY_ROWS = {"spinquant", "constant", "magnitude", "wanda", "sparsegpt", "admm", "rtn", "gptq", "joint", "kept"}
+"""The methods that can treat a row without the others."""
 _ALIGNMENT = 128
 """Zero points are packed down the rows."""
 
@@ -40,15 +42,15 @@ def shares_scale(plan: LayerPlan) -> bool:
 
 
 def _rows_stand_alone(plan: LayerPlan, steps: Steps) -> bool:
-    layer, methods = plan.layer, plan.method.split("+")
+    layer, methods = plan.layer, set(plan.methods)
     if layer.transposed or layer.role == "expert" or (steps.smoothings and layer.block is not None):
         return False
-    if plan.aims or plan.tunes or any(pruning.refits for pruning in plan.prunings):
+    if plan.aims or plan.tunes or not methods <= _BY_ROWS:
         return False
     # A mask for a whole layer ranks its rows together. Two solvers would each factor the Hessian again for every slab.
     if any(not x.amount.pattern and x.modifier.method != "wanda" for x in plan.prunings):
         return False
-    if {"sparsegpt", "admm"} & {*methods} and {"gptq", "joint"} & {*methods}:
+    if {"sparsegpt", "admm"} & methods and {"gptq", "joint"} & methods:
         return False
     if not plan.rounds:
         return True

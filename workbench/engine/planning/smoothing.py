@@ -6,7 +6,7 @@ from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import LayerPlan, Smoothing, Steps
 from workbench.models.layers import Layer
 from workbench.recipe.matching import Match
-from workbench.recipe.modifiers import AWQModifier, Mapping, SmoothingModifier
+from workbench.recipe.smoothing import AWQModifier, Mapping, SmoothingModifier
 
 
 def assign_smoothing(selection: Selection, steps: Steps, step: int, modifier: SmoothingModifier) -> list[Layer]:

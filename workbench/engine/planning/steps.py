@@ -1,21 +1,18 @@
 """A recipe's steps, resolved to layers."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from workbench.methods.effort import sampling_stride
 from workbench.methods.grid import Grid
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer
-from workbench.recipe.modifiers import (
-    AutoRoundModifier,
-    GPTQModifier,
-    PruningModifier,
-    SmoothingModifier,
-    SparseGPTModifier,
-    SpinQuantModifier,
-)
+from workbench.recipe.modifiers import Modifier
+from workbench.recipe.pruning import PruningModifier, SparseGPTModifier
+from workbench.recipe.quantization import AutoRoundModifier, GPTQModifier
+from workbench.recipe.rotation import SpinQuantModifier
 from workbench.recipe.schemes import Effort, QuantizationArgs, Scheme
+from workbench.recipe.smoothing import SmoothingModifier
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,8 @@ class Pruning:
 class Quantization:
     step: int | None
     """None for a scheme that the source checkpoint has already."""
-    method: Literal["rtn", "gptq", "autoround", "kept"]
+    method: str
+    """That of its modifier; or "kept", for the codes of the source."""
     scheme: Scheme
     """As the recipe means it, with its observers."""
     stored: Any
@@ -69,6 +67,8 @@ class Quantization:
     signed: bool = False
     solver: GPTQModifier | None = None
     tuner: AutoRoundModifier | None = None
+    rule: Modifier | None = None
+    """A step whose function in `methods.rules` does the rounding."""
 
     @property
     def calibrates_activations(self) -> bool:
@@ -135,7 +135,7 @@ class LayerPlan:
             return True
         found = self.quantization
         weighted = bool(found and found.scheme.weights and found.scheme.weights.observer == "imatrix_mse")
-        return bool(found and (found.method in ("gptq", "autoround") or (self.rounds and weighted)))
+        return bool(found and (found.method not in ("rtn", "kept") or (self.rounds and weighted)))
 
     @property
     def rounding_effort(self) -> Effort:
@@ -182,10 +182,15 @@ class LayerPlan:
 
     @property
     def method(self) -> str:
+        return "+".join(self.methods)
+
+    @property
+    def methods(self) -> list[str]:
+        """In the order in which they run."""
         steps: list[Smoothing | Pruning] = [*self.smoothings, *self.prunings]
-        names = [step.method for step in sorted(steps, key=lambda step: step.step)]
+        names = [name for step in sorted(steps, key=lambda step: step.step) for name in step.method.split("+")]
         last = ["joint" if self.is_joint else self.quantization.method] if self.quantization else []
-        return "+".join(["spinquant"] * self.rotated + ["constant"] * self.keeps_zeros + names + last)
+        return ["spinquant"] * self.rotated + ["constant"] * self.keeps_zeros + names + last
 
     @property
     def sparsity(self) -> float:

@@ -92,7 +92,7 @@ def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: in
     height = slab_height(siblings, steps, options.device)
     in_hand = columns * (rows if height is None else min(height, max(plan.layer.rows for plan in siblings)))
     has_hessian = first.needs_statistics and bool(first.reader)
-    passes = [_SOLVER_PASSES[method] for method in first.method.split("+") if method in _SOLVER_PASSES]
+    passes = [_SOLVER_PASSES[method] for method in first.methods if method in _SOLVER_PASSES]
     tuner = first.quantization.tuner if first.quantization else None
     static = bool(first.quantization and first.quantization.calibrates_activations)
     runs_twice = static and bool(first.smoothings or first.prunings)

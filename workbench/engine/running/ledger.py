@@ -53,7 +53,7 @@ class Ledger:
         return LayerResult(
             name=name,
             block=plan.layer.block,
-            method="+".join(account.instead.get(method, method) for method in plan.method.split("+")),
+            method="+".join(account.instead.get(method, method) for method in plan.methods),
             scheme=plan.quantization.label if plan.quantization else None,
             bits=plan.bits,
             sparsity=1 - account.kept / (plan.layer.rows * plan.layer.columns),

@@ -6,13 +6,13 @@ import torch
 
 from workbench.engine.planning.steps import LayerPlan, Pruning
 from workbench.engine.running.in_hand import InHand
-from workbench.methods import pruning
+from workbench.methods import pruning, rules
 from workbench.methods.admm import Admm, Spectrum
 from workbench.methods.aiming import aimed, ridge_factor
 from workbench.methods.effort import SPENDING
 from workbench.methods.factor import PRUNING_SHRINKAGE, Factor, factorise
 from workbench.methods.gptq import activation_order
-from workbench.recipe.modifiers import SparseGPTModifier
+from workbench.recipe.pruning import SparseGPTModifier
 
 _REFIT_DAMPENING = 0.01
 
@@ -57,10 +57,10 @@ class Pruner:
         solved = None
         if isinstance(modifier, SparseGPTModifier):
             solved = (self._admm if modifier.effort == "best" else self._sparsegpt)(plan, modifier, amount, zeros)
-        elif modifier.method == "wanda" and hessian is not None:
-            solved = weight, pruning.wanda_mask(weight, hessian, amount, zeros)
-        elif modifier.method == "wanda":
-            self._hand.ledger.instead(plan, "wanda", "magnitude", self._hand.why_blind(plan))
+        elif modifier.method != "magnitude" and hessian is not None:
+            solved = weight, rules.mask(modifier, weight, hessian, amount, zeros)
+        elif modifier.method != "magnitude":
+            self._hand.ledger.instead(plan, modifier.method, "magnitude", self._hand.why_blind(plan))
         weight, mask = solved or (weight, pruning.magnitude_mask(weight, amount, zeros))
         self._hand.weights.changed[plan.weight] = weight.masked_fill_(mask, 0.0)
         self._hand.weights.pruned[plan.layer.name] = mask

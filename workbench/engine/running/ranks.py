@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -19,10 +18,11 @@ from typing import IO, Any
 
 import torch
 
+from workbench import processes
 from workbench.engine.running.team import Team, local_team
 from workbench.errors import RankError, WorkbenchError, with_notes_of
 
-_LAST_WORDS_SECONDS, _LOG_TAIL_BYTES = 5, 2000
+_LAST_WORDS_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -62,16 +62,7 @@ class _Rank:
         request = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         pickle.dump(assignment, request)
         request.seek(0)
-        self._process = stack.enter_context(
-            subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
-                stdin=request,
-                stdout=subprocess.PIPE,
-                stderr=self._log,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-                start_new_session=True,
-            )
-        )
+        self._process = stack.enter_context(processes.start(__name__, request, self._log))
         stack.callback(self._process.kill)
         self._replies: Any = self._process.stdout
 
@@ -94,16 +85,12 @@ class _Rank:
             return "" if isinstance(error, RankError) else f"Rank {self._rank} failed: {error}"
         if status == -signal.SIGKILL:
             return f"Rank {self._rank} was killed, most likely because memory ran out."
-        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
-        return f"Rank {self._rank} ended with status {status}:\n{self._log.read().decode(errors='replace')}" * bool(
-            status
-        )
+        return f"Rank {self._rank} ended with status {status}:\n{processes.end_of(self._log)}" if status else ""
 
 
-def _end_with(leader: int) -> None:
+def _end_with_leader() -> None:
     """A leader that is killed cannot end its ranks, and a solve would hold their devices until it was over."""
-    while os.getppid() == leader:
-        time.sleep(0.25)
+    processes.outlive_parent()
     os._exit(1)
 
 
@@ -116,7 +103,7 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         reply(None)
         return local_team(assignment.meeting_file, assignment.rank, assignment.size)
 
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_end_with_leader, daemon=True).start()
     assignment = pickle.load(requests)
     torch.set_num_threads(assignment.threads)
     try:
@@ -127,7 +114,4 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
 
 
 if __name__ == "__main__":
-    # What libraries print must not land among the replies.
-    _replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    _serve(sys.stdin.buffer, _replies)
+    _serve(sys.stdin.buffer, processes.open_replies())

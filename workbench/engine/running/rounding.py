@@ -6,12 +6,14 @@ import torch
 
 from workbench.engine.planning.steps import LayerPlan
 from workbench.engine.running.in_hand import InHand
+from workbench.methods import rules
 from workbench.methods.admm import Admm
 from workbench.methods.effort import SPENDING
 from workbench.methods.factor import Factor
 from workbench.methods.gptq import Stack, gptq, rounding_factor
 from workbench.methods.grid import Grid, Scales, round_to_grid
 from workbench.methods.scales import find_scales, search_for
+from workbench.recipe.modifiers import Modifier
 from workbench.recipe.schemes import Effort
 
 
@@ -38,6 +40,8 @@ class Rounder:
             found, name = plan.quantization, plan.layer.name
             if admm := self._joint.pop(name, None):
                 weights.changed[plan.weight] = admm.prune_and_round(weights[plan.weight], scales[name])
+            elif found.rule:
+                weights.changed[plan.weight] = self._by_rule(plan, found.rule, scales[name])
             else:
                 together = (id(self._hand.seen.inputs.get(name)), plan.grid, id(found.solver), found.activation_order)
                 stacks.setdefault(together, []).append(plan)
@@ -67,6 +71,14 @@ class Rounder:
             solved = gptq([stack for _, stack in batch], SPENDING[effort].descent_passes)
             for (plans, _), rounded in zip(batch, solved, strict=True):
                 weights |= zip((x.weight for x in plans), rounded, strict=True)
+
+    def _by_rule(self, plan: LayerPlan, modifier: Modifier, scales: Scales) -> torch.Tensor:
+        weight, hessian = self._hand.weights[plan.weight], self._hand.hessian(plan)
+        if hessian is None:
+            self._hand.ledger.instead(plan, modifier.method, "rtn", self._hand.why_blind(plan))
+            return round_to_grid(weight, scales)
+        zeros, rounded = self._hand.weights.zeros(plan), rules.rounded(modifier, weight, hessian, scales)
+        return rounded if zeros is None else rounded.masked_fill(zeros, 0.0)
 
     def _scales(self, plan: LayerPlan, largest: torch.Tensor | None) -> Scales:
         assert plan.quantization and plan.quantization.scheme.weights and plan.grid

@@ -9,12 +9,11 @@ from workbench.engine.planning.steps import LayerPlan, Smoothing, Steps
 from workbench.engine.running.team import Team
 from workbench.engine.running.weights import Weights
 from workbench.errors import ModelError, Notice, RecipeError, some
-from workbench.methods import smoothing as methods
+from workbench.methods import rules
 from workbench.methods.statistics import InputStatistics
 from workbench.models.pairs import pairs_by_block
 from workbench.models.walk import Walk
 from workbench.models.wiring import Pair
-from workbench.recipe.modifiers import AWQModifier, SmoothQuantModifier
 
 _TOLERANCE = 1e-3
 
@@ -41,8 +40,11 @@ class Smoother:
                     continue
                 channels = pair.channels.to(self._walk.device)
                 # One rank chooses for all: a search could end differently on other hardware.
-                chosen = _factors(step, served, weights, statistics, channels) if self._team.leads else None
-                chosen = torch.empty_like(statistics.peak) if chosen is None else chosen
+                chosen = torch.empty_like(statistics.peak)
+                if self._team.leads:
+                    chosen = rules.factors(
+                        step.modifier, statistics, [(weights[x.weight], x.grid) for x in served], channels
+                    )
                 self._team.share_(chosen)
                 factors = _divide_producer(pair, channels, chosen, weights)
                 for consumer in pair.consumers:
@@ -114,20 +116,6 @@ class Smoother:
             for parameter, values in weights.changed.items():
                 weights.install(parameter, values, exact=True)
             return self._walk.peek(index, self._probe, torch.float32)
-
-
-def _factors(
-    step: Smoothing, served: list[LayerPlan], weights: Weights, inputs: InputStatistics, channels: torch.Tensor
-) -> torch.Tensor:
-    modifier = step.modifier
-    if isinstance(modifier, AWQModifier):
-        layers = [(weights[plan.weight], plan.grid) for plan in served if plan.grid]
-        with_weights = (True, False) if modifier.duo_scaling == "both" else (modifier.duo_scaling,)
-        return methods.awq(inputs, layers, channels, modifier.n_grid, with_weights)
-    if isinstance(modifier, SmoothQuantModifier):
-        matrices = [weights[plan.weight] for plan in served]
-        return methods.smoothquant(inputs, matrices, channels, modifier.smoothing_strength)
-    return methods.logarithmic_equalization(inputs, channels)
 
 
 def _divide_producer(pair: Pair, channels: torch.Tensor, factors: torch.Tensor, weights: Weights) -> torch.Tensor:

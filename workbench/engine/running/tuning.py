@@ -13,7 +13,7 @@ from workbench.engine.running.weights import Weights
 from workbench.errors import ModelError, first_line
 from workbench.methods.autoround import Tunable, autoround
 from workbench.methods.grid import Scales
-from workbench.recipe.modifiers import AutoRoundModifier
+from workbench.recipe.quantization import AutoRoundModifier
 
 
 def tune(

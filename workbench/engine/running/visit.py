@@ -1,6 +1,6 @@
 """One visit to a block: pass the calibration rows through it, and finish its layers."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -26,43 +26,63 @@ class Visitor:
             self._smoother = Smoother(self._walk, self._steps, passes.reporter.notice, passes.team)
 
     def block(self, index: int) -> None:
-        passes, name, cache = self._passes, self._plan.blocks[index], self._steps.cache
-        plans = self._steps.in_block(index)
-        attention = [module for module in cache.modules if module.startswith(f"{name}.")] if cache else []
-        scales = partial(StaticScales, plans, cache, attention)
-        goes_on = self._steps.needs_rows_after(index, len(self._plan.blocks))
-        in_sequence = self._steps.in_sequence and any(plan.rounds or plan.prunings for plan in plans)
-        # Static scales are for the activations of the finished block, which rounding alone hardly moves.
-        scales_later = bool(passes.original or any(plan.smoothings or plan.prunings for plan in plans))
-        rows_later = bool(passes.original or in_sequence)
-        again = (rows_later and goes_on) or (scales_later and bool(scales()))
-        finisher = Finisher(self._plan, self._shards, passes.reporter, passes.team, again or bool(passes.original))
-
+        blocks, residency = self._plan.blocks, self._walk.residency
+        goes_on = self._steps.needs_rows_after(index, len(blocks))
         with ExitStack() as loaded:
-            loaded.enter_context(self._walk.residency.loaded(name))
-            loaded.enter_context(self._walk.residency.prefetching(self._plan.blocks[index + 1 : index + 2]))
-            watched = [plan for plan in plans if plan.needs_statistics and (self._smoother or not passes.original)]
-            leaders = passes.leaders(index) if len(watched) > 1 or passes.original else {}
-            keep, early_scales, seen = goes_on and not rows_later, NO_SCALES if scales_later else scales, Observations()
-            if watched or keep or early_scales():
-                first_pass = partial(passes.stream.through, index, keep)
-                seen = passes.observe(first_pass, name, watched, leaders, early_scales)
-            if not again and not passes.original:
-                loaded.close()
-            if self._smoother:
-                finisher.smooth(self._smoother, index, plans, seen)
-            if passes.original:
-                seen = Observations()
-                follow_original(passes, finisher, index, leaders, self._couplings)
+            loaded.enter_context(residency.loaded(blocks[index]))
+            loaded.enter_context(residency.prefetching(blocks[index + 1 : index + 2]))
+            if self._passes.original:
+                scales = self._beside_original(index, goes_on)
             else:
-                finisher.solve(plans, seen)
-            if again:
-                second_pass = partial(passes.stream.through, index, goes_on and rows_later)
-                later = passes.observe(second_pass, name, new_scales=scales if scales_later else NO_SCALES)
-                seen = later if scales_later else seen
-        for stream in passes.streams if goes_on else ():
+                scales = self._at_once(index, goes_on, unload=loaded.close)
+        for stream in self._passes.streams if goes_on else ():
             stream.move_on()
-        self._write_scales(seen.scales)
+        self._write_scales(scales)
+
+    def _at_once(self, index: int, goes_on: bool, unload: Callable[[], None]) -> StaticScales:
+        """One pass gives all statistics. A second is for what has to see the finished block."""
+        plans, scales = self._steps.in_block(index), self._scales(index)
+        rows_later = goes_on and self._steps.in_sequence and any(plan.rounds or plan.prunings for plan in plans)
+        # Static scales are for the activations of the finished block, which rounding alone hardly moves.
+        scales_later = bool(scales()) and any(plan.smoothings or plan.prunings for plan in plans)
+        early, late = (NO_SCALES, scales) if scales_later else (scales, NO_SCALES)
+
+        seen = self._pass(index, goes_on and not rows_later, early, plans)
+        if not (again := rows_later or scales_later):
+            unload()
+        finisher = self._finisher(install=again)
+        if self._smoother:
+            finisher.smooth(self._smoother, index, plans, seen)
+        finisher.solve(plans, seen)
+        later = self._pass(index, rows_later, late)
+        return later.scales if scales_later else seen.scales
+
+    def _beside_original(self, index: int, goes_on: bool) -> StaticScales:
+        plans, finisher = self._steps.in_block(index), self._finisher(install=True)
+        leaders = self._passes.leaders(index)
+        if self._smoother:
+            finisher.smooth(self._smoother, index, plans, self._pass(index, False, NO_SCALES, plans))
+        follow_original(self._passes, finisher, index, leaders, self._couplings)
+        return self._pass(index, goes_on, self._scales(index)).scales
+
+    def _pass(
+        self, index: int, keep: bool, scales: Callable[[], StaticScales], plans: Sequence[LayerPlan] = ()
+    ) -> Observations:
+        """For the statistics of `plans`, for `scales`, or to `keep` the rows. If none is wanted, nothing runs."""
+        passes, watched = self._passes, [plan for plan in plans if plan.needs_statistics]
+        if not (watched or keep or scales()):
+            return Observations()
+        leaders = passes.leaders(index) if len(watched) > 1 else {}
+        run = partial(passes.stream.through, index, keep)
+        return passes.observe(run, self._plan.blocks[index], watched, leaders, scales)
+
+    def _scales(self, index: int) -> Callable[[], StaticScales]:
+        cache, within = self._steps.cache, f"{self._plan.blocks[index]}."
+        attention = [module for module in cache.modules if module.startswith(within)] if cache else []
+        return partial(StaticScales, self._steps.in_block(index), cache, attention)
+
+    def _finisher(self, install: bool) -> Finisher:
+        return Finisher(self._plan, self._shards, self._passes.reporter, self._passes.team, install)
 
     def outside(self) -> None:
         """The head, the embeddings and whatever else lies outside the blocks. The leader solves them all."""

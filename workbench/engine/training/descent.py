@@ -31,7 +31,8 @@ class Descent:
         self._accelerator, self._trainables, self._settings = accelerator, trainables, lesson.settings
         knobs = [knob for each in trainables.values() if each.held.requires_grad for knob in each.knobs]
         self._tensors, optimizer, settings = [knob.tensor for knob in knobs], _optimizer(knobs, lesson), lesson.settings
-        warmup = int(settings.warmup_ratio * lesson.steps) if settings.warmup_steps is None else settings.warmup_steps
+        share = settings.warmup_ratio if settings.warmup_steps is None else settings.warmup_steps
+        warmup = share if isinstance(share, int) else int(share * lesson.steps)
         self._schedule = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, lesson.steps)
         self._objective, self._optimizer = accelerator.prepare(objective, optimizer)
 

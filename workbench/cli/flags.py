@@ -1,0 +1,134 @@
+"""The flags that the commands and `%%compress` share, and the keywords that they stand for."""
+
+import argparse
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from workbench.engine.budget.runtimes import RUNTIMES
+from workbench.recipe.preset_files import presets
+
+MODEL_HELP = "a Hub id or a checkpoint folder"
+_NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers")
+
+
+def add_compress_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
+    add_plan_flags(parser)
+    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+    parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
+    _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
+
+
+def keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as keywords. The rest are left out, so that the defaults are the functions' own."""
+    return {name: value for name, value in vars(args).items() if value is not None and name not in _NOT_KEYWORDS}
+
+
+def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+    """The words that give `compress` these keywords, and the keywords that no flag can give."""
+    add_compress_flags(parser := argparse.ArgumentParser(add_help=False))
+    flags = {action.dest: action for action in parser._actions}
+    words, missing = [], []
+    for name, value in given.items():
+        value = ",".join(map(str, value)) if name == "device" and isinstance(value, list | tuple) else value
+        if name not in flags or not isinstance(value, str | int | float | os.PathLike):
+            missing.append(name)
+        elif flags[name].nargs != 0:
+            words += [flags[name].option_strings[0], str(value)]
+        elif value == flags[name].const:
+            words.append(flags[name].option_strings[0])
+    return words, missing
+
+
+def add_model_and_recipe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    recipes = f"a YAML file, or a preset: {', '.join(presets())}"
+    parser.add_argument("-r", "--recipe", required=True, metavar="R", help=recipes)
+
+
+def add_fit_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    budget = parser.add_mutually_exclusive_group(required=True)
+    budget.add_argument("--size", help="the most that the weight files may take, such as 4GB")
+    budget.add_argument("--bits", type=float, help="the most for each weight, on average, such as 4.5")
+    parser.add_argument("--runtime", choices=list(RUNTIMES), help="what must load the result (default: vllm)")
+    parser.add_argument("--widths", type=int, nargs="+", metavar="BITS", help="the only bits that a layer may get")
+    _add_switch(parser, "--dense-table", "quantize_table", False, "leave the embedding table as it is")
+    _add_switch(parser, "--no-cache", "cache", False, "weigh the layers again, and do not keep the result")
+    parser.add_argument("-o", "--output", metavar="FILE", help="where to write the recipe (default: print it)")
+    _add_switch(parser, "--overwrite", "overwrite", True, "replace FILE")
+    _add_run_flags(parser)
+    _add_data_flags(parser)
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> argparse._ActionsContainer:
+    run = parser.add_argument_group("model and run")
+    run.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model on the Hub")
+    add_remote_code(run)
+    add_device(run)
+    run.add_argument("--max-memory", metavar="SIZE", help="the most RAM to use, such as 8GB")
+    return run
+
+
+def _add_data_flags(parser: argparse.ArgumentParser) -> None:
+    data = parser.add_argument_group("calibration data")
+    data.add_argument("--dataset", metavar="D", help="a file, a folder or a Hub dataset (default: the built-in set)")
+    data.add_argument("--samples", dest="num_calibration_samples", type=int, metavar="N", help="rows to calibrate on")
+    data.add_argument("--seq-len", dest="max_seq_length", type=int, metavar="N", help="the most tokens in a row")
+    data.add_argument("--batch-size", type=int, metavar="N", help="rows in one forward pass")
+    data.add_argument("--dataset-config", dest="dataset_config_name", metavar="NAME", help="a dataset's configuration")
+    data.add_argument("--splits", metavar="SPLIT", help="the split to read, such as 'train[:512]'")
+    data.add_argument("--text-column", metavar="NAME", help="the column that holds the text")
+    _add_switch(data, "--concatenate", "concatenate_data", True, "join the rows, then cut them to equal lengths")
+    _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw the rows at random")
+    data.add_argument("--seed", type=int, metavar="N", help="the seed of --shuffle")
+
+
+def add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    run = _add_run_flags(parser)
+    run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
+    run.add_argument("--effort", choices=("fast", "default", "best"), help="for every step of the recipe that has one")
+    _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
+    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
+    _add_data_flags(parser)
+
+    training = parser.add_argument_group("training, on the same data")
+    teachers = "the model to distil from (default: the uncompressed source)"
+    training.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help=teachers)
+    training.add_argument("--max-steps", type=int, metavar="N", help="updates of the weights")
+    training.add_argument("--epochs", dest="num_train_epochs", type=float, metavar="N", help="passes over the data")
+    training.add_argument("--learning-rate", type=float, metavar="RATE", help="(default: by the size of the weights)")
+    rows, passes = "per_device_train_batch_size", "gradient_accumulation_steps"
+    training.add_argument("--train-batch-size", dest=rows, type=int, metavar="N", help="rows in one forward pass")
+    training.add_argument("--accumulate", dest=passes, type=int, metavar="N", help="forward passes for one update")
+    training.add_argument("--mixed-precision", choices=("no", "bf16", "fp16"), help="(default: bf16 where it is fast)")
+    _add_switch(training, "--blockwise", "blockwise", True, "train one block at a time, in little memory")
+    _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
+
+    storage = parser.add_argument_group("storage")
+    add_shard_size(storage)
+    _add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
+    storage.add_argument("--sparse-format", metavar="FORMAT", help="'bitmask' leaves pruned weights out of the files")
+
+
+def add_output_flags(parser: argparse.ArgumentParser, description: str, *, required: bool) -> None:
+    output = parser.add_argument_group("output")
+    output.add_argument("-o", "--output-dir", metavar="DIR", required=required, help=description)
+    _add_switch(output, "--overwrite", "overwrite", True, "replace a checkpoint that is already in DIR")
+
+
+def add_device(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--device", help="such as cpu, cuda:1 or cuda:0,cuda:1 (default: a GPU if there is one)")
+
+
+def add_remote_code(group: argparse._ActionsContainer) -> None:
+    _add_switch(group, "--trust-remote-code", "trust_remote_code", True, "run the code that comes with the model")
+
+
+def add_shard_size(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--max-shard-size", metavar="SIZE", help="the largest weight file, such as 500MB")
+
+
+def _add_switch(group: argparse._ActionsContainer, flag: str, keyword: str, value: bool, description: str) -> None:
+    group.add_argument(flag, dest=keyword, action="store_const", const=value, help=description)
