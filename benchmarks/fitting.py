@@ -14,7 +14,7 @@ from benchmarks.compression import model_folder
 from benchmarks.measure import BenchmarkError, positive
 from benchmarks.score import WINDOWS, Scorer, weight_bytes
 
-SHARES = (0.6, 0.707, 0.8, 0.9, 1.0)
+SHARES = (0.6, 0.7068, 0.8, 0.9, 1.0)
 """Budgets, as shares of the uniform checkpoint. For SmolLM2 the second is 80 MB."""
 
 
@@ -43,7 +43,10 @@ def fits(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
     rows.append(["w4a16", "", f"{size:,}", "", *(f"{kl:.4f}" for kl in baseline.values())])
     cases = [("transformers", False, size), *(("workbench", True, int(share * size)) for share in args.shares)]
     for runtime, quantize_table, budget in cases:
-        found, name = weights.curve(runtime, quantize_table=quantize_table).at(budget), f"{runtime}-{budget}"
+        found, name = (
+            weights.curve(runtime, quantize_table=quantize_table, effort=args.effort).at(budget),
+            f"{runtime}-{budget}",
+        )
         compress(str(found.recipe.save(kept / f"{name}.yaml")), name)
         scores = scorer.kl(wb.decompress(kept / name, scratch / "dense") if quantize_table else kept / name)
         shutil.rmtree(scratch / "dense", ignore_errors=True)
@@ -59,6 +62,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--model", default=MODEL, help="a Hub id or a folder")
     add("--shares", type=float, nargs="+", default=SHARES, metavar="X", help="budgets, as shares of w4a16's size")
+    add("--effort", choices=("best", "default"), default="best", help="of the fitted recipes")
     add("--samples", type=positive, default=64, metavar="N", help="calibration rows")
     add("--calibration", type=Path, metavar="FILE", help="a .txt file (default: WikiText-2's validation split)")
     add("--text", type=Path, nargs="+", action="extend", metavar="FILE", help="default: WikiText-2's and GSM8K's tests")

@@ -56,7 +56,7 @@ def test_the_prediction_follows_the_measurement_and_a_fit_beats_a_uniform_recipe
     model, measured = models["untied"], []
     held_out = torch.tensor([row["input_ids"] for row in token_rows(32, seed=1)])
     uniform = run(model, "w4a16", "uniform", **DATA)
-    curve = weigh(model).curve("workbench")
+    curve = weigh(model).curve("workbench", effort="default")
     for share in (0.5, 0.7, 1):
         found = curve.at(int(share * uniform.output_bytes))
         run(model, found.recipe, f"at-{share}", **DATA)
@@ -112,6 +112,7 @@ def test_a_budget_that_needs_no_compression_is_pointed_out(models):
         ({"size": "much"}, "much"),
         ({"bits": float("nan")}, "must be a number"),
         ({"bits": 5, "runtime": "vlm"}, "vllm"),
+        ({"bits": 5, "effort": "most"}, "'best'"),
         ({"bits": 5, "widths": [3]}, r"vllm loads: \[4, 8\]"),
         ({"bits": 5, "max_shard_size": "1MB"}, "cannot change a fit"),
     ],

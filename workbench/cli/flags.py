@@ -9,6 +9,7 @@ from workbench.engine.budget.runtimes import RUNTIMES
 from workbench.recipe.preset_files import presets
 
 MODEL_HELP = "a Hub id or a checkpoint folder"
+_EFFORTS = ("fast", "default", "best")
 _NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers")
 
 
@@ -54,6 +55,7 @@ def add_fit_flags(parser: argparse.ArgumentParser) -> None:
     budget.add_argument("--bits", type=float, help="the most for each weight, on average, such as 4.5")
     parser.add_argument("--runtime", choices=list(RUNTIMES), help="what must load the result (default: vllm)")
     parser.add_argument("--widths", type=int, nargs="+", metavar="BITS", help="the only bits that a layer may get")
+    parser.add_argument("--effort", choices=_EFFORTS, help="that of the recipe (default: best)")
     _add_switch(parser, "--dense-table", "quantize_table", False, "leave the embedding table as it is")
     _add_switch(parser, "--no-cache", "cache", False, "weigh the layers again, and do not keep the result")
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write the recipe (default: print it)")
@@ -88,7 +90,7 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     run = _add_run_flags(parser)
     run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
-    run.add_argument("--effort", choices=("fast", "default", "best"), help="for every step of the recipe that has one")
+    run.add_argument("--effort", choices=_EFFORTS, help="for every step of the recipe that has one")
     _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
     run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
     _add_data_flags(parser)

@@ -13,7 +13,7 @@ from workbench.data.options import DataOptions
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary
 from workbench.engine.budget.candidates import Eligible, candidates_for
-from workbench.engine.budget.curve import Curve, Fit, budget_of
+from workbench.engine.budget.curve import Curve, Fit, budget_of, require_effort
 from workbench.engine.budget.menu import Menu
 from workbench.engine.budget.weighing import Estimates, Weighing, weighing_plan
 from workbench.engine.cache import recall, remember
@@ -30,6 +30,7 @@ from workbench.engine.runs import scratch_folder
 from workbench.errors import Notice, WorkbenchError, WorkbenchWarning, some
 from workbench.models.opening import open_model
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.schemes import Effort
 from workbench.units import format_size
 
 if TYPE_CHECKING:
@@ -58,13 +59,18 @@ class Sensitivity(Summarised):
         return pandas.DataFrame([self.estimates[name] for name in names], index=pandas.Index(names, name="name"))
 
     def curve(
-        self, runtime: str = "vllm", *, widths: Collection[int] | None = None, quantize_table: bool = True
+        self,
+        runtime: str = "vllm",
+        *,
+        widths: Collection[int] | None = None,
+        quantize_table: bool = True,
+        effort: Effort = "best",
     ) -> Curve:
         """The least KL at every size. `curve.at(size)` has the recipe and its predicted KL."""
-        if (key := repr((runtime, widths, quantize_table))) not in self._curves:
-            self._curves[key] = Curve(
-                Menu(self.survey, runtime, widths, quantize_table, self.unweighed), self.estimates
-            )
+        require_effort(effort)
+        if (key := repr((runtime, widths, quantize_table, effort))) not in self._curves:
+            menu = Menu(self.survey, runtime, widths, quantize_table, self.unweighed)
+            self._curves[key] = Curve(menu, self.estimates, effort)
         return self._curves[key]
 
     def summary(self) -> Summary:
@@ -105,6 +111,7 @@ def fit(
     runtime: str = "vllm",
     widths: Collection[int] | None = None,
     quantize_table: bool = True,
+    effort: Effort = "best",
     **keywords: Any,
 ) -> Recipe:
     """The recipe that loses least within a budget. Run it with `oneshot`, on the same calibration data.
@@ -116,11 +123,11 @@ def fit(
         runtime: what must load the result: "vllm", "transformers", or "workbench" for `wb.load` and `wb.decompress`.
         widths: the only bits that a layer may get, such as [4, 8].
         quantize_table: False leaves the embedding table as it is, even where the runtime would load it quantized.
+        effort: that of the recipe's GPTQ. "default" runs several times as fast, and loses more.
         keywords: those of `sensitivity`.
     """
-    return best_fit(
-        model, size, bits=bits, runtime=runtime, widths=widths, quantize_table=quantize_table, **keywords
-    ).recipe
+    choices: dict[str, Any] = {"runtime": runtime, "widths": widths, "quantize_table": quantize_table, "effort": effort}
+    return best_fit(model, size, bits=bits, **choices, **keywords).recipe
 
 
 def best_fit(
@@ -131,8 +138,10 @@ def best_fit(
     runtime: str = "vllm",
     widths: Collection[int] | None = None,
     quantize_table: bool = True,
+    effort: Effort = "best",
     **keywords: Any,
 ) -> Fit:
+    require_effort(effort)
     if not isinstance(model, Sensitivity):
         # From the shapes alone, before anything is downloaded or weighed.
         survey = inspect(model, **{key: keywords[key] for key in ("revision", "trust_remote_code") if key in keywords})
@@ -140,7 +149,7 @@ def best_fit(
         model = sensitivity(model, **keywords)
     elif keywords:
         raise WorkbenchError(f"{some(keywords)} cannot change a Sensitivity. Pass the model itself, or leave them out.")
-    curve = model.curve(runtime, widths=widths, quantize_table=quantize_table)
+    curve = model.curve(runtime, widths=widths, quantize_table=quantize_table, effort=effort)
     if budget_of(curve.menu, size, bits) >= curve.menu.dense_bytes:
         message = f"The model fits as it is, at {format_size(curve.menu.dense_bytes)}. This recipe changes the least."
         warnings.warn(message, WorkbenchWarning, stacklevel=3)

@@ -49,6 +49,8 @@ class Result(Summarised):
         self.peak_bytes: int = record.peak_bytes
         """The most RAM that the process held during the run."""
         self.peak_device_bytes: int | None = record.peak_device_bytes
+        self.source = record.source.name
+        """The Hub id or the folder that the run was given."""
         self.source_bytes: int = record.source.bytes
         shards = (
             path for path in self.folder.iterdir() if is_shard_or_index(path.name) and not path.match(f"*{INDEX}")
@@ -163,7 +165,7 @@ class Result(Summarised):
         columns = [column for column in _COLUMNS if routed or column != "routed_tokens"]
         tables = [Table("Layers", columns, [[getattr(layer, column) for column in columns] for layer in layers])]
         tables += self.data.summary().tables if self.data else []
-        return Summary(f"Compressed {self._record.source.name}", facts, self.notices, tables)
+        return Summary(f"Compressed {self.source}", facts, self.notices, tables)
 
 
 def runs() -> list[Result]:

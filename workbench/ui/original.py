@@ -42,6 +42,13 @@ def located(name: str) -> str:
     return str(Path(folder).absolute()) if os.path.exists(folder) else name  # noqa: PTH110
 
 
+def is_from(result: Any, model: Any) -> bool:
+    """Whether a run of this workbench compressed that model."""
+    if isinstance(model, str):
+        return bool(result.source == located(model.strip()))
+    return Path(result.source).parent.name.startswith(MODEL_COPY) and Path(result.source).name == short_name(model)
+
+
 def short_name(model: Any) -> str:
     """The last part of a model's id or path."""
     name = model if isinstance(model, str) else getattr(model, "name_or_path", "")

@@ -28,7 +28,7 @@ class Sizing:
         self._curves = Latest(state)
         self._weighed: Settings | None = None
         state.observe(lambda _: self._forget_if_stale(), ["model", "dataset", "rows", "length", "options"])
-        state.observe(lambda _: self._trace(), ["sensitivity", "runtime", "quantize_table"])
+        state.observe(lambda _: self._trace(), ["sensitivity", "runtime", "quantize_table", "fit_effort"])
         state.observe(lambda _: state.update(trial=None), "recipe_text")
 
     def weigh(self) -> None:
@@ -83,12 +83,13 @@ class Sizing:
 
     def _trace(self) -> None:
         state = self._state
-        found, runtime, quantize_table, earlier = state.sensitivity, state.runtime, state.quantize_table, state.trial
+        found, earlier = state.sensitivity, state.trial
+        choices = {"runtime": state.runtime, "quantize_table": state.quantize_table, "effort": state.fit_effort}
 
         def work(publish: Publish) -> None:
             try:
                 with libraries():
-                    curve = found.curve(runtime, quantize_table=quantize_table)
+                    curve = found.curve(**choices)
                 (least, _), *_, (most, _) = curve.points
                 size = earlier.bytes if earlier else curve.menu.bytes_at(_FIRST_BITS)
                 publish(curve=curve, trial=curve.at(min(max(size, least), most)), fit_status=Status("done"))

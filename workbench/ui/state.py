@@ -103,6 +103,7 @@ class State(HasTraits):
 
     runtime = Unicode("vllm")
     quantize_table = Bool(True)
+    fit_effort = Unicode("best")
     sensitivity = Anything(None)
     curve = Anything(None)
     trial = Anything(None, help="The Fit at the slider, which the map shows in place of the plan.")

@@ -227,10 +227,13 @@ class Workbench(widgets.VBox):
         bits: float | None = None,
         runtime: str | None = None,
         quantize_table: bool | None = None,
+        effort: Literal["best", "default"] | None = None,
     ) -> "Fit":
         """Make the recipe the one that loses least within a budget. Blocks while the layers are weighed."""
-        state, given = self._state, {"runtime": runtime, "quantize_table": quantize_table}
+        state, given = self._state, {"runtime": runtime, "quantize_table": quantize_table, "fit_effort": effort}
         require_runtime(runtime or state.runtime)
+        if effort not in (None, "best", "default"):
+            raise WorkbenchError(f"effort={effort!r} is not on offer here. Use 'best' or 'default'.")
         state.update(**{name: value for name, value in given.items() if value is not None})
         if state.sensitivity is None:
             if state.activity != "fit":

@@ -19,9 +19,12 @@ from workbench.errors import BudgetError, WorkbenchError
 from workbench.methods.knapsack import Frontier
 from workbench.models.layers import Layer
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.schemes import Effort
 from workbench.units import format_size, parse_size
 
 _DRAWN_POINTS, _DRAWN_BITS = 160, 8.5
+_LOSS_AT: dict[Effort, float] = {"fast": 1.1, "default": 1.0, "best": 0.7}
+"""Estimates are for the default effort. At another, the blocks lose about so many times as much."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,10 +39,11 @@ class Fit(Summarised):
     """Predicted, for text like the calibration's."""
     schemes: dict[Layer, Candidate]
     menu: Menu = field(repr=False)
+    effort: Effort
 
     @cached_property
     def recipe(self) -> Recipe:
-        return recipe_for(self.schemes, self.menu.eligible, self.menu.survey.blocks)
+        return recipe_for(self.schemes, self.menu.eligible, self.menu.survey.blocks, self.effort)
 
     def layer_plans(self) -> dict[str, LayerPlan]:
         return self.menu.steps(self.schemes).layers
@@ -49,16 +53,19 @@ class Fit(Summarised):
         facts = [
             ("Size", f"{format_size(self.bytes)}, at {self.bits:.2f} bits a weight"),
             ("Predicted KL", f"{self.kl:.3g}"),
+            ("Effort", self.effort + " (effort='default' runs several times as fast)" * (self.effort == "best")),
             ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
         ]
         return Summary(f"Fit of {self.menu.survey.skeleton.checkpoint.name} for {self.menu.runtime}", facts)
 
 
 class Curve(Summarised):
-    def __init__(self, menu: Menu, estimates: Estimates) -> None:
-        self.menu = menu
+    def __init__(self, menu: Menu, estimates: Estimates, effort: Effort) -> None:
+        self.menu, self.effort = menu, effort
         self._frontiers = [
-            Frontier([[(size, _kl(unit, x, estimates)) for x, size in unit.sizes.items()] for unit in layout.units])
+            Frontier(
+                [[(size, _kl(unit, x, estimates, effort)) for x, size in unit.sizes.items()] for unit in layout.units]
+            )
             for layout in menu.layouts
         ]
 
@@ -72,7 +79,9 @@ class Curve(Summarised):
                 options = ([*unit.sizes][n] for unit, n in zip(layout.units, frontier.choices(place), strict=True))
                 total = layout.fixed + int(frontier.sizes[place])
                 per_weight = menu.bits_at(total)
-                fits.append(Fit(total, per_weight, float(frontier.losses[place]), layout.schemes(options), menu))
+                fits.append(
+                    Fit(total, per_weight, float(frontier.losses[place]), layout.schemes(options), menu, self.effort)
+                )
         return min(fits, key=lambda fit: (fit.kl, fit.bytes))
 
     @cached_property
@@ -121,6 +130,14 @@ def budget_of(menu: Menu, size: int | str | None, bits: float | None) -> int:
     raise BudgetError(message, menu.smallest)
 
 
-def _kl(unit: Unit, candidate: Candidate | None, estimates: Estimates) -> float:
+def require_effort(effort: object) -> None:
+    if not isinstance(effort, str) or effort not in _LOSS_AT:
+        raise WorkbenchError(f"effort={effort!r} is unknown. Use one of {', '.join(map(repr, _LOSS_AT))}.")
+
+
+def _kl(unit: Unit, candidate: Candidate | None, estimates: Estimates, effort: Effort) -> float:
     """An expert that no token reached counts as harmless."""
-    return sum(estimates[x.name][candidate.label] for x in unit.layers if x.name in estimates) if candidate else 0.0
+    if candidate is None:
+        return 0.0
+    weighed = (layer for layer in unit.layers if layer.name in estimates)
+    return sum(estimates[x.name][candidate.label] * (1 if x.block is None else _LOSS_AT[effort]) for x in weighed)

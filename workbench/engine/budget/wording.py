@@ -10,16 +10,17 @@ from workbench.models.layers import Layer
 from workbench.recipe.modifiers import Modifier
 from workbench.recipe.quantization import GPTQModifier, QuantizationModifier
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.schemes import Effort
 
 
-def recipe_for(chosen: Mapping[Layer, Candidate], eligible: Eligible, blocks: Sequence[str]) -> Recipe:
+def recipe_for(chosen: Mapping[Layer, Candidate], eligible: Eligible, blocks: Sequence[str], effort: Effort) -> Recipe:
     """GPTQ does all but a table of its own, to which calibration gives no inputs."""
     plain = {x: found for x, found in chosen.items() if x == eligible.table and not eligible.is_tied}
     solved = {layer: found for layer, found in chosen.items() if layer not in plain}
     steps: list[Modifier] = []
     if solved:
         tie: dict[str, Any] = {"keep_tied": True} if eligible.table in solved else {}
-        steps.append(GPTQModifier(config_groups=_groups(solved, blocks), **tie))
+        steps.append(GPTQModifier(config_groups=_groups(solved, blocks), effort=effort, **tie))
     if plain:
         steps.append(QuantizationModifier(config_groups=_groups(plain, blocks)))
     return Recipe(steps)

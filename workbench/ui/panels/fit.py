@@ -9,11 +9,13 @@ from workbench.charts import Point
 from workbench.ui import markup
 from workbench.ui.controls import button, checkbox, field, fold, html, row, show, styled
 from workbench.ui.jobs import Jobs
+from workbench.ui.original import is_from
 from workbench.ui.sizing import Sizing
 from workbench.ui.state import State
 from workbench.units import format_size
 
 _RUNTIMES = [("vLLM", "vllm"), ("transformers", "transformers"), ("Workbench", "workbench")]
+_EFFORTS = [("Best: loses least", "best"), ("Default: several times as fast", "default")]
 _ADVICE = "One pass over the calibration data finds which layers can do with fewer bits. Its result is cached."
 
 
@@ -28,6 +30,7 @@ def fit_view(state: State, sizing: Sizing, jobs: Jobs) -> widgets.VBox:
 
 def _controls(state: State, sizing: Sizing, jobs: Jobs) -> list[widgets.Widget]:
     runtime = field(widgets.Dropdown(description="Loaded by", options=_RUNTIMES))
+    effort = field(widgets.Dropdown(description="Effort", options=_EFFORTS))
     table = checkbox(state, "quantize_table", "Quantize the embedding table where that loads")
     weigh, stop = button("Weigh the layers", sizing.weigh, primary=True), button("Stop", jobs.stop)
     adopt, back = (
@@ -67,15 +70,16 @@ def _controls(state: State, sizing: Sizing, jobs: Jobs) -> list[widgets.Widget]:
         picture.value = _picture_html(state)
 
     link((state, "runtime"), (runtime, "value"))
+    link((state, "fit_effort"), (effort, "value"))
     slider.observe(slide, "value")
     state.watch(draw_controls, "sensitivity", "activity", "fit_status")
     state.watch(draw, "curve", "trial", "runs")
-    return [row(runtime, table, weigh, stop), status, sliding]
+    return [row(runtime, effort, table, weigh, stop), status, sliding]
 
 
 def _picture_html(state: State) -> str:
     fit, source = state.trial, state.sensitivity.survey
-    own = [(number, x) for number, x in enumerate(state.runs, 1) if x.quality and x.source_bytes == source.stored_bytes]
+    own = [(number, x) for number, x in enumerate(state.runs, 1) if x.quality and is_from(x, state.model)]
     points = [Point(x.output_bytes, x.quality.kl, f"run {number}") for number, x in own]
     figures = [("Size", "…", "move the slider"), ("Predicted KL", "…", ""), ("Bits a weight", "…", "")]
     if fit:
