@@ -6,6 +6,7 @@ ARGS ?=
 VENV := .venv
 CURRENT_PEER := .venv-peers/current
 PRUNING_PEER := .venv-peers/pruning
+LOWEST := .venv-peers/lowest
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 ifneq ($(origin PYTHON),command line)
@@ -13,7 +14,8 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-notebook bench-scale peer-check gpu-check
+.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
+	bench-scale peer-check gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -21,10 +23,15 @@ help:
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
+	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
 	@echo "make bench-architectures  compress a tiny model of every causal class in transformers (takes ARGS too)"
 	@echo "make bench-scale        measure memory at real sizes, the forecasts and resuming (takes ARGS too)"
 	@echo "make peer-check         test bitmask checkpoints against compressed-tensors 0.14.0.1"
+	@echo "make serve-check VLLM_PYTHON=...  have the vLLM of that interpreter serve each preset's output"
+	@echo "make install-check      install a wheel and a git URL, each in a new environment, and try them"
+	@echo "make lowest-check       run the tests with the lowest versions that pyproject.toml allows"
+	@echo "make fuzz               feed the parsers damaged input for a minute each (takes ARGS too)"
 	@echo "make gpu-check          run the GPU tests and benchmark; PYTHON=python3 skips the set-up"
 
 lab: $(READY)
@@ -51,6 +58,9 @@ bench-checkpoints: $(READY) $(PRUNING_PEER)/.installed
 bench-distillation: $(READY)
 	$(PYTHON) -m benchmarks.distillation $(ARGS)
 
+bench-fitting: $(READY)
+	$(PYTHON) -m benchmarks.fitting $(ARGS)
+
 bench-notebook: $(READY)
 	$(PYTHON) -m benchmarks.notebook $(ARGS)
 	$(PYTHON) -m benchmarks.demo
@@ -60,6 +70,18 @@ bench-scale: $(READY)
 
 peer-check: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m pytest -m peer
+
+serve-check: $(READY)
+	VLLM_PYTHON=$(VLLM_PYTHON) $(PYTHON) -m pytest -m serve -rs tests/release/test_serving.py $(ARGS)
+
+install-check: $(READY)
+	$(PYTHON) -m pytest -m install tests/release/test_installing.py
+
+lowest-check: $(LOWEST)/.installed
+	$(LOWEST)/bin/python -m pytest $(ARGS)
+
+fuzz: $(READY)
+	$(PYTHON) -m tests.release.fuzz $(ARGS)
 
 # Only files with GPU tests are collected: the others import tools that a given PYTHON may lack.
 gpu-check: $(READY)
@@ -76,6 +98,12 @@ endef
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(new_venv)
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml
+	$(new_venv)
+	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install -c $(@D)/lowest.txt -e '.[dev]'
 	touch $@
 
 $(CURRENT_PEER)/.installed:

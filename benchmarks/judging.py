@@ -9,7 +9,7 @@ import torch
 import workbench as wb
 from workbench.engine.events import Event, LayerResult
 from workbench.models.opening import open_model
-from workbench.quality.evaluate import walk_of
+from workbench.models.walk import walk_of
 
 PROMPT = torch.randint(6, 262, (2, 24), generator=torch.Generator().manual_seed(7))
 ROWS = [

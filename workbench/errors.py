@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,3 +110,9 @@ def some(names: Iterable[str], shown: int = 3) -> str:
     names = list(names)
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(names[:shown]) + more
+
+
+def warn(notices: Iterable[Notice]) -> None:
+    """Call it from a public function: the warnings point at that function's caller."""
+    for notice in notices:
+        warnings.warn(notice.message, WorkbenchWarning, stacklevel=3)

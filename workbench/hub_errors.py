@@ -3,6 +3,7 @@
 from typing import Any
 
 SIGN_IN = "sign in with `hf auth login`, or set HF_TOKEN"
+TOKEN_KEYWORDS = ("token", "hf_token", "use_auth_token")
 
 
 def refusal(error: BaseException, repo: str) -> str | None:

@@ -5,6 +5,8 @@ from decimal import Decimal
 
 from workbench.errors import WorkbenchError
 
+SHARD_SIZE = "5GB"
+"""The default of `max_shard_size`."""
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?", re.IGNORECASE | re.ASCII)
 
 
@@ -33,6 +35,10 @@ def format_count(count: int) -> str:
         if count >= 0.9995 * factor:
             return f"{count / factor:.3g}{unit}"
     return str(count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def format_duration(seconds: float) -> str:

@@ -32,6 +32,10 @@ class Hub(ThreadingHTTPServer):
                 self.created.setdefault(repo, request)
                 self.files.setdefault((repo, "main"), {".gitattributes": b""})
                 return 200, {"url": f"{self.endpoint}/{repo}"}
+            case ["api", "models", owner, name]:
+                request = self.created[f"{owner}/{name}"]
+                is_private = bool(request.get("private")) or request.get("visibility") == "private"
+                return 200, {"id": f"{owner}/{name}", "private": is_private}
             case ["api", "models", owner, name, action, branch]:
                 return self._in_repo(f"{owner}/{name}", action, branch, body)
         return 404, {"error": "Not found"}

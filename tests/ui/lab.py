@@ -44,8 +44,8 @@ _SETTINGS = {
 
 
 @contextmanager
-def jupyterlab(root: Path, home: Path, python: Path | None = None, **environment: str):
-    """Serve `root` through `workbench lab`, and yield a function from a notebook's name to its address."""
+def jupyterlab(root: Path | None, home: Path, python: Path | None = None, **environment: str):
+    """Serve `root`, or else the lessons, through `workbench lab`, and yield a function from a notebook's name to its address."""
     for plugin, settings in _SETTINGS.items():
         file = home / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -56,7 +56,7 @@ def jupyterlab(root: Path, home: Path, python: Path | None = None, **environment
     environment |= {"IPYTHONDIR": str(home / "ipython"), "JUPYTER_TOKEN": (token := secrets.token_hex())}
     log = home / "server.log"
     with log.open("w") as output:
-        command = [python or sys.executable, "-P", "-m", "workbench", "lab", str(root), *_SERVER_FLAGS]
+        command = [python or sys.executable, "-P", "-m", "workbench", "lab", *[str(root)] * bool(root), *_SERVER_FLAGS]
         server = psutil.Popen(command, env=os.environ | environment, stdout=output, stderr=subprocess.STDOUT)
     try:
         port = _port(server, home / "runtime", log)

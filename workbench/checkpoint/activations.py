@@ -17,7 +17,8 @@ def activation_args(quantization: Config | None) -> dict[str, list[Config]]:
         for part in ("input_activations", "output_activations")
     )
     cache = [quantization["kv_cache_scheme"]] if quantization.get("kv_cache_scheme") else []
-    # A group that targets an attention module quantizes q, k and v. Early versions put the cache's scales on outputs.
+    # A group that targets an attention module quantizes q, k and v.
+    # Early versions of compressed-tensors put the cache's scales on outputs.
     kinds = {"input": inputs, "output": outputs + cache, "q": inputs, "k": cache + inputs, "v": cache + inputs}
     return {kind: args for kind, args in kinds.items() if args}
 

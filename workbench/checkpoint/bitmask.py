@@ -31,7 +31,7 @@ def without_bitmasks(tensors: Tensors) -> Tensors:
         if key not in layers or part not in _PARTS:
             found[name] = tensor
             continue
-        # Early versions put the parts below the tensor's own name.
+        # Early versions of compressed-tensors put the parts below the tensor's own name.
         weight = key if key.endswith((".weight", ".bias")) else f"{key}.weight"
         if weight in tensors:
             raise _broken(key, "is stored both as a weight and as a bitmask")

@@ -58,7 +58,8 @@ def scheme_of(group: Config) -> Any:
     from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 
     def current(args: Config | None) -> Config | None:
-        return args and {key: args[key] for key in args if key in QuantizationArgs.model_fields and key != "actorder"}
+        known = {*QuantizationArgs.model_fields, "scale_block_structure"} - {"actorder"}  # One field has an alias.
+        return args and {key: args[key] for key in args if key in known}
 
     parts = {part: current(group.get(part)) for part in ("weights", "input_activations", "output_activations")}
     try:

@@ -51,6 +51,12 @@ class LazyTensor(Spec):
     def read(self) -> torch.Tensor:
         return self.rows(0, self.height).reshape(self.shape)
 
+    def copy_to(self, target: torch.Tensor) -> torch.Tensor:
+        """A slice at a time, into a contiguous tensor of its shape, which is returned."""
+        for start, stop in self.spans():
+            target.view(self.height, self.width)[start:stop].copy_(self.rows(start, stop))
+        return target
+
     def slices(self) -> Iterator[torch.Tensor]:
         return (self.rows(start, stop) for start, stop in self.spans())
 

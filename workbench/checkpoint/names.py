@@ -7,8 +7,7 @@ SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 INDEX = ".index.json"
 TEMPLATES = "additional_chat_templates"
-RECORD = "workbench.json"
-RUN_FILES = (RECORD, "recipe.yaml")
+RUN_FILES = RECORD, RECIPE = "workbench.json", "recipe.yaml"
 CARD, BASE_CARD = "README.md", "README.base.md"
 ENTRY_POINTS = (SAFETENSORS, SAFETENSORS + INDEX, PICKLE, PICKLE + INDEX)
 """The files that weights are opened through, in the order in which transformers prefers them."""
@@ -21,6 +20,8 @@ _ANY_WEIGHTS = tuple(
         *("onnx", "onnx_data", "ot", "tflite", "mlmodel", "nemo", "npz", "pkl"),
     )
 )
+_WORK = (".ipynb", ".log")
+"""No part of a model, and apt to hold tokens."""
 _USUAL_SIDE_FILES = (
     *("generation_config.json", "*processor_config.json", "chat_template.*", "special_tokens_map.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "added_tokens.json", "tekken.json"),
@@ -38,7 +39,7 @@ def is_shard_or_index(name: str) -> bool:
 def is_side_file(name: str) -> bool:
     """Whether a source's file, named relative to its folder, goes along with the weights."""
     name = name.removeprefix(f"{TEMPLATES}/")
-    return not ("/" in name or name == CONFIG or name.startswith(".") or name.endswith(_ANY_WEIGHTS))
+    return not ("/" in name or name == CONFIG or name.startswith(".") or name.endswith((*_ANY_WEIGHTS, *_WORK)))
 
 
 def is_usual_side_file(name: str) -> bool:

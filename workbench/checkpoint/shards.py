@@ -36,6 +36,14 @@ def weight_files(folder: Path) -> list[str]:
     return [entry, *sorted(set(read_index(folder / entry).values()))] if entry.endswith(INDEX) else [entry]
 
 
+def weight_bytes(folder: Path) -> int:
+    """Of the shards, with their headers."""
+    try:
+        return sum((folder / name).stat().st_size for name in weight_files(folder) if not name.endswith(INDEX))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. {_AGAIN}") from None
+
+
 def read_index(path: Path) -> dict[str, str]:
     """Each tensor's shard."""
     shard_of = read_json(path).get("weight_map")

@@ -9,7 +9,7 @@ from workbench.checkpoint.config import Config, malformed
 _TABLE = re.compile(r"(^|\.)(\w*embed_(tokens|in|positions)\w*|\w*embeddings?|wte|wpe|shared)$")
 
 
-class Closeness(IntEnum):
+class Distance(IntEnum):
     """compressed-tensors gives a layer to the closest target, and among equals to the first in the alphabet."""
 
     NAME = 0
@@ -23,14 +23,14 @@ def is_table(key: str) -> bool:
     return bool(_TABLE.search(key))
 
 
-def closest(key: str, targets: Iterable[str] | None, kind: str | None = None) -> tuple[Closeness, str]:
+def closest(key: str, targets: Iterable[str] | None, kind: str | None = None) -> tuple[Distance, str]:
     """`kind` is the layer's class, where that is known."""
     kind = kind or ("Embedding" if is_table(key) else "Linear")
-    return min(((_closeness(key, kind, target), target) for target in targets or ()), default=(Closeness.NONE, ""))
+    return min(((_closeness(key, kind, target), target) for target in targets or ()), default=(Distance.NONE, ""))
 
 
 def is_named(key: str, targets: Iterable[str] | None) -> bool:
-    return closest(key, targets)[0] < Closeness.CLASS
+    return closest(key, targets)[0] < Distance.CLASS
 
 
 def groups_for(key: str, quantization: Config) -> list[str]:
@@ -44,14 +44,14 @@ def groups_for(key: str, quantization: Config) -> list[str]:
     return sorted(latest_first, key=lambda name: closest(key, groups[name]["targets"]))
 
 
-def _closeness(key: str, kind: str, target: str) -> Closeness:
+def _closeness(key: str, kind: str, target: str) -> Distance:
     if not target.startswith("re:"):
-        return Closeness.NAME if target == key else Closeness.CLASS if target == kind else Closeness.NONE
+        return Distance.NAME if target == key else Distance.CLASS if target == kind else Distance.NONE
     import regex
 
     from workbench.recipe.matching import matches_regex
 
     try:
-        return Closeness.REGEX if matches_regex(target, key) else Closeness.NONE
+        return Distance.REGEX if matches_regex(target, key) else Distance.NONE
     except regex.error as error:
         raise malformed(f"{target!r} is not a regular expression: {error}") from None

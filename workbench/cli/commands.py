@@ -3,8 +3,6 @@
 import argparse
 import os
 import sys
-from collections.abc import Mapping
-from typing import Any, Literal
 
 import workbench as wb
 from workbench.cli.flags import keywords
@@ -13,14 +11,9 @@ from workbench.errors import WorkbenchError
 FAILED_VERIFICATION = 1
 
 
-def call_for(recipe: Any, given: Mapping[str, Any]) -> Literal["oneshot", "train"]:
-    """The public function that runs this recipe with these keywords."""
-    from workbench.recipe.legs import is_training
-
-    return "train" if is_training(wb.Recipe.load(recipe), given) else "oneshot"
-
-
 def compress(args: argparse.Namespace, call: str | None = None) -> int:
+    from workbench.recipe.legs import call_for
+
     recipe, given = wb.Recipe.load(args.recipe), keywords(args)
     result = getattr(wb, call or call_for(recipe, given))(args.model, recipe, **given)
     if os.environ.get("RANK", "0") == "0":

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from workbench.display import Summarised, Summary, Table
+from workbench.units import counted
 
 _EXCERPT_CHARACTERS = 160
 
@@ -28,7 +29,7 @@ class DataReport(Summarised):
             return "no calibration"
         shortest, longest = min(self.lengths, default=0), max(self.lengths, default=0)
         length = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
-        rows = f"{self.rows_used:,} row{'s' * (self.rows_used != 1)}"
+        rows = counted(self.rows_used, "row")
         losses = "".join(f", {n:,} {what}" for n, what in ((self.rows_cut, "cut"), (self.rows_dropped, "dropped")) if n)
         return f"{self.source}: {rows} of {length} tokens, {self.tokens:,} in all{losses}"
 

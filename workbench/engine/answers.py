@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 Loading = Literal["both", "one", "neither"]
 
+NEW_TOKENS = 48
 _HEADROOM, _WORKING_BYTES = 1.15, 150_000_000
 
 

@@ -9,9 +9,11 @@ import yaml
 
 from workbench.checkpoint.hub import is_repo_id
 from workbench.checkpoint.names import BASE_CARD, CARD
+from workbench.engine.planning.course import Course
 from workbench.engine.planning.plan import Plan
 from workbench.engine.record import StageResult
 from workbench.quality.evaluate import Quality
+from workbench.units import counted
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _MARK = "Compressed with Workbench"
@@ -28,13 +30,14 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequen
     metadata |= {"tags": ["compressed-tensors"]} if "quantization_config" in plan.output.config else {}
 
     lines = [f"- {stage.name}: {stage.description}" for stage in stages]
-    lines += [f"- {count} layer{'s' * (count > 1)}: {kind}" for kind, count in plan.treatments()]
+    lines += [f"- {counted(count, 'layer')}: {kind}" for kind, count in plan.treatments()]
     data = plan.data if plan.data and plan.data.rows_used else None
     calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"
     lines.append(f"- {'Training data' if stages else 'Calibration'}: {calibration}")
     if quality:
+        other = f"the teacher, {Path(plan.teacher.name).name}" if isinstance(plan, Course) else "the original"
         lines.append(
-            f"- Against the original, on {quality.tokens:,} held-out tokens from {quality.text}: "
+            f"- Against {other}, on {quality.tokens:,} held-out tokens from {quality.text}: "
             f"KL divergence {quality.kl:.4f}, perplexity {quality.base_perplexity:.2f} to {quality.perplexity:.2f}, "
             f"the same top token {quality.top1:.1%} of the time"
         )

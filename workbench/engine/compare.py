@@ -3,17 +3,18 @@
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.engine.comparing.entries import Entry, Original, read_entry
-from workbench.engine.comparing.measuring import on_one_text
+from workbench.engine.comparing.measuring import PLACING, on_one_text
 from workbench.engine.comparing.table import Comparison
 from workbench.engine.events import Listener, Progress
 from workbench.engine.result import Result
-from workbench.engine.running.progress_bar import progress_bar
+from workbench.engine.running.progress_bar import listening
 from workbench.engine.runs import RUNS, kept_runs, others
 from workbench.errors import WorkbenchError, WorkbenchWarning
 
@@ -47,9 +48,7 @@ def compare(
         entries = [read_entry(run) for run in ([runs] if is_one else runs)]
     if not entries:
         raise WorkbenchError(f"There is nothing to compare. Pass results or folders, or make runs in ./{RUNS}.")
-    if on_event or not measure:
-        return tabulate(entries, base, keywords, on_event if measure else None)
-    with progress_bar() as listener:
+    with listening(on_event) if measure else nullcontext() as listener:
         return tabulate(entries, base, keywords, listener)
 
 
@@ -89,7 +88,7 @@ def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener
         listener(Progress("evaluate", order.index(entry.folder), len(order), entry.folder.name, 0.0))
 
     measured = [on_one_text(group, keywords, tell if listener else None) for group in groups.values()]
-    return Comparison.of(measured, {key: keywords[key] for key in ("device", "trust_remote_code") if key in keywords})
+    return Comparison.of(measured, {key: keywords[key] for key in PLACING if key in keywords})
 
 
 def _against(entry: Entry, original: Original) -> Entry:

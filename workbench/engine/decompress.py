@@ -13,10 +13,10 @@ from workbench.checkpoint.names import BASE_CARD, CARD, RECORD, RUN_FILES
 from workbench.checkpoint.side_files import copy_side_files, write_config
 from workbench.checkpoint.source import open_checkpoint
 from workbench.checkpoint.staging import staged
-from workbench.engine.repack import warn, write_tensors
-from workbench.errors import Notice, WorkbenchError
+from workbench.engine.repack import write_tensors
+from workbench.errors import Notice, WorkbenchError, warn
 from workbench.quality.verify import verify
-from workbench.units import parse_size
+from workbench.units import SHARD_SIZE, parse_size
 
 _MOST_THREADS = 4
 _ACTIVATIONS_DROPPED = Notice(
@@ -32,7 +32,7 @@ def decompress(
     model: Any = None,
     *,
     overwrite: bool = False,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = SHARD_SIZE,
 ) -> Any:
     """Turn a checkpoint (a folder or a Hub id) into its effective weights.
 

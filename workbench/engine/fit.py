@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection, Mapping
-from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -18,17 +17,16 @@ from workbench.engine.budget.menu import Menu
 from workbench.engine.budget.weighing import Estimates, Weighing, weighing_plan
 from workbench.engine.cache import recall, remember
 from workbench.engine.events import Listener
+from workbench.engine.identity import digest, library_versions, weights_identity
 from workbench.engine.options import Options, parse_options
 from workbench.engine.planning.limits import require_memory
 from workbench.engine.planning.plan import Plan
-from workbench.engine.planning.survey import Survey, inspect
+from workbench.engine.planning.survey import Survey, inspect, open_survey
 from workbench.engine.running.compressing import working
-from workbench.engine.running.fingerprint import digest, library_versions, weights_identity
-from workbench.engine.running.progress_bar import progress_bar
+from workbench.engine.running.progress_bar import listening
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.runs import scratch_folder
 from workbench.errors import Notice, WorkbenchError, WorkbenchWarning, some
-from workbench.models.opening import open_model
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.schemes import Effort
 from workbench.units import format_size
@@ -89,7 +87,7 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
     `keywords` are those of `oneshot` for the data, and `device`, `max_memory`, `revision` and `trust_remote_code`.
     """
     options = _options(keywords)
-    survey = Survey(open_model(model, options.revision, options.trust_remote_code), options.trust_remote_code)
+    survey = open_survey(model, options.revision, options.trust_remote_code)
     eligible = Eligible.of(survey)
     plan = weighing_plan(survey, eligible, options)
     assert plan.rows
@@ -175,7 +173,7 @@ def _weigh(plan: Plan, eligible: Eligible, on_event: Listener | None) -> Estimat
     assert plan.rows
     require_memory(plan.forecast, plan.options)
     with (
-        nullcontext(on_event) if on_event else progress_bar() as listener,
+        listening(on_event) as listener,
         Reporter(listener, plan.options.device) as reporter,
         working(plan.options.device),
         scratch_folder("weighing") as folder,

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from workbench.engine.answers import NEW_TOKENS
 from workbench.errors import WorkbenchError
 from workbench.models.devices import pick_device
 
-NEW_TOKENS = 48
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 """These go before the checkpoint's own settings."""
 

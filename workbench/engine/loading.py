@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -87,3 +88,14 @@ def _adopt(model: Any, state: Compression) -> None:
         # Unlike a bound method, a partial follows the model through pickling.
         model.save_pretrained = partial(pretrained.save_pretrained, model)
         model.push_to_hub = partial(pretrained.push_to_hub, model)
+
+
+def updated(model: nn.Module, folder: Path) -> nn.Module:
+    try:
+        return load_into(model, folder)
+    except BaseException as error:
+        error.add_note(
+            f"Every block is compressed in {folder}, but any of the model's own may be old or new. "
+            f"wb.decompress({str(folder)!r}, model=model) finishes the job."
+        )
+        raise

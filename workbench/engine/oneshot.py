@@ -9,30 +9,30 @@ from typing import Any
 
 from torch import nn
 
+from workbench.checkpoint.names import RECORD
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.staging import staged
 from workbench.engine.card import write_card
 from workbench.engine.events import Listener
-from workbench.engine.loading import load_into
+from workbench.engine.loading import updated
 from workbench.engine.options import Options, parse_options
 from workbench.engine.planning.order import refuse_training
 from workbench.engine.planning.plan import Plan, chosen_recipe, make_plan
-from workbench.engine.planning.survey import Survey
-from workbench.engine.record import RECORD, write_record
-from workbench.engine.repack import warn, write_checkpoint
+from workbench.engine.planning.survey import open_survey
+from workbench.engine.record import write_record
+from workbench.engine.repack import write_checkpoint
 from workbench.engine.result import Result
 from workbench.engine.running.compressing import compressed, follow, put_side_files, working
 from workbench.engine.running.journal import Journal
-from workbench.engine.running.progress_bar import progress_bar
+from workbench.engine.running.progress_bar import listening
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.team import Team, launched_team
 from workbench.engine.runs import new_run_folder, remove_run
-from workbench.errors import Notice
+from workbench.errors import Notice, warn
 from workbench.models.live import source_folders
-from workbench.models.opening import open_model
 from workbench.models.skeleton import build_skeleton
-from workbench.models.walk import Walk
-from workbench.quality.evaluate import Quality, compare, walk_of
+from workbench.models.walk import Walk, walk_of
+from workbench.quality.evaluate import Quality, measure_quality
 from workbench.quality.verify import verify
 from workbench.recipe.recipe import Recipe
 
@@ -70,14 +70,19 @@ def oneshot(
             if team.leads:
                 _lead(model, recipe, options, output, team, on_event)
             else:
-                follow(make_plan(_survey(model, options), recipe, options), model, output, team)
+                follow(
+                    make_plan(open_survey(model, options.revision, options.trust_remote_code), recipe, options),
+                    model,
+                    output,
+                    team,
+                )
         except BaseException as error:
             if in_place:
                 error.add_note("No block of the model has changed.")
             raise
         result: Any = None
         if folder := _leaders_output(output, team):
-            result = Result(folder, device=keywords.get("device", "auto"), trust_remote_code=options.trust_remote_code)
+            result = Result(folder, device=options.asked_device, trust_remote_code=options.trust_remote_code)
             if in_place:
                 result.model = updated(model, folder)
         elif in_place:
@@ -90,12 +95,12 @@ def oneshot(
 
 def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team, on_event: Listener | None) -> None:
     with (
-        nullcontext(on_event) if on_event else progress_bar() as listener,
+        listening(on_event) as listener,
         Reporter(listener, options.device) as reporter,
         working(options.device),
     ):
         reporter.progress("prepare", 0, 1)
-        survey = _survey(model, options)
+        survey = open_survey(model, options.revision, options.trust_remote_code)
         origin = survey.skeleton.checkpoint.folder
         sources = source_folders(model) if isinstance(model, nn.Module) else [origin] if origin else []
         with staged(output, overwrite=options.overwrite, sources=sources) as folder:
@@ -124,10 +129,6 @@ def _leaders_output(output: Path, team: Team) -> Path | None:
     return Path(folder) if record(folder) == written else None
 
 
-def _survey(model: Any, options: Options) -> Survey:
-    return Survey(open_model(model, options.revision, options.trust_remote_code), options.trust_remote_code)
-
-
 def _put_files(plan: Plan, model: Any, journal: Journal, folder: Path, reporter: Reporter) -> None:
     options = plan.options
     if options.is_repacked:
@@ -150,15 +151,4 @@ def _measure(plan: Plan, original: Walk, folder: Path, reporter: Reporter) -> Qu
     saved = build_skeleton(open_checkpoint(folder), like=plan.skeleton.model)
     progress = partial(reporter.progress, "evaluate")
     text = plan.rows.report.held_out_source
-    return compare(walk_of(saved, plan.options.device), original, plan.rows.held_out, text, progress)
-
-
-def updated(model: nn.Module, folder: Path) -> nn.Module:
-    try:
-        return load_into(model, folder)
-    except BaseException as error:
-        error.add_note(
-            f"Every block is compressed in {folder}, but any of the model's own may be old or new. "
-            f"wb.decompress({str(folder)!r}, model=model) finishes the job."
-        )
-        raise
+    return measure_quality(walk_of(saved, plan.options.device), original, plan.rows.held_out, text, progress)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
+from workbench.checkpoint.forms import check_options
 from workbench.data.options import DataOptions
 from workbench.engine.running.team import launched_ranks
 from workbench.errors import WorkbenchError, suggest
-from workbench.hub_errors import SIGN_IN
+from workbench.hub_errors import SIGN_IN, TOKEN_KEYWORDS
 from workbench.models.devices import named_devices, pick_device
 from workbench.recipe.training import DESCENT_SETTINGS
-from workbench.units import parse_size
+from workbench.units import SHARD_SIZE, parse_size
 
 # llm-compressor's keywords for tracing, logging and memory. Streaming makes them needless; none changes a result.
 _WITHOUT_EFFECT = frozenset(
@@ -50,6 +51,8 @@ class Options:
     max_shard_size: int
     limits: Mapping[str, int]
     """From `max_memory`, by device."""
+    asked_device: Any = "auto"
+    """As the call gives it. Left to choose, a model that is loaded may spread over several."""
     launched: int = 1
     """The ranks that a launcher has started, if they share the run."""
     resume: bool = True
@@ -151,16 +154,13 @@ def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ())
     for key in given:
         if key in _TRAINING:
             raise WorkbenchError(f"{key} is a keyword for training. Remove it, or use wb.train.")
-        if key in ("token", "use_auth_token"):
+        if key in TOKEN_KEYWORDS:
             raise WorkbenchError(f"A token in a call would be saved with the notebook. Remove it, and {SIGN_IN}.")
         if key not in known:
             raise WorkbenchError(f"There is no keyword {key!r}.{suggest(key, [*known, *also_known]) or ' Remove it.'}")
         if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):
             raise WorkbenchError(f"{key}={given[key]!r} must be True or False.")
-    if given.get("sparse_format") not in (None, "bitmask"):
-        raise WorkbenchError(f"sparse_format={given['sparse_format']!r} is unknown. Use 'bitmask', or leave it out.")
-    if given.get("sparse_format") and not given.get("save_compressed", True):
-        raise WorkbenchError("sparse_format='bitmask' is a compressed form. Drop it, or drop save_compressed=False.")
+    check_options(given.get("save_compressed", True), given.get("sparse_format"))
     launched = launched_ranks() if given.get("distributed", True) else 1
     devices = _devices(given.get("device", "auto"), launched)
     limits = given.get("max_memory")
@@ -170,8 +170,9 @@ def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ())
         data=DataOptions(**{key: given[key] for key in data_keys if key in given}),
         device=devices[0],
         devices=devices,
+        asked_device=given.get("device", "auto"),
         launched=launched,
-        max_shard_size=parse_size(given.get("max_shard_size", "5GB"), "max_shard_size"),
+        max_shard_size=parse_size(given.get("max_shard_size", SHARD_SIZE), "max_shard_size"),
         limits=sizes,
         **{key: given[key] for key in _PLAIN if key in given},
     )

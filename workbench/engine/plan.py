@@ -16,6 +16,7 @@ def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) ->
     Reads no weights, and no data unless `read_data`. `model` may also be what `inspect` returns.
     """
     recipe = Recipe.load(recipe)
+    keywords = {name: value for name, value in keywords.items() if name not in ("output_dir", "on_event")}
     trains = is_training(recipe, keywords)
     options = (parse_training_options if trains else parse_options)(keywords)
     recipe = chosen_recipe(recipe, options)

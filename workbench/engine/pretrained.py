@@ -13,6 +13,7 @@ from workbench.engine.saving import SAVE_OPTIONS, save
 from workbench.errors import WorkbenchError, suggest
 from workbench.models.offload import slots_of
 from workbench.models.sharing import same_values
+from workbench.units import SHARD_SIZE
 
 _FIXED = {"variant": None, "save_original_format": True, "distributed_checkpoint": False}
 _WITHOUT_EFFECT = ("save_peft_format", "save_function", "skip_sparsity_compression_stats", "use_temp_dir")
@@ -24,7 +25,7 @@ def save_pretrained(
     is_main_process: bool = True,
     state_dict: Mapping[str, torch.Tensor] | None = None,
     push_to_hub: bool = False,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = SHARD_SIZE,
     **options: Any,
 ) -> None:
     """`wb.save`, which takes its keywords here too."""
@@ -44,7 +45,7 @@ def push_to_hub(model: Any, repo_id: str, *, max_shard_size: int | str | None = 
     for_saving, for_upload = _sorted_options(options)
     tags = for_upload.pop("tags", None) or []
     tags = [*(model.model_tags or []), *([tags] if isinstance(tags, str) else tags)]
-    return upload.push_to_hub(model, repo_id, max_shard_size or "5GB", tags=tags, **for_saving, **for_upload)
+    return upload.push_to_hub(model, repo_id, max_shard_size or SHARD_SIZE, tags=tags, **for_saving, **for_upload)
 
 
 def _sorted_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -11,17 +11,17 @@ import torch
 
 from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.source import Checkpoint
-from workbench.engine.answers import Answers, Loading, loading_for
-from workbench.engine.generation import NEW_TOKENS, checked_prompts, device_map_for, encode_prompt, next_tokens
+from workbench.engine.answers import NEW_TOKENS, Answers, Loading, loading_for
+from workbench.engine.generation import checked_prompts, device_map_for, encode_prompt, next_tokens
 from workbench.engine.loading import load
 from workbench.engine.options import parse_options
 from workbench.engine.planning.forecast import LIBRARY_BYTES
-from workbench.engine.planning.survey import Survey
+from workbench.engine.planning.survey import Survey, open_survey
 from workbench.errors import WorkbenchError
 from workbench.models.capacity import capacities
 from workbench.models.devices import exact_products, pick_device, release_cache
-from workbench.models.opening import open_model
-from workbench.quality.evaluate import data_needs, walk_of
+from workbench.models.walk import walk_of
+from workbench.quality.evaluate import data_needs
 from workbench.quality.tokens import score_tokens
 
 OnUpdate = Callable[[str, list[Answers]], None]
@@ -49,8 +49,8 @@ def preview(
     `on_update` is called after each token, with what is going on and the answers so far.
     """
     prompts, place = checked_prompts(prompts, max_new_tokens), pick_device(device)
-    original = Survey(open_model(base, revision, trust_remote_code), trust_remote_code)
-    compressed = Survey(open_model(folder, None, trust_remote_code), trust_remote_code)
+    original = open_survey(base, revision, trust_remote_code)
+    compressed = open_survey(folder, None, trust_remote_code)
     tokenizer = compressed.tokenizer
     rows = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
     loading = loading_for(plain_bytes(compressed.skeleton.checkpoint), free_for_models(device, max_memory))

@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
-from workbench.checkpoint.names import RUN_FILES
+from workbench.checkpoint.names import RECIPE, RECORD
 from workbench.checkpoint.side_files import read_json, write_json
 from workbench.data.report import DataReport
 from workbench.engine.events import LayerResult, TrainingPoint
+from workbench.engine.identity import library_versions
+from workbench.engine.planning.course import Course
 from workbench.engine.planning.plan import Plan
 from workbench.engine.planning.teacher import original_of
-from workbench.engine.running.fingerprint import library_versions
 from workbench.engine.running.reporter import Reporter
 from workbench.errors import CheckpointError, Notice
 from workbench.quality.evaluate import Quality
 
 FORMAT_VERSION = 1
-RECORD, RECIPE = RUN_FILES
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class Record:
     seconds: FiniteFloat
     peak_bytes: int
     peak_device_bytes: int | None
+    measured_against: str | None = None
+    """The teacher of a training. Any other run is measured against its source."""
     stages: Sequence[StageResult] = ()
     history: Sequence[TrainingPoint] = ()
 
@@ -88,6 +90,7 @@ def write_record(
         "layers": [asdict(layer) for layer in reporter.layers],
         "notices": [asdict(notice) for notice in reporter.notices],
         "quality": asdict(quality) if quality else None,
+        "measured_against": plan.teacher.name if isinstance(plan, Course) else None,
         "stages": [asdict(stage) for stage in stages],
         "history": [asdict(point) for point in reporter.points],
         "seconds": reporter.seconds,

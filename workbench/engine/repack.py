@@ -1,8 +1,6 @@
 """Writing any checkpoint again in another form or shard size, without calibrating."""
 
 import os
-import warnings
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,9 +15,9 @@ from workbench.checkpoint.side_files import copy_side_files, write_config
 from workbench.checkpoint.source import Checkpoint, open_checkpoint
 from workbench.checkpoint.staging import staged
 from workbench.checkpoint.writer import Shard, ShardWriter, planned_shards
-from workbench.errors import Notice, WorkbenchWarning, some
+from workbench.errors import Notice, some, warn
 from workbench.quality.verify import Verification, verify
-from workbench.units import parse_size
+from workbench.units import SHARD_SIZE, parse_size
 
 
 def repack(
@@ -27,7 +25,7 @@ def repack(
     output_dir: str | os.PathLike[str],
     *,
     overwrite: bool = False,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = SHARD_SIZE,
     save_compressed: bool = True,
     sparse_format: str | None = None,
     safe_serialization: bool = True,
@@ -119,9 +117,3 @@ def _copy_in_threads(writer: ShardWriter, tensors: Tensors, threads: int) -> Non
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(torch_threads)
-
-
-def warn(notices: Iterable[Notice]) -> None:
-    """Call it from a public function: the warnings point at that function's caller."""
-    for notice in notices:
-        warnings.warn(notice.message, WorkbenchWarning, stacklevel=3)

@@ -10,20 +10,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.checkpoint.forms import plain_bytes
-from workbench.checkpoint.names import INDEX, is_shard_or_index
+from workbench.checkpoint.names import RECIPE
+from workbench.checkpoint.shards import weight_bytes
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.writer import Shard
 from workbench.display import Summarised, Summary, Table
+from workbench.engine.answers import NEW_TOKENS
 from workbench.engine.events import LayerResult
-from workbench.engine.generation import NEW_TOKENS, device_map_for, generate
+from workbench.engine.generation import device_map_for, generate
 from workbench.engine.loading import load
-from workbench.engine.record import RECIPE, StageResult, read_record
+from workbench.engine.record import StageResult, read_record
 from workbench.engine.repack import repack, shard_layout
 from workbench.engine.runs import delete_run, kept_runs
 from workbench.errors import WorkbenchError, WorkbenchWarning
 from workbench.models.opening import load_tokenizer
 from workbench.recipe.recipe import Recipe
-from workbench.units import format_duration, format_size
+from workbench.units import SHARD_SIZE, counted, format_duration, format_size
 
 if TYPE_CHECKING:
     import pandas
@@ -43,7 +45,7 @@ class Result(Summarised):
         self._device, self._trust_remote_code = device, trust_remote_code
         self.notices = tuple(record.notices)
         self.quality = record.quality
-        """Against the original, on text that calibration did not use. None if it was not measured."""
+        """Against the original, or a training's teacher, on held-out text. None if it was not measured."""
         self.data = record.data
         self.seconds: float = record.seconds
         self.peak_bytes: int = record.peak_bytes
@@ -52,10 +54,7 @@ class Result(Summarised):
         self.source = record.source.name
         """The Hub id or the folder that the run was given."""
         self.source_bytes: int = record.source.bytes
-        shards = (
-            path for path in self.folder.iterdir() if is_shard_or_index(path.name) and not path.match(f"*{INDEX}")
-        )
-        self.output_bytes = sum(path.stat().st_size for path in shards)
+        self.output_bytes = weight_bytes(self.folder)
 
     @cached_property
     def layers(self) -> "pandas.DataFrame":
@@ -116,7 +115,7 @@ class Result(Summarised):
     def save(
         self,
         folder: str | os.PathLike[str],
-        max_shard_size: int | str = "5GB",
+        max_shard_size: int | str = SHARD_SIZE,
         save_compressed: bool = True,
         safe_serialization: bool = True,
         *,
@@ -136,7 +135,7 @@ class Result(Summarised):
         )
 
     def shards(
-        self, max_shard_size: int | str = "5GB", save_compressed: bool = True, *, sparse_format: str | None = None
+        self, max_shard_size: int | str = SHARD_SIZE, save_compressed: bool = True, *, sparse_format: str | None = None
     ) -> list[Shard]:
         """The weight files that `save` would write. Only bitmasks make this read the weights, to count their zeros."""
         return shard_layout(self.folder, max_shard_size, save_compressed, sparse_format)
@@ -154,7 +153,7 @@ class Result(Summarised):
         facts = [
             ("Folder", str(self.folder)),
             *((f"{number}. {stage.name}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
-            *((f"{count} layer{'s' * (count > 1)}", kind) for kind, count in kinds.most_common()),
+            *((counted(count, "layer"), kind) for kind, count in kinds.most_common()),
             *([("Training data" if stages else "Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
             *(self.quality.summary().facts if self.quality else ()),

@@ -13,19 +13,19 @@ from workbench.checkpoint.forms import check_options
 from workbench.checkpoint.lazy import LazyTensor, Tensors
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.staging import staged
-from workbench.engine.repack import warn, write_checkpoint
-from workbench.errors import CheckpointError, ModelError, Notice
+from workbench.engine.repack import write_checkpoint
+from workbench.errors import CheckpointError, ModelError, Notice, warn
 from workbench.models.live import checkpoint_of, source_folders, write_side_files
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.skeleton import build_skeleton
 from workbench.quality.verify import verify
-from workbench.units import parse_size
+from workbench.units import SHARD_SIZE, parse_size
 
 
 def save(
     model: nn.Module,
     folder: str | os.PathLike[str],
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = SHARD_SIZE,
     save_compressed: bool = True,
     safe_serialization: bool = True,
     *,

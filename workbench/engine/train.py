@@ -15,7 +15,7 @@ from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.staging import staged
 from workbench.engine.card import write_card
 from workbench.engine.events import Listener
-from workbench.engine.oneshot import updated
+from workbench.engine.loading import updated
 from workbench.engine.options import Options, parse_training_options
 from workbench.engine.planning.course import Course, make_course
 from workbench.engine.planning.limits import require_disk, require_memory
@@ -27,7 +27,7 @@ from workbench.engine.result import Result
 from workbench.engine.running.compressing import put_side_files
 from workbench.engine.running.fingerprint import course_fingerprint, require_same_work
 from workbench.engine.running.journal import leftovers, work_folder
-from workbench.engine.running.progress_bar import progress_bar
+from workbench.engine.running.progress_bar import listening
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.team import Team, launched_team
 from workbench.engine.runs import new_run_folder, remove_run, used_bytes
@@ -66,7 +66,7 @@ def train(
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     with (
         launched_team() if options.launched > 1 else nullcontext(Team()) as team,
-        nullcontext(on_event if team.leads else None) if on_event or not team.leads else progress_bar() as listener,
+        listening(on_event) if team.leads else nullcontext() as listener,
         Reporter(listener, options.device) as reporter,
     ):
         reporter.progress("prepare", 0, 1)
@@ -80,7 +80,7 @@ def train(
         output = team.from_all(output)[0]
         _run(course, source, output, reporter, team)
         team.from_all(None)
-        result = Result(output, device=keywords.get("device", "auto"), trust_remote_code=options.trust_remote_code)
+        result = Result(output, device=options.asked_device, trust_remote_code=options.trust_remote_code)
         if in_place:
             result.model = updated(model, output)
         team.from_all(None)

@@ -3,31 +3,31 @@
 import inspect
 import os
 import tempfile
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hf
+import yaml
 from torch import nn
 
 from workbench.checkpoint.hub import is_repo_id
-from workbench.checkpoint.names import CARD, CONFIG, RUN_FILES, is_shard_or_index
+from workbench.checkpoint.names import CARD, CONFIG, RUN_FILES, is_shard_or_index, is_usual_side_file
 from workbench.checkpoint.shards import weight_files
 from workbench.checkpoint.side_files import side_files
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.writer import ShardWriter
 from workbench.engine.saving import SAVE_OPTIONS, save
-from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, first_line, suggest
+from workbench.errors import CheckpointError, Notice, WorkbenchError, first_line, some, suggest, warn
 from workbench.hub_errors import SIGN_IN, refusal
-from workbench.units import parse_size
+from workbench.units import SHARD_SIZE, parse_size
 
 
 def push_to_hub(
     model_or_folder: nn.Module | str | os.PathLike[str],
     repo_id: str,
-    max_shard_size: int | str = "5GB",
+    max_shard_size: int | str = SHARD_SIZE,
     *,
     token: str | bool | None = None,
     endpoint: str | None = None,
@@ -61,11 +61,17 @@ def push_to_hub(
             )
         else:
             files = _within_limit(as_path(model_or_folder), limit, scratch)
+        if odd := [name for name in files if not (_is_written(name) or name == CONFIG or is_usual_side_file(name))]:
+            warn([Notice("warning", f"These files are no usual part of a model, and go up too: {some(odd, 10)}.")])
         if tags:
             files[CARD] = _tagged_card(files.get(CARD), [tags] if isinstance(tags, str) else tags, Path(temporary))
-        api = hf.HfApi(endpoint=endpoint, token=token)
+        api = hf.HfApi(endpoint=endpoint, token=token.strip() if isinstance(token, str) else token)
         with _explained(repo_id):
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+            if private and not api.model_info(repo_id).private:
+                raise WorkbenchError(
+                    f"{repo_id} exists and is public. Make it private on the Hub, or choose another name."
+                )
             if revision and not create_pr and not revision.startswith("refs/"):
                 api.create_branch(repo_id, branch=revision, exist_ok=True)
             stale = [name for name in api.list_repo_files(repo_id, revision=revision) if _is_stale(name, files)]
@@ -102,27 +108,38 @@ def _within_limit(folder: Path, limit: int, scratch: Path) -> dict[str, Path]:
         writer.close()
     except OSError as error:
         raise CheckpointError(f"Cannot write to {scratch}: {error.strerror}. Set TMPDIR to a larger disk.") from error
-    for notice in writer.notices:
-        warnings.warn(notice.message, WorkbenchWarning, stacklevel=3)
+    warn(writer.notices)
     return {name: path for name, path in files.items() if name not in weights} | _files_of(scratch)
 
 
 def _tagged_card(path: Path | None, tags: list[str], folder: Path) -> Path:
-    card = hf.ModelCard(path.read_text(encoding="utf-8") if path else "---\n{}\n---\n")
-    card.data["tags"] = list(dict.fromkeys([*(card.data.get("tags") or []), *tags]))
+    try:
+        card = hf.RepoCard(path.read_text(encoding="utf-8") if path else "---\n{}\n---\n")
+    except (yaml.YAMLError, ValueError, TypeError) as error:
+        raise WorkbenchError(
+            f"The YAML at the top of {path} cannot be read ({first_line(error)}). Repair it."
+        ) from None
+    own = card.data.get("tags") or []
+    card.data["tags"] = list(dict.fromkeys([*([own] if isinstance(own, str) else own), *tags]))
     card.save(folder / CARD)
     return folder / CARD
 
 
+def _is_written(name: str) -> bool:
+    return is_shard_or_index(name) or name in RUN_FILES
+
+
 def _is_stale(name: str, files: dict[str, Path]) -> bool:
     """The record of an earlier run would describe weights that are no longer there."""
-    return name not in files and "/" not in name and (is_shard_or_index(name) or name in RUN_FILES)
+    return name not in files and "/" not in name and _is_written(name)
 
 
 @contextmanager
 def _explained(repo_id: str) -> Iterator[None]:
     try:
         yield
+    except WorkbenchError:
+        raise
     except Exception as error:  # The HTTP client's errors share no base class with the library's own.
         raise WorkbenchError(refusal(error, repo_id) or _failure(error, repo_id)) from None
 
@@ -132,4 +149,6 @@ def _failure(error: Exception, repo_id: str) -> str:
         return f"The Hub does not let you write to {repo_id}. With a token that may write there, {SIGN_IN}."
     if answer := getattr(error, "server_message", None):
         return f"The Hub refused the upload to {repo_id} ({answer}). See to that and retry."
+    if isinstance(error, ValueError):
+        return f"The upload to {repo_id} is refused: {error} See to that and retry."
     return f"The upload to {repo_id} failed ({first_line(error)}). Check the connection and HF_HUB_OFFLINE, and retry."

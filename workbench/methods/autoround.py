@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from workbench.methods.grid import Grid, Scales
+from workbench.methods.grid import Grid, Scales, untiled
 from workbench.methods.scales import global_scale, spanning_scale, storable_scale
 
 Feedback = Callable[[list[torch.Tensor]], tuple[torch.Tensor, Sequence[torch.Tensor]]]
@@ -38,7 +38,7 @@ class Tunable:
         point = torch.zeros_like(step) if grid.symmetric else _passing(grid.low - low / step, zero_point)
         codes = (self._tiles / step + offsets).clamp(grid.low - point, grid.high - point)
         values = _passing(codes, grid.snap_(codes.detach().clone())) * step
-        matrix = values.flatten(2).flatten(0, 1)[: self._shape[0], : self._shape[1]]
+        matrix = untiled(values, self._shape)
         scales = Scales(grid, scale[:, 0, :, 0], None if grid.symmetric else zero_point[:, 0, :, 0], self._shared)
         return matrix if self._zeros is None else matrix.masked_fill(self._zeros, 0.0), scales
 

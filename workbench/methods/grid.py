@@ -1,6 +1,7 @@
 """The values that quantized numbers can take. A value is a code times a step; codes count from the zero point."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -88,9 +89,14 @@ class Scales:
         return self.step.repeat_interleave(height, 0)[:rows], zero_point
 
 
+def untiled(tiles: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """The inverse of `Grid.tiles`."""
+    return tiles.flatten(2).flatten(0, 1)[: shape[0], : shape[1]]
+
+
 def round_to_grid(weight: torch.Tensor, scales: Scales) -> torch.Tensor:
     """Round to nearest. Zero is on every grid, so zeros stay."""
     step = scales.step[:, None, :, None]
     zero_point = None if scales.zero_point is None else scales.zero_point[:, None, :, None]
     rounded = scales.grid.snap_(scales.grid.tiles(weight) / step, zero_point).mul_(step)
-    return rounded.flatten(2).flatten(0, 1)[: weight.shape[0], : weight.shape[1]]
+    return untiled(rounded, weight.shape)

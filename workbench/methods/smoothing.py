@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from workbench.methods.grid import Grid, round_to_grid
+from workbench.methods.grid import Grid, round_to_grid, untiled
 from workbench.methods.scales import find_scales
 from workbench.methods.statistics import InputStatistics
 
@@ -64,7 +64,7 @@ def awq(
 def _relative_sizes(weight: torch.Tensor, grid: Grid) -> torch.Tensor:
     tiles = grid.tiles(weight.abs())
     relative = tiles / tiles.amax((1, 3), keepdim=True).clamp(min=1e-12)
-    return relative.flatten(2).flatten(0, 1)[: weight.shape[0], : weight.shape[1]]
+    return untiled(relative, weight.shape)
 
 
 def _pooled(values: torch.Tensor, channels: torch.Tensor, how: str) -> torch.Tensor:

@@ -90,7 +90,7 @@ def _upper_tiles(start: int, stop: int, least: int) -> Iterator[tuple[slice, sli
 
 
 class ValueRange:
-    """The values that one static activation scale, or one for each of `parts`, must cover."""
+    """The values that one static activation scale, or one for each attention head, must cover."""
 
     def __init__(self, histogram: bool) -> None:
         self._histogram = histogram

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from workbench.methods.grid import Scales, round_to_grid
+from workbench.methods.grid import Scales, round_to_grid, untiled
 from workbench.methods.pruning import Amount, lowest, magnitude_mask
 
 
@@ -109,7 +109,7 @@ class Rounded(Trainable):
             scale = (first.scale * self._gains.detach().exp()).to(grid.scale_dtype).float()
             self.scales = replace(first, scale=torch.where(scale == 0, first.scale, scale))
             gains = (self.scales.scale / first.scale)[:, None, :, None]
-            rounded = grid.tiles(rounded).mul_(gains).flatten(2).flatten(0, 1)[:rows, :columns]
+            rounded = untiled(grid.tiles(rounded).mul_(gains), (rows, columns))
         self.values.copy_(rounded)
 
     def _free(self) -> torch.Tensor:

@@ -81,10 +81,7 @@ class _Unread:
     tensor: LazyTensor
 
     def __getitem__(self, everything: object) -> torch.Tensor:
-        whole = torch.empty(self.tensor.height, self.tensor.width, dtype=self.tensor.dtype, device="cpu")
-        for start, stop in self.tensor.spans():
-            whole[start:stop] = self.tensor.rows(start, stop)
-        return whole.view(self.tensor.shape)
+        return self.tensor.copy_to(torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device="cpu"))
 
 
 def _first_that_fits(

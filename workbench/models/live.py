@@ -1,7 +1,6 @@
 """A loaded model seen as the checkpoint that saving it would give."""
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from workbench.checkpoint.names import CONFIG, RECORD
 from workbench.checkpoint.reshaped import as_matrices, reshapings
 from workbench.checkpoint.side_files import copy_side_files
 from workbench.checkpoint.source import Checkpoint
-from workbench.errors import ModelError, WorkbenchWarning, some
+from workbench.errors import ModelError, some, warn
 from workbench.models.classes import untied
 from workbench.models.compression import Compression, compression_of
 from workbench.models.conversion import to_files
@@ -59,8 +58,7 @@ def write_side_files(model: nn.Module, folder: Path) -> None:
             (folder / name).write_bytes(content)
     elif is_pretrained(model):
         copy_side_files(origin_folder(model), folder)
-        for notice in doubts_of_origin(model):
-            warnings.warn(notice.message, WorkbenchWarning, stacklevel=2)
+        warn(doubts_of_origin(model))
     if is_pretrained(model):
         _write_own_files(model, folder)
 

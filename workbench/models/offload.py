@@ -228,8 +228,7 @@ def _offloaded(slot: Slot, around: tuple[tuple[str, Any], ...], is_buffer: bool)
 def copy_into(tensor: torch.Tensor, values: LazyTensor) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if tensor.is_contiguous():
-            for start, stop in values.spans():
-                tensor.view(values.height, values.width)[start:stop].copy_(values.rows(start, stop))
+            values.copy_to(tensor)
         else:
             once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())  # An expanded view repeats.
             tensor[once].copy_(values.read()[once])

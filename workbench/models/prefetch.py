@@ -49,7 +49,5 @@ def pins_for(device: torch.device) -> bool:
 def _pinned(stored: LazyTensor, device: torch.device) -> torch.Tensor:
     # A new thread would otherwise start a context on the first GPU.
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        copy = torch.empty(stored.height, stored.width, dtype=stored.dtype, pin_memory=device.type == "cuda")
-    for start, stop in stored.spans():
-        copy[start:stop] = stored.rows(start, stop)
-    return copy.view(stored.shape)
+        copy = torch.empty(stored.shape, dtype=stored.dtype, pin_memory=device.type == "cuda")
+    return stored.copy_to(copy)

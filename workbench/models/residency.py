@@ -177,10 +177,7 @@ def read_weight(
 ) -> torch.Tensor:
     """A copy on the device, made slice by slice."""
     stored = rows_of(skeleton.tensor(parameter), rows)
-    copy = torch.empty(stored.height, stored.width, dtype=dtype, device=device)
-    for start, stop in stored.spans():
-        copy[start:stop].copy_(stored.rows(start, stop))
-    return _checked(skeleton, parameter, copy.view(stored.shape))
+    return _checked(skeleton, parameter, stored.copy_to(torch.empty(stored.shape, dtype=dtype, device=device)))
 
 
 def _checked(skeleton: Skeleton, parameter: str, values: torch.Tensor) -> torch.Tensor:

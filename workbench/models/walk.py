@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from workbench.errors import ModelError, WorkbenchError
+from workbench.models.devices import compute_dtype
 from workbench.models.layers import find_blocks, tower_modules
 from workbench.models.passing import Arguments, Passed, Routes
 from workbench.models.residency import Residency
@@ -239,3 +240,7 @@ def _replaced(forwards: Sequence[tuple[nn.Module, _Forward]]) -> Iterator[None]:
                 del module.forward
             else:
                 module.forward = earlier
+
+
+def walk_of(skeleton: Skeleton, device: torch.device) -> Walk:
+    return Walk(skeleton, device, compute_dtype(device, skeleton.dtype))

@@ -1,1 +1,1 @@
-"""KL, perplexity, generations and verification, all from the saved files."""
+"""KL, perplexity, scores per token and verification, all from the saved files."""

@@ -7,7 +7,7 @@ from torch import nn
 from workbench.checkpoint.config import Config
 from workbench.checkpoint.layers import QuantizedLayer
 from workbench.checkpoint.reshaped import reshapings
-from workbench.checkpoint.targets import Closeness, closest
+from workbench.checkpoint.targets import Distance, closest
 from workbench.errors import Notice, some
 from workbench.models.skeleton import Skeleton
 
@@ -53,10 +53,10 @@ def class_notices(skeleton: Skeleton, quantization: Config, layers: Mapping[str,
 
 
 def _is_expected_quantized(names: set[str], kind: str, quantization: Config) -> bool:
-    def rank(targets: list[str] | None) -> tuple[Closeness, str]:
+    def rank(targets: list[str] | None) -> tuple[Distance, str]:
         return min(closest(name, targets, kind) for name in names)
 
-    groups = [group for group in quantization["config_groups"].values() if rank(group["targets"])[0] < Closeness.NONE]
-    if not groups or rank(quantization.get("ignore"))[0] < Closeness.NONE:
+    groups = [group for group in quantization["config_groups"].values() if rank(group["targets"])[0] < Distance.NONE]
+    if not groups or rank(quantization.get("ignore"))[0] < Distance.NONE:
         return False
     return bool(min(groups[::-1], key=lambda group: rank(group["targets"])).get("weights"))

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
@@ -14,16 +14,16 @@ from workbench.data.batching import batches
 from workbench.data.options import DataOptions
 from workbench.data.prepare import Needs, prepare
 from workbench.display import Summarised, Summary
-from workbench.errors import DataError, ModelError
+from workbench.errors import DataError, ModelError, WorkbenchError, suggest
 from workbench.models.activations import install_hooks, make_hooks
-from workbench.models.devices import compute_dtype, exact_products, pick_device, release_heap
+from workbench.models.devices import exact_products, pick_device, release_heap
 from workbench.models.experts import Experts
 from workbench.models.opening import load_tokenizer, open_model
 from workbench.models.skeleton import Skeleton
-from workbench.models.walk import Walk
+from workbench.models.walk import Walk, walk_of
 
-_LOGIT_TOKENS = 128
-_BATCH_TOKENS = 1024
+LOGIT_TOKENS = 128
+BATCH_TOKENS = 1024
 _LARGE_BLOCK_BYTES = 300_000_000
 
 OnProgress = Callable[[int, int], None]
@@ -64,6 +64,9 @@ def evaluate(
     **data_keywords: Any,
 ) -> Quality:
     """Compare a checkpoint with the model that it was made from, on `dataset` or the built-in held-out text."""
+    known = [each.name for each in fields(DataOptions)]
+    for name in data_keywords.keys() - known:
+        raise WorkbenchError(f"There is no keyword {name!r}.{suggest(name, known) or ' Remove it.'}")
     place = pick_device(device)
     compressed, original = (open_model(model, None, trust_remote_code) for model in (folder, base))
     needs = data_needs(original, calibration=False, held_out=True)
@@ -78,7 +81,9 @@ def evaluate(
     if not data.held_out:
         raise DataError("There is no text to measure on. Pass a dataset, and a tokenizer if the model has none.")
     with torch.no_grad(), exact_products():
-        return compare(walk_of(compressed, place), walk_of(original, place), data.held_out, data.report.held_out_source)
+        return measure_quality(
+            walk_of(compressed, place), walk_of(original, place), data.held_out, data.report.held_out_source
+        )
 
 
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:
@@ -87,15 +92,11 @@ def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_inp
     return Needs(calibration, held_out, config.hidden_size, widest_input, config.vocab_size, positions)
 
 
-def walk_of(skeleton: Skeleton, device: torch.device) -> Walk:
-    return Walk(skeleton, device, compute_dtype(device, skeleton.dtype))
-
-
-def compare(
+def measure_quality(
     compressed: Walk, original: Walk, rows: Sequence[torch.Tensor], text: str, progress: OnProgress = _unwatched
 ) -> Quality:
     sums, count = torch.zeros(4, dtype=torch.float64), 0
-    for _, wanted, p, q in predictions(compressed, original, batches(rows, None, _BATCH_TOKENS), progress):
+    for _, wanted, p, q in predictions(compressed, original, batches(rows, None, BATCH_TOKENS), progress):
         agreed = (p.argmax(-1) == q.argmax(-1)).sum().float()
         surprises = -q.gather(-1, wanted).sum(), -p.gather(-1, wanted).sum()
         sums += torch.stack([q.neg_().add_(p).mul_(p.exp_()).sum(), *surprises, agreed]).cpu()
@@ -125,7 +126,7 @@ def predictions(
     for number, (before, after) in enumerate(zip(*passed, strict=True)):
         progress(blocks + number, total)
         height, length = before.ids.shape
-        step = max(_LOGIT_TOKENS // height, 1)
+        step = max(LOGIT_TOKENS // height, 1)
         for start in range(0, length - 1, step):
             span = slice(start, min(start + step, length - 1))
             wanted = before.ids[:, span.start + 1 : span.stop + 1, None].to(original.device)

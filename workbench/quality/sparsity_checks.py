@@ -10,7 +10,7 @@ from workbench.checkpoint.lazy import LazyTensor, Tensors, in_memory
 from workbench.checkpoint.names import RECORD
 from workbench.checkpoint.reshaped import split_rows
 from workbench.checkpoint.side_files import read_json
-from workbench.checkpoint.targets import Closeness, closest
+from workbench.checkpoint.targets import Distance, closest
 from workbench.checkpoint.zeros import census
 from workbench.errors import CheckpointError
 
@@ -30,7 +30,7 @@ def config_claims(sparsity: Config, matrices: list[str]) -> Iterator[Claim]:
     """`matrices` are the keys of the layers that a class name among the targets may mean."""
     if pattern := _pattern(sparsity.get("sparsity_structure")):
         for key in matrices:
-            targeted, ignored = (closest(key, sparsity.get(part))[0] < Closeness.NONE for part in ("targets", "ignore"))
+            targeted, ignored = (closest(key, sparsity.get(part))[0] < Distance.NONE for part in ("targets", "ignore"))
             if targeted and not ignored:
                 yield Claim("config.json", key, pattern)
 

@@ -16,7 +16,7 @@ from workbench.checkpoint.targets import is_table
 from workbench.display import Summarised, Summary, Table
 from workbench.errors import CheckpointError, ModelError, Notice, some
 from workbench.quality.sparsity_checks import config_claims, record_claims, sparsity_problems
-from workbench.units import format_size
+from workbench.units import counted, format_size
 
 _SHOWN = 10
 
@@ -44,7 +44,7 @@ class Verification(Summarised):
 
     def summary(self) -> Summary:
         count = len(self.problems)
-        verdict = f"{count} problem{'s' * (count > 1)}" if count else "OK"
+        verdict = counted(count, "problem") if count else "OK"
         facts = [("Contents", self.contents), *(("Problem", problem) for problem in self._first_problems())]
         tables = [Table("Problems", ["problem"], [[problem] for problem in self.problems])] if count > _SHOWN else []
         return Summary(f"{self.name}: {verdict}", facts, self.notices, tables)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from workbench.errors import RecipeError
 from workbench.recipe.modifiers import Modifier
@@ -75,3 +75,8 @@ def _of_training(stage: Stage, steps: dict[int, Modifier]) -> Iterator[Leg]:
         name = stage.name if len(runs) == 1 or (trains and stage.name != "default") else "+".join(families)
         yield Leg(name, trains, tuple(sorted(run + holding + gradual * trains)))
         gradual = [] if trains else gradual
+
+
+def call_for(recipe: Any, given: Mapping[str, Any]) -> Literal["oneshot", "train"]:
+    """The public function that runs this recipe with these keywords."""
+    return "train" if is_training(Recipe.load(recipe), given) else "oneshot"

@@ -24,6 +24,10 @@ def presets() -> dict[str, Preset]:
     return {preset.name: preset for preset in _read_all()}
 
 
+def preset_named(name: str) -> Preset | None:
+    return presets().get(name.strip().lower().replace("_", "-"))
+
+
 @cache
 def _read_all() -> tuple[Preset, ...]:
     here = Path(__file__).resolve().parent

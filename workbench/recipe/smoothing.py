@@ -82,7 +82,7 @@ class AWQModifier(SmoothingModifier, QuantizingModifier):
     """
 
     method = "awq"
-    # Early versions restated the grid of the step that follows, which is the one that we search against.
+    # Early llm-compressor restated the grid of the step that follows, which is the one that we search against.
     without_effect = Modifier.without_effect.union(
         ["bits", "num_bits", "symmetric", "group_size", "actorder", "max_chunk_memory"]
     )

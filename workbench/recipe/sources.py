@@ -13,7 +13,7 @@ from workbench.recipe.limits import MAX_BYTES, TOO_LARGE
 from workbench.recipe.modifiers import Modifier
 from workbench.recipe.nodes import parse
 from workbench.recipe.pasted import mixed_indentation, readings
-from workbench.recipe.preset_files import presets
+from workbench.recipe.preset_files import preset_named, presets
 from workbench.recipe.recipe import Recipe
 from workbench.text import decode
 
@@ -44,7 +44,7 @@ def load(source: Any) -> Recipe:
 
 def _from_string(source: str) -> Recipe:
     name = source.strip()
-    if preset := presets().get(name.lower().replace("_", "-")):
+    if preset := preset_named(name):
         return _from_text(preset.text)
     if not name or len(name) > MAX_BYTES or "\n" in name or "\r" in name:
         return _from_text(source)

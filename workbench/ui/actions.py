@@ -15,7 +15,7 @@ from workbench.ui.child import Child
 from workbench.ui.code import output_name
 from workbench.ui.jobs import Jobs
 from workbench.ui.libraries import libraries
-from workbench.ui.original import Original, located, short_name
+from workbench.ui.original import ModelInFiles, located, short_name
 from workbench.ui.run_log import RunLog
 from workbench.ui.state import STORAGE, Settings, State, Status, Unfinished, whole_number
 
@@ -24,9 +24,9 @@ class Actions:
     def __init__(self, state: State) -> None:
         self._state = state
         self.jobs = Jobs(state)
-        self._original: Original | None = None
-        self._stopped_original: Original | None = None
-        self._teacher: tuple[Any, Original] | None = None
+        self._original: ModelInFiles | None = None
+        self._stopped_original: ModelInFiles | None = None
+        self._teacher: tuple[Any, ModelInFiles] | None = None
         self._running: Settings | None = None
         self._finished: Settings | None = None
         self._suggested_folder = ""
@@ -89,7 +89,7 @@ class Actions:
         state, folder, keywords = self._state, new_run_folder().absolute(), settings.keywords()
         if not resume:
             self._drop_unfinished()
-        original = self._stopped_original or Original(settings.model, folder.parent)
+        original = self._stopped_original or ModelInFiles(settings.model, folder.parent)
         try:
             if (teacher := keywords.get("distill_teacher")) is not None:
                 keywords["distill_teacher"] = self._teacher_in_files(teacher, folder.parent)
@@ -124,7 +124,7 @@ class Actions:
     def _teacher_in_files(self, teacher: Any, scratch: Path) -> str:
         """A loaded one is copied once, so that a run that resumes finds the same files."""
         if self._teacher is None or self._teacher[0] is not teacher:
-            self._teacher = teacher, Original(os.fspath(teacher) if isinstance(teacher, Path) else teacher, scratch)
+            self._teacher = teacher, ModelInFiles(os.fspath(teacher) if isinstance(teacher, Path) else teacher, scratch)
         return self._teacher[1].source
 
     def _drop_unfinished(self) -> None:
@@ -137,7 +137,7 @@ class Actions:
             self._stopped_original.discard()
         self._stopped_original = self._state.unfinished = None
 
-    def _keep_original(self, original: Original | None) -> None:
+    def _keep_original(self, original: ModelInFiles | None) -> None:
         if self._original:
             self._original.discard()
         self._original = original

@@ -1,5 +1,6 @@
 """The widget's settings as code that does the same."""
 
+import os
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,13 +8,14 @@ from typing import Any
 
 from workbench.cli.flags import flags_for
 from workbench.errors import RecipeError
+from workbench.hub_errors import TOKEN_KEYWORDS
 from workbench.recipe.draft import Draft
 from workbench.recipe.legs import asks_for_training
 from workbench.ui.original import short_name
 from workbench.ui.recipe_text import preset_of
 from workbench.ui.state import Settings
 
-_SECRET = ("raw_kwargs", "token", "use_auth_token")
+_SECRET = ("raw_kwargs", *TOKEN_KEYWORDS)
 """The keywords that may hold an access token, which must not end up in a notebook."""
 
 
@@ -22,7 +24,7 @@ def python_code(settings: Settings) -> str:
     is_plain = '"""' not in text
     recipe = repr(preset.name) if preset else f'r"""\n{text}\n"""' if is_plain else repr(text)
     model = repr(settings.model or "MODEL") if isinstance(settings.model, str) else "model"
-    keywords = [f"{name}={value!r}" for name, value in _keywords(settings).items()]
+    keywords = [f"{name}={_literal(name, value)}" for name, value in _keywords(settings).items()]
     arguments = "".join(f"    {argument},\n" for argument in (model, "recipe", *keywords))
     return f"import workbench as wb\n\nrecipe = {recipe}\nresult = wb.{_call(settings)}(\n{arguments})"
 
@@ -54,6 +56,12 @@ FORMS: dict[str, Callable[[Settings], str]] = {"python": python_code, "magic": m
 def output_name(settings: Settings) -> str:
     preset = preset_of(settings.recipe_text)
     return f"{short_name(settings.model)}-{preset.name if preset else 'compressed'}"
+
+
+def _literal(name: str, value: Any) -> str:
+    """An object that cannot be written out, or must not be, becomes a variable of the keyword's name."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return repr(value) if isinstance(value, str | int | float | list | tuple | dict) else name
 
 
 def _call(settings: Settings) -> str:

@@ -12,14 +12,13 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 import workbench as wb
-from workbench.cli import commands, flags
+from workbench.cli import flags
 from workbench.errors import RecipeError, WorkbenchError, in_full
+from workbench.recipe.legs import call_for
 from workbench.ui.controls import panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
 from workbench.ui.live import LiveView
 from workbench.ui.run_log import Outcome, RunLog
-
-_OUTPUT_KEYWORDS = ("output_dir", "overwrite")
 
 
 class Interrupted(KeyboardInterrupt):
@@ -72,7 +71,7 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
     model, recipe = shell.user_ns.get(args.model, args.model), wb.Recipe.load(cell)
 
     # A terminal has no widgets, and a run draws its own progress bar there.
-    run = getattr(wb, commands.call_for(recipe, keywords))
+    run = getattr(wb, call_for(recipe, keywords))
     result = (partial(_run_live, run) if hasattr(shell, "kernel") else run)(model, recipe, **keywords)
     if variable:
         shell.user_ns[variable] = result
@@ -80,9 +79,8 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
 
 
 def _run_live(run: Callable[..., Any], model: Any, recipe: Any, **keywords: Any) -> Any:
-    planned = {name: value for name, value in keywords.items() if name not in _OUTPUT_KEYWORDS}
     # The data is left for the run to read, since an iterator can be read only once.
-    log, live = RunLog(wb.plan(model, recipe, read_data=False, **planned)), LiveView()
+    log, live = RunLog(wb.plan(model, recipe, read_data=False, **keywords)), LiveView()
     display(styled(widgets.VBox([stylesheet(), panel("run", live)]), "wb"))
     live.follow(log)
     outcome: Outcome = "failed"

@@ -11,7 +11,7 @@ from workbench.engine.runs import MODEL_COPY, remove_run
 from workbench.ui.libraries import libraries
 
 
-class Original:
+class ModelInFiles:
     """`source` is a Hub id or an absolute folder. A loaded model is copied to files, which go when this does."""
 
     def __init__(self, model: Any, scratch_parent: Path) -> None:

@@ -36,6 +36,10 @@ class Planner:
     def wait(self) -> None:
         self._plans.wait()
 
+    def close(self) -> None:
+        self._plans.cancel()
+        self._layouts.cancel()
+
     def wait_for_shards(self) -> None:
         self._layouts.wait()
 

@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 import workbench as wb
-from workbench.recipe.preset_files import Preset, presets
+from workbench.recipe.preset_files import Preset, preset_named, presets
 from workbench.recipe.sources import read_file
 from workbench.ui.libraries import libraries
 
@@ -23,8 +23,8 @@ def preset_of(text: str) -> Preset | None:
 
 def text_of(source: Any) -> str:
     """YAML for anything that `Recipe.load` takes. Text and files stay as written, and the plan finds their mistakes."""
-    if isinstance(source, str) and source.lower() in presets():
-        return body(presets()[source.lower()])
+    if isinstance(source, str) and (preset := preset_named(source)):
+        return body(preset)
     if isinstance(source, str) and "\n" in source.strip():
         return source
     if isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111

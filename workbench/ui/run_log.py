@@ -14,7 +14,6 @@ from workbench.engine.events import (
     StageStart,
     TrainingPoint,
 )
-from workbench.errors import Notice
 
 Outcome = Literal["done", "stopped", "failed"]
 
@@ -39,7 +38,6 @@ class RunLog:
         self.memory: list[MemorySample] = []
         self.layers: list[LayerResult] = []
         self.portraits: dict[str, LayerPortrait] = {}
-        self.notices: list[Notice] = []
         self.stage: StageStart | None = None
         self.points: list[TrainingPoint] = []
         self.resume_point: ResumePoint | None = None
@@ -67,8 +65,6 @@ class RunLog:
                 self.progress = self.phase_starts.get("prepare")
             case TrainingPoint():
                 self.points.append(event)
-            case Notice():
-                self.notices.append(event)
 
     def finished(self, name: str) -> tuple[LayerPortrait, LayerResult] | None:
         """That layer, if it is done."""

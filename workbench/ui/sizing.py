@@ -16,7 +16,7 @@ from workbench.ui.failures import as_failure
 from workbench.ui.jobs import Jobs
 from workbench.ui.latest import Latest, Publish
 from workbench.ui.libraries import libraries
-from workbench.ui.original import Original
+from workbench.ui.original import ModelInFiles
 from workbench.ui.state import Settings, State, Status
 
 _FIRST_BITS = 4.5
@@ -58,7 +58,7 @@ class Sizing:
         self._curves.wait()
 
     def _weigh(self, settings: Settings, child: Child) -> None:
-        state, original = self._state, Original(settings.model, RUNS.absolute())
+        state, original = self._state, ModelInFiles(settings.model, RUNS.absolute())
 
         def show(event: Event) -> None:
             if isinstance(event, Progress):

@@ -8,8 +8,10 @@ from typing import Any, Literal
 from traitlets import Any as Anything
 from traitlets import Bool, Bunch, Dict, HasTraits, Instance, Tuple, Unicode
 
+from workbench.engine.answers import NEW_TOKENS
 from workbench.engine.events import ResumePoint
 from workbench.errors import DataError, WorkbenchError
+from workbench.units import SHARD_SIZE
 
 Activity = Literal["run", "answer", "save", "checkpoint", "fit", "compare"]
 Fault = Literal["model", "data", "recipe", "plan"]
@@ -119,12 +121,12 @@ class State(HasTraits):
 
     prompts = Tuple(("Hello my name is",))
     chat = Bool(False)
-    new_tokens = Unicode("48")
+    new_tokens = Unicode(str(NEW_TOKENS))
     answers = Tuple()
     answer_status = Instance(Status, ())
 
     folder = Unicode()
-    max_shard_size = Unicode("5GB")
+    max_shard_size = Unicode(SHARD_SIZE)
     storage = Unicode("compressed")
     overwrite = Bool(False)
     shards = Tuple()

@@ -9,8 +9,8 @@ from typing import Any
 
 import workbench as wb
 from workbench.checkpoint.names import RECORD
-from workbench.cli.commands import call_for
 from workbench.errors import ModelError, Notice, WorkbenchWarning
+from workbench.recipe.legs import call_for
 
 Report = Callable[[Any], None]
 
@@ -44,7 +44,7 @@ def measure(report: Report, *, where: Path, **keywords: Any) -> None:
 
 
 def answer(report: Report, **keywords: Any) -> None:
-    from workbench.engine.comparing.table import answer_in_turn
+    from workbench.engine.comparing.answering import answer_in_turn
 
     for answers in answer_in_turn(**keywords):
         report(answers)

@@ -13,7 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.ui.actions import Actions
 from workbench.ui.clicks import clicks
 from workbench.ui.code import FORMS
-from workbench.ui.controls import row, show, styled, stylesheet
+from workbench.ui.controls import close_all, row, show, styled, stylesheet
 from workbench.ui.editor import RecipeEditor
 from workbench.ui.panels.checkpoint import checkpoint_panel
 from workbench.ui.panels.data import data_panel
@@ -31,6 +31,7 @@ from workbench.ui.selection import Selected
 from workbench.ui.shelf import Shelf
 from workbench.ui.sizing import Sizing
 from workbench.ui.state import State, storage_named, whole_number
+from workbench.units import SHARD_SIZE
 
 if TYPE_CHECKING:
     from workbench.engine.answers import Answers
@@ -271,7 +272,7 @@ class Workbench(widgets.VBox):
         folder: str | os.PathLike[str],
         *,
         overwrite: bool = False,
-        max_shard_size: int | str = "5GB",
+        max_shard_size: int | str = SHARD_SIZE,
         save_compressed: bool = True,
         sparse_format: str | None = None,
     ) -> None:
@@ -296,6 +297,10 @@ class Workbench(widgets.VBox):
     def close(self) -> None:
         """Stop all work and remove the widget. The folders of finished runs stay."""
         self._actions.close()
+        if self.comm is not None:
+            self._planner.close()
+            for part in (*self.children, self.layout):
+                close_all(part)
         super().close()
 
     def _select(self, layers: str) -> Selected:

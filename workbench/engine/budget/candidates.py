@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from workbench.engine.budget.runtimes import WIDTHS
-from workbench.engine.planning import fitting
+from workbench.engine.planning import schemes
 from workbench.engine.planning.quantization import for_layer
 from workbench.engine.planning.steps import LayerPlan, Quantization
 from workbench.engine.planning.survey import Survey
@@ -84,4 +84,4 @@ class Eligible:
 @cache
 def _quantization(candidate: Candidate) -> Quantization:
     scheme = Scheme(weights=QuantizationArgs.model_validate(candidate.settings))
-    return Quantization(0, "gptq", scheme, fitting.stored_scheme(scheme), fitting.label(scheme), candidate.bits < 8)
+    return Quantization(0, "gptq", scheme, schemes.stored_scheme(scheme), schemes.label(scheme), candidate.bits < 8)

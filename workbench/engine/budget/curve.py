@@ -64,23 +64,33 @@ class Curve(Summarised):
         self.menu, self.effort = menu, effort
         self._frontiers = [
             Frontier(
-                [[(size, _kl(unit, x, estimates, effort)) for x, size in unit.sizes.items()] for unit in layout.units]
+                [
+                    [(size, _kl(unit, x, estimates, effort)) for x, size in unit.sizes.items()]
+                    for unit in arrangement.units
+                ]
             )
-            for layout in menu.layouts
+            for arrangement in menu.arrangements
         ]
 
     def at(self, size: int | str | None = None, *, bits: float | None = None) -> Fit:
         """The fit that loses least within `size`, or within so many `bits` a weight."""
         menu, budget, fits = self.menu, budget_of(self.menu, size, bits), []
-        for layout, frontier in zip(menu.layouts, self._frontiers, strict=True):
+        for arrangement, frontier in zip(menu.arrangements, self._frontiers, strict=True):
             # Leaving every layer as it is would be no recipe.
-            place = frontier.place_for(min(budget, max(menu.dense_bytes - 1, menu.smallest)) - layout.fixed)
+            place = frontier.place_for(min(budget, max(menu.dense_bytes - 1, menu.smallest)) - arrangement.fixed)
             if place >= 0:
-                options = ([*unit.sizes][n] for unit, n in zip(layout.units, frontier.choices(place), strict=True))
-                total = layout.fixed + int(frontier.sizes[place])
+                options = ([*unit.sizes][n] for unit, n in zip(arrangement.units, frontier.choices(place), strict=True))
+                total = arrangement.fixed + int(frontier.sizes[place])
                 per_weight = menu.bits_at(total)
                 fits.append(
-                    Fit(total, per_weight, float(frontier.losses[place]), layout.schemes(options), menu, self.effort)
+                    Fit(
+                        total,
+                        per_weight,
+                        float(frontier.losses[place]),
+                        arrangement.schemes(options),
+                        menu,
+                        self.effort,
+                    )
                 )
         return min(fits, key=lambda fit: (fit.kl, fit.bytes))
 
@@ -104,8 +114,10 @@ class Curve(Summarised):
         return self.chart([])
 
     def _least_kl(self, size: int) -> float:
-        pairs = zip(self.menu.layouts, self._frontiers, strict=True)
-        return min(float(x.losses[place]) for layout, x in pairs if (place := x.place_for(size - layout.fixed)) >= 0)
+        pairs = zip(self.menu.arrangements, self._frontiers, strict=True)
+        return min(
+            float(x.losses[place]) for arrangement, x in pairs if (place := x.place_for(size - arrangement.fixed)) >= 0
+        )
 
 
 def budget_of(menu: Menu, size: int | str | None, bits: float | None) -> int:

@@ -29,7 +29,7 @@ class Unit:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     """Any choice among the units is loaded by the runtime. `fixed` is the size of all else in the files."""
 
     units: Sequence[Unit]
@@ -62,17 +62,19 @@ class Menu:
         inside = [layer for layer in self.eligible.inside if layer.name not in unweighed]
         outside = [x for x in self.eligible.outside if x.name not in unweighed and runtime != "vllm"]
         outside = [layer for layer in outside if quantize_table or layer.role == "head"]
-        layouts = [self._layout(units) for units in self._arrangements(inside, outside)]
-        obstacles = [self._obstacle(layout) for layout in layouts]
-        self.layouts = [layout for layout, obstacle in zip(layouts, obstacles, strict=True) if not obstacle]
-        if not self.layouts:
+        arrangements = [self._arrangement(units) for units in self._groupings(inside, outside)]
+        obstacles = [self._obstacle(arrangement) for arrangement in arrangements]
+        self.arrangements = [
+            arrangement for arrangement, obstacle in zip(arrangements, obstacles, strict=True) if not obstacle
+        ]
+        if not self.arrangements:
             raise ModelError(f"{obstacles[0]}, so no fit is for runtime={runtime!r}. Pass runtime='workbench'.")
 
-        layers = {layer for layout in self.layouts for unit in layout.units for layer in unit.layers}
+        layers = {layer for arrangement in self.arrangements for unit in arrangement.units for layer in unit.layers}
         self.weights = sum(layer.rows * layer.columns for layer in layers)
         """Of the layers that it may quantize."""
         self.other_bytes = self.dense_bytes - sum(self._size(layer, None) for layer in layers)
-        self.smallest = min(layout.smallest for layout in self.layouts)
+        self.smallest = min(arrangement.smallest for arrangement in self.arrangements)
 
     def bytes_at(self, bits: float) -> int:
         return self.other_bytes + int(bits / 8 * self.weights)
@@ -88,7 +90,7 @@ class Menu:
             plans |= {head.name: LayerPlan(head, tied_to=layer)} if head else {}
         return Steps(plans)
 
-    def _arrangements(self, inside: list[Layer], outside: list[Layer]) -> Iterator[list[Unit]]:
+    def _groupings(self, inside: list[Layer], outside: list[Layer]) -> Iterator[list[Unit]]:
         plain = [LayerPlan(layer) for layer in inside if layer.role != "expert"]
         units = [self._unit([plan.layer for plan in siblings]) for siblings in fused_siblings(plain)]
         units += self._experts([layer for layer in inside if layer.role == "expert"])
@@ -123,15 +125,15 @@ class Menu:
         sizes = {option: sum(count * self._size(x, option) for x, count in alike) for option in options}
         return Unit(layers, sizes | ({None: sum(self._size(x, None) for x in layers)} if may_stay else {}))
 
-    def _layout(self, units: list[Unit]) -> Layout:
-        return Layout(units, self.dense_bytes - sum(self._size(x, None) for unit in units for x in unit.layers))
+    def _arrangement(self, units: list[Unit]) -> Arrangement:
+        return Arrangement(units, self.dense_bytes - sum(self._size(x, None) for unit in units for x in unit.layers))
 
-    def _obstacle(self, layout: Layout) -> str | None:
+    def _obstacle(self, arrangement: Arrangement) -> str | None:
         """What a plan would warn of. The smallest choice shows it, with one unit apart if there are several."""
-        chosen = [min(unit.sizes, key=unit.sizes.__getitem__) for unit in layout.units]
+        chosen = [min(unit.sizes, key=unit.sizes.__getitem__) for unit in arrangement.units]
         if len(chosen) > 1:
-            chosen[0] = [option for option in layout.units[0].sizes if option][-1]
-        steps = self.steps(layout.schemes(chosen))
+            chosen[0] = [option for option in arrangement.units[0].sizes if option][-1]
+        steps = self.steps(arrangement.schemes(chosen))
         if self.runtime == "vllm":
             if any(plan.layer.reshaped for plan in steps.active):
                 return "vLLM is not known to load this model's Conv1D layers or stacked experts packed"

@@ -24,7 +24,7 @@ from workbench.methods.sensitivity import Sample, divergences
 from workbench.methods.statistics import InputStatistics
 from workbench.models.devices import release_heap
 from workbench.models.layers import Layer, matrix
-from workbench.quality.evaluate import walk_of
+from workbench.models.walk import walk_of
 from workbench.recipe.quantization import GPTQModifier
 from workbench.recipe.recipe import Recipe
 

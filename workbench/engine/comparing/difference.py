@@ -7,6 +7,7 @@ from html import escape
 
 from workbench.display import Summary
 from workbench.engine.comparing.entries import Entry
+from workbench.units import counted
 
 _TINTS = {"-": "rgba(213,94,0,0.16)", "+": "rgba(0,158,115,0.16)"}
 _SHOWN_CHANGES = 8
@@ -32,7 +33,7 @@ class Difference:
 
     def _summary(self) -> Summary:
         changes = Counter(self.layers.values()).most_common()
-        facts = [(f"{count} layer{'s' * (count > 1)}", " → ".join(pair)) for pair, count in changes[:_SHOWN_CHANGES]]
+        facts = [(counted(count, "layer"), " → ".join(pair)) for pair, count in changes[:_SHOWN_CHANGES]]
         if rest := sum(count for _, count in changes[_SHOWN_CHANGES:]):
             facts.append((f"{rest} more", "differ in other ways"))
         if not self.lines:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.names import INDEX, RECORD
-from workbench.checkpoint.shards import weight_files
+from workbench.checkpoint.names import RECIPE, RECORD
+from workbench.checkpoint.shards import weight_bytes
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.planning.survey import inspect
 from workbench.engine.planning.teacher import original_of
-from workbench.engine.record import RECIPE, Record, read_record
+from workbench.engine.record import Record, read_record
 from workbench.engine.result import Result
 from workbench.engine.runs import MODEL_COPY, used_bytes
 from workbench.errors import WorkbenchError
@@ -62,8 +62,7 @@ def read_entry(run: Any) -> Entry:
     checkpoint = open_checkpoint(run.folder if isinstance(run, Result) else run)
     folder = checkpoint.folder
     assert folder
-    size = sum((folder / name).stat().st_size for name in weight_files(folder) if not name.endswith(INDEX))
-    known = folder, size, used_bytes(folder)
+    known = folder, weight_bytes(folder), used_bytes(folder)
     if not (folder / RECORD).is_file():
         description = "; ".join(inspect(folder).compression) or "not quantized"
         return Entry(*known, description, _recipe_text(folder), None)
@@ -71,6 +70,7 @@ def read_entry(run: Any) -> Entry:
     result, record, found = Result(folder), read_record(folder), original_of(checkpoint)
     original = Original.named(**found) if found else Original.named(record.source.name)
     is_direct = not found or found["name"] == record.source.name
+    is_against_it = (record.measured_against or record.source.name) == (found["name"] if found else record.source.name)
     layers = {layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers}
     return Entry(
         *known,
@@ -78,7 +78,7 @@ def read_entry(run: Any) -> Entry:
         recipe_text=_recipe_text(folder),
         original=original,
         original_bytes=result.source_bytes if is_direct else None,
-        quality=result.quality if is_direct else None,
+        quality=result.quality if is_against_it else None,
         seconds=result.seconds,
         peak_bytes=result.peak_bytes,
         layers=layers,

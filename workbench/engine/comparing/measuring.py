@@ -11,11 +11,11 @@ from pydantic import TypeAdapter, ValidationError
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.cache import recall, remember
 from workbench.engine.comparing.entries import Entry, Original, are_alike
-from workbench.engine.running.fingerprint import digest, library_versions, weights_identity
+from workbench.engine.identity import digest, library_versions, weights_identity
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.quality.evaluate import Quality, evaluate
 
-_PLACING = ("device", "trust_remote_code")
+PLACING = ("device", "trust_remote_code")
 """The keywords that do not change the text."""
 
 
@@ -23,7 +23,7 @@ def on_one_text(
     entries: Sequence[Entry], keywords: Mapping[str, Any], on_measure: Callable[[Entry], None] | None
 ) -> list[Entry]:
     """Recorded figures stand if they agree in their text. Without `on_measure`, nothing new is measured."""
-    is_usual_text = all(key in _PLACING for key in keywords)
+    is_usual_text = all(key in PLACING for key in keywords)
     first = entries[0].quality
     if is_usual_text and first and all(x.quality and are_alike(x.quality, first) for x in entries):
         return list(entries)

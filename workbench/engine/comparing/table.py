@@ -1,7 +1,6 @@
 """The table of a comparison."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,12 @@ from typing import Any
 import pandas
 
 from workbench.charts import Point, size_against_kl
-from workbench.checkpoint.forms import plain_bytes
-from workbench.checkpoint.source import open_checkpoint
-from workbench.engine.answers import bytes_to_generate
+from workbench.engine.answers import NEW_TOKENS
+from workbench.engine.comparing.answering import answer_in_turn
 from workbench.engine.comparing.difference import Difference
 from workbench.engine.comparing.entries import Entry, Original, are_alike
-from workbench.engine.comparing.measuring import files_of
-from workbench.engine.generation import NEW_TOKENS, checked_prompts, device_map_for, generate
-from workbench.engine.loading import load
-from workbench.engine.preview import free_for_models
+from workbench.engine.generation import checked_prompts
 from workbench.errors import WorkbenchError, suggest
-from workbench.models.opening import load_tokenizer
 from workbench.units import format_duration, format_size
 
 ORIGINAL = "original"
@@ -138,28 +132,6 @@ def cells_html(row: dict[str, Any]) -> str:
 
 def _cells(row: dict[str, Any]) -> list[str]:
     return ["" if pandas.isna(row[column]) else shown(row[column]) for column, (_, shown) in SHOWN.items()]
-
-
-def answer_in_turn(
-    sources: dict[str, Original | Path],
-    prompts: Sequence[str],
-    device: Any = "auto",
-    trust_remote_code: bool = False,
-    **settings: Any,
-) -> Iterator[tuple[str, list[str]]]:
-    prompts = checked_prompts(prompts, settings.get("max_new_tokens", NEW_TOKENS))
-    for name, source in sources.items():
-        checkpoint = open_checkpoint(folder := files_of(source) if isinstance(source, Original) else source)
-        if (needed := bytes_to_generate(plain_bytes(checkpoint))) > (free := free_for_models(device)):
-            raise WorkbenchError(
-                f"To answer, {name} takes {format_size(needed)}, and {format_size(free)} is free. "
-                "wb.preview scores a text at any size."
-            )
-        model = load(folder, device_map_for(device), trust_remote_code=trust_remote_code)
-        tokenizer = load_tokenizer(checkpoint, trust_remote_code)
-        yield name, [generate(model, tokenizer, prompt, **settings) for prompt in prompts]
-        del model
-        gc.collect()
 
 
 def _baseline(name: str, original: Original, group: Sequence[Entry]) -> dict[str, Any]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from workbench.engine.budget.runtimes import RUNTIMES
 from workbench.engine.options import Options
 from workbench.engine.planning.loadability import transformers_notices
 from workbench.engine.planning.output import by_scheme
-from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
+from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings, names_of
 from workbench.errors import Notice, some
 from workbench.models.layers import loose_matrices
 from workbench.models.skeleton import Skeleton
@@ -26,17 +27,13 @@ def _warning(message: str, plan: LayerPlan | None = None, field: str | None = No
     return Notice("warning", message, plan.quantization.step if plan and plan.quantization else None, field)
 
 
-def _names(plans: list[LayerPlan]) -> str:
-    return some(plan.layer.name for plan in plans)
-
-
 def _delicate_layers(steps: Steps) -> Iterator[Notice]:
     harms = {"head": "The head", "router": "A router"}
     for role, subject in harms.items():
         delicate = (plan for plan in steps.layers.values() if plan.layer.role == role)
         if plans := [plan for plan in delicate if plan.prunings or (plan.rounds and not plan.is_named)]:
             change = "quantized" if plans[0].rounds else "pruned"
-            message = f"{subject} is {change} ({_names(plans)}), which costs much quality. Add it to ignore."
+            message = f"{subject} is {change} ({names_of(plans)}), which costs much quality. Add it to ignore."
             yield _warning(message, plans[0], "ignore")
 
 
@@ -53,7 +50,9 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
             "Current transformers and vLLM do not."
         )
         if packed := [p for p in pruned if p.quantization and "pack" in p.quantization.stored.format]:
-            yield _warning(f"Bitmasks go only on plain, FP8 or int8 weights, so the packed {_names(packed)} get none.")
+            yield _warning(
+                f"Bitmasks go only on plain, FP8 or int8 weights, so the packed {names_of(packed)} get none."
+            )
     elif pruned:
         yield Notice(
             "warning",
@@ -67,7 +66,7 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
 def vllm_notices(steps: Steps) -> Iterator[Notice]:
     for siblings in fused_siblings(list(steps.layers.values())):
         if len({plan.quantization and plan.quantization.label for plan in siblings}) > 1:
-            message = f"vLLM fuses {_names(siblings)}, and cannot load them under different schemes. Give them one."
+            message = f"vLLM fuses {names_of(siblings)}, and cannot load them under different schemes. Give them one."
             yield _warning(message, next(plan for plan in siblings if plan.quantization), "targets")
             break
     unserved: dict[str, list[LayerPlan]] = {}
@@ -89,7 +88,7 @@ def _unserved(plan: LayerPlan) -> str | None:
         return "its kernels quantize weights, or weights and inputs"
     if scheme.format not in (*_VLLM_FORMATS, *_VLLM_FP4):
         return f"it has no kernels for {scheme.format}"
-    if scheme.format == "pack-quantized" and weights.num_bits not in (4, 8):
+    if scheme.format == "pack-quantized" and weights.num_bits not in RUNTIMES["vllm"]:
         return "its usual integer kernels are for 4 and 8 bits"
     if scheme.format == "pack-quantized" and (
         weights.strategy in ("tensor", "block") or (weights.group_size or 32) < 32

@@ -11,7 +11,7 @@ from workbench.data.splits import split_for
 from workbench.display import Summary
 from workbench.engine.options import Options
 from workbench.engine.planning.duration import duration
-from workbench.engine.planning.forecast import LIBRARY_BYTES, Forecast
+from workbench.engine.planning.forecast import Forecast, free_ram
 from workbench.engine.planning.lesson import (
     USUAL_STEPS,
     Lesson,
@@ -34,7 +34,7 @@ from workbench.recipe.legs import Leg, legs_of
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.rotation import SpinQuantModifier
 from workbench.recipe.training import DistillingModifier, OutputDistillationModifier
-from workbench.units import format_size
+from workbench.units import counted, format_size
 
 _NO_SHAPE = "LogitDistillationModifier with blockwise=False learns from a teacher of any shape."
 
@@ -62,7 +62,7 @@ class Course(Plan):
     def describe(self, leg: Leg) -> str:
         if not (lesson := self.lessons.get(leg)):
             return "+".join(self.recipe.modifiers[step].method for step in leg.steps) + ", in one shot"
-        rows = f"{lesson.rows_per_step} row{'s' * (lesson.rows_per_step > 1)}"
+        rows = counted(lesson.rows_per_step, "row")
         taught = f", from {Path(self.teacher.name).name}" * lesson.distills
         return f"{lesson.method}, {lesson.steps:,} steps of {rows}{' for each block' * lesson.blockwise}{taught}"
 
@@ -138,8 +138,7 @@ def _read(survey: Survey, selection: Selection, trainings: list[Leg], options: O
 
 def _whole_or_by_block(selection: Selection, lesson: Lesson, whole: Cost, options: Options) -> Lesson:
     on_cpu = options.device.type == "cpu"
-    free = capacity(options.device).free_bytes
-    free = free // options.ranks_here + LIBRARY_BYTES if on_cpu else free
+    free = free_ram(options) if on_cpu else capacity(options.device).free_bytes
     room = min(free, (options.max_ram if on_cpu else options.max_device_memory) or free)
     needed = whole.ram_bytes if on_cpu else whole.device_bytes
     if lesson.settings.blockwise is None and needed > room and lesson.distills:

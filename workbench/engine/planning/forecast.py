@@ -14,13 +14,13 @@ from workbench.engine.planning.steps import LayerPlan, Steps
 from workbench.engine.planning.workload import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE, Group, Workload
 from workbench.methods.coupling import WIDEST
 from workbench.models.capacity import capacity
-from workbench.quality.evaluate import is_read_by_turns
+from workbench.quality.evaluate import BATCH_TOKENS, LOGIT_TOKENS, is_read_by_turns
 
 Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
 
 LIBRARY_BYTES = 460_000_000
 """Python with torch, transformers and compressed-tensors loaded."""
-_FP32 = 4
+FP32_BYTES = 4
 _SOLVER_COPIES, _ROUNDING_COPIES = 6, 4
 """Of the weights in hand, at the peak of the work on them."""
 RUNNING_BYTES = 60_000_000
@@ -66,8 +66,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     on_device = 0
     if rows and not on_cpu:
         on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))
-    free = capacity(torch.device("cpu")).free_bytes // options.ranks_here + LIBRARY_BYTES
-    in_ram = min(rows - on_device, _room(free, options.max_ram, base + compressing))
+    in_ram = min(rows - on_device, _room(free_ram(options), options.max_ram, base + compressing))
 
     size = stored_bytes(_as_saved(steps, output, options), options.max_shard_size)
     packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
@@ -85,6 +84,11 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     )
 
 
+def free_ram(options: Options) -> int:
+    """This rank's share. The process has its libraries already, so they count as free."""
+    return capacity(torch.device("cpu")).free_bytes // options.ranks_here + LIBRARY_BYTES
+
+
 def _room(free: int, limit: int | None, needed: int) -> int:
     return max(int(_SHARE_FOR_ROWS * (min(free, limit or free) - needed)), 0)
 
@@ -98,40 +102,46 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
     if steps.follows_original:
         kept = 2 * block
     if steps.rotating:
-        stages["rotating"] = _FP32 * (work.block_weights + 4 * work.width * work.widest)
+        stages["rotating"] = FP32_BYTES * (work.block_weights + 4 * work.width * work.widest)
     if steps.smoothings:
-        kept += 2 * _FP32 * work.block_weights  # The changed weights, and the block that checks them.
+        kept += 2 * FP32_BYTES * work.block_weights  # The changed weights, and the block that checks them.
     for groups in work.groups:
-        hessians = [_FP32 * group.columns**2 * group.own_hessian for group in groups]
+        hessians = [FP32_BYTES * group.columns**2 * group.own_hessian for group in groups]
         if any(group.aims for group in groups):  # One stage at a time, with its drift; experts are one stage.
             staged = [2 * size for size, group in zip(hessians, groups, strict=True) if group.together > 1]
             hessians = [max(2 * max(hessians), sum(staged)), *[0] * (len(groups) - 1)]
         if coupled := sum(group.coupled_rows for group in groups):
-            backward = block + _FP32 * coupled * min(coupled, WIDEST) + 3 * BACKWARD_BATCH_TOKENS * per_token
-            gradients = 2 * _FP32 * min(work.tokens, BACKWARD_TOKENS) * work.width
-            logits = 4 * _FP32 * min(LOGITS_AT_ONCE, BACKWARD_BATCH_TOKENS * work.vocabulary)
+            backward = block + FP32_BYTES * coupled * min(coupled, WIDEST) + 3 * BACKWARD_BATCH_TOKENS * per_token
+            gradients = 2 * FP32_BYTES * min(work.tokens, BACKWARD_TOKENS) * work.width
+            logits = 4 * FP32_BYTES * min(LOGITS_AT_ONCE, BACKWARD_BATCH_TOKENS * work.vocabulary)
             stages["weighing"] = max(stages.get("weighing", 0), gradients + max(backward, logits))
         if any(group.tuning_rows for group in groups):
-            tuning = kept + sum(hessians) + _TUNING_COPIES * _FP32 * work.block_weights + 3 * work.batch * per_token
+            tuning = (
+                kept + sum(hessians) + _TUNING_COPIES * FP32_BYTES * work.block_weights + 3 * work.batch * per_token
+            )
             stages["tuning"] = max(stages.get("tuning", 0), tuning)
         if work.tokens:
-            passing = block + sum(hessians) + work.batch * (per_token + _FP32 * work.widest * (work.itemsize < _FP32))
+            passing = (
+                block
+                + sum(hessians)
+                + work.batch * (per_token + FP32_BYTES * work.widest * (work.itemsize < FP32_BYTES))
+            )
             stages["calibrating"] = max(stages["calibrating"], passing)
         for number, group in enumerate(groups):
             stage: Stage = "solving" if group.has_hessian else "rounding"
             waiting = sum(hessians if group.aims else hessians[number:])
             stages[stage] = max(stages[stage], kept + waiting + _finishing(group) * min(group.together, len(groups)))
     if work.held_out:
-        logits = 5 * _FP32 * min(work.held_out, 128) * work.vocabulary
+        logits = 5 * FP32_BYTES * min(work.held_out, LOGIT_TOKENS) * work.vocabulary
         resident = work.itemsize * work.width * work.widest if is_read_by_turns(block, device) else block
         states = 2 * work.held_out * work.width * work.itemsize * (device.type == "cpu")
-        stages["measuring"] = max(block, states + max(resident + min(work.held_out, 1024) * per_token, logits))
+        stages["measuring"] = max(block, states + max(resident + min(work.held_out, BATCH_TOKENS) * per_token, logits))
     return stages
 
 
 def _finishing(group: Group) -> int:
     """Beside the Hessians. Factoring takes three more of their size, of which the solver keeps two."""
-    weights, square = _FP32 * group.weights_in_hand, _FP32 * group.columns**2
+    weights, square = FP32_BYTES * group.weights_in_hand, FP32_BYTES * group.columns**2
     if not group.solvers:
         return _ROUNDING_COPIES * weights
     return max(3 * square + weights, 2 * square + _SOLVER_COPIES * (1 + group.aims) * weights)

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from workbench.checkpoint.dense import QuantizedLayer, quantization_config, quantized_layers
-from workbench.engine.planning import fitting
+from workbench.engine.planning import schemes
 from workbench.engine.planning.quantization import for_layer, quantize_cache
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import LayerPlan, Quantization, Steps
@@ -52,7 +52,7 @@ def inherit(selection: Selection, steps: Steps, skeleton: Skeleton) -> None:
         kept = not (steps.smoothings or steps.rotating) and any(key.endswith(".k_scale") for key in tensors)
         try:
             steps.cache = quantize_cache(skeleton.model, _args(config["kv_cache_scheme"]), kept)
-        except (fitting.Misfit, ValidationError):
+        except (schemes.Misfit, ValidationError):
             selection.warn(None, "The source's kv_cache_scheme is not one that Workbench writes, and is left out.")
 
 
@@ -60,14 +60,14 @@ def _inherit(plan: LayerPlan, group: dict[str, Any], layer: QuantizedLayer | Non
     if plan.quantization:
         return "replaced" if layer else "kept"
     try:
-        scheme = Scheme(**{kind: _args(group[kind]) for kind in fitting.KINDS if group.get(kind)})
-        fitting.check(scheme, [plan.layer])
-    except (fitting.Misfit, ValidationError):
+        scheme = Scheme(**{kind: _args(group[kind]) for kind in schemes.KINDS if group.get(kind)})
+        schemes.check(scheme, [plan.layer])
+    except (schemes.Misfit, ValidationError):
         return "dense"
     # Smoothing reaches the neighbours of the layers that it serves too.
     changed = plan.changes or (bool(steps.smoothings) and plan.layer.block is not None)
     fate = "changed" if changed else "reordered" if layer and "weight_g_idx" in layer.parts else "kept"
-    stored, label = fitting.stored_scheme(scheme), fitting.label(scheme)
+    stored, label = schemes.stored_scheme(scheme), schemes.label(scheme)
     quantization = Quantization(None, "kept" if fate == "kept" else "rtn", scheme, stored, label)
     plan.quantization = for_layer(quantization, plan)
     return fate
@@ -79,7 +79,7 @@ def _activations_only(plan: LayerPlan, config: dict[str, Any]) -> dict[str, Any]
         return None
     groups = [group for group in config["config_groups"].values() if address.best_match(group["targets"])]
     closest: dict[str, Any] = max(groups, key=lambda group: address.best_match(group["targets"]), default={})
-    return closest if not closest.get("weights") and any(closest.get(kind) for kind in fitting.KINDS) else None
+    return closest if not closest.get("weights") and any(closest.get(kind) for kind in schemes.KINDS) else None
 
 
 def _args(written: dict[str, Any]) -> QuantizationArgs:

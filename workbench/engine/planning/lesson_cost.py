@@ -6,13 +6,12 @@ import torch
 
 from workbench.engine.options import Options
 from workbench.engine.planning.duration import flops
-from workbench.engine.planning.forecast import LIBRARY_BYTES, RUNNING_BYTES
+from workbench.engine.planning.forecast import FP32_BYTES, LIBRARY_BYTES, RUNNING_BYTES
 from workbench.engine.planning.lesson import Lesson
 from workbench.engine.planning.plan import Plan
 from workbench.engine.planning.teacher import Teacher
 from workbench.models.devices import compute_dtype
 
-_FP32 = 4
 _OPTIMIZER_BYTES = {"adamw": 8, "sgd": 4, "adafactor": 0}
 _KEPT_WIDEST, _KEPT_WIDTHS = 4, 12
 """For each token, a block keeps so many of its widest activations, and of its hidden states, for the backward pass."""
@@ -34,7 +33,7 @@ class Cost:
 def cost_of(lesson: Lesson, plan: Plan, weights: int, teacher: Teacher, row_tokens: int) -> Cost:
     """`plan` is that of all the one-shot steps, and `weights` counts the model's."""
     options, work, device = plan.options, plan.work, plan.options.device
-    itemsize = _FP32 if precision_of(options) == "no" else 2
+    itemsize = FP32_BYTES if precision_of(options) == "no" else 2
     tokens = row_tokens * lesson.settings.per_device_train_batch_size
     each_step = tokens * lesson.settings.gradient_accumulation_steps
     kept = tokens * itemsize * (_KEPT_WIDEST * work.widest + _KEPT_WIDTHS * work.width)
@@ -43,24 +42,27 @@ def cost_of(lesson: Lesson, plan: Plan, weights: int, teacher: Teacher, row_toke
     largest = max((x.layer.rows * x.layer.columns for x in layers), default=0)
 
     in_hand = work.block_weights if lesson.blockwise else weights
-    state = _FP32 + _OPTIMIZER_BYTES[lesson.optimizer]
+    state = FP32_BYTES + _OPTIMIZER_BYTES[lesson.optimizer]
     # With each weight go its gradient and its mask, and copies for 16-bit products and for the ranks' exchange.
-    each = state + _FP32 + 1 + 2 * (itemsize < _FP32) + _FP32 * (options.ranks > 1)
-    held = in_hand * each + _FP32 * rounded + kept + 2 * _FP32 * largest
+    each = state + FP32_BYTES + 1 + 2 * (itemsize < FP32_BYTES) + FP32_BYTES * (options.ranks > 1)
+    held = in_hand * each + FP32_BYTES * rounded + kept + 2 * FP32_BYTES * largest
     if lesson.blockwise:
-        rows = lesson.steps * each_step * work.width * _FP32
+        rows = lesson.steps * each_step * work.width * FP32_BYTES
         disk, passes = 4 * rows * options.ranks_here, 10 * work.blocks * work.block_weights
     else:
         taught = teacher.survey.parameters * lesson.distills
         held += taught * compute_dtype(device, teacher.survey.skeleton.dtype).itemsize
-        held += work.blocks * (tokens * work.width * _FP32 if options.gradient_checkpointing else kept)
-        held += (2 + lesson.distills) * _FP32 * tokens * work.vocabulary
-        disk, passes = 2 * weights * (state + _FP32), (6 + 2 * options.gradient_checkpointing) * weights + 2 * taught
+        held += work.blocks * (tokens * work.width * FP32_BYTES if options.gradient_checkpointing else kept)
+        held += (2 + lesson.distills) * FP32_BYTES * tokens * work.vocabulary
+        disk, passes = (
+            2 * weights * (state + FP32_BYTES),
+            (6 + 2 * options.gradient_checkpointing) * weights + 2 * taught,
+        )
     on_cpu, base = device.type == "cpu", LIBRARY_BYTES + RUNNING_BYTES
     seconds = lesson.steps * (
         1.2 * each_step * passes / flops(device, itemsize) + on_cpu * weights * _SECONDS_PER_WEIGHT
     )
-    return Cost(base + (held if on_cpu else _FP32 * largest), held * (not on_cpu), disk, seconds)
+    return Cost(base + (held if on_cpu else FP32_BYTES * largest), held * (not on_cpu), disk, seconds)
 
 
 def precision_of(options: Options) -> str:

@@ -3,10 +3,8 @@
 import shutil
 from pathlib import Path
 
-import torch
-
 from workbench.engine.options import Options
-from workbench.engine.planning.forecast import LIBRARY_BYTES, Forecast
+from workbench.engine.planning.forecast import LIBRARY_BYTES, Forecast, free_ram
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.models.capacity import capacity
 from workbench.units import format_size
@@ -35,9 +33,8 @@ def check_limits(found: Forecast, options: Options) -> None:
 
 
 def require_memory(found: Forecast, options: Options) -> None:
-    """Against what is free now, within the container's limit. This process has its libraries already."""
-    ram = capacity(torch.device("cpu")).free_bytes // options.ranks_here + LIBRARY_BYTES
-    limits = [("RAM", found.least_ram, ram)]
+    """Against what is free now, within the container's limit."""
+    limits = [("RAM", found.least_ram, free_ram(options))]
     if found.device_bytes is not None:
         limits.append((f"memory on {options.device}", found.least_on_device, capacity(options.device).free_bytes))
     for kind, needed, free in limits:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from workbench.engine.planning.output import by_scheme, expands_on_load, packs_table
-from workbench.engine.planning.steps import LayerPlan, Steps
-from workbench.errors import Notice, some
+from workbench.engine.planning.steps import LayerPlan, Steps, names_of
+from workbench.errors import Notice
 from workbench.models.experts import Experts
 from workbench.models.skeleton import Skeleton
 
@@ -39,12 +39,12 @@ def _layers(steps: Steps, quantized: list[LayerPlan], replaced: bool) -> Iterato
     if not expands_on_load(steps):
         if tables := list(filter(packs_table, quantized)):
             hint = ", as it does an 8-bit table" * (not tables[0].tied_to)
-            yield f"the packed table {_names(tables)} beside other schemes{hint}", tables[0]
+            yield f"the packed table {names_of(tables)} beside other schemes{hint}", tables[0]
         if steps.initialiser_needs_weights:
             yield "this model packed, unless it has one scheme for weights alone: its initialiser reads weights", None
     if reshaped := [plan for plan in quantized if plan.layer.reshaped]:
         kind = "Conv1D layers" if reshaped[0].layer.transposed else "this model's experts"
-        yield f"{kind} packed ({_names(reshaped)})", reshaped[0]
+        yield f"{kind} packed ({names_of(reshaped)})", reshaped[0]
     elif replaced:
         yield "this model's experts beside quantized layers", None
 
@@ -87,7 +87,3 @@ def _rounds_activations(plan: LayerPlan) -> bool:
 
 def _is_fp8(weights: Any) -> bool:
     return bool(weights and weights.type == "float" and weights.num_bits == 8)
-
-
-def _names(plans: list[LayerPlan]) -> str:
-    return some(plan.layer.name for plan in plans)

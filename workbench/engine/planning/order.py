@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from workbench.engine.planning.fitting import Misfit
 from workbench.engine.planning.inheritance import inherit
 from workbench.engine.planning.pruning import assign_sparsity, hold_zeros
 from workbench.engine.planning.quantization import assign_schemes, quantize_cache, solve_declared
 from workbench.engine.planning.rotation import assign_rotation
+from workbench.engine.planning.schemes import Misfit
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.smoothing import assign_smoothing, match_awq_to_schemes
 from workbench.engine.planning.steps import LayerPlan, Steps

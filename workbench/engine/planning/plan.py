@@ -9,7 +9,7 @@ import torch
 
 from workbench.data.batching import batches
 from workbench.data.options import HELD_OUT_TOKENS
-from workbench.data.prepare import Data, default_samples
+from workbench.data.prepare import DEFAULT_LENGTH, Data, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
 from workbench.engine.options import Options
@@ -27,7 +27,7 @@ from workbench.errors import Notice
 from workbench.models.skeleton import Skeleton
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
-from workbench.units import format_estimate, format_size
+from workbench.units import counted, format_estimate, format_size
 
 if TYPE_CHECKING:
     import pandas
@@ -43,7 +43,7 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
 def make_plan(
     survey: Survey, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
 ) -> "Plan":
-    """`rows` are those of another rank's plan."""
+    """`rows` are prepared already, for another rank or another leg."""
     skeleton, blocks = survey.skeleton, survey.blocks
     selection = Selection(recipe, blocks, survey.layers, survey.modules)
     steps = resolve(selection, skeleton)
@@ -52,7 +52,7 @@ def make_plan(
 
     widest = max((plan.layer.columns for plan in steps.layers.values() if plan.needs_inputs), default=0)
     needs = data_needs(skeleton, steps.needs_data, options.evaluate, widest)
-    length = options.data.max_seq_length or 512
+    length = options.data.max_seq_length or DEFAULT_LENGTH
     tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
     if read_data:
         rows = rows or survey.rows(options.data, needs)
@@ -170,7 +170,7 @@ class Plan(Summarised):
         if self.forecast.device_bytes:
             memory += f" and {format_size(self.forecast.device_bytes)} on {self.device}"
         facts = [
-            *((f"{count} layer{'s' * (count > 1)}", kind) for kind, count in self.treatments()),
+            *((counted(count, "layer"), kind) for kind, count in self.treatments()),
             *([("KV cache", f"{self.steps.cache.args.num_bits} bits")] if self.steps.cache else []),
             *([("Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),

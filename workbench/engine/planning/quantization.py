@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from workbench.engine.planning import fitting
+from workbench.engine.planning import schemes
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import CacheQuantization, LayerPlan, Quantization, Steps
 from workbench.engine.planning.ties import keep_tie
@@ -46,7 +46,7 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
     for number, group in enumerate(groups):
         layers = [layer for layer, (_, claimant) in claims.items() if claimant == number]
         layers = _wide_enough(selection, step, group, layers)
-        if not layers or not any(getattr(group.scheme, kind) for kind in fitting.KINDS):
+        if not layers or not any(getattr(group.scheme, kind) for kind in schemes.KINDS):
             continue
         quantization = _fitted(selection, step, modifier, group, layers)
         for layer in layers:
@@ -95,10 +95,10 @@ def solve_declared(selection: Selection, steps: Steps, step: int, solver: GPTQMo
 def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> CacheQuantization:
     from compressed_tensors.quantization.lifecycle.initialize import is_cached_attention_module
 
-    fitting.check_activations(args.stored(), "kv_cache_scheme")
+    schemes.check_activations(args.stored(), "kv_cache_scheme")
     modules = tuple(name for name, module in model.named_modules() if is_cached_attention_module(module))
     if not modules:
-        raise fitting.Misfit(
+        raise schemes.Misfit(
             f"{type(model).__name__} has no attention whose cache can be quantized. Remove the scheme."
         )
     config = model.config.get_text_config()
@@ -110,10 +110,10 @@ def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> Ca
 def for_layer(quantization: Quantization, plan: LayerPlan) -> Quantization:
     if plan.layer.reshaped:
         scheme = quantization.scheme.model_copy(update={"input_activations": None, "output_activations": None})
-        return replace(quantization, scheme=scheme, stored=fitting.stored_scheme(scheme), label=fitting.label(scheme))
+        return replace(quantization, scheme=scheme, stored=schemes.stored_scheme(scheme), label=schemes.label(scheme))
     if plan.layer.role != "embedding" or plan.tied_to:
         return quantization
-    return replace(quantization, stored=fitting.stored_scheme(quantization.scheme, embedding=True))
+    return replace(quantization, stored=schemes.stored_scheme(quantization.scheme, embedding=True))
 
 
 def _groups(modifier: QuantizingModifier) -> list[_Group]:
@@ -123,7 +123,7 @@ def _groups(modifier: QuantizingModifier) -> list[_Group]:
         return [_Group(named_scheme(name), targets, name) for name, targets in modifier.scheme.items()]
     return [
         _Group(
-            Scheme(**{kind: getattr(group, kind) for kind in fitting.KINDS}),
+            Scheme(**{kind: getattr(group, kind) for kind in schemes.KINDS}),
             group.targets if "targets" in group.model_fields_set else modifier.targets,
             format=group.format,
         )
@@ -133,7 +133,7 @@ def _groups(modifier: QuantizingModifier) -> list[_Group]:
 
 def _wide_enough(selection: Selection, step: int, group: _Group, layers: list[Layer]) -> list[Layer]:
     """A preset passes over layers with fewer inputs than any group. They hold next to no bytes."""
-    narrow = [layer for layer in layers if layer.columns < min(fitting.USUAL_GROUPS)]
+    narrow = [layer for layer in layers if layer.columns < min(schemes.USUAL_GROUPS)]
     if not (
         group.preset and group.scheme.weights and group.scheme.weights.group_size and 0 < len(narrow) < len(layers)
     ):
@@ -148,26 +148,26 @@ def _fitted(
 ) -> Quantization:
     scheme = _with_observers(group.scheme, modifier)
     if group.preset:
-        scheme, size = fitting.adapt(scheme, layers)
+        scheme, size = schemes.adapt(scheme, layers)
         if size:
             width = next(layer.columns for layer in layers if layer.columns % (2 * size))
             message = f"{group.preset} uses groups of {size} here, because its usual 128 does not divide {width}."
             selection.note(step, message, "scheme")
-    fitting.check(scheme, layers)
-    stored = fitting.stored_scheme(scheme)
+    schemes.check(scheme, layers)
+    stored = schemes.stored_scheme(scheme)
     if group.format not in (None, stored.format):
-        raise fitting.Misfit(f"this scheme is stored as {stored.format}, not {group.format}. Leave 'format' out.")
+        raise schemes.Misfit(f"this scheme is stored as {stored.format}, not {group.format}. Leave 'format' out.")
     if (scheme.input_activations or scheme.output_activations) and (odd := [x.name for x in layers if x.reshaped]):
         message = f"No reader quantizes the activations of {some(odd)}, which are no Linear. Only their weights are."
         selection.warn(step, message, "scheme")
     if scheme.weights and scheme.weights.actorder in ("group", "dynamic"):
         _warn_of_order(selection, step)
-    return Quantization(step, "rtn", scheme, stored, fitting.label(scheme), _may_be_signed(scheme, modifier))
+    return Quantization(step, "rtn", scheme, stored, schemes.label(scheme), _may_be_signed(scheme, modifier))
 
 
 def _with_observers(scheme: Scheme, modifier: QuantizingModifier) -> Scheme:
     names = zip(
-        fitting.KINDS, (modifier.weight_observer, modifier.input_observer, modifier.output_observer), strict=True
+        schemes.KINDS, (modifier.weight_observer, modifier.input_observer, modifier.output_observer), strict=True
     )
     named = {kind: name for kind, name in names if name and getattr(scheme, kind)}
     return scheme.model_copy(

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from workbench.errors import some
 from workbench.methods.effort import sampling_stride
 from workbench.methods.grid import Grid
 from workbench.methods.pruning import Amount
@@ -298,3 +299,7 @@ def fused_siblings(plans: list[LayerPlan]) -> list[list[LayerPlan]]:
         parent, _, leaf = plan.layer.name.rpartition(".")
         groups.setdefault((parent, next((names[0] for names in _FUSED if leaf in names), leaf)), []).append(plan)
     return list(groups.values())
+
+
+def names_of(plans: list[LayerPlan]) -> str:
+    return some(plan.layer.name for plan in plans)

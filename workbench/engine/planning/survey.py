@@ -15,7 +15,7 @@ from workbench.display import Summarised, Summary, Table
 from workbench.models.layers import Layer, addresses, find_blocks, find_layers
 from workbench.models.opening import load_tokenizer, open_model
 from workbench.models.skeleton import Skeleton
-from workbench.units import format_count, format_size
+from workbench.units import counted, format_count, format_size
 
 _OTHER = "norms, biases and the rest"
 
@@ -23,6 +23,11 @@ _OTHER = "norms, biases and the rest"
 def inspect(model: Any, *, revision: str | None = None, trust_remote_code: bool = False) -> "Survey":
     """Describe a Hub id, a folder or a loaded model without reading or downloading its weights."""
     return Survey(open_model(model, revision, trust_remote_code, weights=False), trust_remote_code)
+
+
+def open_survey(model: Any, revision: str | None, trust_remote_code: bool) -> "Survey":
+    """The same, with weights that can be read."""
+    return Survey(open_model(model, revision, trust_remote_code), trust_remote_code)
 
 
 @dataclass(frozen=True)
@@ -100,9 +105,12 @@ class Survey(Summarised):
         checkpoint = self.skeleton.checkpoint
         config = quantization_config(checkpoint.config) or {}
         groups = Counter(layer.group_name for layer in quantized_layers(checkpoint).values())
-        found = [f"{_layers(count)}: {_scheme(config['config_groups'][name])}" for name, count in groups.most_common()]
+        found = [
+            f"{counted(count, 'layer')}: {_scheme(config['config_groups'][name])}"
+            for name, count in groups.most_common()
+        ]
         if masked := bitmask_layers(checkpoint.tensors):
-            found.append(f"{_layers(len(masked))}: pruned, with bitmasks")
+            found.append(f"{counted(len(masked), 'layer')}: pruned, with bitmasks")
         if cache := config.get("kv_cache_scheme"):
             found.append(f"KV cache: {_numbers(cache)}")
         return found
@@ -126,10 +134,6 @@ class Survey(Summarised):
 def general_kind(layer: Layer) -> str:
     """Its name within its block, with a star for the number of an expert or the like."""
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", layer.kind)
-
-
-def _layers(count: int) -> str:
-    return f"{count} layer{'s' * (count > 1)}"
 
 
 def _scheme(group: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """A head that is the embedding table too. Changing either parts them, unless the table is quantized for both."""
 
-from workbench.engine.planning import fitting
+from workbench.engine.planning.schemes import Misfit
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Steps
 from workbench.models.layers import Layer
@@ -19,7 +19,7 @@ def keep_tie(selection: Selection, steps: Steps, step: int, schemes: dict[Layer,
     if head in schemes and schemes[head][0] >= Match.REGEX and schemes[head][1] != schemes[table][1]:
         raise selection.error(step, f"with keep_tied, {head.name} has the scheme of {table.name}. Do not target it.")
     if schemes[table][1].output_activations:
-        raise fitting.Misfit("a tied table can have only its weights quantized. Give it a group of its own.")
+        raise Misfit("a tied table can have only its weights quantized. Give it a group of its own.")
     share(steps, table, head)
     return head
 

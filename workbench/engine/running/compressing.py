@@ -17,7 +17,7 @@ from workbench.data.options import DataOptions
 from workbench.engine.options import Options
 from workbench.engine.planning.limits import require_disk, require_memory
 from workbench.engine.planning.plan import Plan, make_plan
-from workbench.engine.planning.survey import Survey
+from workbench.engine.planning.survey import open_survey
 from workbench.engine.running.fingerprint import fingerprint, require_same_work
 from workbench.engine.running.journal import Journal, leftovers, open_journal
 from workbench.engine.running.loop import Loop
@@ -30,9 +30,7 @@ from workbench.engine.saving import save
 from workbench.errors import Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
 from workbench.models.live import write_side_files
-from workbench.models.opening import open_model
-from workbench.models.walk import Walk
-from workbench.quality.evaluate import walk_of
+from workbench.models.walk import Walk, walk_of
 
 
 @contextmanager
@@ -135,7 +133,6 @@ def _own_team(plan: Plan, model: Any, output: Path, scratch: Path) -> Iterator[T
 def _join(
     source: Path, is_copy: bool, recipe: Any, options: Options, rows: Any, output: Path, join: Callable[[], Team]
 ) -> None:
-    skeleton = open_model(source, None, options.trust_remote_code)
-    plan = make_plan(Survey(skeleton, options.trust_remote_code), recipe, options, rows=rows)
+    plan = make_plan(open_survey(source, None, options.trust_remote_code), recipe, options, rows=rows)
     # A copy's files are new each time, so it is known by its values, as a loaded model is.
-    follow(plan, skeleton.model if is_copy else source, output, join())
+    follow(plan, plan.skeleton.model if is_copy else source, output, join())

@@ -1,18 +1,9 @@
 """What makes two runs the same run."""
 
-import hashlib
-import json
 from dataclasses import replace
-from importlib.metadata import version
-from pathlib import Path
 
-import torch
-
-import workbench
-from workbench.checkpoint.lazy import Tensors
-from workbench.checkpoint.shards import weight_files
 from workbench.checkpoint.source import Checkpoint
-from workbench.checkpoint.writer import flattened
+from workbench.engine.identity import digest, digest_of_values, library_versions, weights_identity
 from workbench.engine.planning.course import Course
 from workbench.engine.planning.lesson_cost import precision_of
 from workbench.engine.planning.plan import Plan
@@ -20,17 +11,11 @@ from workbench.engine.running.team import Team
 from workbench.errors import RankError
 from workbench.models.devices import compute_dtype
 
-_LIBRARIES = ("torch", "transformers", "compressed-tensors")
-
-
-def library_versions() -> dict[str, str]:
-    return {"workbench": workbench.__version__, **{name: version(name) for name in _LIBRARIES}}
-
 
 def fingerprint(plan: Plan, team: Team, in_files: bool) -> str:
     """Of everything that decides the output's bytes. `in_files` says that the weights are those of their folder."""
     weights, device = weights_identity(plan.skeleton.checkpoint, in_files), plan.options.device
-    arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), team.rank, team.size, library_versions()]
+    arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), team.size, library_versions()]
     return digest([_work(plan), weights, arithmetic])
 
 
@@ -53,7 +38,7 @@ def course_fingerprint(course: Course, in_files: bool, teacher: Checkpoint, teac
 def require_same_work(plan: Plan, team: Team) -> None:
     if team.size == 1:
         return
-    own = {**_work(plan), "model": _values(plan.skeleton.checkpoint.tensors, whole=False)}
+    own = {**_work(plan), "model": digest_of_values(plan.skeleton.checkpoint.tensors, whole=False)}
     first, *others = team.from_all({what: digest(value) for what, value in own.items()})
     for rank, other in enumerate(others, start=1):
         if differing := [what for what in first if first[what] != other[what]]:
@@ -70,32 +55,3 @@ def _work(plan: Plan) -> dict[str, object]:
         "data": [plan.data and plan.data.fingerprint, plan.options.data.batch_size],
         "output": [config, plan.output.specs, plan.options.max_shard_size],
     }
-
-
-def weights_identity(checkpoint: Checkpoint, in_files: bool) -> object:
-    return _files(checkpoint.folder) if in_files and checkpoint.folder else _values(checkpoint.tensors, whole=True)
-
-
-def _files(folder: Path) -> list[object]:
-    """Hashing them would read them twice. No write, copy or rename leaves all of these as they were."""
-    found: list[object] = []
-    for path in (folder / name for name in weight_files(folder)):
-        real, status = path.resolve(), path.stat()
-        is_named_by_hash = path.is_symlink() and real.parent.name == "blobs"
-        changes = [] if is_named_by_hash else [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-        found.append([real.name, status.st_size, *changes])
-    return found
-
-
-def _values(tensors: Tensors, whole: bool) -> str:
-    """Without `whole`, of each tensor's first row."""
-    found = hashlib.sha256()
-    for name, tensor in tensors.items():
-        found.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        for rows in () if not tensor.nbytes else tensor.slices() if whole else [tensor.rows(0, 1)]:
-            found.update(flattened(rows).view(torch.uint8).numpy().data)
-    return found.hexdigest()
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]

@@ -26,7 +26,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
-class Entry:
+class Commit:
     """Work from stop `since` to stop `done`. Each block is a stop, and what lies outside the blocks is the last."""
 
     since: int
@@ -46,13 +46,13 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights, self.rows = folder, folder / "weights", folder / "rows"
         self.couplings = folder / "couplings"
-        self.entries: list[Entry] = []
+        self.entries: list[Commit] = []
         self._trusted: set[int] = set()
         self._committed = time.monotonic()
         with suppress(OSError, ValueError, TypeError, KeyError):
             while True:
                 stored = json.loads(self._file(self.done).read_text(encoding="utf-8"))
-                self.entries.append(Entry(**stored["entry"]))
+                self.entries.append(Commit(**stored["entry"]))
                 self._trusted |= {self.done} if stored["boot"] in (None, _boot()) else set()
 
     @property
@@ -72,7 +72,7 @@ class Journal:
                 shutil.rmtree(part, ignore_errors=True)
                 part.mkdir()
 
-    def commit(self, entry: Entry) -> None:
+    def commit(self, entry: Commit) -> None:
         """The rename is the moment from which the work counts."""
         durable = time.monotonic() - self._committed >= _WORTH_SYNCING_SECONDS
         draft = self.folder / "entry.partial"

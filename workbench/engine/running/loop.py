@@ -7,7 +7,7 @@ from workbench.engine.planning.plan import Plan
 from workbench.engine.running.calibration import Observations
 from workbench.engine.running.couplings import Couplings
 from workbench.engine.running.finishing import Finisher
-from workbench.engine.running.journal import Entry, Journal
+from workbench.engine.running.journal import Commit, Journal
 from workbench.engine.running.output import Shards
 from workbench.engine.running.passes import Passes
 from workbench.engine.running.reporter import Reporter
@@ -79,7 +79,7 @@ class Loop:
         recorded = sum(len(entry.layers) for entry in journal.entries)
         layers, notices = ([asdict(x) for x in found] for found in (reporter.layers[recorded:], reporter.notices))
         place = (stream.at, stream.pieces) if stream else (0, 1)
-        journal.commit(Entry(journal.done, done, *place, self._shards.take_written(), layers, notices))
+        journal.commit(Commit(journal.done, done, *place, self._shards.take_written(), layers, notices))
         self._team.from_all(None)
         journal.drop_earlier_rows()
         reporter.resume_point(journal.folder, min(done, len(self._plan.blocks)), len(self._plan.blocks))

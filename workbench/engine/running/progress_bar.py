@@ -2,10 +2,14 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from workbench.engine.events import Event, Listener, Progress
 from workbench.errors import Notice
+
+
+def listening(on_event: Listener | None) -> AbstractContextManager[Listener]:
+    return nullcontext(on_event) if on_event else progress_bar()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import nn
 
 from workbench.engine.events import LayerResult, TrainingPoint
 from workbench.engine.running.compressing import rewind
-from workbench.engine.running.journal import Entry, Journal
+from workbench.engine.running.journal import Commit, Journal
 from workbench.engine.running.output import Shards
 from workbench.engine.running.stream import Piece, Stream
 from workbench.engine.training.classroom import Classroom
@@ -25,8 +25,8 @@ from workbench.errors import Notice
 from workbench.methods.losses import output_loss
 from workbench.models.devices import release_cache, release_heap
 from workbench.models.opening import Opener
-from workbench.models.walk import Batch, Walk
-from workbench.quality.evaluate import compare, round_activations, walk_of
+from workbench.models.walk import Batch, Walk, walk_of
+from workbench.quality.evaluate import measure_quality, round_activations
 
 
 def train_by_block(room: Classroom, accelerator: Any, student: Opener, output: Path) -> int | None:
@@ -57,7 +57,7 @@ def train_by_block(room: Classroom, accelerator: Any, student: Opener, output: P
 def _measured(room: Classroom, student: Opener, step: int) -> TrainingPoint:
     assert room.teacher
     own, taught = (walk_of(model.open(), room.device) for model in (student, room.teacher))
-    found = compare(own, taught, room.material.held_out, "", lambda *_: room.reporter.tick())
+    found = measure_quality(own, taught, room.material.held_out, "", lambda *_: room.reporter.tick())
     return TrainingPoint(step, None, math.log(found.perplexity), found.kl)
 
 
@@ -91,7 +91,7 @@ class _Blocks:
                 [asdict(x) for x in new]
                 for new in (room.reporter.layers[layers:], room.reporter.notices, room.reporter.points[points:])
             )
-            journal.commit(Entry(index, index + 1, index + 1, 1, shards.take_written(), *found))
+            journal.commit(Commit(index, index + 1, index + 1, 1, shards.take_written(), *found))
             room.team.from_all(None)
             journal.drop_earlier_rows()
             room.reporter.resume_point(journal.folder, index + 1, len(blocks))

@@ -30,7 +30,8 @@ from workbench.engine.training.classroom import Material
 from workbench.engine.training.leg import TrainingLeg
 from workbench.errors import Notice
 from workbench.models.opening import Opener
-from workbench.quality.evaluate import Quality, compare, walk_of
+from workbench.models.walk import walk_of
+from workbench.quality.evaluate import Quality, measure_quality
 from workbench.recipe.legs import Leg, is_gradual
 from workbench.recipe.recipe import Recipe
 
@@ -143,7 +144,7 @@ class CourseRun:
             with working(device := course.options.device):
                 walks = (walk_of(model.open(), device) for model in (self._models[-1], self._teacher))
                 progress = partial(self._reporter.progress, "evaluate")
-                found = compare(
+                found = measure_quality(
                     next(walks), next(walks), course.rows.held_out, course.rows.report.held_out_source, progress
                 )
             write_json(draft := file.with_suffix(".partial"), asdict(found))

@@ -21,11 +21,14 @@ from workbench.models.skeleton import Skeleton
 
 
 class Student:
-    """`plan` changes nothing, and so says how the checkpoint is stored. `teacher` is only ever read."""
+    """`plan` changes nothing, and so says how the checkpoint is stored.
 
-    def __init__(self, plan: Plan, lesson: Lesson, teacher: Skeleton, reporter: Reporter) -> None:
+    `unrounded` is the teacher or an earlier state of the student, and is only ever read.
+    """
+
+    def __init__(self, plan: Plan, lesson: Lesson, unrounded: Skeleton, reporter: Reporter) -> None:
         self._plan, self._lesson, self._reporter, skeleton = plan, lesson, reporter, plan.skeleton
-        self._weights, self._taught = (Weights(x, plan.options.device) for x in (skeleton, teacher))
+        self._weights, self._exemplar = (Weights(x, plan.options.device) for x in (skeleton, unrounded))
         self._stored, self._exact = (
             quantized_layers(skeleton.checkpoint),
             matrix_tensors(skeleton.checkpoint, torch.float32),
@@ -96,7 +99,7 @@ class Student:
 
     def _unrounded(self, plan: LayerPlan, rounded: torch.Tensor, scales: Scales) -> torch.Tensor:
         """The teacher's weights where the layer is just these rounded, since they say which codes were close calls."""
-        if plan.weight not in self._taught or (original := self._taught[plan.weight]).shape != rounded.shape:
+        if plan.weight not in self._exemplar or (original := self._exemplar[plan.weight]).shape != rounded.shape:
             return rounded
         agree = round_to_grid(original, scales) == round_to_grid(rounded, scales)
         is_plain = int(agree.logical_or(rounded == 0).count_nonzero()) >= 0.99 * agree.numel()

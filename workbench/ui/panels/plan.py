@@ -10,7 +10,7 @@ from workbench.ui.controls import html, panel
 from workbench.ui.panels.layers import layers_view
 from workbench.ui.selection import Selected
 from workbench.ui.state import State
-from workbench.units import format_estimate, format_size
+from workbench.units import counted, format_estimate, format_size
 
 _METHODS = {
     "rtn": "plain rounding",
@@ -75,7 +75,7 @@ def _figures_html(plan: Any, free: dict[str, int]) -> str:
         ),
         ("Time", format_estimate(plan.seconds), f"roughly, with {format_size(plan.disk_bytes)} of disk"),
         ("Layers changed", f"{len(changed):,} of {len(plan.steps.layers):,}", methods and f"by {methods}"),
-        ("Calibration", f"{data.tokens:,} tokens", f"in {data.rows_used:,} row{'s' * (data.rows_used != 1)}")
+        ("Calibration", f"{data.tokens:,} tokens", f"in {counted(data.rows_used, 'row')}")
         if data
         else ("Calibration", "None", "this recipe needs no data"),
     ]

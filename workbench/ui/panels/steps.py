@@ -116,6 +116,12 @@ class _Card(widgets.VBox):
         show(self._form, step.enabled)
         show(self._all, step.enabled and self._schema)
 
+    def close(self) -> None:
+        """Settings that are folded away are not among its children."""
+        for setting in getattr(self, "_settings", {}).values():
+            close_all(setting)
+        super().close()
+
     def tell(self, messages: Messages) -> None:
         """What is about a setting that is not on show goes to the top of the card."""
         beside = {setting.schema.name: setting for setting in self._form.children}
