@@ -73,13 +73,13 @@ def train(source, recipe, output, **keywords):
     return wb.train(source, recipe, output_dir=output, **usual | keywords)
 
 
-def launch(module, folder):
+def launch(module, *words, cwd=None):
     """Run it as two ranks under torchrun, on loopback."""
     launcher = ["torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    command = [sys.executable, "-m", *launcher, "--local-addr=127.0.0.1", "-m", module, folder]
+    command = [sys.executable, "-m", *launcher, "--local-addr=127.0.0.1", "-m", module, *words]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     root = Path(__file__).parents[1]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=root, env=environment, timeout=600)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd or root, env=environment, timeout=600)
     assert done.returncode == 0, done.stderr
 
 

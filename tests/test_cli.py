@@ -179,7 +179,7 @@ def test_help_imports_no_torch(words):
     ended = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
     assert "workbench" in ended.stdout
-    assert "workbench.cli" in imported and "torch" not in imported
+    assert "workbench.cli" in imported and "pydantic" not in imported and "torch" not in imported
 
 
 @pytest.fixture

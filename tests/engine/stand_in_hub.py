@@ -21,6 +21,8 @@ class Hub(ThreadingHTTPServer):
         """By repository and branch, then by name."""
         self.commits = []
         self.refuses_commits = False
+        self.refusal = None
+        """A status and an error code, with which to answer every request."""
 
     def answer(self, parts, body):
         match parts:
@@ -70,7 +72,9 @@ class _Handler(BaseHTTPRequestHandler):
         is_known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         status, answer = self.server.answer(parts, body) if is_known else (401, {"error": "Invalid credentials"})
         content = json.dumps(answer).encode()
+        status, code = self.server.refusal or (status, "")
         self.send_response(status)
+        self.send_header("X-Error-Code", code)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

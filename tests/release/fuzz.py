@@ -87,7 +87,7 @@ def _encoded(text):
     return text.encode("utf-8", "surrogatepass")
 
 
-def _stored_with(name, text):
+def stored_with(name, text):
     """In the current folder."""
     folder = Path(shutil.copytree(STORED, "checkpoint", dirs_exist_ok=True))
     (folder / name).write_bytes(_encoded(text))
@@ -110,7 +110,7 @@ def read_size(text):
 
 
 def read_index(text):
-    folder = _stored_with("model.safetensors.index.json", text)
+    folder = stored_with("model.safetensors.index.json", text)
     _each(lambda: str(wb.verify(folder, architecture=False)), lambda: wb.Result(folder))
 
 
@@ -124,7 +124,7 @@ def read_record(text):
         result = wb.Result(folder)
         return result.layers, result.experts, result.stages, result.history, str(result), result._repr_html_()
 
-    folder = _stored_with("workbench.json", text)
+    folder = stored_with("workbench.json", text)
     _each(
         look, lambda: wb.compare([folder], measure=False)._repr_html_(), lambda: wb.verify(folder, architecture=False)
     )

@@ -45,7 +45,7 @@ _SETTINGS = {
 
 @contextmanager
 def jupyterlab(root: Path | None, home: Path, python: Path | None = None, **environment: str):
-    """Serve `root`, or else the lessons, through `workbench lab`, and yield a function from a notebook's name to its address."""
+    """Have `workbench lab` serve `root` or the lessons, and yield a function from a notebook to its address."""
     for plugin, settings in _SETTINGS.items():
         file = home / "settings" / "@jupyterlab" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)

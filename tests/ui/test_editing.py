@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ipywidgets as widgets
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -229,3 +230,13 @@ def test_the_copied_code_writes_the_same_files_in_all_three_forms(new_bench, mod
 def test_copied_code_names_what_no_flag_can_say_and_holds_no_token(new_bench):
     bench = new_bench(raw_kwargs={"token": "secret"})
     assert all("secret" not in bench.code(form) and "raw_kwargs" in bench.code(form) for form in ("python", "shell"))
+
+
+def test_closing_leaves_no_widget_behind(new_bench, model):
+    before = set(widgets.widgets.widget._instances)
+    bench = new_bench(model)
+    for is_open in (True, False):
+        control(cards(bench)[0], "All settings").value = is_open
+    assert bench.plan
+    bench.close()
+    assert set(widgets.widgets.widget._instances) <= before
