@@ -7,6 +7,9 @@ VENV := .venv
 CURRENT_PEER := .venv-peers/current
 PRUNING_PEER := .venv-peers/pruning
 LOWEST := .venv-peers/lowest
+# The models are too small to gain from threads, so the tests share the cores by file.
+PARALLEL := OMP_NUM_THREADS=1
+WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 ifneq ($(origin PYTHON),command line)
@@ -44,7 +47,7 @@ lint: $(READY)
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint_imports; lint_imports()'
 
 test: lint
-	$(PYTHON) -m pytest $(ARGS)
+	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
 
 bench: $(READY) $(CURRENT_PEER)/.installed $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.compression $(ARGS)
@@ -78,7 +81,7 @@ install-check: $(READY)
 	$(PYTHON) -m pytest -m install tests/release/test_installing.py
 
 lowest-check: $(LOWEST)/.installed
-	$(LOWEST)/bin/python -m pytest $(ARGS)
+	$(PARALLEL) $(LOWEST)/bin/python -m pytest $(WORKERS) $(ARGS)
 
 fuzz: $(READY)
 	$(PYTHON) -m tests.release.fuzz $(ARGS)

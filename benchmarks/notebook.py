@@ -1,4 +1,4 @@
-"""Time the widget in a real JupyterLab under headless Chromium: its first paint, an edit, and the cost of watching."""
+"""Time the widget in a real JupyterLab under headless Chromium: its first paint, edits, slides and watching."""
 
 import argparse
 import statistics
@@ -28,6 +28,14 @@ _EDIT = """scheme => new Promise(resolve => {
     const done = () => resolve((performance.now() - began) / 1000);
     look();
 })"""
+_SLIDE = """key => new Promise(resolve => {
+    const size = () => document.querySelector(".wb-fit .wb-tile b").textContent, before = size();
+    const map = () => document.querySelector(".wb-trial").innerHTML, was = map(), began = performance.now();
+    document.querySelector(".wb-slider .noUi-handle").dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+    const look = () => requestAnimationFrame(size() !== before && map() !== was ? done : look);
+    const done = () => resolve((performance.now() - began) / 1000);
+    look();
+})"""
 
 
 def paint(page: Page) -> float:
@@ -41,6 +49,14 @@ def paint(page: Page) -> float:
 def edits(page: Page) -> list[float]:
     expect(page.locator(".wb-legend")).to_contain_text("gptq")
     return [page.evaluate(_EDIT, ("W8A16", "W4A16")[number % 2]) for number in range(_EDITS)]
+
+
+def slides(page: Page) -> list[float]:
+    run_cell(page, 0)
+    for label in ("Fit a size", "Weigh the layers"):
+        page.get_by_role("button", name=label, exact=True).click()
+    page.wait_for_selector(".wb-trial")
+    return [page.evaluate(_SLIDE, ("PageUp", "PageDown")[number // 5 % 2]) for number in range(_EDITS)]
 
 
 def watched(page: Page, root: Path) -> float:
@@ -64,7 +80,7 @@ def unwatched(model: str, samples: int, output: Path) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.notebook", description=__doc__)
-    parser.add_argument("--model", default=MODEL, help="the model of the watched run")
+    parser.add_argument("--model", default=MODEL, help="the model of the slider and of the watched run")
     parser.add_argument("--samples", type=positive, default=64)
     parser.add_argument("--repeats", type=int, default=2, help="pairs of runs, watched and not; 0 skips them")
     args = parser.parse_args()
@@ -76,13 +92,19 @@ def main() -> None:
             write_notebook(root / f"deep-{number}.ipynb", "import workbench as wb\nwb.Workbench('deep')")
         settings = f"{args.model!r}, num_calibration_samples={args.samples}, evaluate=False"
         write_notebook(root / "run.ipynb", f"import workbench as wb\nwb.Workbench({settings})")
-        paints, times, pairs = [], [], []
-        with jupyterlab(root, home) as address:
-            for notebook in [*(f"deep-{number}.ipynb" for number in range(3)), *["run.ipynb"] * bool(args.repeats)]:
+        little = f"{args.model!r}, num_calibration_samples=4, max_seq_length=128"
+        write_notebook(root / "fit.ipynb", f"import workbench as wb\nwb.Workbench({little})")
+        paints, times, slid, pairs = [], [], [], []
+        notebooks = [*(f"deep-{number}.ipynb" for number in range(3)), "fit.ipynb", *["run.ipynb"] * bool(args.repeats)]
+        with jupyterlab(root, home, WORKBENCH_CACHE=scratch) as address:
+            for notebook in notebooks:
                 with browser_page(height=1100) as page:
                     page.set_default_timeout(_PATIENCE_MS)
                     open_notebook(page, f"{address(notebook)}&reset")
                     page.wait_for_timeout(5000)  # JupyterLab goes on loading after its kernel is up.
+                    if notebook == "fit.ipynb":
+                        slid = slides(page)
+                        continue
                     if notebook != "run.ipynb":
                         paints.append(paint(page))
                         times += edits(page)
@@ -93,7 +115,7 @@ def main() -> None:
                         pairs.append((unwatched(args.model, args.samples, root / "plain"), watched(page, root)))
     rows = [
         [what, f"{statistics.median(found):.2f} s", f"{max(found):.2f} s", len(found)]
-        for what, found in (("cell to first paint", paints), ("edit to plan, 80 blocks", times))
+        for what, found in (("cell to first paint", paints), ("edit to plan, 80 blocks", times), ("slide", slid))
     ]
     measure.print_table(["wait", "median", "longest", "times"], rows)
     runs = [[f"{plain:.1f} s", f"{live:.1f} s", f"{live / plain - 1:+.1%}"] for plain, live in pairs]

@@ -165,7 +165,7 @@ def _is_plain(checkpoint: Checkpoint) -> bool:
 def _may_use_disk(device_map: Any) -> bool:
     if isinstance(device_map, dict):
         return "disk" in device_map.values()
-    return device_map in ("auto", "balanced", "balanced_low_0", "sequential", "disk")
+    return device_map in ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 def _splits_a_tie(device_map: Any, ties: list[list[str]]) -> bool:
