@@ -50,7 +50,8 @@ def test_a_stray_zero_byte_does_not_change_the_encoding():
 
 
 @pytest.mark.parametrize(
-    "data", [random.Random(0).randbytes(5000), bytes(100), b"\0\1\2\xff", gzip.compress(b"hello", mtime=0), bytes(range(256))]
+    "data",
+    [random.Random(0).randbytes(5000), bytes(100), b"\0\1\2\xff", gzip.compress(b"hello", mtime=0), bytes(range(256))],
 )
 def test_binary_data_is_refused(data):
     with pytest.raises(WorkbenchError, match="junk is not a text file"):

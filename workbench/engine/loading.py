@@ -18,7 +18,7 @@ from workbench.models import stock
 from workbench.models.building import build_model
 from workbench.models.compression import Compression, attach, read_compression
 from workbench.models.conversion import to_modules
-from workbench.models.filling import check_fit, fill, with_ties
+from workbench.models.filling import fill, require_tensors, with_ties
 from workbench.models.offload import is_pretrained, slots_of, unwrapped
 from workbench.models.sharing import actual_ties, agree, possible_ties, set_tied, with_listed_ties
 from workbench.models.views import keep_only
@@ -59,7 +59,7 @@ def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
     possible = possible_ties(module, wanted) if is_pretrained(module) else actual_ties(slots_of(module))
     ties = _ties_of(checkpoint, stored.tensors, possible)
     tensors = with_ties(stored.tensors, ties)
-    check_fit(module, wanted, tensors, checkpoint.name)
+    require_tensors(module, wanted, tensors, checkpoint.name)
     state = read_compression(module, checkpoint, stored)
 
     emptied = stock.strip(module)

@@ -34,7 +34,7 @@ class StageResult:
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
     name: str
     bytes: int
     recipes: list[str]
@@ -55,7 +55,7 @@ class RecordedPlan:
 class Record:
     """The part of a run record that is read back. A field that is added later needs a default."""
 
-    source: Source
+    source: SourceModel
     device: str
     plan: RecordedPlan
     data: DataReport | None

@@ -14,7 +14,7 @@ from workbench.checkpoint.source import Checkpoint
 from workbench.errors import CheckpointError, ModelError, WorkbenchError, suggest
 from workbench.models.classes import config_from, load_config, model_class
 from workbench.models.conversion import Converted, to_modules
-from workbench.models.filling import check_fit, with_ties
+from workbench.models.filling import require_tensors, with_ties
 from workbench.models.offload import slots_of
 from workbench.models.scratch import ScratchFolder
 from workbench.models.sharing import agree, declared_ties, joined, set_tied
@@ -98,7 +98,7 @@ def _first_that_fits(
     stored = to_modules(empty, weights, wanted)
     ties = joined(declared_ties(empty).items(), wanted)
     try:
-        check_fit(empty, wanted, with_ties(stored.tensors, ties), checkpoint.name)
+        require_tensors(empty, wanted, with_ties(stored.tensors, ties), checkpoint.name)
     except CheckpointError:
         if not others:
             raise

@@ -19,7 +19,7 @@ def with_ties(tensors: Tensors, ties: Iterable[Sequence[str]]) -> Tensors:
     return found
 
 
-def check_fit(
+def require_tensors(
     model: nn.Module, wanted: Mapping[str, Spec], tensors: Tensors, source: str, optional: Collection[str] = ()
 ) -> None:
     """Raise unless `tensors` has every name in `wanted`, in its shape."""

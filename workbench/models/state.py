@@ -14,7 +14,7 @@ from workbench.checkpoint.source import Checkpoint, as_path, open_checkpoint
 from workbench.errors import CheckpointError, ModelError, WorkbenchWarning, some
 from workbench.models.compression import attach, compression_of, read_compression
 from workbench.models.conversion import to_modules
-from workbench.models.filling import check_fit, fill, with_ties
+from workbench.models.filling import fill, require_tensors, with_ties
 from workbench.models.offload import Slot, slots_of, unwrapped
 from workbench.models.sharing import actual_ties, agree, declared_ties, hidden_ties, joined, with_listed_ties
 from workbench.models.views import conflicts, covered
@@ -42,7 +42,7 @@ def load_state(model: Model, folder: str | os.PathLike[str]) -> Model:
     tensors = with_ties(stored.tensors, ties)
     if not slots.keys() <= tensors.keys():
         tensors = with_ties(tensors, [names for names in hidden_ties(slots) if agree(names, tensors)])
-    check_fit(module, wanted, tensors, checkpoint.name, optional=covered(slots, tensors))
+    require_tensors(module, wanted, tensors, checkpoint.name, optional=covered(slots, tensors))
     _check_sharing(slots, tensors, ties, checkpoint.name)
     if stored.unused:
         message = f"The model has no place for {some(stored.unused)}, which {checkpoint.name} holds."

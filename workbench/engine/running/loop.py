@@ -2,7 +2,6 @@
 
 from dataclasses import asdict
 
-from workbench.engine.events import LayerResult
 from workbench.engine.planning.plan import Plan
 from workbench.engine.running.calibration import Observations
 from workbench.engine.running.couplings import Couplings
@@ -88,13 +87,10 @@ class Loop:
     def _restore(self) -> None:
         if not self._journal.entries:
             return
-        last, count = self._journal.entries[-1], len(self._plan.blocks)
+        last = self._journal.entries[-1]
         for stream in self._passes.streams if self._passes else ():
             stream.at, stream.pieces = last.rows_at, last.pieces
-        layers = [LayerResult(**layer) for entry in self._journal.entries for layer in entry.layers]
-        self._reporter.restore(layers, [Notice(**notice) for notice in last.notices])
-        self._reporter.notice(Notice("note", f"Resumed after {min(last.done, count)} of {count} blocks."))
-        self._reporter.resume_point(self._journal.folder, min(last.done, count), count)
+        self._reporter.restore(self._journal, len(self._plan.blocks))
 
     def _close(self) -> None:
         reporter, order = self._reporter, {name: place for place, name in enumerate(self._plan.steps.layers)}

@@ -20,6 +20,7 @@ from workbench.engine.events import (
     ResumePoint,
     TrainingPoint,
 )
+from workbench.engine.running.journal import Journal
 from workbench.errors import Notice
 from workbench.models.devices import device_bytes
 
@@ -91,10 +92,16 @@ class Reporter:
         self.last_resume_point = ResumePoint(str(folder), done, total, unit)
         self._listener(self.last_resume_point)
 
-    def restore(self, layers: list[LayerResult], notices: list[Notice]) -> None:
-        """Those of an earlier attempt."""
-        self.deliver([*layers, *notices])
+    def restore(self, journal: Journal, blocks: int) -> None:
+        """Tell again what an earlier attempt committed."""
+        last, done = journal.entries[-1], min(journal.done, blocks)
+        layers = [LayerResult(**layer) for entry in journal.entries for layer in entry.layers]
+        self.deliver([*layers, *(Notice(**notice) for notice in last.notices)])
         self._outbox.clear()
+        for point in (point for entry in journal.entries for point in entry.points):
+            self.point(TrainingPoint(**point))
+        self.notice(Notice("note", f"Resumed after {done} of {blocks} blocks."))
+        self.resume_point(journal.folder, done, blocks)
 
     def take_outbox(self) -> list[Event]:
         events, self._outbox = self._outbox, []

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.engine.events import LayerResult, TrainingPoint
+from workbench.engine.events import TrainingPoint
 from workbench.engine.running.compressing import rewind
 from workbench.engine.running.journal import Commit, Journal
 from workbench.engine.running.output import Shards
 from workbench.engine.running.stream import Piece, Stream
 from workbench.engine.training.classroom import Classroom
-from workbench.engine.training.curriculum import Part
+from workbench.engine.training.curriculum import MicroBatch
 from workbench.engine.training.descent import Descent, Diverged
 from workbench.engine.training.history import Standing
 from workbench.errors import Notice
@@ -70,10 +70,12 @@ class _Blocks:
         for skeleton in (room.plan.skeleton, teacher):
             round_activations(skeleton)
         rows, team = room.material.held_out, room.team
-        self._parts = [part for group in range(room.curriculum.groups) for part in room.curriculum.parts(group)]
-        self._first_held_out = len(self._parts)
-        self._parts += [Part.of([row], rows) for row in rows[team.rank :: team.size]]
-        ids = [part.ids for part in self._parts]
+        self._micro_batches = [
+            x for group in range(room.curriculum.groups) for x in room.curriculum.micro_batches(group)
+        ]
+        self._first_held_out = len(self._micro_batches)
+        self._micro_batches += [MicroBatch.of([row], rows) for row in rows[team.rank :: team.size]]
+        ids = [x.ids for x in self._micro_batches]
         self._own = Stream(self._walk, ids, journal.rows, 0, 0)
         self._taught = Stream(self._teachers, ids, journal.rows, 0, 0, "teacher-")
 
@@ -146,7 +148,7 @@ class _Blocks:
     def _held_out_error(self, objective: nn.Module) -> float:
         total = torch.zeros((), device=self._room.device)
         with self._accelerator.autocast():
-            for number in range(self._first_held_out, len(self._parts)):
+            for number in range(self._first_held_out, len(self._micro_batches)):
                 total += objective(*self._arguments(number))
         self._room.team.sum_(total)
         if not total.isfinite():
@@ -156,10 +158,10 @@ class _Blocks:
     def _arguments(self, number: int) -> tuple[Callable[[], Batch], torch.Tensor, torch.Tensor]:
         piece, device = self._piece(number), self._room.device
         wanted = self._taught.batch(piece, ahead=True).hidden
-        return lambda: self._own.batch(piece), wanted.to(device), self._parts[number].weights.to(device)
+        return lambda: self._own.batch(piece), wanted.to(device), self._micro_batches[number].weights.to(device)
 
     def _piece(self, number: int) -> Piece:
-        return Piece(number, 0, len(self._parts[number].ids))
+        return Piece(number, 0, len(self._micro_batches[number].ids))
 
     def _pass(self, stream: Stream, index: int) -> None:
         for _ in stream.through(index, keep=True):
@@ -170,16 +172,9 @@ class _Blocks:
         self._room.reporter.progress("train", index * steps + step, len(blocks) * steps, blocks[index])
 
     def _restore(self) -> None:
-        journal, reporter, count = self._journal, self._room.reporter, len(self._room.plan.blocks)
-        if not journal.entries:
-            return
-        self._own.at = self._taught.at = journal.done
-        layers = [LayerResult(**layer) for entry in journal.entries for layer in entry.layers]
-        reporter.restore(layers, [Notice(**notice) for notice in journal.entries[-1].notices])
-        for point in (point for entry in journal.entries for point in entry.points):
-            reporter.point(TrainingPoint(**point))
-        reporter.notice(Notice("note", f"Resumed after {journal.done} of {count} blocks."))
-        reporter.resume_point(journal.folder, journal.done, count)
+        if self._journal.entries:
+            self._own.at = self._taught.at = self._journal.done
+            self._room.reporter.restore(self._journal, len(self._room.plan.blocks))
 
 
 class _BlockObjective(nn.Module):

@@ -21,7 +21,7 @@ class Diverged(Exception):
 
 
 class Descent:
-    """`objective` holds the weights, and gives a part's share of a step's loss."""
+    """`objective` holds the weights, and gives a micro-batch's share of a step's loss."""
 
     def __init__(
         self, accelerator: Any, objective: nn.Module, trainables: dict[str, Trainable], lesson: Lesson
@@ -36,13 +36,13 @@ class Descent:
         self._schedule = get_scheduler(settings.lr_scheduler_type, optimizer, warmup, lesson.steps)
         self._objective, self._optimizer = accelerator.prepare(objective, optimizer)
 
-    def step(self, parts: Sequence[tuple[Any, ...]]) -> float:
-        """One update from this rank's parts, each the arguments of the objective. Raises before it changes a weight."""
+    def step(self, batches: Sequence[tuple[Any, ...]]) -> float:
+        """One update from this rank's batches, each the objective's arguments. Raises before it changes a weight."""
         accelerator, total = self._accelerator, torch.zeros((), device=self._accelerator.device)
-        for arguments in parts:
+        for arguments in batches:
             with accelerator.accumulate(self._objective), torch.enable_grad():
                 loss = self._objective(*arguments)
-                self._backward(loss * len(parts) * accelerator.num_processes)  # accelerate takes the mean of both.
+                self._backward(loss * len(batches) * accelerator.num_processes)  # accelerate takes the mean of both.
             total += loss.detach()
         for trainable in self._trainables.values():
             trainable.take_gradient()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from workbench.engine.planning.lesson import Lesson
-from workbench.engine.training.curriculum import Part
+from workbench.engine.training.curriculum import MicroBatch
 from workbench.errors import ModelError
 from workbench.methods.losses import output_loss, prediction_loss
 from workbench.recipe.training import LogitDistillationModifier, OutputDistillationModifier
@@ -45,9 +45,9 @@ class Objective(nn.Module):
                     loss = loss + scale * output_loss(modifier.comparison, *pair, weights)
         return loss
 
-    def measure(self, part: Part, device: torch.device) -> torch.Tensor:
-        """The part's shares of the loss on the text, and of the KL from the teacher."""
-        ids, weights = part.ids.to(device), part.weights.to(device)
+    def measure(self, batch: MicroBatch, device: torch.device) -> torch.Tensor:
+        """The batch's shares of the loss on the text, and of the KL from the teacher."""
+        ids, weights = batch.ids.to(device), batch.weights.to(device)
         logits, following = _run(self.student.eval(), ids, ())[0], ids.roll(-1, 1)
         loss = prediction_loss(logits, weights, following, 1.0)
         if not self._ask_teacher:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from workbench.engine.events import TrainingPoint
 from workbench.engine.training.classroom import Classroom
-from workbench.engine.training.curriculum import Part
+from workbench.engine.training.curriculum import MicroBatch
 from workbench.engine.training.descent import Descent, Diverged
 from workbench.engine.training.history import Standing
 from workbench.engine.training.objective import Objective
@@ -52,9 +52,9 @@ class WholeTraining:
         for step in range(self._restore(), lesson.steps):
             room.reporter.progress("train", step, lesson.steps)
             room.student.prune(self._trainables, step)
-            parts = room.curriculum.parts(room.curriculum.group_at(step))
+            batches = room.curriculum.micro_batches(room.curriculum.group_at(step))
             try:
-                loss = self._descent.step([(x.ids.to(room.device), x.weights.to(room.device), step) for x in parts])
+                loss = self._descent.step([(x.ids.to(room.device), x.weights.to(room.device), step) for x in batches])
                 self._report(step + 1, loss, (step + 1) % every == 0 or step + 1 in (lesson.settled_at, lesson.steps))
             except Diverged:
                 diverged = step + 1
@@ -81,7 +81,7 @@ class WholeTraining:
         rows, totals = room.material.held_out, torch.zeros(2, device=room.device)
         with self._accelerator.autocast():
             for row in rows[room.team.rank :: room.team.size]:
-                totals += self._objective.measure(Part.of([row], rows), room.device)
+                totals += self._objective.measure(MicroBatch.of([row], rows), room.device)
         room.team.sum_(totals)
         if not totals.isfinite().all():
             raise Diverged
