@@ -9,7 +9,7 @@ PRUNING_PEER := .venv-peers/pruning
 LOWEST := .venv-peers/lowest
 # The models are too small to gain from threads, so the tests share the cores by file.
 PARALLEL := OMP_NUM_THREADS=1
-WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile
+WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 ifneq ($(origin PYTHON),command line)

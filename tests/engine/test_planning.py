@@ -139,7 +139,7 @@ def test_awq_may_restate_the_scheme_that_follows(llama):
         ({"device": "cuda:99"}, "not available"),
         ({"evaluate": "no"}, "True or False"),
         ({"propagate_error": True}, "set sequential_update"),
-        ({"sparse_format": "csr"}, "Use 'bitmask'"),
+        ({"sparse_format": "csr"}, "Pass 'bitmask'"),
     ],
 )
 def test_bad_keywords(llama, keywords, reason):

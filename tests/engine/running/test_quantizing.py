@@ -157,7 +157,7 @@ def test_batch_size_changes_nothing_but_rounding(llama, tmp_path):
 def test_a_singular_hessian_gets_more_dampening_and_says_so(llama, tmp_path, monkeypatch):
     recipe, rows = wb.GPTQModifier(scheme="W4A16", dampening_frac=0), [{"input_ids": PROMPT[0, :4]}]
     assert not run(llama, recipe, tmp_path / "shrunk", dataset=rows).layers.note.any()
-    monkeypatch.setattr("workbench.engine.running.rounding.ROUNDING_SHRINKAGE", 0)
+    monkeypatch.setattr("workbench.methods.gptq.ROUNDING_SHRINKAGE", 0)
     result = run(llama, recipe, tmp_path / "out", dataset=rows)
     assert (result.layers.dampening > 0).all()
     assert result.layers.note.str.contains("Dampening was raised").all()

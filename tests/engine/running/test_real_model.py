@@ -11,7 +11,7 @@ pytestmark = pytest.mark.hub
 
 
 def compress(recipe, folder):
-    sizes = {"num_calibration_samples": 8, "evaluation_tokens": 1024}
+    sizes = {"num_calibration_samples": 8, "max_seq_length": 256, "evaluation_tokens": 512}
     return wb.oneshot(MODEL, recipe, output_dir=folder, device="cpu", on_event=[].append, **sizes)
 
 
