@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 import yaml
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
@@ -153,11 +153,11 @@ PARSERS = {
 
 
 def batch(name, count, is_seeded):
-    """Raises, with the smallest input that it can find, if anything but a WorkbenchError comes out."""
+    """Raises, with the input, if anything but a WorkbenchError comes out. Shrinking it would overrun the time."""
     read, inputs = PARSERS[name]
     quiet = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 
-    @settings(max_examples=count, derandomize=is_seeded, **quiet)
+    @settings(max_examples=count, derandomize=is_seeded, phases=[Phase.generate], **quiet)
     @given(inputs())
     def attempt(text):
         read(text)

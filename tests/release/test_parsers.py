@@ -20,6 +20,7 @@ def test_only_our_own_errors_come_out(name):
     ("change", "named"),
     [
         ({"notices": [{"level": "note"}]}, "notices.0.message"),
+        ({"original": {"name": "tiny", "revision": []}}, "original.revision"),
         ({"quality": 7}, "quality"),
         ({"seconds": float("nan")}, "seconds"),
         ({"peak_bytes": 10**400}, "18 digits"),
@@ -30,3 +31,17 @@ def test_a_damaged_record_is_refused_by_its_field(change, named):
     record = json.loads((fuzz.STORED / "workbench.json").read_text()) | change
     with pytest.raises(wb.WorkbenchError, match=f"is damaged .*{named}"):
         wb.Result(fuzz.stored_with("workbench.json", json.dumps(record)))
+
+
+@pytest.mark.parametrize(("change", "said"), [({"key": {}}, "no such layer"), ({"sparsity": 10**400}, "no readable")])
+def test_a_damaged_layer_of_the_record_is_a_problem_for_verify(change, said):
+    record = json.loads((fuzz.STORED / "workbench.json").read_text())
+    record["plan"]["layers"][1] |= change
+    (problem,) = wb.verify(fuzz.stored_with("workbench.json", json.dumps(record)), architecture=False).problems
+    assert said in problem
+
+
+def test_an_original_with_a_name_too_long_for_a_file_is_compared():
+    record = json.loads((fuzz.STORED / "workbench.json").read_text()) | {"original": {"name": "x" * 300}}
+    table = wb.compare([fuzz.stored_with("workbench.json", json.dumps(record))], measure=False)
+    assert set(table.original) == {"x" * 300}

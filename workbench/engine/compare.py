@@ -9,10 +9,11 @@ from typing import Any
 
 from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.source import as_path, open_checkpoint
-from workbench.engine.comparing.entries import Entry, Original, read_entry
+from workbench.engine.comparing.entries import Entry, read_entry
 from workbench.engine.comparing.measuring import PLACING, on_one_text
 from workbench.engine.comparing.table import Comparison
 from workbench.engine.events import Listener, Progress
+from workbench.engine.original import Original
 from workbench.engine.result import Result
 from workbench.engine.running.progress_bar import listening
 from workbench.engine.runs import RUNS, kept_runs, others

@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
@@ -13,9 +12,9 @@ from workbench.checkpoint.side_files import read_json, write_json
 from workbench.data.report import DataReport
 from workbench.engine.events import LayerResult, TrainingPoint
 from workbench.engine.identity import library_versions
+from workbench.engine.original import Original, original_of
 from workbench.engine.planning.course import Course
 from workbench.engine.planning.plan import Plan
-from workbench.engine.planning.teacher import original_of
 from workbench.engine.running.reporter import Reporter
 from workbench.errors import CheckpointError, Notice
 from workbench.quality.evaluate import Quality
@@ -65,6 +64,7 @@ class Record:
     seconds: FiniteFloat
     peak_bytes: int
     peak_device_bytes: int | None
+    original: Original | None = None
     measured_against: str | None = None
     """The teacher of a training. Any other run is measured against its source."""
     stages: Sequence[StageResult] = ()
@@ -82,7 +82,7 @@ def write_record(
         "format_version": FORMAT_VERSION,
         "versions": library_versions(),
         "source": {"name": plan.skeleton.checkpoint.name, "bytes": plan.source_bytes, "recipes": _earlier(folder)},
-        "original": _original(plan),
+        "original": asdict(original) if (original := _original(plan)) else None,
         "device": plan.device,
         "ranks": plan.options.ranks,
         "plan": {"output_bytes": plan.output_bytes, "peak_bytes": plan.peak_bytes, "layers": plan.layer_records()},
@@ -128,11 +128,11 @@ def _count(digits: str) -> int:
     return int(digits)
 
 
-def _original(plan: Plan) -> dict[str, Any] | None:
+def _original(plan: Plan) -> Original | None:
     """The last model on the way here that was not compressed; None if that is this one."""
     source = plan.skeleton.checkpoint
     is_compressed = any(layer.prunings or layer.quantization for layer in plan.steps.active) or plan.steps.cache
-    return original_of(source) or ({"name": source.name, "revision": plan.options.revision} if is_compressed else None)
+    return original_of(source) or (Original(source.name, plan.options.revision) if is_compressed else None)
 
 
 def _earlier(folder: Path) -> list[str]:

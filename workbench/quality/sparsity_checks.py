@@ -40,8 +40,10 @@ def record_claims(folder: Path) -> list[Claim]:
         return []
     try:
         layers = (read_json(folder / RECORD).get("plan") or {}).get("layers") or []
-        claims = [Claim(RECORD, f["key"], _pattern(f.get("pattern")), float(f.get("sparsity") or 0)) for f in layers]
-    except (AttributeError, KeyError, TypeError, ValueError):
+        claims = [
+            Claim(RECORD, str(f["key"]), _pattern(f.get("pattern")), float(f.get("sparsity") or 0)) for f in layers
+        ]
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
         raise CheckpointError(f"{RECORD} has no readable list of layers. Restore it, or delete it.") from None
     return [claim for claim in claims if claim.pattern or claim.share]
 

@@ -8,10 +8,10 @@ from typing import Any
 from workbench.checkpoint.forms import plain_bytes
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.answers import NEW_TOKENS, bytes_to_generate
-from workbench.engine.comparing.entries import Original
 from workbench.engine.comparing.measuring import files_of
 from workbench.engine.generation import checked_prompts, device_map_for, generate
 from workbench.engine.loading import load
+from workbench.engine.original import Original
 from workbench.engine.preview import free_for_models
 from workbench.errors import WorkbenchError
 from workbench.models.opening import load_tokenizer

@@ -11,31 +11,14 @@ from typing import Any
 from workbench.checkpoint.names import RECIPE, RECORD
 from workbench.checkpoint.shards import weight_bytes
 from workbench.checkpoint.source import open_checkpoint
+from workbench.engine.original import Original
 from workbench.engine.planning.survey import inspect
-from workbench.engine.planning.teacher import original_of
 from workbench.engine.record import Record, read_record
 from workbench.engine.result import Result
-from workbench.engine.runs import MODEL_COPY, used_bytes
+from workbench.engine.runs import used_bytes
 from workbench.errors import WorkbenchError
 from workbench.quality.evaluate import Quality
 from workbench.recipe.recipe import Recipe
-
-
-@dataclass(frozen=True)
-class Original:
-    name: str
-    revision: str | None = None
-
-    @classmethod
-    def named(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Original":
-        path = os.path.expanduser(name)  # noqa: PTH111 (These never raise.)
-        return cls(os.path.realpath(path) if os.path.isdir(path) else os.fspath(name), revision)  # noqa: PTH112
-
-    @property
-    def identity(self) -> tuple[str, str | None]:
-        """The widget copies a loaded model to a new folder for each run."""
-        path = Path(self.name)
-        return path.name if path.parent.name.startswith(MODEL_COPY) else self.name, self.revision
 
 
 @dataclass(frozen=True)
@@ -67,18 +50,16 @@ def read_entry(run: Any) -> Entry:
         description = "; ".join(inspect(folder).compression) or "not quantized"
         return Entry(*known, description, _recipe_text(folder), None)
 
-    result, record, found = Result(folder), read_record(folder), original_of(checkpoint)
-    original = Original.named(**found) if found else Original.named(record.source.name)
-    is_direct = not found or found["name"] == record.source.name
-    is_against_it = (record.measured_against or record.source.name) == (found["name"] if found else record.source.name)
+    result, record = Result(folder), read_record(folder)
+    found = record.original or Original(record.source.name)
     layers = {layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers}
     return Entry(
         *known,
         description=_description(record),
         recipe_text=_recipe_text(folder),
-        original=original,
-        original_bytes=result.source_bytes if is_direct else None,
-        quality=result.quality if is_against_it else None,
+        original=Original.named(found.name, found.revision),
+        original_bytes=result.source_bytes if found.name == record.source.name else None,
+        quality=result.quality if found.name == (record.measured_against or record.source.name) else None,
         seconds=result.seconds,
         peak_bytes=result.peak_bytes,
         layers=layers,

@@ -10,8 +10,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.cache import recall, remember
-from workbench.engine.comparing.entries import Entry, Original, are_alike
+from workbench.engine.comparing.entries import Entry, are_alike
 from workbench.engine.identity import digest, library_versions, weights_identity
+from workbench.engine.original import Original
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.quality.evaluate import Quality, evaluate
 
@@ -44,7 +45,7 @@ def _measured(
     is_cached: bool,
     on_measure: Callable[[Entry], None] | None,
 ) -> Quality | None:
-    folders = [entry.folder, *([Path(original.name)] if Path(original.name).is_dir() else [])]
+    folders = [entry.folder, *([original.name] if original.is_folder else [])]
     files = [(weights_identity(found, True), found.config) for found in map(open_checkpoint, folders)]
     name = f"quality-{digest([files, asdict(original), library_versions()])}"
     with suppress(ValidationError):

@@ -11,8 +11,9 @@ from workbench.charts import Point, size_against_kl
 from workbench.engine.answers import NEW_TOKENS
 from workbench.engine.comparing.answering import answer_in_turn
 from workbench.engine.comparing.difference import Difference
-from workbench.engine.comparing.entries import Entry, Original, are_alike
+from workbench.engine.comparing.entries import Entry, are_alike
 from workbench.engine.generation import checked_prompts
+from workbench.engine.original import Original
 from workbench.errors import WorkbenchError, suggest
 from workbench.units import format_duration, format_size
 

@@ -1,13 +1,10 @@
 """The model that a training learns from, and that its result is measured against."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.checkpoint.names import RECORD
-from workbench.checkpoint.source import Checkpoint
 from workbench.engine.options import Options
+from workbench.engine.original import original_of
 from workbench.engine.planning.survey import Survey, inspect
 from workbench.errors import ModelError, WorkbenchError
 
@@ -28,7 +25,7 @@ def find_teacher(student: Survey, options: Options, distills: bool) -> Teacher:
     """The one that is named; or else, to distil from, the model that the student was compressed from."""
     source, revision = options.teacher, None
     if source is None and distills and (original := original_of(student.skeleton.checkpoint)):
-        source, revision = original["name"], original["revision"]
+        source, revision = original.name, original.revision
     if source is None or (isinstance(source, str) and source in ("self", "disable")):
         return Teacher(student)
     try:
@@ -43,16 +40,6 @@ def find_teacher(student: Survey, options: Options, distills: bool) -> Teacher:
     teacher = Teacher(survey, source, revision)
     require_same(student, teacher, "vocab_size", "Choose one with the same tokenizer.")
     return teacher
-
-
-def original_of(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """The `name` and `revision` of the model that it was compressed from, if its run record says."""
-    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
-        text = checkpoint.record or (checkpoint.folder / RECORD).read_bytes()  # type: ignore[operator]
-        record = json.loads(text)
-        found = record["original"] if "original" in record else record["source"]
-        return {"name": str(found["name"]), "revision": found.get("revision")}
-    return None
 
 
 def require_same(student: Survey, teacher: Teacher, size: str, remedy: str) -> None:
