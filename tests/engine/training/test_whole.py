@@ -189,6 +189,12 @@ def test_a_training_that_harms_keeps_the_start_and_says_so(pruned, out):
     assert weights_of(out)["model.safetensors"] == weights_of(pruned)["model.safetensors"]
 
 
+def test_kl_that_was_lost_to_the_text_is_blamed_on_it(pruned, out):
+    few_words = [{"input_ids": [token % 8 for token in row["input_ids"]]} for row in token_rows(40)]
+    result = train(pruned, wb.LogitDistillationModifier(orig_scale=50), out, dataset=few_words, max_steps=30)
+    assert any("KL ended worse" in text and "orig_scale: 0" in text for text in result.warnings)
+
+
 def test_the_best_state_is_kept_when_it_is_not_the_first(pruned, out):
     late_harm = wb.LogitDistillationModifier(end=10, time_unit="step")  # Then it learns random text.
     keywords = {"lr_scheduler_type": "constant", "eval_steps": 5, "evaluate": True, "evaluation_tokens": 96}
