@@ -45,7 +45,7 @@ def _measured(
     is_cached: bool,
     on_measure: Callable[[Entry], None] | None,
 ) -> Quality | None:
-    folders = [entry.folder, *([original.name] if original.is_folder else [])]
+    folders: list[Path | str] = [entry.folder, *([original.name] if original.is_folder else [])]
     files = [(weights_identity(found, True), found.config) for found in map(open_checkpoint, folders)]
     name = f"quality-{digest([files, asdict(original), library_versions()])}"
     with suppress(ValidationError):

@@ -27,7 +27,7 @@ class Standing:
     def of(cls, points: Sequence[TrainingPoint], lesson: Lesson) -> "Standing":
         measured = [point for point in points if point.held_out_loss is not None]
         start, learns_text = measured[0].kl, lesson.text_weight(0) > 0 and not lesson.blockwise
-        by_kl = (
+        by_kl = bool(
             lesson.distills and start is not None and (start >= _AS_ITS_TEACHER or not learns_text or lesson.gradual)
         )
         settled = [point for point in measured if point.step >= lesson.settled_at] or measured[-1:]
