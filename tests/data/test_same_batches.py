@@ -3,6 +3,8 @@
 import csv
 import gzip
 import json
+import sys
+from types import ModuleType
 
 import datasets
 import numpy as np
@@ -133,6 +135,12 @@ def test_files(tmp_path, name):
 def test_parquet(tmp_path, name):
     content = pd.DataFrame(ROWS).to_parquet()
     assert batches_from(write(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content)) == EXPECTED
+
+
+@pytest.mark.parametrize("module", ["pandas", "datasets", "pyarrow"])
+def test_an_object_is_read_while_a_library_is_half_imported(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, ModuleType(module))
+    assert batches_from(iter(TEXTS)) == EXPECTED
 
 
 def test_a_folder_and_a_list_of_files(tmp_path):

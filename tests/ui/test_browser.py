@@ -191,6 +191,7 @@ def test_runs_are_sorted_and_picked_by_clicking(lab, bench):
 
 
 def test_the_magic_plots_binds_stops_and_names_a_bad_line(lab, bench):
+    lab.gate.let_through()
     run_cell(lab.page, BAD_MAGIC)
     expect(output(lab, BAD_MAGIC)).to_contain_text("4 | sheme: W4A16")
     run_cell(lab.page, LONG_MAGIC)

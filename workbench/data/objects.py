@@ -61,8 +61,11 @@ def _is_column(name: Any, value: Any) -> bool:
 
 
 def _is(value: Any, module: str, *classes: str) -> bool:
-    """isinstance without the import, which is slow: whoever holds such an object has imported its module."""
-    return module in sys.modules and isinstance(value, tuple(getattr(sys.modules[module], name) for name in classes))
+    """isinstance without the import, which is slow: whoever holds such an object has imported its module.
+
+    A module that another thread is still importing may lack the class, which then has no instances either.
+    """
+    return isinstance(value, tuple(getattr(sys.modules.get(module), name, ()) for name in classes))
 
 
 def _rows(dataset: Any) -> Iterable[Any]:
