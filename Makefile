@@ -18,7 +18,7 @@ READY := $(VENV)/.installed
 endif
 
 .PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
-	bench-scale peer-check gpu-check serve-check install-check lowest-check fuzz
+	bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -35,6 +35,7 @@ help:
 	@echo "make install-check      install a wheel and a git URL, each in a new environment, and try them"
 	@echo "make lowest-check       run the tests with the lowest versions that pyproject.toml allows"
 	@echo "make fuzz               feed the parsers damaged input for a minute each (takes ARGS too)"
+	@echo "make gpu-wheels         gather what gpu-check needs on a machine without a network"
 	@echo "make gpu-check          run the GPU tests and benchmark; PYTHON=python3 skips the set-up"
 
 lab: $(READY)
@@ -86,10 +87,12 @@ lowest-check: $(LOWEST)/.installed
 fuzz: $(READY)
 	$(PYTHON) -m tests.release.fuzz $(ARGS)
 
-# Only files with GPU tests are collected: the others import tools that a given PYTHON may lack.
+gpu-wheels: GPU_PYTHON_VERSION ?= 3.12
+gpu-wheels: $(READY)
+	$(PYTHON) -m benchmarks.gpu_check --gather $(GPU_PYTHON_VERSION)
+
 gpu-check: $(READY)
-	$(PYTHON) -m pytest -m gpu $$(grep -rlF --include='test_*.py' mark.gpu tests)
-	$(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # torch goes in first and alone, so that no other package's requirement chooses its build.
 define new_venv

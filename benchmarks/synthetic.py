@@ -33,10 +33,13 @@ SHAPES = {
 }
 
 
-def write(shape: str, folder: Path, *, blocks: int | None = None, tied: bool = False, seed: int = 0) -> int:
+def write(
+    shape: str, folder: Path, *, blocks: int | None = None, tied: bool = False, seed: int = 0, device: str = "cpu"
+) -> int:
     """Write a checkpoint with a byte-level tokenizer into a new or empty folder; return its bytes of tensor data.
 
-    The embedding, each block, the last norm and the head get a shard each, and only one is in memory at a time.
+    The embedding, each block, the last norm and the head get a shard each, and only one is in memory at a time. The
+    numbers are drawn on `device`.
     """
     if blocks is not None and blocks < 1:
         raise BenchmarkError(f"A model needs at least one block, not {blocks}.")
@@ -61,7 +64,7 @@ def write(shape: str, folder: Path, *, blocks: int | None = None, tied: bool = F
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(device).manual_seed(seed)
     shards = list(_shards(config))
     files, total = {}, 0
     for number, shard in enumerate(shards, 1):
@@ -100,9 +103,9 @@ def _shards(config: LlamaConfig) -> Iterator[dict[str, tuple[int, ...]]]:
 
 
 def _draw(dimensions: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-    noise = torch.randn(dimensions, generator=generator).mul_(0.02)
+    noise = torch.randn(dimensions, generator=generator, device=generator.device).mul_(0.02)
     is_norm = len(dimensions) == 1
-    return (noise + 1 if is_norm else noise).bfloat16()
+    return (noise + 1 if is_norm else noise).bfloat16().cpu()
 
 
 def main() -> None:

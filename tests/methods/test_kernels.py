@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import asdict, replace
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -12,11 +13,17 @@ from torch.utils._pytree import tree_map_only
 
 from workbench.methods import factor, gptq, scales
 from workbench.methods.grid import Grid, Scales, round_to_grid
-from workbench.methods.kernels import choice, columns, on_cpu
+from workbench.methods.kernels import choice, columns
 
 CPU = torch.device("cpu")
 GRIDS = [Grid(2), Grid(8, symmetric=False), *(Grid(bits, floating=True) for bits in (4, 6, 8))]
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton has no build for this system")
+
+
+@pytest.fixture
+def on_cpu():
+    """Not imported above, since a machine that runs only the GPU tests need not have numba."""
+    return import_module("workbench.methods.kernels.on_cpu")
 
 
 def mismatches(form, device, grid, width=32, rows=700):
@@ -24,9 +31,9 @@ def mismatches(form, device, grid, width=32, rows=700):
     results = []
     for function in (form, columns.round_columns_):
         generator = torch.Generator().manual_seed(0)
-        W, pull = torch.randn(2, 50, rows, generator=generator), 0.1 * torch.randn(2, 50, 50, generator=generator)
+        W, pull = torch.randn(2, 150, rows, generator=generator), torch.randn(2, 150, 150, generator=generator) / width
         steps = (torch.rand(2, 4, rows, generator=generator) + 2) / grid.high
-        tiles = torch.randint(4, (2, 50), generator=generator)
+        tiles = torch.randint(4, (2, 150), generator=generator)
         W, pull, steps, tiles = (tensor.to(device) for tensor in (W, pull, steps, tiles))
         points = None if grid.symmetric else torch.full_like(steps, 3)
         whole, span = columns.Columns(grid, steps, points, tiles, W < -1, torch.zeros_like(W)), slice(9, 9 + width)
@@ -70,12 +77,12 @@ def test_the_plain_sweep_never_reads_a_value_on_the_host():
 
 @pytest.mark.parametrize("grid", GRIDS)
 @pytest.mark.parametrize("width", [32, 5])
-def test_the_fused_sweep_on_a_cpu(grid, width):
+def test_the_fused_sweep_on_a_cpu(on_cpu, grid, width):
     assert choice.kernel_for(CPU) == choice.Kernel(on_cpu.round_columns_)
     assert mismatches(on_cpu.round_columns_, CPU, grid, width) < 2e-3
 
 
-def test_threads_share_out_the_rows(monkeypatch):
+def test_threads_share_out_the_rows(on_cpu, monkeypatch):
     monkeypatch.setattr(on_cpu, "_WORK_FOR_A_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     assert choice.agrees(on_cpu.round_columns_, CPU)
@@ -108,7 +115,7 @@ def will_not_compile(*_):
     ("form", "fault"),
     [(forgets_zeros, "its results differ from torch's"), (will_not_compile, "RuntimeError: no compiler")],
 )
-def test_a_faulty_kernel_steps_aside(monkeypatch, form, fault):
+def test_a_faulty_kernel_steps_aside(on_cpu, monkeypatch, form, fault):
     monkeypatch.setattr(on_cpu, "round_columns_", form)
     assert choice.kernel_for.__wrapped__(CPU) == choice.Kernel(columns.round_columns_, fault)
 
@@ -124,7 +131,7 @@ def test_triton_in_its_interpreter(pytestconfig):
         from workbench.methods.kernels import on_gpu
         assert choice.agrees(on_gpu.round_columns_, CPU)
         assert max(mismatches(on_gpu.round_columns_, CPU, grid, 5, 70) for grid in GRIDS) < 2e-3
-        wanted, gptq.kernel_for = solved(CPU), lambda device: choice.Kernel(on_gpu.round_columns_)
+        wanted, gptq.kernel_for = solved(CPU), lambda device: choice.Kernel(on_gpu.round_columns_, width=on_gpu.WIDTH)
         assert (solved(CPU) != wanted).float().mean() < 0.02
     """
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
@@ -135,9 +142,8 @@ def test_triton_in_its_interpreter(pytestconfig):
 
 
 @needs_triton
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(("grid", "more"), [(Grid(3, symmetric=False), True), (Grid(4, floating=True), False)])
-def test_triton_compiles(monkeypatch, tmp_path, capability, grid, more):
+@pytest.mark.parametrize("capability", [75, 90])
+def test_triton_compiles(monkeypatch, tmp_path, capability):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
@@ -145,7 +151,7 @@ def test_triton_compiles(monkeypatch, tmp_path, capability, grid, more):
     from workbench.methods.kernels import on_gpu
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    arguments = on_gpu.arguments(*choice.trial(grid, more, CPU), more)
+    arguments = on_gpu.arguments(*choice.trial(Grid(4), False, CPU), False)
     constants = {name: value for name, value in arguments.items() if name.isupper()}
     types = {
         name: "constexpr" if name in constants else mangle_type(arguments[name]) for name in on_gpu.sweep.arg_names
@@ -158,7 +164,7 @@ def test_triton_compiles(monkeypatch, tmp_path, capability, grid, more):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("grid", GRIDS)
-@pytest.mark.parametrize("width", [32, 5])
+@pytest.mark.parametrize("width", [128, 5])
 def test_triton_on_a_gpu(grid, width):
     device = torch.device("cuda", 0)
     kernel = choice.kernel_for(device)

@@ -35,7 +35,7 @@ def test_a_jobs_error_comes_out_in_the_caller():
 def test_a_block_reaches_the_gpu_through_pinned_memory(tmp_path):
     skeleton, name = open_model(tiny_checkpoint(tmp_path)), "model.layers.1.mlp.up_proj.weight"
     ahead = prefetch.Prefetch(skeleton, torch.device("cuda", 0))
-    with ahead.reading(["model.layers.1"]):
+    with ahead.reading([name]):
         pass
     assert ahead._waiting[name].is_pinned()
     assert torch.equal(ahead.take(name).cpu(), skeleton.tensor(name).read())

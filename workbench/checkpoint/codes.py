@@ -20,6 +20,8 @@ def word_count(count: int, bits: int, whole: bool) -> int:
 
 def unpack(words: torch.Tensor, bits: int, count: int, whole: bool, dtype: torch.dtype) -> torch.Tensor:
     """The first `count` signed values of each row of int32 words."""
+    if not words.is_cpu:
+        return _shifted_out(words, bits, count, whole).to(dtype)
     if 16 % bits == 0:
         return _look_up(_integer_table(bits, dtype), raw(words).view(np.uint16), dtype)[:, :count]
     index = np.arange(count)
@@ -32,7 +34,7 @@ def unpack(words: torch.Tensor, bits: int, count: int, whole: bool, dtype: torch
 
 def widen(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A new matrix in `dtype` from one of int8 or FP8."""
-    if not codes.is_floating_point() or codes.shape[1] % 2:
+    if not codes.is_floating_point() or not codes.is_cpu or codes.shape[1] % 2:
         return codes.to(dtype)
     return _look_up(_float_table(codes.dtype, dtype), raw(codes).view(np.uint16), dtype)
 
@@ -47,6 +49,17 @@ def before_rounding(weight: torch.Tensor, symmetric: bool) -> torch.Tensor:
         return weight.float()
     is_power_of_two = weight.view(torch.int16) & 0x7F == 0
     return weight.float() * (1 + is_power_of_two.float() / 1024)
+
+
+def _shifted_out(words: torch.Tensor, bits: int, count: int, whole: bool) -> torch.Tensor:
+    if whole or 32 % bits == 0:
+        shifts = torch.arange(0, 32 // bits * bits, bits, dtype=torch.int32, device=words.device)
+        values = (words[..., None] >> shifts).flatten(1)[:, :count]
+    else:
+        first_bit = torch.arange(count, dtype=torch.int32, device=words.device) * bits
+        octets = torch.nn.functional.pad(words.contiguous().view(torch.uint8), (0, 1)).int()
+        values = (octets[:, :-1] | octets[:, 1:] << 8)[:, first_bit // 8] >> first_bit % 8
+    return (values & (2**bits - 1)) - 2 ** (bits - 1)
 
 
 def _look_up(table: np.ndarray, pairs: np.ndarray, dtype: torch.dtype) -> torch.Tensor:

@@ -5,11 +5,13 @@ Integers and FP8 are decoded here, because importing that library takes longer t
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 
+from workbench.backends import with_float8
 from workbench.checkpoint.codes import before_rounding, unpack, widen
 from workbench.checkpoint.config import Config, malformed
 from workbench.checkpoint.layers import QuantizedLayer, Storage
@@ -18,6 +20,7 @@ from workbench.checkpoint.lazy import LazyTensor, Spec, in_steps
 Scales = Mapping[str, torch.Tensor]
 ScaleReader = Callable[[str], Scales]
 _FP8_MAX = 448
+_CPU = torch.device("cpu")
 
 
 def scale_reader(layers: Mapping[str, QuantizedLayer], dtype: torch.dtype) -> ScaleReader:
@@ -28,20 +31,23 @@ def scale_reader(layers: Mapping[str, QuantizedLayer], dtype: torch.dtype) -> Sc
 def effective_weight(layer: QuantizedLayer, dtype: torch.dtype, read_scales: ScaleReader, settled: bool) -> LazyTensor:
     """`settled` says that unpacked weights are meant to lie on the grid already, so rounding must not move them."""
 
-    def rows(start: int, stop: int) -> torch.Tensor:
+    def rows(start: int, stop: int, device: torch.device = _CPU) -> torch.Tensor:
         if layer.storage is Storage.CODEBOOK:
             return _from_codebooks(layer, start, stop)
         if layer.storage is Storage.SMALL_FLOATS or (layer.storage is Storage.BYTES and _has_exponent_scales(layer)):
-            return _from_microscaled(layer, start, stop)
-        scales = scales_of_rows(layer, read_scales(layer.key), start, stop)
+            return _from_microscaled(layer, start, stop, device)
+        scales = {x: part.to(device) for x, part in scales_of_rows(layer, read_scales(layer.key), start, stop).items()}
         if layer.storage is not Storage.UNPACKED:
-            return _dequantize(layer, _codes(layer, start, stop, dtype), scales)
-        weight = layer.parts["weight"].rows(start, stop).to(dtype)
+            return _dequantize(layer, _codes(layer, start, stop, dtype, device), scales)
+        weight = layer.parts["weight"].rows_on(start, stop, device).to(dtype)
         if settled and dtype.itemsize < 4:
             weight = before_rounding(weight, layer.args["symmetric"])
         return _round(layer, weight, scales)
 
-    return in_steps(Spec(layer.shape, dtype), rows, layer.shape[1])
+    def send(start: int, stop: int, device: torch.device) -> torch.Tensor:
+        return rows(start, stop, device if layer.args["type"] == "int" else with_float8(device)).to(device, dtype)
+
+    return replace(in_steps(Spec(layer.shape, dtype), rows, layer.shape[1]), send=send)
 
 
 def scales_of_rows(layer: QuantizedLayer, scales: Scales, start: int, stop: int) -> dict[str, torch.Tensor]:
@@ -72,10 +78,10 @@ def _has_exponent_scales(layer: QuantizedLayer) -> bool:
     return layer.parts["weight_scale"].dtype == torch.uint8
 
 
-def _codes(layer: QuantizedLayer, start: int, stop: int, dtype: torch.dtype) -> torch.Tensor:
+def _codes(layer: QuantizedLayer, start: int, stop: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     if layer.storage is Storage.BYTES:
-        return widen(layer.parts["weight"].rows(start, stop), dtype)
-    words = layer.parts["weight_packed"].rows(start, stop)
+        return widen(layer.parts["weight"].rows_on(start, stop, device), dtype)
+    words = layer.parts["weight_packed"].rows_on(start, stop, device)
     return unpack(words, layer.args["num_bits"], layer.shape[1], layer.storage is Storage.WHOLE_WORDS, dtype)
 
 
@@ -87,7 +93,7 @@ def _aligned(layer: QuantizedLayer, matrix: torch.Tensor, scales: Scales) -> tup
     zero = None if zero is None else zero.to(scale.dtype)
     if order is None and columns % width == 0:
         return matrix.unflatten(1, (-1, width)), scale[..., None], None if zero is None else zero[..., None]
-    order = torch.arange(columns, device="cpu") // width if order is None else order
+    order = torch.arange(columns, device=scale.device) // width if order is None else order
     return matrix, scale[:, order], None if zero is None else zero[:, order]
 
 
@@ -114,12 +120,12 @@ def _round(layer: QuantizedLayer, weight: torch.Tensor, scales: Scales) -> torch
     return _dequantize(layer, codes.flatten(1).to(scale.dtype), scales)
 
 
-def _from_microscaled(layer: QuantizedLayer, start: int, stop: int) -> torch.Tensor:
+def _from_microscaled(layer: QuantizedLayer, start: int, stop: int, device: torch.device) -> torch.Tensor:
     from compressed_tensors.compressors import BaseCompressor
 
     kind = f"{'mx' if _has_exponent_scales(layer) else 'nv'}fp{layer.args['num_bits']}"
     layout = f"{kind}-quantized" if layer.storage is Storage.BYTES else f"{kind}-pack-quantized"
-    parts = _band(layer, start, stop, layer.shape[0])
+    parts = {name: part.to(device) for name, part in _band(layer, start, stop, layer.shape[0]).items()}
     return BaseCompressor.get_value_from_registry(layout).decompress(parts, scheme_of(layer.group))["weight"]
 
 

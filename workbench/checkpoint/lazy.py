@@ -12,6 +12,10 @@ from workbench.errors import CheckpointError
 STEP_WEIGHTS = 1 << 20
 SLICE_BYTES = 2 * STEP_WEIGHTS
 """A slice of 16-bit weights is one step, so it goes from the decoder to the file without a copy."""
+DEVICE_SLICE_BYTES = 16 * SLICE_BYTES
+"""An accelerator is done with a smaller slice sooner than the host can hand it the next."""
+
+RowsOn = Callable[[int, int, torch.device], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -38,11 +42,16 @@ class Spec:
         step = max(limit // max(self.width * self.dtype.itemsize, 1), 1)
         return ((start, min(start + step, self.height)) for start in range(0, self.height, step))
 
+    def spans_on(self, device: torch.device) -> Iterator[tuple[int, int]]:
+        return self.spans(SLICE_BYTES if device.type == "cpu" else DEVICE_SLICE_BYTES)
+
 
 @dataclass(frozen=True, eq=False)
 class LazyTensor(Spec):
     rows: Callable[[int, int], torch.Tensor]
     """Rows `start` to `stop` as a matrix on the CPU. It may share memory with its origin, so do not write to it."""
+    send: RowsOn | None = None
+    """The same on an accelerator, where there is a quicker way than through `rows`."""
 
     # Specs of one shape and dtype are equal, but tensors are not.
     __eq__ = object.__eq__
@@ -53,9 +62,14 @@ class LazyTensor(Spec):
 
     def copy_to(self, target: torch.Tensor) -> torch.Tensor:
         """A slice at a time, into a contiguous tensor of its shape, which is returned."""
-        for start, stop in self.spans():
-            target.view(self.height, self.width)[start:stop].copy_(self.rows(start, stop))
+        for start, stop in self.spans_on(target.device):
+            target.view(self.height, self.width)[start:stop].copy_(self.rows_on(start, stop, target.device))
         return target
+
+    def rows_on(self, start: int, stop: int, device: torch.device) -> torch.Tensor:
+        if self.send and device.type != "cpu":
+            return self.send(start, stop, device)
+        return self.rows(start, stop).to(device)
 
     def slices(self) -> Iterator[torch.Tensor]:
         return (self.rows(start, stop) for start, stop in self.spans())
@@ -69,21 +83,23 @@ def in_memory(tensor: torch.Tensor) -> LazyTensor:
     tensor = tensor.detach()
     spec = Spec(tuple(tensor.shape), tensor.dtype)
 
-    def rows(start: int, stop: int) -> torch.Tensor:
+    def rows(start: int, stop: int, device: torch.device | str = "cpu") -> torch.Tensor:
         if tensor.dim() <= 2 or tensor.is_contiguous():
-            return tensor.reshape(spec.height, spec.width)[start:stop].cpu()
-        return tensor[torch.unravel_index(torch.arange(start, stop), tensor.shape[:-1])].cpu()
+            return tensor.reshape(spec.height, spec.width)[start:stop].to(device)
+        return tensor[torch.unravel_index(torch.arange(start, stop), tensor.shape[:-1])].to(device)
 
-    return LazyTensor(spec.shape, spec.dtype, rows)
+    return LazyTensor(spec.shape, spec.dtype, rows, rows)
 
 
 def rows_of(matrix: LazyTensor, rows: range | None) -> LazyTensor:
     """None is all of them."""
     if rows is None:
         return matrix
-    first = rows.start
     return LazyTensor(
-        (len(rows), matrix.width), matrix.dtype, lambda start, stop: matrix.rows(first + start, first + stop)
+        (len(rows), matrix.width),
+        matrix.dtype,
+        lambda start, stop: matrix.rows(rows.start + start, rows.start + stop),
+        lambda start, stop, device: matrix.rows_on(rows.start + start, rows.start + stop, device),
     )
 
 
@@ -91,8 +107,8 @@ def in_file(path: Path, offset: int, spec: Spec) -> LazyTensor:
     """A contiguous tensor at `offset`. It is read, not mapped: mapped pages would stay in the process's memory."""
     row_bytes = spec.width * spec.dtype.itemsize
 
-    def rows(start: int, stop: int) -> torch.Tensor:
-        found = torch.empty(stop - start, spec.width, dtype=spec.dtype, device="cpu")
+    def rows(start: int, stop: int, pinned: bool = False) -> torch.Tensor:
+        found = torch.empty(stop - start, spec.width, dtype=spec.dtype, device="cpu", pin_memory=pinned)
         if not found.numel():
             return found
         try:
@@ -105,7 +121,13 @@ def in_file(path: Path, offset: int, spec: Spec) -> LazyTensor:
             raise CheckpointError(f"{path} ends early. Download or copy it again.")
         return found
 
-    return LazyTensor(spec.shape, spec.dtype, rows)
+    def send(start: int, stop: int, device: torch.device) -> torch.Tensor:
+        if device.type != "cuda":
+            return rows(start, stop).to(device)
+        with torch.cuda.device(device):  # From pinned memory, one slice is sent while the next is read.
+            return rows(start, stop, pinned=True).to(device, non_blocking=True)
+
+    return LazyTensor(spec.shape, spec.dtype, rows, send)
 
 
 def in_steps(spec: Spec, compute: Callable[[int, int], torch.Tensor], weights_per_row: int) -> LazyTensor:

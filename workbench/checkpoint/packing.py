@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.backends import with_float8
 from workbench.checkpoint.codes import before_rounding
 from workbench.checkpoint.lazy import Spec
 
@@ -28,6 +29,9 @@ def pack(scheme: Any, weight: torch.Tensor, scales: Mapping[str, torch.Tensor]) 
     """
     from compressed_tensors.compressors import BaseCompressor
 
+    if scheme.weights.type == "float":
+        weight = weight.to(with_float8(weight.device))
+    scales = {name: tensor.to(weight.device) for name, tensor in scales.items()}
     compressor = BaseCompressor.get_value_from_registry(format_of(scheme))
     packed = compressor.compress({**scales, "weight": before_rounding(weight, scheme.weights.symmetric)}, scheme)
     return {name: tensor.detach() for name, tensor in packed.items()}

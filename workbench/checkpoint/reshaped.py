@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.checkpoint.config import Config, malformed
-from workbench.checkpoint.lazy import LazyTensor, Tensors
+from workbench.checkpoint.lazy import LazyTensor, Tensors, rows_of
 from workbench.errors import CheckpointError, some
 
 RESHAPED = "reshaped_weights"
@@ -72,11 +72,7 @@ def as_held(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
 def split_rows(tensor: LazyTensor, count: int) -> list[LazyTensor]:
     """Matrices of equal height."""
     height = tensor.height // count
-
-    def part(first: int) -> LazyTensor:
-        return LazyTensor((height, tensor.width), tensor.dtype, lambda a, b: tensor.rows(first + a, first + b))
-
-    return [part(index * height) for index in range(count)]
+    return [rows_of(tensor, range(index * height, (index + 1) * height)) for index in range(count)]
 
 
 def transposed(matrix: LazyTensor) -> LazyTensor:

@@ -31,8 +31,9 @@ from workbench.engine.runs import new_run_folder, remove_run
 from workbench.errors import Notice, warn
 from workbench.models.live import source_folders
 from workbench.models.skeleton import build_skeleton
-from workbench.models.walk import Walk, walk_of
+from workbench.models.walk import walk_of
 from workbench.quality.evaluate import Quality, measure_quality
+from workbench.quality.held_out import HeldOut
 from workbench.quality.verify import verify
 from workbench.recipe.recipe import Recipe
 
@@ -107,9 +108,9 @@ def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team
             plan = make_plan(survey, recipe, options)
             for notice in plan.notices:
                 reporter.notice(notice)
-            with compressed(plan, model, output, reporter, team, scratch=folder) as (journal, walk):
+            with compressed(plan, model, output, reporter, team, scratch=folder) as (journal, original):
                 _put_files(plan, model, journal, folder, reporter)
-                quality = _measure(plan, walk, folder, reporter) if walk else None
+                quality = _measure(plan, original, folder, reporter) if original else None
                 reporter.progress("verify", 0, 1)
                 write_card(folder, plan, quality)
                 write_record(folder, plan, reporter, quality)
@@ -145,10 +146,10 @@ def _put_files(plan: Plan, model: Any, journal: Journal, folder: Path, reporter:
     put_side_files(model, plan.skeleton.checkpoint, folder)
 
 
-def _measure(plan: Plan, original: Walk, folder: Path, reporter: Reporter) -> Quality:
+def _measure(plan: Plan, original: HeldOut, folder: Path, reporter: Reporter) -> Quality:
     """From the saved files, so that the figure is that of what the user gets."""
     assert plan.rows
     saved = build_skeleton(open_checkpoint(folder), like=plan.skeleton.model)
     progress = partial(reporter.progress, "evaluate")
     text = plan.rows.report.held_out_source
-    return measure_quality(walk_of(saved, plan.options.device), original, plan.rows.held_out, text, progress)
+    return measure_quality(walk_of(saved, plan.options.device), original, text, progress)

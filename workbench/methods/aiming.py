@@ -36,5 +36,9 @@ def ridge_factor(hessian: torch.Tensor) -> torch.Tensor:
 
 def aimed(weight: torch.Tensor, drift: Drift, lower: torch.Tensor) -> torch.Tensor:
     """Weights that close some of the gap, by ridge regression. `lower` is `ridge_factor` of the inputs' Hessian."""
-    change = torch.cholesky_solve(drift.products if drift.of_outputs else drift.products @ weight.T, lower).T
+    gap = drift.products if drift.of_outputs else drift.products @ weight.T
+    # These two solves are cholesky_solve, which MPS lacks in torch 2.11.
+    change = torch.linalg.solve_triangular(
+        lower.T, torch.linalg.solve_triangular(lower, gap, upper=False), upper=True
+    ).T
     return weight + torch.where(change.isfinite().all(), _SHARE * change, 0.0)

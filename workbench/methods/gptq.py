@@ -95,10 +95,14 @@ def _descend_(residual: torch.Tensor, H: torch.Tensor, columns: Columns) -> None
 
 
 def _round_wide_block_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
-    """As a kernel does, but for more columns than it takes."""
-    for start in range(0, targets.shape[1], BLOCK):
-        span, later = slice(start, start + BLOCK), slice(start + BLOCK, None)
-        kernel_for(targets.device).round_columns_(targets[:, span], pull[:, span, span], columns.part(span), revisit)
+    """As a kernel does, also for more columns than it takes."""
+    kernel = kernel_for(targets.device)
+    if targets.shape[1] <= kernel.width:
+        kernel.round_columns_(targets, pull, columns, revisit)
+        return
+    for start in range(0, targets.shape[1], kernel.width):
+        span, later = slice(start, start + kernel.width), slice(start + kernel.width, None)
+        kernel.round_columns_(targets[:, span], pull[:, span, span], columns.part(span), revisit)
         _subtract_product_(targets[:, later], pull[:, span, later].mT, targets[:, span])
 
 

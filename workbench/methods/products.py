@@ -6,6 +6,19 @@ from contextlib import contextmanager
 import torch
 
 
+def as_factor(values: torch.Tensor) -> torch.Tensor:
+    """For `add_product_`. CUDA multiplies 16-bit numbers as they are into fp32 sums, at twice the pace of TF32."""
+    return values if values.is_cuda and values.dtype.itemsize == 2 else values.float()
+
+
+def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    """`total` is fp32."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
 @contextmanager
 def rough_products(device: torch.device, dtype: torch.dtype = torch.bfloat16) -> Iterator[None]:
     """Within this, fp32 factors may be rounded to the precision of `dtype`. Those that came from it stay exact."""

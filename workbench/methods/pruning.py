@@ -125,6 +125,7 @@ def lowest(scores: torch.Tensor, amount: Amount, span: int) -> torch.Tensor:
         chosen = runs.topk(count, dim=1, largest=False, sorted=False).indices
         return torch.zeros_like(runs, dtype=torch.bool).scatter_(1, chosen, True).view(scores.shape)
     # A threshold needs far less memory than the indices of half a layer. Ties are broken by position.
-    threshold = runs.kthvalue(count).values
+    # On CUDA, kthvalue gives one long run a single block of threads, and is twenty times slower than a sort.
+    threshold = runs.kthvalue(count).values if runs.is_cpu else runs.sort().values[:, count - 1]
     below, tied = runs < threshold, runs == threshold
     return (below | tied & (tied.cumsum(1, dtype=torch.int32) <= count - below.sum())).view(scores.shape)

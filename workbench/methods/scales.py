@@ -8,7 +8,7 @@ from workbench.methods.grid import Grid, Scales
 from workbench.methods.kernels.choice import fused_search
 from workbench.recipe.schemes import SearchSettings
 
-_FP8_MAX = 448.0
+_FP8 = Grid(8, floating=True)
 _CACHED_VALUES = 1 << 18
 """On a CPU the search is bound by memory traffic, so it finishes this many values before it touches the next."""
 
@@ -61,7 +61,7 @@ def _tuned_multiples(grid: Grid, count: int) -> tuple[float, ...]:
 
 def global_scale(largest: torch.Tensor, grid: Grid, headroom: float = 1.0) -> torch.Tensor:
     """The factor that takes the scale of the largest value, times `headroom`, to the top of FP8's range."""
-    return (_FP8_MAX * grid.high / (largest.float() * headroom)).nan_to_num(1.0, 1.0).reshape(1)
+    return (_FP8.high * grid.high / (largest.float() * headroom)).nan_to_num(1.0, 1.0).reshape(1)
 
 
 def find_scales(
@@ -150,7 +150,7 @@ def storable_scale(
     if grid.scale_kind == "power":
         scale = (torch.maximum(-low, high) / grid.high).log2().sub(0.2).ceil().clamp(-120, 120).exp2()
     elif shared is not None:
-        scale = (scale * shared).clamp(2.0**-9, _FP8_MAX).to(torch.float8_e4m3fn).float()
+        scale = _FP8.snap_((scale * shared).clamp(min=2.0**-9).float())
     else:
         least = max(torch.finfo(grid.scale_dtype).tiny * torch.finfo(grid.scale_dtype).eps, 2.0**-60)
         scale = torch.where(scale.abs() < least, least, scale).to(grid.scale_dtype).float()

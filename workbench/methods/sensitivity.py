@@ -34,7 +34,7 @@ class Sample:
     @classmethod
     def draw(cls, importance: torch.Tensor, count: int, columns: int) -> "Sample":
         """About `count` rows. Half the chances go by `importance`, which is only a guess, and half evenly."""
-        shares = (importance.double().cpu() / float(importance.sum())).nan_to_num_(1 / len(importance))
+        shares = (importance.cpu().double() / float(importance.sum())).nan_to_num_(1 / len(importance))
         chances = (count / 2 * (shares + 1 / len(shares))).clamp_(max=1)
         if count >= len(shares):
             chances.fill_(1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from workbench.methods.products import rough_products
+from workbench.methods.products import add_product_, as_factor, rough_products
 
 _SQUARE, _SQUARE_ON_A_DEVICE = 192, 2048
 """Along a Hessian's diagonal, squares this small are computed whole; smaller products are slow."""
@@ -29,18 +29,19 @@ class InputStatistics:
 
     def add(self, inputs: torch.Tensor, ranges: bool = True) -> None:
         """Count (..., width) inputs. Only smoothing needs the `ranges`: `peak` and `mean_magnitude`."""
-        X = inputs[..., :: self._stride, :].flatten(0, -2).contiguous().float()
+        X = inputs[..., :: self._stride, :].flatten(0, -2).contiguous()
         if not len(X):
             return
         self.tokens += inputs.numel() // X.shape[1]
         self._mirrored, self._is_usable = False, None
+        X = as_factor(X)
         with rough_products(inputs.device, inputs.dtype):
             for rows, columns in self._tiles:
-                self._products[rows, columns].addmm_(X[:, rows].T, X[:, columns])
+                add_product_(self._products[rows, columns], X[:, rows].T, X[:, columns])
         if ranges:
             magnitudes = X.abs()
-            self._magnitudes += magnitudes.sum(0)
-            self.peak = torch.maximum(self.peak, magnitudes.amax(0))
+            self._magnitudes += magnitudes.sum(0, dtype=torch.float32)
+            self.peak = torch.maximum(self.peak, magnitudes.amax(0).float())
 
     @property
     def hessian(self) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from workbench.backends import with_float8
 from workbench.checkpoint.activations import activation_args
 from workbench.checkpoint.config import Config
 from workbench.checkpoint.decoding import scheme_of
@@ -86,12 +87,13 @@ class _Rounding:
         from compressed_tensors.quantization import QuantizationStatus, forward_quantize
 
         # transformers holds ordinary scales in the model's dtype, and global ones as they are stored.
+        device = with_float8(value.device) if self.args.type == "float" else value.device
         scales = {
-            name: scale.to(value.device, value.dtype if name == f"{self.kind}_scale" else None)
+            name: scale.to(device, value.dtype if name == f"{self.kind}_scale" else None)
             for name, scale in self.scales.items()
         }
         layer = SimpleNamespace(quantization_status=QuantizationStatus.COMPRESSED, **scales)
-        rounded = forward_quantize(layer, value.detach(), self.kind, self.args)
+        rounded = forward_quantize(layer, value.detach().to(device), self.kind, self.args).to(value.device)
         return (
             rounded + (value - value.detach()) if value.requires_grad else rounded
         )  # Gradients pass straight through.

@@ -35,7 +35,7 @@ def to_modules(model: Any, tensors: Tensors, wanted: Mapping[str, Spec]) -> Conv
         found = {key: tensor for key, tensor in tensors.items() if key in wanted}
         return Converted(found, {key: key for key in found}, [key for key in tensors if key not in wanted], [])
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import apply_renamings, dot_natural_key, rename_source_key
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
 
     conversions = get_model_conversion_mapping(model)
     renamings, converters = _by_kind(conversions)
@@ -50,7 +50,7 @@ def to_modules(model: Any, tensors: Tensors, wanted: Mapping[str, Spec]) -> Conv
             found[name], keys[name] = tensors[key], key
         else:
             jobs.add(name, key, pattern, tensors[key])
-            keys[apply_renamings(key, renamings)] = key
+            keys[rename_source_key(key, renamings, [])[0]] = key
     found |= {name: tensor for job in jobs.by_name.values() for name, tensor in job.outputs().items()}
     return Converted(found, keys, unused, [conversion for conversion in conversions if conversion.was_used()])
 
@@ -59,18 +59,18 @@ def to_files(model: Any, tensors: Tensors, keys: Mapping[str, str]) -> Tensors:
     """A model's tensors as `save_pretrained` would store them, in order. `keys` has the renamings that are known."""
     if not is_pretrained(model):
         return tensors
-    from transformers.core_model_loading import apply_converters, apply_renamings
+    from transformers.core_model_loading import rename_source_key
 
     renamings, converters = _by_kind([conversion.reverse_transform() for conversion in _conversions_of(model)[::-1]])
     jobs = _Jobs(model, converters)
     parts: dict[str, Callable[[], Tensors]] = {}
     for name, tensor in tensors.items():
-        first, pattern = apply_converters(name, converters)
+        first, pattern = rename_source_key(name, [], converters)
         parts[first] = (
             partial(dict, {name: tensor}) if pattern is None else jobs.add(first, name, pattern, tensor).outputs
         )
     return {
-        keys.get(name) or apply_renamings(name, renamings): tensor
+        keys.get(name) or rename_source_key(name, renamings, [])[0]: tensor
         for part in parts.values()
         for name, tensor in part().items()
     }

@@ -47,9 +47,12 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     if device.type == "cpu":
         has_units = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
         return stored if stored == torch.bfloat16 and has_units else torch.float32
-    if device.type == "cuda" and stored == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
-        return torch.float32
-    return stored
+    return torch.float32 if stored == torch.bfloat16 and is_before_ampere(device) else stored
+
+
+def is_before_ampere(device: torch.device) -> bool:
+    """Such a GPU, a T4 or a V100, has units for fp16 but none for bf16, and no flash attention."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def device_bytes(device: torch.device) -> int | None:

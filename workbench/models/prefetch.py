@@ -19,13 +19,12 @@ class Prefetch:
         self._waiting: dict[str, torch.Tensor] = {}
 
     @contextmanager
-    def reading(self, modules: Sequence[str]) -> Iterator[None]:
+    def reading(self, parameters: Sequence[str]) -> Iterator[None]:
         self._waiting = {}
-        inside = tuple(f"{name}." for name in modules)
         with Background() as background:
             # A loaded model's tensors are at hand, or else behind hooks that only its own thread may call.
             if self._skeleton.checkpoint.is_in_files:
-                background.do(self._read, [name for name in self._skeleton.keys if name.startswith(inside)])
+                background.do(self._read, parameters)
             yield
 
     def take(self, parameter: str) -> torch.Tensor | None:
@@ -33,7 +32,7 @@ class Prefetch:
         waiting = self._waiting.pop(parameter, None)
         return None if waiting is None else waiting.to(self._device, non_blocking=True)
 
-    def _read(self, parameters: list[str]) -> None:
+    def _read(self, parameters: Sequence[str]) -> None:
         for parameter in parameters:
             if pins_for(self._device):
                 self._waiting[parameter] = _pinned(self._skeleton.tensor(parameter), self._device)

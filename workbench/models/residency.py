@@ -1,7 +1,7 @@
 """Putting a skeleton's weights on the device for as long as they are needed."""
 
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -10,9 +10,10 @@ import torch
 from torch import nn
 
 from workbench.checkpoint.lazy import LazyTensor, rows_of
-from workbench.errors import CheckpointError
-from workbench.models.prefetch import Prefetch
 from workbench.models.skeleton import Skeleton
+from workbench.models.weight_loader import WeightLoader
+
+Load = Callable[[str], AbstractContextManager[nn.Module]]
 
 
 class Residency:
@@ -20,23 +21,56 @@ class Residency:
 
     def __init__(self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> None:
         self.skeleton, self.device, self.dtype = skeleton, device, dtype
-        self._prefetch = Prefetch(skeleton, device)
-        self.prefetching = self._prefetch.reading
+        self.loader = WeightLoader(skeleton, device)
+        self._head_rows: int | None = None
         self._compute_buffers()
 
     @contextmanager
-    def loaded(self, name: str, dtype: torch.dtype | None = None, but: Collection[str] = ()) -> Iterator[nn.Module]:
-        """A module and everything in it, filled with copies of its weights."""
+    def loaded(
+        self, name: str, dtype: torch.dtype | None = None, but: Collection[str] = (), read_only: bool = False
+    ) -> Iterator[nn.Module]:
+        """A module and everything in it, filled with copies of its weights. `read_only` saves copying kept ones."""
         module = self.skeleton.model.get_submodule(name)
         empty = {f"{name}.{inner}": tensor for inner, tensor in module.state_dict(keep_vars=True).items()}
         try:
             for parameter in empty:
                 if parameter not in but:
-                    self.fill(parameter, dtype)
+                    self.fill(parameter, dtype, read_only)
             yield module
         finally:
             for parameter, tensor in empty.items():
                 self._put(parameter, tensor)
+
+    @contextmanager
+    def abridged(self, head_rows: int) -> Iterator[Load]:
+        """A model that is wired as this one is, from a few of its weights. Yields what to use in place of `loaded`.
+
+        Each block has the weights of the first one that has their names and shapes, and the head has its first rows.
+        """
+        firsts: dict[object, str] = {}
+        held: dict[str, torch.Tensor] = {}
+
+        @contextmanager
+        def load(name: str) -> Iterator[nn.Module]:
+            lenders = {}
+            for parameter in self.loader.inside([name]):
+                kind = parameter.removeprefix(name), self.skeleton.tensor(parameter).shape, self._dtype_of(parameter)
+                lenders[parameter] = firsts.setdefault(kind, parameter)
+            for unused in held.keys() - lenders.values():
+                del held[unused]
+            with self.loaded(name, but=lenders) as block:
+                for parameter, lender in lenders.items():
+                    if lender not in held:
+                        held[lender] = self.loader.read(lender, self._dtype_of(lender))
+                    self._put(parameter, held[lender])
+                yield block
+
+        self._head_rows = head_rows
+        try:
+            yield load
+        finally:
+            self._head_rows = None
+            held.clear()
 
     @contextmanager
     def loaded_by_turns(self, name: str) -> Iterator[None]:
@@ -46,7 +80,7 @@ class Residency:
         linears = {inner: module for inner, module in linears.items() if f"{inner}.weight" in self.skeleton.keys}
 
         def forward(inner: str, inputs: torch.Tensor) -> torch.Tensor:
-            weight = read_weight(self.skeleton, f"{inner}.weight", self.device, inputs.dtype)
+            weight = self.loader.read(f"{inner}.weight", inputs.dtype)
             return nn.functional.linear(inputs, weight, linears[inner].bias)
 
         with self.loaded(name, but={f"{inner}.weight" for inner in linears}):
@@ -59,18 +93,17 @@ class Residency:
                 for module in linears.values():
                     vars(module).pop("forward", None)
 
-    def fill(self, parameter: str, dtype: torch.dtype | None = None) -> None:
-        if parameter not in self.skeleton.keys:
-            return
-        stored = self.skeleton.tensor(parameter)
-        if not stored.dtype.is_floating_point:
-            dtype = stored.dtype
-        elif any(part in parameter for part in self._kept_in_fp32()):
-            dtype = torch.float32
-        if (sent := self._prefetch.take(parameter)) is not None:
-            self._put(parameter, _checked(self.skeleton, parameter, sent.to(dtype or self.dtype)))
-        else:
-            self._put(parameter, read_weight(self.skeleton, parameter, self.device, dtype or self.dtype))
+    def fill(self, parameter: str, dtype: torch.dtype | None = None, read_only: bool = False) -> None:
+        if parameter in self.skeleton.keys:
+            dtype, kept = self._dtype_of(parameter, dtype), self.loader.kept(parameter)
+            self._put(
+                parameter, kept.to(dtype) if read_only and kept is not None else self.loader.read(parameter, dtype)
+            )
+
+    def _dtype_of(self, parameter: str, dtype: torch.dtype | None = None) -> torch.dtype:
+        if not (stored := self.skeleton.tensor(parameter).dtype).is_floating_point:
+            return stored
+        return torch.float32 if any(part in parameter for part in self._kept_in_fp32()) else dtype or self.dtype
 
     def _kept_in_fp32(self) -> list[str]:
         """Parts of names, as `from_pretrained` has them."""
@@ -92,12 +125,15 @@ class Residency:
         """Make an embedding read only the rows that each call looks up."""
         module, stored = self._without_weight(name)
         module.padding_idx = None
-        placeholder, lookup = module.weight, module.forward
+        placeholder, lookup = module.weight, partial(type(module).forward, module)
 
         def forward(ids: torch.Tensor) -> torch.Tensor:
-            wanted, places = ids.cpu().unique(return_inverse=True)
-            rows = torch.cat([stored.rows(index, index + 1) for index in wanted.tolist()])
-            self._put(f"{name}.weight", rows.to(self.device, self.dtype))
+            if (table := self.loader.kept(f"{name}.weight")) is not None:
+                rows, places = table[ids.flatten()], torch.arange(ids.numel(), device=self.device).view(ids.shape)
+            else:
+                wanted, places = ids.cpu().unique(return_inverse=True)
+                rows = torch.cat([stored.rows(index, index + 1) for index in wanted.tolist()])
+            self._put(f"{name}.weight", rows.to(self.device).to(self.dtype))
             try:
                 return lookup(places.to(self.device))
             finally:
@@ -110,7 +146,10 @@ class Residency:
         module, stored = self._without_weight(name)
 
         def forward(hidden: torch.Tensor) -> torch.Tensor:
-            logits = _BySlices.apply(hidden, stored)
+            height = min(self._head_rows or stored.height, stored.height)
+            logits = _BySlices.apply(hidden, rows_of(self.loader.tensor(f"{name}.weight"), range(height)))
+            if height < stored.height:
+                logits = nn.functional.pad(logits, (0, stored.height - height))
             return logits if module.bias is None else logits.add_(module.bias)
 
         module.forward = forward
@@ -145,16 +184,16 @@ class _BySlices(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, hidden: torch.Tensor, stored: LazyTensor) -> torch.Tensor:
         context.stored, logits = stored, hidden.new_empty(*hidden.shape[:-1], stored.height)
-        for start, stop in stored.spans():
-            logits[..., start:stop] = hidden @ stored.rows(start, stop).to(hidden).T
+        for start, stop in stored.spans_on(hidden.device):
+            logits[..., start:stop] = hidden @ stored.rows_on(start, stop, hidden.device).to(hidden).T
         return logits
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         (gradient,), stored = gradients, context.stored
         total = gradient.new_zeros(*gradient.shape[:-1], stored.width, dtype=torch.float32)
-        for start, stop in stored.spans():
-            total += gradient[..., start:stop] @ stored.rows(start, stop).to(gradient)
+        for start, stop in stored.spans_on(gradient.device):
+            total += gradient[..., start:stop] @ stored.rows_on(start, stop, gradient.device).to(gradient)
         return total.to(gradient.dtype), None
 
 
@@ -172,26 +211,5 @@ def _initialise(module: Any, owner: Any) -> list[tuple[Any, str]]:
     return found
 
 
-def read_weight(
-    skeleton: Skeleton, parameter: str, device: torch.device, dtype: torch.dtype, rows: range | None = None
-) -> torch.Tensor:
-    """A copy on the device, made slice by slice."""
-    stored = rows_of(skeleton.tensor(parameter), rows)
-    return _checked(skeleton, parameter, stored.copy_to(torch.empty(stored.shape, dtype=dtype, device=device)))
-
-
-def _checked(skeleton: Skeleton, parameter: str, values: torch.Tensor) -> torch.Tensor:
-    if values.is_floating_point() and parameter.endswith("weight") and not _finite(values):
-        raise CheckpointError(
-            f"{skeleton.keys[parameter]} in {skeleton.checkpoint.name} has NaN or infinite values. "
-            "The source is damaged: use another copy."
-        )
-    return values
-
-
 def _is_half(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.bfloat16, torch.float16)
-
-
-def _finite(tensor: torch.Tensor) -> bool:
-    return not tensor.numel() or bool(torch.stack(tensor.aminmax()).isfinite().all())

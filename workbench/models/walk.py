@@ -1,7 +1,7 @@
 """Running a model one block at a time, with the arguments that its own forward gives each block."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,13 +10,15 @@ import torch
 from torch import nn
 
 from workbench.errors import ModelError, WorkbenchError
+from workbench.models.attention import efficient_attention
 from workbench.models.devices import compute_dtype
 from workbench.models.layers import find_blocks, tower_modules
 from workbench.models.passing import Arguments, Passed, Routes
-from workbench.models.residency import Residency
+from workbench.models.residency import Load, Residency
 from workbench.models.skeleton import Skeleton
 
 PROBE_TOKENS = 12
+_PROBED_LOGITS = 256
 _Forward = Callable[..., Any]
 
 
@@ -26,7 +28,7 @@ class _Reached(Exception):
 
 @dataclass
 class Batch:
-    """Token rows on their way through the blocks. `hidden` stays on the CPU between them."""
+    """Token rows on their way through the blocks. `hidden` may be on the device or on the CPU."""
 
     ids: torch.Tensor
     hidden: torch.Tensor
@@ -43,17 +45,17 @@ class Walk:
         self.model, self.device = skeleton.model, device
         self.blocks = find_blocks(self.model)
         self.residency = Residency(skeleton, device, dtype)
-        self._rest_of_output: dict[int, tuple[None, ...] | None] = {}
-        self._routes = Routes()
-        self._probe_passed: Passed = {}
-        self._token_axis: int | None = None
+        self.table: list[str] = []
+        self.head: list[str] = []
+        """The weights outside the blocks that are read as they are needed, where the model has such."""
         self._fill_outside_blocks()
         try:
-            self._check()
-        except WorkbenchError:
-            raise
-        except Exception as error:  # The model's code may fail in any way at being taken apart.
-            raise self._refusal(f"{type(error).__name__}: {error}") from error
+            # A few of the weights show the wiring as well as all of them, unless they overflow or give no signal.
+            with self.residency.abridged(_PROBED_LOGITS) as load:
+                self._check(load, slice(_PROBED_LOGITS))
+        except ModelError:
+            with self.keeping_head():
+                self._check(self.residency.loaded, slice(None))
 
     @property
     def splits_by_row(self) -> bool:
@@ -61,13 +63,13 @@ class Walk:
         return self._token_axis == 1 and not self._probe_passed
 
     def start(self, ids: torch.Tensor) -> Batch:
-        """Rows of tokens as they enter the first block."""
+        """Rows of tokens as they enter the first block, on the device."""
         batch = Batch(ids, torch.empty(0), {})
 
         def record(index: int, *args: Any, **kwargs: Any) -> Any:
             hidden, arguments = _parted(args, kwargs)
             if not batch.calls:
-                batch.hidden = hidden.cpu()
+                batch.hidden = hidden
             batch.calls[index] = arguments
             if index == max(self._rest_of_output):
                 raise _Reached
@@ -80,8 +82,26 @@ class Walk:
     def probe(self) -> Batch:
         """A few arbitrary tokens that `peek` can put through any block, for observing how that is wired."""
         batch = self.start(self._probe_ids())
-        batch.passed = dict(self._probe_passed)
+        batch.hidden, batch.passed = batch.hidden.cpu(), dict(self._probe_passed)
         return batch
+
+    def probe_logits(self) -> torch.Tensor:
+        """Those of the model's own forward, on the CPU."""
+
+        def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
+            with self.residency.loaded(self.blocks[index]) as block:
+                return type(block).forward(block, *args, **kwargs)
+
+        return self._forward(self._probe_ids(), load_and_run).logits.float().cpu()
+
+    def keeping_head(self) -> AbstractContextManager[None]:
+        """For many calls of `logits`."""
+        return self.residency.loader.keeping(self.head)
+
+    def keeping_table(self, tokens: int) -> AbstractContextManager[None]:
+        """For calls of `start` with so many tokens in all. Fewer than the table has rows are looked up one by one."""
+        loader = self.residency.loader
+        return loader.keeping(name for name in self.table if tokens > loader.tensor(name).height)
 
     def run(self, index: int, batch: Batch) -> torch.Tensor:
         """The hidden states after a loaded block, on the CPU. What else it gives goes into `batch.passed`.
@@ -130,7 +150,8 @@ class Walk:
         arguments = self._routes.supply(index, arguments, passed, self.device)
         args = (value for place, value in arguments.items() if isinstance(place, int))
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
-        output = self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)
+        with efficient_attention(self.device, hidden.dtype):
+            output = self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)
         return _hidden(output), self._routes.collect(index, arguments, output)
 
     def _logits(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
@@ -150,56 +171,69 @@ class Walk:
     def _fill_outside_blocks(self) -> None:
         names = {module: name for name, module in self.model.named_modules()}
         table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        streamed = []
         if isinstance(table, nn.Embedding):
             self.residency.stream_table(names[table])
-            streamed.append(f"{names[table]}.weight")
+            self.table.append(f"{names[table]}.weight")
         if type(head) is nn.Linear:
             self.residency.stream_head(names[head])
-            streamed.append(f"{names[head]}.weight")
+            self.head.append(f"{names[head]}.weight")
         elsewhere = tuple(f"{name}." for name in (*self.blocks, *map(names.get, tower_modules(self.model))))
         for parameter in self.residency.skeleton.keys:
-            if parameter not in streamed and not parameter.startswith(elsewhere):
+            if parameter not in self.table + self.head and not parameter.startswith(elsewhere):
                 self.residency.fill(parameter)
 
     def _probe_ids(self) -> torch.Tensor:
         vocabulary = self.model.config.get_text_config().vocab_size
         return torch.linspace(vocabulary // 8, vocabulary // 2, PROBE_TOKENS, device="cpu").long()[None]
 
-    def _check(self) -> None:
+    def _check(self, load: Load, tokens: slice) -> None:
+        """Learn how the blocks are called, and compare the logits of these `tokens` of the vocabulary."""
+        self._rest_of_output: dict[int, tuple[None, ...] | None] = {}
+        self._routes = Routes()
+        self._probe_passed: Passed = {}
+        self._token_axis: int | None = None
+        try:
+            wanted = self._learn(load)[..., tokens].float()
+            batch = self.start(self._probe_ids())
+            for index, name in enumerate(self.blocks):
+                with load(name):
+                    batch.hidden = self.run_on_device(index, batch)
+                self._probe_passed |= batch.passed
+            if not (_same(self.logits(batch)[..., tokens], wanted) and (tokens.stop is None or wanted.any())):
+                raise self._refusal("doing so does not give its own logits")
+            self._find_token_axis(batch, wanted, tokens)
+        except (WorkbenchError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The model's code may fail in any way at being taken apart.
+            raise self._refusal(f"{type(error).__name__}: {error}") from error
+
+    def _learn(self, load: Load) -> torch.Tensor:
+        """Watch the model's own forward, and return its logits."""
         ids, order = self._probe_ids(), []
 
         def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
             order.append(index)
-            with self.residency.loaded(self.blocks[index]) as block:
+            with load(self.blocks[index]) as block:
                 call = partial(type(block).forward, block, *args, **kwargs)
                 output = self._routes.learn(index, _parted(args, kwargs)[1], call)
             self._rest_of_output[index] = None if isinstance(output, torch.Tensor) else (None,) * (len(output) - 1)
             return output
 
-        wanted = self._forward(ids, load_and_run).logits.float()
+        logits = self._forward(ids, load_and_run).logits
         self._routes.settle()
-        self.probe_logits = wanted.cpu()
         if not order or order != sorted(set(order)):
             raise self._refusal("it does not run each of its blocks once, in order")
-        if wanted.shape[:-1] != ids.shape:
+        if logits.shape[:-1] != ids.shape:
             raise self._refusal("it does not give one row of logits for each token")
-        batch = self.start(ids)
-        for index, name in enumerate(self.blocks):
-            with self.residency.loaded(name):
-                batch.hidden = self.run(index, batch)
-            self._probe_passed |= batch.passed
-        if not _same(self.logits(batch), wanted):
-            raise self._refusal("doing so does not give its own logits")
-        self._find_token_axis(batch, wanted)
+        return logits
 
-    def _find_token_axis(self, batch: Batch, wanted: torch.Tensor) -> None:
+    def _find_token_axis(self, batch: Batch, wanted: torch.Tensor, tokens: slice) -> None:
         """The axis of the hidden states whose slices give slices of the logits, if there is one."""
         part = slice(2, 7)
         for self._token_axis in (axis for axis, size in enumerate(batch.hidden.shape) if size == PROBE_TOKENS):
             with suppress(RuntimeError, ValueError, IndexError):
                 # Products of another size round differently in 16 bits; a wrong axis is far further off.
-                if _same(self.logits(batch, part), wanted[:, part], 0.05):
+                if _same(self.logits(batch, part)[..., tokens], wanted[:, part], 0.05):
                     return
         self._token_axis = None
 
@@ -240,6 +274,12 @@ def _replaced(forwards: Sequence[tuple[nn.Module, _Forward]]) -> Iterator[None]:
                 del module.forward
             else:
                 module.forward = earlier
+
+
+def overflow_error(walk: Walk) -> ModelError:
+    name, dtype = walk.residency.skeleton.checkpoint.name, str(walk.residency.dtype).removeprefix("torch.")
+    remedy = "Convert it to bfloat16." if dtype == "float16" else "Check that the model itself works."
+    return ModelError(f"{name} gives NaN or infinite activations in {dtype}, before anything is compressed. {remedy}")
 
 
 def walk_of(skeleton: Skeleton, device: torch.device) -> Walk:

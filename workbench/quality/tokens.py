@@ -8,6 +8,7 @@ import torch
 
 from workbench.models.walk import Walk
 from workbench.quality.evaluate import predictions
+from workbench.quality.held_out import HeldOut
 
 _ALTERNATIVES = 5
 
@@ -39,7 +40,7 @@ def score_tokens(
     texts = [_pieces(tokenizer, row) for row in rows]
     scores: list[list[TokenScore]] = [[] for _ in rows]
     batches = [torch.tensor([row]) for row in rows]
-    for number, wanted, p, q in predictions(compressed, original, batches):
+    for number, wanted, p, q in predictions(compressed, HeldOut(original, batches)):
         p, q, wanted = p[0], q[0], wanted[0]
         kl = (p - q).mul_(p.exp()).sum(-1).clamp_(min=0).tolist()
         same = (p.argmax(-1) == q.argmax(-1)).tolist()

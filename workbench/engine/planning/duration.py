@@ -15,7 +15,7 @@ _COLUMN_SECONDS = 20e-6
 _ROUNDED_PER_SECOND, _SEARCHED_PER_SECOND = 3e7, 2e7
 """Weights from reading to writing: rounded to their range by each of a few threads, or with a search on a CPU."""
 _USEFUL_THREADS = 3
-_DISK_BYTES_PER_SECOND = 5e8
+DISK_BYTES_PER_SECOND = 5e8
 _SHARE_OF_PEAK = 0.75
 _GPU_FLOPS_PER_PROCESSOR = {4: 2e11, 2: 1.5e12}
 _PROBE_SIZE = 640
@@ -35,7 +35,7 @@ def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) 
     if any(group.coupled_rows for group in groups):
         passes += _BACKWARD_PASSES * min(BACKWARD_TOKENS / options.ranks / max(work.tokens, 1), 1)
     forward = 2 * work.blocks * work.block_weights * (passes * work.tokens + 2 * work.held_out)
-    seconds = _START_SECONDS + 2 * output_bytes / _DISK_BYTES_PER_SECOND
+    seconds = _START_SECONDS + 2 * output_bytes / DISK_BYTES_PER_SECOND
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:
         weights, square = group.rows * group.columns, group.columns**2

@@ -14,7 +14,8 @@ from workbench.engine.planning.steps import LayerPlan, Steps
 from workbench.engine.planning.workload import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE, Group, Workload
 from workbench.methods.coupling import WIDEST
 from workbench.models.capacity import capacity
-from workbench.quality.evaluate import BATCH_TOKENS, LOGIT_TOKENS, is_read_by_turns
+from workbench.quality.evaluate import LOGIT_TOKENS
+from workbench.quality.held_out import BATCH_TOKENS, is_read_by_turns
 
 Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
 

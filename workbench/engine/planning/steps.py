@@ -280,6 +280,12 @@ class Steps:
         """Whether anything reads the rows that a block gives."""
         return index + 1 < self.calibrated_blocks(blocks) or any(plan.needs_inputs for plan in self.in_block(None))
 
+    def calibrates_twice(self, plans: list[LayerPlan]) -> bool:
+        """Static scales are for the activations of the finished block, which rounding alone hardly moves."""
+        is_static = any(plan.quantization and plan.quantization.calibrates_activations for plan in plans)
+        is_changed = any(plan.smoothings or plan.prunings for plan in plans)
+        return is_changed and (is_static or bool(self.cache and self.cache.needs_inputs))
+
     def calibrated_blocks(self, blocks: int) -> int:
         """How many of them the calibration rows must pass through."""
         watched = [plan.layer.block for plan in self.layers.values() if plan.needs_inputs]

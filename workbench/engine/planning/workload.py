@@ -57,6 +57,8 @@ class Workload:
     held_out: int
     row_tokens: int
     """Of an average calibration row."""
+    rereads_rows: bool
+    """Whether the rows pass through a block more than once, so that its inputs are held beside its outputs."""
 
 
 def workload(
@@ -83,6 +85,7 @@ def workload(
         batch=min(batch, tokens),
         held_out=held_out,
         row_tokens=row_tokens,
+        rereads_rows=steps.in_sequence or steps.follows_original or steps.calibrates_twice(steps.active),
     )
 
 

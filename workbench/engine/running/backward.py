@@ -17,6 +17,7 @@ from torch import nn
 
 from workbench.data.batching import batches
 from workbench.engine.planning.workload import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE
+from workbench.engine.running.activation_cache import ActivationCache
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.stream import Stream
 from workbench.errors import first_line
@@ -42,7 +43,7 @@ class Backward:
         folder.mkdir(parents=True)
         self._walk, self._folder, self._reporter, self._steps = walk, folder, reporter, steps
         self._ids = batches(rows, None, BACKWARD_BATCH_TOKENS)
-        self._stream = Stream(walk, self._ids, folder, 0, 0)
+        self._stream = Stream(walk, self._ids, ActivationCache(folder, 0, 0))
         self._gradients: list[torch.Tensor] = []
 
     def to_head(self, watch_head: Watcher | None = None) -> None:
@@ -53,7 +54,8 @@ class Backward:
                 for _ in stream.through(index, keep=True):
                     self._reporter.tick()
             stream.move_on()
-        self._gradients = [self._from_head(*numbered, watch_head) for numbered in enumerate(stream.batches())]
+        with walk.keeping_head():
+            self._gradients = [self._from_head(*numbered, watch_head) for numbered in enumerate(stream.batches())]
 
     def through(self, index: int, watchers: Mapping[str, Watcher]) -> str | None:
         """Back through a block, from the last to the first. If it gives no gradients, returns why."""
@@ -86,7 +88,8 @@ class Backward:
         shutil.rmtree(self._folder)
 
     def _from_head(self, number: int, batch: Batch, watch_head: Watcher | None) -> torch.Tensor:
-        hidden, (height, length) = batch.hidden.requires_grad_(), batch.ids.shape
+        hidden, (height, length) = batch.hidden.to(self._walk.device).requires_grad_(), batch.ids.shape
+        batch = replace(batch, hidden=hidden)
         vocabulary = self._walk.model.config.get_text_config().vocab_size
         step, total = max(LOGITS_AT_ONCE // vocabulary // height, 1), torch.zeros_like(hidden, dtype=torch.float32)
         # Seeded by the row, so that it draws the same on any rank and in any batch.
@@ -117,7 +120,7 @@ class Backward:
             return self._walk.logits(batch, span), seen
 
     def _back(self, index: int, number: int, batch: Batch, watchers: Mapping[str, Watcher]) -> torch.Tensor:
-        hidden = batch.hidden.detach().requires_grad_()
+        hidden = batch.hidden.to(self._walk.device).detach().requires_grad_()
         with ExitStack() as hooks, torch.enable_grad():
             for name, watcher in watchers.items():
                 layer = self._walk.model.get_submodule(name)

@@ -30,7 +30,8 @@ from workbench.engine.saving import save
 from workbench.errors import Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
 from workbench.models.live import write_side_files
-from workbench.models.walk import Walk, walk_of
+from workbench.models.walk import walk_of
+from workbench.quality.held_out import HeldOut
 
 
 @contextmanager
@@ -52,8 +53,8 @@ def working(device: torch.device) -> Iterator[None]:
 @contextmanager
 def compressed(
     plan: Plan, model: Any, output: Path, reporter: Reporter, team: Team, scratch: Path | None = None
-) -> Iterator[tuple[Journal, Walk | None]]:
-    """The journal, whose weights are finished on the leader, and the original's walk if quality is to be measured.
+) -> Iterator[tuple[Journal, HeldOut | None]]:
+    """The journal, whose weights are finished on the leader, and the original's held-out rows if quality is measured.
 
     If the run ends early, here or in the caller's block, the journal stays. A leader with several devices starts
     their ranks, which read a loaded model from a copy in `scratch`.
@@ -75,13 +76,15 @@ def compressed(
             walk = walk_of(start.skeleton, options.device) if plan.steps.needs_data else None
             original = None
             if team.leads and plan.rows and plan.rows.held_out:
-                original = walk if walk and start is plan else walk_of(plan.skeleton, options.device)
-            Loop(start, walk, journal, reporter, team).run()
+                source = walk if walk and start is plan else walk_of(plan.skeleton, options.device)
+                original = HeldOut.of(source, plan.rows.held_out)
+            goes_along = original and original.walk is walk and original.can_go_along
+            Loop(start, walk, journal, reporter, team, original if goes_along else None).run()
             yield journal, original
             team.from_all(None)
         except BaseException as error:
-            if journal.entries and team.leads:
-                done = f"{min(journal.done, len(plan.blocks))} of {len(plan.blocks)} blocks"
+            if journal.resumable and team.leads:
+                done = f"{min(journal.resumable, len(plan.blocks))} of {len(plan.blocks)} blocks"
                 error.add_note(
                     f"{done} are finished, and the same call goes on from there. They are in {journal.folder}."
                 )
@@ -96,6 +99,7 @@ def rewind(journal: Journal, resume: bool, reporter: Reporter, team: Team) -> No
     stop = max(set.intersection(*team.from_all(journal.stops() if resume else {0})))
     if resume and journal.done and not stop:
         causes = "the machine has restarted before its files were on the disk, or a rank has lost its files"
+        causes = causes if journal.resumable else "it was killed before it first saved its activations"
         reporter.notice(Notice("note", f"The stopped run cannot be resumed, and starts over: {causes}."))
     journal.go_back_to(stop)
 

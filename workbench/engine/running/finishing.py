@@ -19,6 +19,7 @@ from workbench.engine.running.team import Team
 from workbench.engine.running.weights import Weights
 from workbench.methods.autoround import Tunable
 from workbench.methods.grid import Scales
+from workbench.models.weight_loader import WeightLoader
 
 Groups = list[list[LayerPlan]]
 """Each holds layers that are served as one matrix."""
@@ -29,9 +30,11 @@ class Finisher:
     """Every rank of `team` smooths and tunes, and they share out the solves. With `install`, the block is loaded, and
     gets the finished weights too."""
 
-    def __init__(self, plan: Plan, shards: Shards, reporter: Reporter, team: Team, install: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, loader: WeightLoader, shards: Shards, reporter: Reporter, team: Team, install: bool = False
+    ) -> None:
         self._plan, self._shards, self._reporter, self._team, self._install = plan, shards, reporter, team, install
-        self.weights = Weights(plan.skeleton, plan.options.device)
+        self._loader, self.weights = loader, Weights(loader)
         self._hand = InHand(self.weights)
         self._pruner = Pruner(self._hand)
         self._rounder = Rounder(self._hand, self._pruner.joint)
@@ -90,7 +93,8 @@ class Finisher:
         plans = [plan for siblings in batch for plan in siblings]
         height = slab_height(batch[0], self._plan.steps, self._plan.options.device)
         if height is None:
-            portraits = self._finish(batch, self.weights)
+            with self._loader.keeping(plan.weight for plan in plans):
+                portraits = self._finish(batch, self.weights)
         else:
             self._rounder.extremes = {x.layer.name: self._extremes(x, height) for x in plans if shares_scale(x)}
             portraits = []

@@ -31,8 +31,8 @@ class Commit:
 
     since: int
     done: int
-    rows_at: int
-    """The block before which the calibration rows stand."""
+    rows_at: int | None
+    """The block whose saved activations the run would go on from, or 0 for the rows' tokens. None if it could not."""
     pieces: int
     """How many parts each batch is run in."""
     written: list[str]
@@ -59,9 +59,14 @@ class Journal:
     def done(self) -> int:
         return self.entries[-1].done if self.entries else 0
 
+    @property
+    def resumable(self) -> int:
+        """The last stop from which the run could go on, as long as no file is lost."""
+        return max((entry.done for entry in self.entries if entry.rows_at is not None), default=0)
+
     def stops(self) -> set[int]:
         """Those from which the run could go on."""
-        whole = (entry for entry in self.entries if not entry.rows_at or (self.rows / str(entry.rows_at)).is_dir())
+        whole = (entry for entry in self.entries if entry.rows_at == 0 or (self.rows / str(entry.rows_at)).is_dir())
         return {0, *(entry.done for entry in whole if entry.done in self._trusted and self.weights.is_dir())}
 
     def go_back_to(self, stop: int) -> None:
@@ -72,23 +77,26 @@ class Journal:
                 shutil.rmtree(part, ignore_errors=True)
                 part.mkdir()
 
-    def commit(self, entry: Commit) -> None:
-        """The rename is the moment from which the work counts."""
-        durable = time.monotonic() - self._committed >= _WORTH_SYNCING_SECONDS
+    def commit(self, entry: Commit, durable: bool = False) -> None:
+        """The rename is the moment from which the work counts. An entry may replace the last one."""
+        durable = entry.rows_at is not None and (
+            durable or time.monotonic() - self._committed >= _WORTH_SYNCING_SECONDS
+        )
         draft = self.folder / "entry.partial"
         draft.write_text(json.dumps({"boot": None if durable else _boot(), "entry": asdict(entry)}), encoding="utf-8")
         for path in self.folder.rglob("*") if durable else ():
-            sync(path)
+            if path.parent.parent != self.rows or path.parent.name == str(entry.rows_at):
+                sync(path)
         draft.replace(self._file(entry.since))
         if durable:
             sync(self.folder)
-        self.entries.append(entry)
+        self.entries = [*(earlier for earlier in self.entries if earlier.since < entry.since), entry]
         self._committed = time.monotonic()
 
-    def drop_earlier_rows(self) -> None:
+    def drop_rows_but(self, *blocks: int) -> None:
         """Once every rank has committed."""
         for folder in list(self.rows.iterdir()):
-            if folder.name != str(self.entries[-1].rows_at):
+            if folder.name not in map(str, blocks):
                 shutil.rmtree(folder.rename(self.rows / f"dropped-{secrets.token_hex(3)}"))  # Gone in one step.
 
     def hand_over(self, folder: Path) -> None:
@@ -117,7 +125,7 @@ def open_journal(output: Path, fingerprint: str, rank: int) -> Iterator[Journal]
         try:
             yield journal
         finally:
-            if not journal.entries:
+            if not journal.resumable:
                 shutil.rmtree(folder, ignore_errors=True)
 
 

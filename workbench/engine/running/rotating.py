@@ -52,8 +52,8 @@ def rotated(plan: Plan, tell: Callable[[Notice], None]) -> Plan:
     if "R2" in rotating.sizes and not _turn_values(folds, skeleton, pairs, Rotation(rotating.sizes["R2"], seed)):
         raise _refusal(plan, "R2 finds no layer of values that feeds an attention's output layer")
 
-    wanted, found = original.probe_logits, Walk(_view(skeleton, folds, torch.float32), device, torch.float32)
-    if not (found.probe_logits - wanted).norm() <= _TOLERANCE * (wanted - wanted.mean()).norm():
+    wanted, found = original.probe_logits(), Walk(_view(skeleton, folds, torch.float32), device, torch.float32)
+    if not (found.probe_logits() - wanted).norm() <= _TOLERANCE * (wanted - wanted.mean()).norm():
         raise _refusal(plan, f"folding {' and '.join(rotating.sizes)} into its weights would change its output")
     for layer in plan.steps.layers.values():
         layer.rotated = layer.weight in folds

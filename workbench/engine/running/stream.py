@@ -1,30 +1,15 @@
-"""The calibration rows on their way through the blocks.
-
-Their states are written to disk after each block, which is what a run resumes from. The device and then RAM keep as
-many of them as there is room for, and the rest are read back.
-"""
+"""The calibration rows on their way through the blocks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_flatten
 
-from workbench.checkpoint import safetensors_file
-from workbench.checkpoint.lazy import Spec
-from workbench.checkpoint.writer import flattened
+from workbench.engine.running.activation_cache import ActivationCache, Activations
 from workbench.models.background import Background
-from workbench.models.passing import Passed
 from workbench.models.walk import Batch, Walk
-
-
-@dataclass(frozen=True)
-class _State:
-    at: int
-    hidden: torch.Tensor
-    passed: Passed
 
 
 @dataclass(frozen=True)
@@ -37,22 +22,18 @@ class Piece:
 
 
 class Stream:
-    def __init__(
-        self, walk: Walk, ids: Sequence[torch.Tensor], folder: Path, device_bytes: int, ram_bytes: int, name: str = ""
-    ) -> None:
+    """`in_place` lets a block's outputs take the memory of its inputs, which then cannot be read again."""
+
+    def __init__(self, walk: Walk, ids: Sequence[torch.Tensor], cache: ActivationCache, in_place: bool = False) -> None:
         self.at = 0
         """The block before which the rows stand."""
         self.pieces = 1
-        self._walk, self._ids, self._folder, self._name = walk, ids, folder, name
-        self._ram_bytes, self._room = ram_bytes, {"device": device_bytes, "ram": ram_bytes}
-        self._places: dict[int, str | None] = {}
-        self._held: dict[int, _State] = {}
+        self.cache = cache
+        self.is_overwritten = False
+        """Whether a pass has replaced some of the activations at that block with those at the next."""
+        self._walk, self._ids, self._in_place = walk, ids, in_place
         self._calls: dict[Piece, Any] = {}
         self._calls_by_shape: dict[torch.Size, Any] = {}
-
-    def twin(self, name: str) -> "Stream":
-        """The same rows, for other weights. It has as much room again."""
-        return Stream(self._walk, self._ids, self._folder, self._room["device"], self._ram_bytes, name)
 
     def cut(self, most_rows: int | None = None) -> list[Piece]:
         """What is run at once. With `most_rows`, pieces are of a size that adds up to that, if the model allows."""
@@ -76,34 +57,35 @@ class Stream:
             self._calls[piece] = self._shared(ids.shape, started.calls)
             if not at:
                 return started
-        state = self._state(at, piece.number)
+        state = self.cache.get(at, piece.number)
         hidden = state.hidden if len(ids) == len(whole) else state.hidden[piece.start : piece.stop]
         return Batch(ids, hidden, self._calls[piece], dict(state.passed))
 
     def through(self, index: int, keep: bool) -> Iterator[None]:
         """Run a loaded block on each batch. With `keep`, its outputs become the rows once `move_on` is called."""
-        if keep:
-            (self._folder / str(index + 1)).mkdir(exist_ok=True)
-        outputs = []
-        with Background() as writing:
+        outputs, unstarted = [], (piece for piece in self.cut() if not index or piece not in self._calls)
+        tokens = sum(self._ids[piece.number][piece.start : piece.stop].numel() for piece in unstarted)
+        with self._walk.keeping_table(tokens), Background() as writing:
             for piece in self.cut():
                 batch = self.batch(piece)
                 outputs.append(self._walk.run_on_device(index, batch))
                 if piece.stop == len(self._ids[piece.number]):
                     if keep:
-                        state = _State(index + 1, torch.cat(outputs) if len(outputs) > 1 else outputs[0], batch.passed)
-                        writing.do(self._keep, piece.number, state)
+                        hidden = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+                        self.is_overwritten |= self._in_place and self.cache.discard(index, piece.number)
+                        self.cache.put(index + 1, piece.number, Activations(hidden, batch.passed), writing)
                     outputs = []
                 yield
 
     def move_on(self) -> None:
-        self.at += 1
+        self._discard(self.at)
+        self.at, self.is_overwritten = self.at + 1, False
 
-    def leave_device(self) -> bool:
-        """Whether any rows were on it."""
-        if was_there := "device" in self._places.values():
-            self._held, self._places, self._room = {}, {}, {"ram": self._ram_bytes}
-        return was_there
+    def go_back_to(self, block: int) -> None:
+        """To the first one, or to one whose activations are saved."""
+        self._discard(self.at)
+        self._discard(self.at + 1)
+        self.at, self.is_overwritten = block, False
 
     def halve(self) -> str | None:
         """Run fewer rows at once, and say how many; None if that cannot be done."""
@@ -120,31 +102,9 @@ class Stream:
         pairs = {(id(a), id(b)): (a, b) for a, b in zip(leaves, known_leaves, strict=False)}
         return known if layout == known_layout and all(_equal(*pair) for pair in pairs.values()) else calls
 
-    def _state(self, at: int, number: int) -> _State:
-        if (held := self._held.get(number)) and held.at == at:
-            return held
-        file = self._file(at, number)
-        passed = torch.load(file.with_suffix(".pt"), weights_only=True) if file.with_suffix(".pt").exists() else {}
-        return _State(at, safetensors_file.read(file)["hidden"].read(), passed)
-
-    def _keep(self, number: int, state: _State) -> None:
-        hidden, file = state.hidden.cpu().contiguous(), self._file(state.at, number)
-        safetensors_file.create(file, {"hidden": Spec(tuple(hidden.shape), hidden.dtype)})
-        with file.open("ab") as opened:
-            opened.write(flattened(hidden).view(torch.uint8).numpy().data)
-        if state.passed:
-            with file.with_suffix(".pt").open("wb") as opened:
-                torch.save(state.passed, opened)
-        if number not in self._places:
-            size = sum(leaf.nbytes for leaf in tree_flatten([hidden, state.passed])[0] if torch.is_tensor(leaf))
-            self._places[number] = place = next((name for name, room in self._room.items() if room >= size), None)
-            if place:
-                self._room[place] -= size
-        if place := self._places[number]:
-            self._held[number] = state if place == "device" else _State(state.at, hidden, state.passed)
-
-    def _file(self, at: int, number: int) -> Path:
-        return self._folder / str(at) / f"{self._name}{number}.safetensors"
+    def _discard(self, block: int) -> None:
+        for number in range(len(self._ids)):
+            self.cache.discard(block, number)
 
 
 def _equal(first: Any, second: Any) -> bool:

@@ -9,8 +9,7 @@ from workbench.engine.events import LayerPortrait
 from workbench.engine.planning.steps import LayerPlan
 from workbench.engine.running.portrait import portrait
 from workbench.models.layers import is_transposed
-from workbench.models.residency import read_weight
-from workbench.models.skeleton import Skeleton
+from workbench.models.weight_loader import WeightLoader
 
 _SPARSE = 0.05
 _SPARSE_IF_QUANTIZED = 0.4
@@ -20,13 +19,13 @@ _SPARSE_IF_QUANTIZED = 0.4
 class Weights:
     """By parameter name. A matrix is always outputs by inputs here, however its module keeps it."""
 
-    def __init__(self, skeleton: Skeleton, device: torch.device, rows: range | None = None) -> None:
+    def __init__(self, loader: WeightLoader, rows: range | None = None) -> None:
         self.rows = rows
         """The only ones that this holds of any matrix; None for all."""
         self.changed: dict[str, torch.Tensor] = {}
         self.pruned: dict[str, torch.Tensor] = {}
         """The masks that this run's steps made, by layer."""
-        self._skeleton, self._device = skeleton, device
+        self._loader, self._skeleton = loader, loader.skeleton
         self._factors: dict[str, list[torch.Tensor]] = {}
         self._aims: dict[str, torch.Tensor] = {}
 
@@ -37,7 +36,7 @@ class Weights:
         return parameter in self._skeleton.keys
 
     def slab(self, rows: range) -> "Weights":
-        return Weights(self._skeleton, self._device, rows)
+        return Weights(self._loader, rows)
 
     def held(self, parameter: str) -> torch.Tensor:
         """The tensor in a module that is loaded."""
@@ -93,10 +92,10 @@ class Weights:
         self.changed.pop(plan.weight, None)
         self._aims.pop(plan.weight, None)
         self.pruned.pop(plan.layer.name, None)
+        self._loader.drop([plan.weight])
 
     def _source(self, parameter: str) -> torch.Tensor:
-        read = read_weight(self._skeleton, parameter, self._device, torch.float32, self.rows)
-        return self._turned(parameter, read).contiguous()
+        return self._turned(parameter, self._loader.read(parameter, torch.float32, self.rows)).contiguous()
 
     def _turned(self, parameter: str, values: torch.Tensor) -> torch.Tensor:
         module = self._skeleton.model.get_submodule(parameter.rpartition(".")[0])

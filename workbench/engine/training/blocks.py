@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from workbench.engine.events import TrainingPoint
+from workbench.engine.running.activation_cache import ActivationCache
 from workbench.engine.running.compressing import rewind
 from workbench.engine.running.journal import Commit, Journal
 from workbench.engine.running.output import Shards
@@ -26,7 +27,8 @@ from workbench.methods.losses import output_loss
 from workbench.models.devices import release_cache, release_heap
 from workbench.models.opening import Opener
 from workbench.models.walk import Batch, Walk, walk_of
-from workbench.quality.evaluate import measure_quality, round_activations
+from workbench.quality.evaluate import measure_quality
+from workbench.quality.held_out import HeldOut, round_activations
 
 
 def train_by_block(room: Classroom, accelerator: Any, student: Opener, output: Path) -> int | None:
@@ -57,7 +59,7 @@ def train_by_block(room: Classroom, accelerator: Any, student: Opener, output: P
 def _measured(room: Classroom, student: Opener, step: int) -> TrainingPoint:
     assert room.teacher
     own, taught = (walk_of(model.open(), room.device) for model in (student, room.teacher))
-    found = measure_quality(own, taught, room.material.held_out, "", lambda *_: room.reporter.tick())
+    found = measure_quality(own, HeldOut.of(taught, room.material.held_out), "", lambda *_: room.reporter.tick())
     return TrainingPoint(step, None, math.log(found.perplexity), found.kl)
 
 
@@ -76,8 +78,8 @@ class _Blocks:
         self._first_held_out = len(self._micro_batches)
         self._micro_batches += [MicroBatch.of([row], rows) for row in rows[team.rank :: team.size]]
         ids = [x.ids for x in self._micro_batches]
-        self._own = Stream(self._walk, ids, journal.rows, 0, 0)
-        self._taught = Stream(self._teachers, ids, journal.rows, 0, 0, "teacher-")
+        self._own = Stream(self._walk, ids, ActivationCache(journal.rows, 0, 0))
+        self._taught = Stream(self._teachers, ids, ActivationCache(journal.rows, 0, 0, "teacher-"))
 
     def run(self, shards: Shards) -> int | None:
         """Returns the step at which it diverged, if it did. That block and the later ones then stay as they were."""
@@ -95,7 +97,7 @@ class _Blocks:
             )
             journal.commit(Commit(index, index + 1, index + 1, 1, shards.take_written(), *found))
             room.team.from_all(None)
-            journal.drop_earlier_rows()
+            journal.drop_rows_but(index + 1)
             room.reporter.resume_point(journal.folder, index + 1, len(blocks))
             release_heap()
         room.reporter.progress("train", len(blocks) * self._lesson.steps, len(blocks) * self._lesson.steps)

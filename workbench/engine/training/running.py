@@ -32,6 +32,7 @@ from workbench.errors import Notice
 from workbench.models.opening import Opener
 from workbench.models.walk import walk_of
 from workbench.quality.evaluate import Quality, measure_quality
+from workbench.quality.held_out import HeldOut
 from workbench.recipe.legs import Leg, is_gradual
 from workbench.recipe.recipe import Recipe
 
@@ -144,9 +145,8 @@ class CourseRun:
             with working(device := course.options.device):
                 walks = (walk_of(model.open(), device) for model in (self._models[-1], self._teacher))
                 progress = partial(self._reporter.progress, "evaluate")
-                found = measure_quality(
-                    next(walks), next(walks), course.rows.held_out, course.rows.report.held_out_source, progress
-                )
+                student, teacher = next(walks), HeldOut.of(next(walks), course.rows.held_out)
+                found = measure_quality(student, teacher, course.rows.report.held_out_source, progress)
             write_json(draft := file.with_suffix(".partial"), asdict(found))
             draft.replace(file)
         return Quality(**read_json(file))

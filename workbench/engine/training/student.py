@@ -18,6 +18,7 @@ from workbench.errors import ModelError, Notice, some
 from workbench.methods.grid import Scales, round_to_grid
 from workbench.methods.trainable import Rounded, Trainable
 from workbench.models.skeleton import Skeleton
+from workbench.models.weight_loader import WeightLoader
 
 
 class Student:
@@ -28,7 +29,7 @@ class Student:
 
     def __init__(self, plan: Plan, lesson: Lesson, unrounded: Skeleton, reporter: Reporter) -> None:
         self._plan, self._lesson, self._reporter, skeleton = plan, lesson, reporter, plan.skeleton
-        self._weights, self._exemplar = (Weights(x, plan.options.device) for x in (skeleton, unrounded))
+        self._weights, self._exemplar = (Weights(WeightLoader(x, plan.options.device)) for x in (skeleton, unrounded))
         self._stored, self._exact = (
             quantized_layers(skeleton.checkpoint),
             matrix_tensors(skeleton.checkpoint, torch.float32),

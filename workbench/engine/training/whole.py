@@ -23,7 +23,7 @@ from workbench.models.devices import compute_dtype
 from workbench.models.layers import tower_modules
 from workbench.models.residency import Residency
 from workbench.models.skeleton import Skeleton
-from workbench.quality.evaluate import round_activations
+from workbench.quality.held_out import round_activations
 
 _LEAST_SECONDS_BETWEEN_SAVES = 60
 _WORK_FOR_EACH_SAVE = 50

@@ -14,7 +14,7 @@ from workbench.methods.kernels.columns import Columns, round_columns_
 RoundColumns = Callable[[torch.Tensor, torch.Tensor, Columns, bool], None]
 
 BLOCK = 32
-"""The most columns that a kernel is given at once."""
+"""The most columns that a kernel is given at once, unless it asks for more."""
 _FUSED = {"cpu": "workbench.methods.kernels.on_cpu", "cuda": "workbench.methods.kernels.on_gpu"}
 _GRIDS = (Grid(4), Grid(3, symmetric=False), Grid(4, floating=True))
 
@@ -24,6 +24,7 @@ class Kernel:
     round_columns_: RoundColumns
     fault: str | None = None
     """Why the device's fused form has stepped aside."""
+    width: int = BLOCK
 
 
 @cache
@@ -31,9 +32,9 @@ def kernel_for(device: torch.device) -> Kernel:
     if device.type not in _FUSED:
         return Kernel(round_columns_)
     try:
-        fused = import_module(_FUSED[device.type]).round_columns_
-        if agrees(fused, device):
-            return Kernel(fused)
+        fused = import_module(_FUSED[device.type])
+        if agrees(fused.round_columns_, device):
+            return Kernel(fused.round_columns_, width=getattr(fused, "WIDTH", BLOCK))
         return Kernel(round_columns_, "its results differ from torch's")
     except torch.OutOfMemoryError:
         raise

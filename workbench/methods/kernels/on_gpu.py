@@ -8,9 +8,13 @@ import triton.language as tl
 
 from workbench.methods.kernels.columns import Columns
 
-ROWS = 64
-OPTIONS = {"enable_fp_fusion": False}
+WIDTH, ROWS = 128, 16
+"""With fewer columns to a launch, the GPU would wait for the host."""
+OPTIONS = {"enable_fp_fusion": False, "num_warps": 2}
 """A product fused with the next sum would not be the number that is stored."""
+_TENSORS = ["targets", "rounded", "pull", "tiles", "steps", "points", "zeros"]
+_NUMBERS = [*(f"{name}_stride" for name in _TENSORS), "pull_line", "width", "rows"]
+_FLAGS = ["has_points", "has_zeros", "revisit"]
 
 
 def round_columns_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
@@ -24,25 +28,17 @@ def arguments(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revis
     grid, (_, width, rows) = columns.grid, targets.shape
     # A tensor that is not there is never read, so any other can stand in its place.
     points = columns.steps if columns.zero_points is None else columns.zero_points
-    zeros = columns.rounded if columns.zeros is None else columns.zeros.view(torch.uint8)
-    tensors = {"targets": targets, "rounded": columns.rounded, "pull": pull, "tiles": columns.tiles}
-    tensors |= {"steps": columns.steps, "points": points, "zeros": zeros}
-    assert all(tensor[0].is_contiguous() for name, tensor in tensors.items() if name != "pull")
-    assert width == 1 or pull.stride(2) == 1
+    zeros = (columns.steps if columns.zeros is None else columns.zeros).view(torch.uint8)
+    tensors = [targets, columns.rounded, pull, columns.tiles, columns.steps, points, zeros]
+    assert width == 1 or (pull.stride(2) == 1 and targets.stride(1) == columns.rounded.stride(1) == rows)
+    numbers = [*(tensor.stride(0) for tensor in tensors), pull.stride(1), width, rows]
+    flags = [int(columns.zero_points is not None), int(columns.zeros is not None), int(revisit)]
     return {
-        **tensors,
-        **{f"{name}_stride": tensor.stride(0) for name, tensor in tensors.items()},
-        "pull_line": pull.stride(1),
-        "width": width,
-        "rows": rows,
+        **dict(zip(_TENSORS + _NUMBERS + _FLAGS, tensors + numbers + flags, strict=True)),
         "low": grid.low,
         "high": grid.high,
         **dict(zip(("least_binade", "fineness"), grid.spacing, strict=True)),
-        "FLOATING": grid.floating,
-        "POINTS": columns.zero_points is not None,
-        "ZEROS": columns.zeros is not None,
-        "REVISIT": revisit,
-        "WIDTH": triton.next_power_of_2(width),
+        "WIDTH": WIDTH,
         "ROWS": ROWS,
     }
 
@@ -53,48 +49,40 @@ def _nearest_whole(values: tl.tensor) -> tl.tensor:
     return (values + 12582912.0) - 12582912.0
 
 
-@triton.jit(do_not_specialize=["width", "rows"])
+# One compiled form serves every grid and shape, since compiling another takes longer than it would save.
+@triton.jit(do_not_specialize=_NUMBERS + _FLAGS, do_not_specialize_on_alignment=_TENSORS)
 def sweep(  # type: ignore[no-untyped-def]  # Triton would take annotations for the types of the compiled arguments.
     targets, rounded, pull, tiles, steps, points, zeros,
     targets_stride, rounded_stride, pull_stride, tiles_stride, steps_stride, points_stride, zeros_stride,
-    pull_line, width, rows, low, high, least_binade, fineness,
-    FLOATING: tl.constexpr, POINTS: tl.constexpr, ZEROS: tl.constexpr, REVISIT: tl.constexpr,
+    pull_line, width, rows, has_points, has_zeros, revisit, low, high, least_binade, fineness,
     WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     column = tl.arange(0, WIDTH)
-    is_row = row < rows
+    is_row, is_revisited = row < rows, row < rows * revisit
     inside = (column < width)[:, None] & is_row[None, :]
     places = column[:, None] * rows + row[None, :]
     held = tl.load(targets + matrix * targets_stride + places, mask=inside, other=0.0)
-    before = tl.load(rounded + matrix * rounded_stride + places, mask=inside, other=0.0)
-    after = before
     for k in range(width):
         is_k = (column == k)[:, None]
-        target = tl.sum(tl.where(is_k, held, 0.0), axis=0)
         line = tl.load(tiles + matrix * tiles_stride + k) * rows + row
         step = tl.load(steps + matrix * steps_stride + line, mask=is_row, other=1.0)
-        code = tl.math.div_rn(target, step)
-        if POINTS:
-            point = tl.load(points + matrix * points_stride + line, mask=is_row, other=0.0)
-            code = tl.minimum(tl.maximum(code, low - point), high - point)
-        else:
-            code = tl.minimum(tl.maximum(code, low), high)
-        if FLOATING:
-            binade = (code.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-            spacing = tl.maximum(binade, least_binade) * fineness
-            code = _nearest_whole(tl.math.div_rn(code, spacing)) * spacing
-        else:
-            code = _nearest_whole(code)
-        value = code * step
-        if ZEROS:
-            is_zero = tl.load(zeros + matrix * zeros_stride + k * rows + row, mask=is_row, other=0) != 0
-            value = tl.where(is_zero, 0.0, value)
-        change = value - tl.sum(tl.where(is_k, before, 0.0), axis=0) if REVISIT else target - value
+        point = tl.load(points + matrix * points_stride + line, mask=row < rows * has_points, other=0.0)
+        is_zero = tl.load(zeros + matrix * zeros_stride + k * rows + row, mask=row < rows * has_zeros, other=0) != 0
+        result = rounded + matrix * rounded_stride + k * rows + row
+        before = tl.load(result, mask=is_revisited, other=0.0)
         later = (column > k) & (column < width)
         shares = tl.load(pull + matrix * pull_stride + k * pull_line + column, mask=later, other=0.0)
+
+        target = tl.sum(tl.where(is_k, held, 0.0), axis=0)
+        code = tl.minimum(tl.maximum(tl.math.div_rn(target, step), low - point), high - point)
+        binade = (code.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        spacing = tl.maximum(binade, least_binade) * fineness
+        spacing = tl.where(spacing > 0, spacing, 1.0)  # Whole numbers have no fineness.
+        value = tl.where(is_zero, 0.0, _nearest_whole(tl.math.div_rn(code, spacing)) * spacing * step)
+        change = tl.where(is_revisited, value - before, target - value)
         held = tl.where(is_k, change[None, :], held - shares[:, None] * change[None, :])
-        after = tl.where(is_k, value[None, :], after)
+        tl.debug_barrier()  # Every thread has read `before`.
+        tl.store(result, value, mask=is_row)
     tl.store(targets + matrix * targets_stride + places, held, mask=inside)
-    tl.store(rounded + matrix * rounded_stride + places, after, mask=inside)
