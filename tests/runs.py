@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from tests.tiny import token_rows
+from workbench.engine.events import LayerResult, Progress
 
 PROMPT = torch.tensor([row["input_ids"] for row in token_rows(2, 24, seed=7)])
 
@@ -86,3 +88,23 @@ def launch(module, *words, cwd=None):
 def stock_kl(folder, base, rows=PROMPT):
     wanted, found = (logits(stock(source), rows).log_softmax(-1) for source in (base, folder))
     return float((wanted.exp() * (wanted - found)).sum(-1).mean())
+
+
+def in_block(block):
+    return lambda event: isinstance(event, LayerResult) and event.block == block
+
+
+def stop(when, *arguments, **keywords):
+    def interrupt(event):
+        if when(event):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run(*arguments, on_event=interrupt, **keywords)
+
+
+def finish(*arguments, **keywords):
+    """The result, and the blocks that this call worked on."""
+    events = []
+    result = run(*arguments, on_event=events.append, **keywords)
+    return result, [event.done for event in events if isinstance(event, Progress) and event.detail]

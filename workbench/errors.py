@@ -53,6 +53,10 @@ class BudgetError(WorkbenchError):
         self.smallest = smallest
 
 
+class ActivationOverflow(ModelError):
+    """A model's activations are not finite in the dtype that it runs in."""
+
+
 class RankError(WorkbenchError):
     """A process that shares the run has ended, or was given other work."""
 

@@ -1,22 +1,9 @@
-import json
+import zipfile
 
 import pytest
 import torch
 
-from benchmarks import gpu, measure, ours
-
-SMALL = ["--shape", "tiny", "--blocks", "1", "--presets", "fp8"]
-
-
-def pretend_gpu(monkeypatch, peak_device_bytes, notices=()):
-    def compress(model, recipe, output, **options):
-        output.mkdir()
-        record = {"seconds": 2, "peak_device_bytes": peak_device_bytes, "notices": [{"message": x} for x in notices]}
-        (output / "workbench.json").write_text(json.dumps(record))
-        return measure.Measurement(5, 5, 2**30, "")
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(ours, "compress", compress)
+from benchmarks import gpu, gpu_check
 
 
 def test_it_fails_without_cuda(monkeypatch, capsys):
@@ -26,19 +13,24 @@ def test_it_fails_without_cuda(monkeypatch, capsys):
     assert "needs a CUDA device" in capsys.readouterr().err
 
 
-def test_it_reports_both_memories(monkeypatch, capsys):
-    pretend_gpu(monkeypatch, 2**29)
-    gpu.main(SMALL)
-    row = capsys.readouterr().out.splitlines()[-1]
-    assert [cell.strip() for cell in row.split("|")[1:-1]] == ["fp8", "5.0 s", "2.0 s", "1,024 MiB", "512 MiB"]
+def test_the_phases_of_a_real_run_add_up_to_it(capsys):
+    gpu.main(["--device", "cpu", "--shape", "tiny", "--blocks", "1", "--samples", "4", "--seq-len", "32"])
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if line.count(" s ") and "|" in line]
+    seconds = {name.strip(): float(time.split()[0]) for _, name, time, *_ in rows}
+    phases = [seconds[name] for name in ("prepare", "compress", "save", "evaluate", "verify")]
+    assert sum(phases) <= seconds["the run"] + 0.3 < seconds["the process, with its imports"]
+    assert seconds["of which solving, packing and writing"] <= seconds["compress"]
 
 
-@pytest.mark.parametrize(
-    ("peak", "notices", "cause"),
-    [(0, (), "without using the GPU"), (1, ["The fused column sweep is not used"], "fused")],
-)
-def test_a_run_that_stayed_on_the_cpu_or_off_the_kernel_is_a_failure(monkeypatch, capsys, peak, notices, cause):
-    pretend_gpu(monkeypatch, peak, notices)
-    with pytest.raises(SystemExit, match="1"):
-        gpu.main(SMALL)
-    assert cause in capsys.readouterr().err
+def test_the_busy_share_counts_the_samples_of_a_phase_alone():
+    samples = [(1, 0.0), (2, 1.0), (3, 0.5), (4, 0.0), (5, 0.9)]
+    assert gpu.busy_share(samples, [(1, 3), (4.5, 6)]) == pytest.approx(0.8)
+    assert gpu.busy_share(samples, [(5.5, 6)]) is None
+
+
+def test_only_the_wheels_that_the_machine_lacks_are_unpacked(tmp_path):
+    for name in ("pydantic_core", "not_installed"):
+        with zipfile.ZipFile(tmp_path / f"{name}-1.0-py3-none-any.whl", "w") as wheel:
+            wheel.writestr(f"{name}/__init__.py", "")
+    gpu_check.unpack_missing(tmp_path, tmp_path / "site")
+    assert [path.name for path in (tmp_path / "site").iterdir()] == ["not_installed"]

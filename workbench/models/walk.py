@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.errors import ModelError, WorkbenchError
+from workbench.errors import ActivationOverflow, ModelError, WorkbenchError
 from workbench.models.attention import efficient_attention
 from workbench.models.devices import compute_dtype
 from workbench.models.layers import find_blocks, tower_modules
@@ -276,10 +276,10 @@ def _replaced(forwards: Sequence[tuple[nn.Module, _Forward]]) -> Iterator[None]:
                 module.forward = earlier
 
 
-def overflow_error(walk: Walk) -> ModelError:
+def overflow_error(walk: Walk) -> ActivationOverflow:
     name, dtype = walk.residency.skeleton.checkpoint.name, str(walk.residency.dtype).removeprefix("torch.")
     remedy = "Convert it to bfloat16." if dtype == "float16" else "Check that the model itself works."
-    return ModelError(f"{name} gives NaN or infinite activations in {dtype}, before anything is compressed. {remedy}")
+    return ActivationOverflow(f"{name} gives NaN or infinite activations in {dtype}. {remedy}")
 
 
 def walk_of(skeleton: Skeleton, device: torch.device) -> Walk:

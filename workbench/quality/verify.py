@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+
+import torch
 
 from workbench.checkpoint.bitmask import bitmask_layers
 from workbench.checkpoint.config import TIES, Config, is_tied
@@ -19,6 +22,7 @@ from workbench.quality.sparsity_checks import config_claims, record_claims, spar
 from workbench.units import counted, format_size
 
 _SHOWN = 10
+_MOST_READERS = 8
 
 
 @dataclass(repr=False)
@@ -107,9 +111,13 @@ def _check(checkpoint: Checkpoint, result: Verification, architecture: bool, val
 
 
 def _read_all(tensors: Tensors, result: Verification) -> None:
-    for name, tensor in tensors.items():
-        with _collected(result):
-            require_all_finite(name, tensor)
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
+    try:
+        for read in [pool.submit(require_all_finite, name, tensor) for name, tensor in tensors.items()]:
+            with _collected(result):
+                read.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:

@@ -1,18 +1,16 @@
-"""Runs recipes on the stand-in device and on the CPU, and prints what `test_devices` asserts on."""
-
-import json
-import sys
-from pathlib import Path
+"""Recipes that are run on a device and on the CPU, for the stand-in and for a real GPU alike."""
 
 import pytest
-import torch
 
 import workbench as wb
 from tests.runs import group, run
-from tests.tiny import tiny_checkpoint, token_rows
+from tests.tiny import tiny_checkpoint, tiny_model, token_rows
 from workbench.engine.events import Progress
 from workbench.models.devices import device_bytes
 
+BLOCK_BYTES = sum(parameter.nbytes for parameter in tiny_model().model.layers[0].parameters())
+ROWS_BYTES = 16 * 48 * 64 * 4
+"""The calibration rows' hidden states, which stay on the device between blocks."""
 STATIC = {"strategy": "tensor", "symmetric": False, "observer": "mse"}
 CASES = {
     "gptq": ("llama", wb.GPTQModifier(scheme="W4A16", targets="re:.*(gate|up|o)_proj")),
@@ -54,8 +52,9 @@ def compare(folder, case, device):
     results = [run(source, recipe, folder / "device", device=device, on_event=watch, **data)]
     after = device_bytes(device)
     results.append(run(source, recipe, folder / "cpu", **data))
+    plan = wb.plan(source, recipe, read_data=False)
     return {
-        "copies of the rows": 1 + wb.plan(source, recipe, read_data=False).steps.follows_original,
+        "copies of the rows": (1 + plan.steps.follows_original) * (1 + plan.work.rereads_rows),
         "errors": [float(result.layers.error.mean()) for result in results],
         "kl": [result.quality.kl for result in results],
         "held": [amount - before for amount in held],
@@ -64,10 +63,10 @@ def compare(folder, case, device):
     }
 
 
-if __name__ == "__main__":
-    from tests.second_device import DEVICE, SecondDevice
-
-    with SecondDevice():
-        with pytest.raises(RuntimeError, match="same device"):
-            torch.ones(2, device=DEVICE) + torch.ones(2)
-        print(json.dumps({case: compare(Path(sys.argv[1], case), case, DEVICE) for case in CASES}))
+def assert_as_on_the_cpu(found):
+    assert found["errors"][0] == pytest.approx(found["errors"][1], rel=0.03)
+    assert found["kl"][0] == pytest.approx(found["kl"][1], rel=0.3)
+    first, second, third = found["held"]
+    rows = ROWS_BYTES * found["copies of the rows"]
+    assert max(first, second - rows, third - rows, found["left"]) < BLOCK_BYTES / 2
+    assert found["peak"] > 0

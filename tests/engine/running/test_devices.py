@@ -1,42 +1,19 @@
-"""The engine on a device other than the CPU: a stand-in everywhere, and a real GPU where there is one."""
-
-import json
-import subprocess
-import sys
+"""The engine on a real GPU."""
 
 import pytest
 import torch
+from torch import distributed
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tests.engine.running.on_device import CASES, compare
-from tests.runs import distance, logits, run, stock
-from tests.tiny import tiny_checkpoint, tiny_model
-
-BLOCK_BYTES = sum(parameter.nbytes for parameter in tiny_model().model.layers[0].parameters())
-ROWS_BYTES = 16 * 48 * 64 * 4
-"""The calibration rows' hidden states, which stay on the device between blocks."""
-
-
-@pytest.fixture(scope="module")
-def stand_in(tmp_path_factory, pytestconfig):
-    command = [sys.executable, "-m", "tests.engine.running.on_device", tmp_path_factory.mktemp("stand-in")]
-    process = subprocess.run(command, capture_output=True, text=True, cwd=pytestconfig.rootpath, check=False)
-    assert process.returncode == 0, process.stderr
-    return json.loads(process.stdout)
-
-
-def assert_as_on_the_cpu(found):
-    assert found["errors"][0] == pytest.approx(found["errors"][1], rel=0.03)
-    assert found["kl"][0] == pytest.approx(found["kl"][1], rel=0.3)
-    first, second, third = found["held"]
-    rows = ROWS_BYTES * found["copies of the rows"]
-    assert max(first, second - rows, third - rows, found["left"]) < BLOCK_BYTES / 2
-    assert found["peak"] > 0
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_the_stand_in_mixes_no_devices_and_frees_each_block(stand_in, case):
-    assert_as_on_the_cpu(stand_in[case])
-    assert (stand_in[case]["held"][1] >= ROWS_BYTES) == (case not in ("no data", "rotation"))
+from tests.engine.running.on_device import CASES, assert_as_on_the_cpu, compare
+from tests.runs import distance, in_block, logits, run, stock, stock_kl, stop, weights_of
+from tests.tiny import tiny_checkpoint
+from workbench.checkpoint.dense import dense_tensors
+from workbench.checkpoint.source import open_checkpoint
+from workbench.engine.running.passes import Passes
+from workbench.engine.running.team import local_team
+from workbench.methods.statistics import InputStatistics
+from workbench.recipe.preset_files import presets
 
 
 @pytest.mark.gpu
@@ -54,3 +31,61 @@ def test_a_model_on_the_gpu_is_compressed_in_place(tmp_path, dtype):
     result = run(model, "sparse-2of4-w4a16", tmp_path / "out", device="auto")
     assert result.peak_device_bytes and model.device.type == "cuda"
     assert distance(logits(model), logits(stock(result.folder, dtype))) < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", [name for name in presets() if "distill" not in name])
+def test_a_preset_in_bf16_loses_what_it_does_on_the_cpu_and_decodes_to_the_same_bits(tmp_path, preset):
+    source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
+    on_gpu, on_cpu = (run(source, preset, tmp_path / device, device=device).folder for device in ("cuda", "cpu"))
+    assert stock_kl(on_gpu, source) == pytest.approx(stock_kl(on_cpu, source), rel=0.3)
+    for tensor in dense_tensors(open_checkpoint(on_gpu)).values():
+        assert tensor.rows_on(0, tensor.height, torch.device("cuda", 0)).cpu().equal(tensor.rows(0, tensor.height))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_hessian_of_16_bit_inputs_is_summed_in_fp32(dtype):
+    inputs = torch.randn(3, 700, 4400, generator=torch.Generator().manual_seed(0)).to("cuda", dtype)
+    statistics = InputStatistics(4400, inputs.device)
+    for batch in inputs:
+        statistics.add(batch)
+    exact = inputs.flatten(0, 1).double()
+    assert distance(statistics.hessian, exact.T @ exact) < 1e-5
+
+
+@pytest.mark.gpu
+def test_a_stopped_run_on_a_gpu_resumes_to_the_same_bytes(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16, num_hidden_layers=3)
+    stop(in_block(2), source, "w4a16", tmp_path / "out", device="cuda")
+    resumed, whole = (run(source, "w4a16", tmp_path / name, device="cuda") for name in ("out", "whole"))
+    assert "Resumed after 2 of 3" in repr(resumed) and weights_of(resumed.folder) == weights_of(whole.folder)
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_bf16_or_flash_attention_runs_in_fp16_with_memory_efficient_attention(tmp_path, monkeypatch):
+    source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
+    usual = run(source, "w4a16", tmp_path / "usual", device="cuda")
+    for module in ("models.devices", "models.attention", "engine.planning.workload"):
+        monkeypatch.setattr(f"workbench.{module}.is_before_ampere", lambda device: True)
+    observe = Passes.observe
+
+    def without_other_kernels(*arguments):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            return observe(*arguments)
+
+    monkeypatch.setattr(Passes, "observe", without_other_kernels)
+    older = run(source, "w4a16", tmp_path / "older", device="cuda")
+    assert "float16 is safe" in repr(older)
+    assert list(older.layers.error) == pytest.approx(list(usual.layers.error), rel=0.05)
+
+
+@pytest.mark.gpu
+def test_tensors_on_a_gpu_of_their_own_travel_by_nccl(tmp_path):
+    team, values = local_team(str(tmp_path / "ranks"), 0, 1), torch.arange(6.0, device="cuda").view(2, 3)
+    team.connect(values.device)
+    assert isinstance(team._nccl, distributed.ProcessGroupNCCL)
+    team.sum_(values.T)
+    team.share_(values)
+    team.leave()
+    assert values.flatten().tolist() == list(range(6))

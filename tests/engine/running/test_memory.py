@@ -8,10 +8,10 @@ from tests.runs import STATIC_RECIPE, distance, group, logits, run, stock, weigh
 from tests.tiny import tiny_checkpoint, token_rows
 from workbench.engine.planning import forecast, limits, slabs
 from workbench.engine.running import finishing
-from workbench.engine.running.stream import Stream
+from workbench.engine.running.activation_cache import ActivationCache
 from workbench.models.capacity import Capacity
 from workbench.models.walk import Walk
-from workbench.quality import evaluate
+from workbench.quality import held_out
 
 
 def rounding(**weights):
@@ -56,16 +56,16 @@ def test_slabs_give_what_whole_layers_give(source, tmp_path, monkeypatch, case):
 
 @pytest.mark.parametrize("recipe", ["w4a16", STATIC_RECIPE], ids=["gptq", "static scales"])
 def test_rows_that_spill_to_disk_give_the_same_bytes(source, tmp_path, monkeypatch, recipe):
-    data, held, keep = {"dataset": token_rows(16), "batch_size": 2, "evaluate": False}, [], Stream._keep
-    monkeypatch.setattr(Stream, "_keep", lambda self, *more: keep(self, *more) or held.append(len(self._held)))
+    data, held, keep = {"dataset": token_rows(16), "batch_size": 2, "evaluate": False}, [], ActivationCache.put
+    monkeypatch.setattr(ActivationCache, "put", lambda self, *more: keep(self, *more) or held.append(len(self._held)))
     roomy = run(source, recipe, tmp_path / "roomy", **data)
-    assert max(held) == 8
+    assert (most := max(held)) == (8 if recipe == "w4a16" else 16), "a second pass reads the inputs again"
     held.clear()
     found = wb.plan(source, recipe, **data).forecast
     limit = found.least_ram + found.rows_in_ram
     assert wb.plan(source, recipe, max_memory=limit, **data).peak_bytes <= limit
     tight = run(source, recipe, tmp_path / "tight", max_memory=limit, **data)
-    assert 0 < max(held) <= 4 and weights_of(tight.folder) == weights_of(roomy.folder)
+    assert 0 < max(held) <= most / 2 and weights_of(tight.folder) == weights_of(roomy.folder)
 
 
 def test_the_forecast_of_memory_follows_a_block_and_not_their_number(tmp_path):
@@ -124,5 +124,5 @@ def test_quality_is_the_same_with_layers_read_by_turns(tmp_path, monkeypatch, fa
     source = tiny_checkpoint(tmp_path / "source", family)
     folder = run(source, "fp8", tmp_path / "out").folder
     whole = wb.evaluate(folder, source, token_rows(2))
-    monkeypatch.setattr(evaluate, "_LARGE_BLOCK_BYTES", 0)
+    monkeypatch.setattr(held_out, "_LARGE_BLOCK_BYTES", 0)
     assert wb.evaluate(folder, source, token_rows(2)).kl == pytest.approx(whole.kl, rel=1e-3) != 0

@@ -10,10 +10,10 @@ import sys
 import pytest
 
 import workbench as wb
-from tests.runs import STATIC_RECIPE, run, weights_of
+from tests.runs import STATIC_RECIPE, finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
 from workbench.checkpoint.writer import ShardWriter
-from workbench.engine.events import LayerResult, Progress
+from workbench.engine.events import Progress
 from workbench.engine.running import journal
 
 BLOCKS = 3
@@ -29,26 +29,6 @@ RECIPES = {
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("resume") / "source", num_hidden_layers=BLOCKS)
-
-
-def in_block(block):
-    return lambda event: isinstance(event, LayerResult) and event.block == block
-
-
-def stop(when, *arguments, **keywords):
-    def interrupt(event):
-        if when(event):
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        run(*arguments, on_event=interrupt, **keywords)
-
-
-def finish(*arguments, **keywords):
-    """The result, and the blocks that this call worked on."""
-    events = []
-    result = run(*arguments, on_event=events.append, **keywords)
-    return result, [event.done for event in events if isinstance(event, Progress) and event.detail]
 
 
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)

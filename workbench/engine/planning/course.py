@@ -51,7 +51,7 @@ class Course(Plan):
 
     @cached_property
     def seconds(self) -> float:
-        return duration(self.work, self.steps, self.options, self.output_bytes) + self.training_seconds
+        return duration(self.work, self.steps, self.options, self.forecast) + self.training_seconds
 
     def summary(self) -> Summary:
         found = super().summary()

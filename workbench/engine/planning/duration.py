@@ -1,4 +1,4 @@
-"""Roughly how long a plan will take: its arithmetic, at the pace of this machine."""
+"""Roughly how long a plan will take: its arithmetic and the data that it moves, at the pace of this machine."""
 
 import time
 from functools import cache
@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from workbench.engine.options import Options
+from workbench.engine.planning.forecast import Forecast
 from workbench.engine.planning.steps import Steps
 from workbench.engine.planning.workload import BACKWARD_TOKENS, Workload
 
@@ -16,6 +17,8 @@ _ROUNDED_PER_SECOND, _SEARCHED_PER_SECOND = 3e7, 2e7
 """Weights from reading to writing: rounded to their range by each of a few threads, or with a search on a CPU."""
 _USEFUL_THREADS = 3
 DISK_BYTES_PER_SECOND = 5e8
+_COPIED_BYTES_PER_SECOND = 4e9
+"""From the system's cache of a file, or between RAM and a device."""
 _SHARE_OF_PEAK = 0.75
 _GPU_FLOPS_PER_PROCESSOR = {4: 2e11, 2: 1.5e12}
 _PROBE_SIZE = 640
@@ -23,8 +26,8 @@ _AIMING_PASSES, _BACKWARD_PASSES = 5.2, 4.5
 """What effort="best" costs for each token of those two, in forward passes."""
 
 
-def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) -> float:
-    fp32, native = flops(options.device, 4), flops(options.device, work.itemsize)
+def duration(work: Workload, steps: Steps, options: Options, found: Forecast) -> float:
+    fp32, native = flops(options.device, 4), flops(options.device, 2 if work.tries_fp16 else work.itemsize)
     groups = [group for block in work.groups for group in block]
     rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
     passes = 1.0 + (steps.in_sequence or any(group.runs_twice for group in groups))
@@ -34,8 +37,9 @@ def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) 
         passes += 3 * tuned * work.row_tokens / options.ranks / max(work.tokens, 1)
     if any(group.coupled_rows for group in groups):
         passes += _BACKWARD_PASSES * min(BACKWARD_TOKENS / options.ranks / max(work.tokens, 1), 1)
-    forward = 2 * work.blocks * work.block_weights * (passes * work.tokens + 2 * work.held_out)
-    seconds = _START_SECONDS + 2 * output_bytes / DISK_BYTES_PER_SECOND
+    attention = work.row_tokens * work.width * (2 if work.score_heads else 1)  # A fused kernel skips the masked half.
+    forward = 2 * work.blocks * (work.block_weights + attention) * (passes * work.tokens + 2 * work.held_out)
+    seconds = _START_SECONDS + _traffic_seconds(work, found, passes, options.device)
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:
         weights, square = group.rows * group.columns, group.columns**2
@@ -45,6 +49,16 @@ def duration(work: Workload, steps: Steps, options: Options, output_bytes: int) 
         own = solving / fp32 + weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
         seconds += own / options.ranks
     return seconds
+
+
+def _traffic_seconds(work: Workload, found: Forecast, passes: float, device: torch.device) -> float:
+    """Of the output, the weights, and the activations that do not stay where the work is done."""
+    weights = (
+        2 * work.blocks * work.block_weights * (1 + bool(work.held_out and (device.type == "cpu" or not work.tokens)))
+    )
+    spilled, in_ram = (work.blocks * (1 + passes) * size for size in (found.rows_spilled, found.rows_in_ram))
+    copied = weights + (spilled + in_ram) * (device.type != "cpu")
+    return (found.output_bytes + spilled) / DISK_BYTES_PER_SECOND + copied / _COPIED_BYTES_PER_SECOND
 
 
 @cache

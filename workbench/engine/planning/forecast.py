@@ -15,7 +15,7 @@ from workbench.engine.planning.workload import BACKWARD_BATCH_TOKENS, BACKWARD_T
 from workbench.methods.coupling import WIDEST
 from workbench.models.capacity import capacity
 from workbench.quality.evaluate import LOGIT_TOKENS
-from workbench.quality.held_out import BATCH_TOKENS, is_read_by_turns
+from workbench.quality.held_out import BATCH_TOKENS, MOST_BYTES_ON_A_DEVICE, is_read_by_turns
 
 Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
 
@@ -28,6 +28,8 @@ RUNNING_BYTES = 60_000_000
 """What a run on text adds to that: a tokenizer, and the workspaces of matrix products."""
 _KERNEL_BYTES = 110_000_000
 """What the compiler of the fused loops adds."""
+_CUDA_BYTES = 1_500_000_000
+"""What its libraries add."""
 _TUNING_COPIES = 6
 """Of a block's weights: they, their offsets and the best offsets so far, their rounded values, and two gradients."""
 _SHARE_FOR_ROWS = 0.5
@@ -46,7 +48,10 @@ class Forecast:
     dearest: Stage
     rows_on_device: int
     rows_in_ram: int
+    rows_spilled: int
+    """Those that are written to the disk after each block."""
     rows_on_disk: int
+    """At the peak, with those that are saved for resuming."""
     ram_bytes: int
     device_bytes: int | None
 
@@ -58,28 +63,35 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     base = LIBRARY_BYTES + RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
     base += _KERNEL_BYTES * any(plan.rounds and plan.needs_statistics for plan in steps.layers.values())
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
+    if options.device.type == "cuda":
+        base += _CUDA_BYTES + 2 * work.block_weights * work.itemsize * bool(work.tokens)  # Pinned, in powers of two.
     least_ram = base + max(compressing, stages["measuring"] if on_cpu else 2 * work.held_out * hidden)
     least_on_device = 0 if on_cpu else stages[dearest]
 
-    rows = work.tokens * hidden * (1 + steps.follows_original)
+    at_a_block = work.tokens * hidden * (1 + steps.follows_original)
+    rows = at_a_block * (1 + work.rereads_rows)
     couplings = sum(2 * x.coupled_rows * min(x.coupled_rows, WIDEST) for groups in work.groups for x in groups)
     weighing = couplings and couplings + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0
     if rows and not on_cpu:
         on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))
     in_ram = min(rows - on_device, _room(free_ram(options), options.max_ram, base + compressing))
+    spilled = rows - on_device - in_ram
+    # The activations that were saved last stay until the next are whole, beside those that have no room in memory.
+    on_disk = 2 * at_a_block + min(spilled, at_a_block) * (spilled < rows)
 
     size = stored_bytes(_as_saved(steps, output, options), options.max_shard_size)
     packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
     return Forecast(
         output_bytes=size,
-        disk_bytes=size + packed_first + max(weighing, couplings + 2 * rows) * options.ranks_here,
+        disk_bytes=size + packed_first + max(weighing, couplings + on_disk) * options.ranks_here,
         least_ram=least_ram,
         least_on_device=least_on_device,
         dearest=dearest,
         rows_on_device=on_device,
         rows_in_ram=in_ram,
-        rows_on_disk=2 * rows,
+        rows_spilled=spilled,
+        rows_on_disk=on_disk,
         ram_bytes=max(least_ram, base + compressing + in_ram),
         device_bytes=None if on_cpu else least_on_device + on_device,
     )
@@ -102,6 +114,12 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
     kept = block * (steps.in_sequence or any(group.runs_twice for groups in work.groups for group in groups))
     if steps.follows_original:
         kept = 2 * block
+    on_accelerator = device.type != "cpu"
+    table = work.itemsize * work.vocabulary * work.width * on_accelerator
+    stored = block * on_accelerator * bool(work.tokens)  # An accelerator keeps the block as the files have it.
+    along = min(work.held_out * work.width * work.itemsize, MOST_BYTES_ON_A_DEVICE) * on_accelerator
+    kept += stored + along
+    scores = _scores(work, work.batch, work.longest_row)
     if steps.rotating:
         stages["rotating"] = FP32_BYTES * (work.block_weights + 4 * work.width * work.widest)
     if steps.smoothings:
@@ -112,21 +130,21 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
             staged = [2 * size for size, group in zip(hessians, groups, strict=True) if group.together > 1]
             hessians = [max(2 * max(hessians), sum(staged)), *[0] * (len(groups) - 1)]
         if coupled := sum(group.coupled_rows for group in groups):
-            backward = block + FP32_BYTES * coupled * min(coupled, WIDEST) + 3 * BACKWARD_BATCH_TOKENS * per_token
+            tokens = max(BACKWARD_BATCH_TOKENS, work.longest_row)
+            backward = block + FP32_BYTES * coupled * min(coupled, WIDEST) + 3 * tokens * per_token
+            backward += 2 * _scores(work, tokens, work.longest_row)
             gradients = 2 * FP32_BYTES * min(work.tokens, BACKWARD_TOKENS) * work.width
             logits = 4 * FP32_BYTES * min(LOGITS_AT_ONCE, BACKWARD_BATCH_TOKENS * work.vocabulary)
-            stages["weighing"] = max(stages.get("weighing", 0), gradients + max(backward, logits))
+            stages["weighing"] = max(stages.get("weighing", 0), gradients + max(backward, logits + table))
         if any(group.tuning_rows for group in groups):
             tuning = (
                 kept + sum(hessians) + _TUNING_COPIES * FP32_BYTES * work.block_weights + 3 * work.batch * per_token
             )
-            stages["tuning"] = max(stages.get("tuning", 0), tuning)
+            stages["tuning"] = max(stages.get("tuning", 0), tuning + 2 * scores)
         if work.tokens:
-            passing = (
-                block
-                + sum(hessians)
-                + work.batch * (per_token + FP32_BYTES * work.widest * (work.itemsize < FP32_BYTES))
-            )
+            is_copied = work.rereads_rows or work.itemsize == FP32_BYTES
+            passing = block + stored * is_copied + along + table * (work.tokens > work.vocabulary) + sum(hessians)
+            passing += scores + work.batch * (per_token + FP32_BYTES * work.widest * (work.itemsize < FP32_BYTES))
             stages["calibrating"] = max(stages["calibrating"], passing)
         for number, group in enumerate(groups):
             stage: Stage = "solving" if group.has_hessian else "rounding"
@@ -135,9 +153,17 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
     if work.held_out:
         logits = 5 * FP32_BYTES * min(work.held_out, LOGIT_TOKENS) * work.vocabulary
         resident = work.itemsize * work.width * work.widest if is_read_by_turns(block, device) else block
-        states = 2 * work.held_out * work.width * work.itemsize * (device.type == "cpu")
-        stages["measuring"] = max(block, states + max(resident + min(work.held_out, BATCH_TOKENS) * per_token, logits))
+        states = 2 * (along if on_accelerator else work.held_out * work.width * work.itemsize)
+        tokens = min(work.held_out, max(BATCH_TOKENS, work.longest_held_out))
+        passing = resident + tokens * per_token + _scores(work, tokens, work.longest_held_out)
+        stages["measuring"] = max(block, states + max(passing, logits + 2 * table))
     return stages
+
+
+def _scores(work: Workload, tokens: int, length: int) -> int:
+    """Eager attention has up to four copies of them at once, two of which may be in fp32, and a mask."""
+    each = max(4 * work.itemsize, work.itemsize + 2 * FP32_BYTES)
+    return tokens * length * (work.score_heads * each + work.itemsize) if work.score_heads else 0
 
 
 def _finishing(group: Group) -> int:

@@ -16,7 +16,7 @@ _REMEDIES = {
     "training": "use shorter or fewer rows at once, gradient_checkpointing=True, optim='adafactor' or blockwise=True",
     "calibrating": "use shorter calibration rows or a smaller batch_size, or pick a recipe that needs no data",
     "solving": "pick a recipe that needs no data, such as fp8 or w8a16",
-    "measuring": "pass evaluate=False",
+    "measuring": "use shorter rows, or pass evaluate=False",
     "rounding": "use scales by channel or group, and N:M or Wanda for pruning, which work on a few rows at a time",
 }
 

@@ -65,7 +65,10 @@ def make_plan(
     row_tokens = tokens // len(rows.calibration) if rows and rows.calibration else length
     if (stride := steps.row_stride(tokens)) > 1:
         notices.append(Notice("note", f"effort: fast calibrates on one in {stride} of the rows."))
-    work = workload(survey, steps, options, tokens // stride, row_tokens, batch, held_out)
+    longest = length, min(length, held_out)
+    if rows:
+        longest = max(map(len, rows.calibration), default=0), max(map(len, rows.held_out), default=0)
+    work = workload(survey, steps, options, tokens // stride, row_tokens, batch, held_out, longest)
     found = forecast(work, steps, output, options)
     check_limits(found, options)
     return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found)
@@ -127,7 +130,7 @@ class Plan(Summarised):
     @cached_property
     def seconds(self) -> float:
         """A rough estimate of the run's time, without any download."""
-        return duration(self.work, self.steps, self.options, self.output_bytes)
+        return duration(self.work, self.steps, self.options, self.forecast)
 
     @property
     def device(self) -> str:

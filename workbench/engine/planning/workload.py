@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from workbench.engine.options import Options
 from workbench.engine.planning.slabs import batch_size, slab_height
 from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
 from workbench.engine.planning.survey import Survey
-from workbench.models.devices import compute_dtype
+from workbench.models.attention import holds_scores
+from workbench.models.devices import compute_dtype, is_before_ampere
 
 BACKWARD_TOKENS, BACKWARD_BATCH_TOKENS = 8192, 512
 """How many tokens the backward pass of effort="best" takes in all, and at once."""
@@ -51,19 +54,34 @@ class Workload:
     vocabulary: int
     itemsize: int
     """Of the dtype that forward passes run in."""
+    tries_fp16: bool
+    """Whether they run in fp16 instead, if a check at the start of the run finds that safe. Gradients would vanish."""
+    score_heads: int
+    """The heads of an attention that holds a score for each pair of tokens, or 0 if it does not."""
     tokens: int
     """This rank's share of the calibration."""
     batch: int
     held_out: int
     row_tokens: int
     """Of an average calibration row."""
+    longest_row: int
+    """Of the calibration rows."""
+    longest_held_out: int
     rereads_rows: bool
     """Whether the rows pass through a block more than once, so that its inputs are held beside its outputs."""
 
 
 def workload(
-    survey: Survey, steps: Steps, options: Options, tokens: int, row_tokens: int, batch: int, held_out: int
+    survey: Survey,
+    steps: Steps,
+    options: Options,
+    tokens: int,
+    row_tokens: int,
+    batch: int,
+    held_out: int,
+    longest: tuple[int, int],
 ) -> Workload:
+    """`longest` are the tokens of the longest calibration row, and of the longest held-out one."""
     config = survey.skeleton.model.config.get_text_config()
     by_block: dict[int | None, list[Group]] = {index: [] for index in (*range(len(survey.blocks)), None)}
     shared: set[int | None] = set()
@@ -73,6 +91,7 @@ def workload(
         by_block[layer.block].append(_group(siblings, steps, options, tokens, reads_hidden and layer.block in shared))
         shared |= {layer.block} if reads_hidden else set()
     tokens = -(-tokens // options.ranks)
+    is_forward_only = steps.needs_data and not steps.follows_original and not any(x.couples for x in steps.active)
     return Workload(
         groups=list(by_block.values()),
         blocks=len(survey.blocks),
@@ -81,8 +100,12 @@ def workload(
         widest=max((layer.columns for layer in survey.layers if layer.block is not None), default=config.hidden_size),
         vocabulary=config.vocab_size,
         itemsize=compute_dtype(options.device, survey.skeleton.dtype).itemsize,
+        tries_fp16=survey.skeleton.dtype == torch.bfloat16 and is_before_ampere(options.device) and is_forward_only,
+        score_heads=getattr(config, "num_attention_heads", 0) * holds_scores(survey.skeleton.model, options.device),
         tokens=tokens,
-        batch=min(batch, tokens),
+        batch=min(max(batch, longest[0]), tokens),
+        longest_row=longest[0],
+        longest_held_out=longest[1],
         held_out=held_out,
         row_tokens=row_tokens,
         rereads_rows=steps.in_sequence or steps.follows_original or steps.calibrates_twice(steps.active),

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,11 +27,14 @@ from workbench.engine.running.rotating import rotated
 from workbench.engine.running.team import Team
 from workbench.engine.runs import used_bytes
 from workbench.engine.saving import save
-from workbench.errors import Notice, WorkbenchError, with_notes_of
+from workbench.errors import ActivationOverflow, Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
+from workbench.models.half_precision import fp16_if_safe
 from workbench.models.live import write_side_files
 from workbench.models.walk import walk_of
 from workbench.quality.held_out import HeldOut
+
+_CHECKED_ROWS = 2
 
 
 @contextmanager
@@ -66,20 +69,14 @@ def compressed(
         if scratch and len(options.devices) > 1:
             team = stack.enter_context(_own_team(plan, model, output, scratch))
         require_same_work(plan, team)
+        team.connect(options.device)
         identity = fingerprint(plan, team, in_files=not isinstance(model, nn.Module))
         journal = stack.enter_context(open_journal(output, identity, team.rank))
         rewind(journal, options.resume, reporter, team)
         require_disk(plan.forecast, team.leads, journal.folder, used_bytes(journal.folder))
         others = leftovers(output, journal.folder, reporter.notice) if team.leads else []
         try:
-            start = rotated(plan, reporter.notice)
-            walk = walk_of(start.skeleton, options.device) if plan.steps.needs_data else None
-            original = None
-            if team.leads and plan.rows and plan.rows.held_out:
-                source = walk if walk and start is plan else walk_of(plan.skeleton, options.device)
-                original = HeldOut.of(source, plan.rows.held_out)
-            goes_along = original and original.walk is walk and original.can_go_along
-            Loop(start, walk, journal, reporter, team, original if goes_along else None).run()
+            original = _compress(plan, rotated(plan, reporter.notice), journal, reporter, team)
             yield journal, original
             team.from_all(None)
         except BaseException as error:
@@ -92,6 +89,37 @@ def compressed(
         journal.forget()
     for folder in others:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _compress(plan: Plan, start: Plan, journal: Journal, reporter: Reporter, team: Team) -> HeldOut | None:
+    """`start` is `plan`, for the model as it is after any rotation."""
+    if plan.work.tries_fp16 and not journal.avoids_fp16.exists():
+        with suppress(ActivationOverflow):
+            return _go_through(plan, start, journal, reporter, team, tries_fp16=True)
+        reporter.notice(Notice("note", "An activation overflowed in float16, so the run started over in float32."))
+        reporter.layers.clear()
+        journal.go_back_to(0)
+        journal.avoids_fp16.touch()
+    return _go_through(plan, start, journal, reporter, team, tries_fp16=False)
+
+
+def _go_through(
+    plan: Plan, start: Plan, journal: Journal, reporter: Reporter, team: Team, tries_fp16: bool
+) -> HeldOut | None:
+    device, rows, walk, original = plan.options.device, plan.rows, None, None
+    if tries_fp16 and rows:
+        walk = fp16_if_safe(start.skeleton, device, [*rows.calibration[:_CHECKED_ROWS], *rows.held_out[:_CHECKED_ROWS]])
+        safety = "is safe" if walk.residency.dtype == torch.float16 else "is not safe, so it runs in float32"
+        reporter.notice(
+            Notice("note", f"{device} has no bfloat16 units. A check found that for this model float16 {safety}.")
+        )
+    elif plan.steps.needs_data:
+        walk = walk_of(start.skeleton, device)
+    if team.leads and rows and rows.held_out:
+        original = HeldOut.of(walk if walk and start is plan else walk_of(plan.skeleton, device), rows.held_out)
+    goes_along = original and original.walk is walk and original.can_go_along
+    Loop(start, walk, journal, reporter, team, original if goes_along else None).run()
+    return original
 
 
 def rewind(journal: Journal, resume: bool, reporter: Reporter, team: Team) -> None:

@@ -16,6 +16,7 @@ def fingerprint(plan: Plan, team: Team, in_files: bool) -> str:
     """Of everything that decides the output's bytes. `in_files` says that the weights are those of their folder."""
     weights, device = weights_identity(plan.skeleton.checkpoint, in_files), plan.options.device
     arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), team.size, library_versions()]
+    arithmetic += ["fp16 if safe"] * plan.work.tries_fp16
     return digest([_work(plan), weights, arithmetic])
 
 

@@ -46,6 +46,8 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights, self.rows = folder, folder / "weights", folder / "rows"
         self.couplings = folder / "couplings"
+        self.avoids_fp16 = folder / "avoids-fp16"
+        """An empty file, which is there once an activation has overflowed."""
         self.entries: list[Commit] = []
         self._trusted: set[int] = set()
         self._committed = time.monotonic()

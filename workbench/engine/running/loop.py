@@ -48,16 +48,19 @@ class Loop:
 
     def run(self) -> None:
         try:
-            self._run()
+            with self._shards.in_background():
+                self._run()
         except BaseException:
             with suppress(OSError, RuntimeError):  # The disk or the device may be what has failed.
                 self._save_for_resuming()
             raise
+        if self._team.leads:
+            self._close()
 
     def _run(self) -> None:
         blocks, journal, team = self._plan.blocks, self._journal, self._team
         calibrated = self._plan.steps.calibrated_blocks(len(blocks))
-        if not journal.done and team.leads:
+        if team.leads:
             self._shards.carry_over()
         if not journal.done and self._couplings:
             self._couplings.measure()
@@ -78,8 +81,6 @@ class Loop:
                 self._finish_alone(None)
             self._commit(len(blocks) + 1)
         self._reporter.progress("compress", len(blocks), len(blocks))
-        if team.leads:
-            self._close()
 
     def _finish_alone(self, index: int | None) -> None:
         loader = WeightLoader(self._plan.skeleton, self._plan.options.device)

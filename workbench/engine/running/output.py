@@ -1,6 +1,7 @@
 """Finished tensors on their way into the shards."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,17 @@ from workbench.checkpoint.dense import matrix_tensors, quantized_layers
 from workbench.checkpoint.packing import pack
 from workbench.checkpoint.reshaped import as_held
 from workbench.checkpoint.side_files import write_config
-from workbench.checkpoint.writer import ShardWriter
+from workbench.checkpoint.writer import ShardWriter, sync
 from workbench.engine.planning.output import layer_specs
 from workbench.engine.planning.plan import Plan
 from workbench.engine.planning.steps import LayerPlan
 from workbench.errors import Notice
 from workbench.methods.grid import Scales
+from workbench.models.background import Background
 
 Write = tuple[str, tuple[Any, ...]]
 """A method of ShardWriter, and its arguments."""
+_WAITING_WRITES = 8
 
 
 class Shards:
@@ -31,14 +34,33 @@ class Shards:
         self._writer: Any = _Outbox() if folder is None else ShardWriter(folder, specs, limit, written=written)
         self._told = written or set()
         self._next_row: dict[str, int] = {}
+        self._writing: Background | None = None
+        self._copying: Background | None = None
+        self._flushing: Background | None = None
         self._stacked = {
             matrix: (key, index)
             for key, shape in plan.output.stacks.items()
             for index, matrix in enumerate(shape.matrices(key))
         }
 
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Within this, other threads see to the files, so that an accelerator need not wait for the disk."""
+        if not self._folder or self._plan.options.device.type == "cpu":
+            yield
+            return
+        try:
+            with (
+                Background(_WAITING_WRITES) as self._writing,
+                Background() as self._copying,
+                Background() as self._flushing,
+            ):
+                yield
+        finally:
+            self._writing = self._copying = self._flushing = None
+
     def carry_over(self) -> None:
-        """Write everything that the plan does not change. What smoothing turns out to change is written again."""
+        """Write all that is still missing of what the plan does not change. Smoothing may write some of it again."""
         skeleton, steps = self._plan.skeleton, self._plan.steps
         pending = {key for plan in steps.layers.values() if plan.rounds or plan.prunings for key in layer_specs(plan)}
         kept = [plan for plan in steps.active if plan.quantization and plan.quantization.method == "kept"]
@@ -48,13 +70,20 @@ class Shards:
         for plan in kept:
             key = plan.layer.key
             pending |= {name for name in layer_specs(plan) if name.startswith(f"{key}.weight")}
-            self._packed(plan, exact[f"{key}.weight"].read(), stored[key].scales(torch.float32))
+            if f"{key}.weight_scale" not in self._told:
+                self._packed(plan, exact[f"{key}.weight"].read(), stored[key].scales(torch.float32))
         weights = as_held(skeleton.weights, self._plan.output.stacks)
+        # A table and a head are large, and no step of a block changes them. A loaded model's need its own thread.
+        large = [plan for plan in steps.layers.values() if plan.layer.role in ("embedding", "head")]
+        later = {f"{plan.layer.key}.weight" for plan in large if self._copying and skeleton.checkpoint.is_in_files}
         for key in self._plan.output.specs:
-            if key in pending:
+            if key in pending or key in self._told:
                 continue
             if tensor := weights.get(key) or weights.get(skeleton.ties.get(key, "")):
-                self._writer.copy(key, tensor)
+                if self._copying and key in later:
+                    self._copying.do(self._writer.copy, key, tensor)
+                else:
+                    self._writer.copy(key, tensor)
             elif tensor := skeleton.checkpoint.tensors.get(key):
                 self._write(key, tensor.read())
 
@@ -62,9 +91,8 @@ class Shards:
         key = self._plan.skeleton.keys[name]
         if key in self._stacked:
             stack, index = self._stacked[key]
-            self._writer.replace_expert(
-                stack, index, values.T if self._plan.output.stacks[stack].transposed else values
-            )
+            matrix = values.T if self._plan.output.stacks[stack].transposed else values
+            self._send(self._writer.replace_expert, stack, index, tensor=matrix)
         else:
             self._write(key, values, rows)
 
@@ -95,6 +123,9 @@ class Shards:
 
     def take_written(self) -> list[str]:
         """The tensors that have been finished since the last call."""
+        if self._folder and self._writing and self._flushing:
+            self._writing.wait()
+            self._flushing.do(_flush, self._folder)
         new = self._writer.written - self._told if self._folder else set()
         self._told |= new
         return sorted(new)
@@ -118,11 +149,22 @@ class Shards:
         """`rows` are those of the layer that `tensor` is for, in order. A vector is for all of them."""
         spec = self._plan.output.specs[key]
         if rows is None or len(spec.shape) < 2:
-            self._writer.write(key, tensor.to(spec.dtype).reshape(spec.shape))
+            self._send(self._writer.write, key, tensor=tensor.to(spec.dtype).reshape(spec.shape))
         else:
             start = self._next_row[key] if rows.start else 0
-            self._writer.write_rows(key, start, tensor.to(spec.dtype))
+            self._send(self._writer.write_rows, key, start, tensor=tensor.to(spec.dtype))
             self._next_row[key] = start + len(tensor)
+
+    def _send(self, write: Callable[..., None], *where: Any, tensor: torch.Tensor) -> None:
+        if self._writing:
+            self._writing.do(write, *where, tensor.to("cpu", copy=True))
+        else:
+            write(*where, tensor)
+
+
+def _flush(folder: Path) -> None:
+    for shard in folder.iterdir():
+        sync(shard)
 
 
 class _Outbox:

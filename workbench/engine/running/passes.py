@@ -18,7 +18,7 @@ from workbench.engine.running.team import Team
 from workbench.errors import Notice
 from workbench.models.devices import release_cache
 from workbench.models.experts import counting_routes
-from workbench.models.walk import Walk
+from workbench.models.walk import Walk, overflow_error
 from workbench.models.wiring import every_expert, observe_inputs, shared_inputs
 
 T = TypeVar("T")
@@ -69,6 +69,8 @@ class Passes:
             return Observations(inputs, routed, scales)
 
         seen = self.shrinking_to_fit(attempt)
+        if not all(self.team.from_all(all(stream.is_finite for stream in self.streams))):
+            raise overflow_error(self.walk)
         seen.pool(self.team)
         return seen
 

@@ -19,7 +19,7 @@ def portrait(name: str, source: LazyTensor, finished: torch.Tensor, transposed: 
     starts = range(0, source.height, max(source.height // _BANDS, height))
     bands = [(start, min(start + height, source.height)) for start in starts]
     before = torch.cat([source.rows(start, stop) for start, stop in bands]).float().flatten()
-    after = torch.cat([as_stored[start:stop] for start, stop in bands]).cpu().float().flatten()
+    after = torch.cat([as_stored[start:stop] for start, stop in bands]).float().flatten()
     beyond = max(int(_BEYOND * len(before)), 1)
     limit = max(float(values.abs().topk(beyond).values[-1]) for values in (before, after)) or 1.0
 

@@ -31,6 +31,8 @@ class Stream:
         self.cache = cache
         self.is_overwritten = False
         """Whether a pass has replaced some of the activations at that block with those at the next."""
+        self.is_finite = True
+        """Whether the outputs of the last pass were."""
         self._walk, self._ids, self._in_place = walk, ids, in_place
         self._calls: dict[Piece, Any] = {}
         self._calls_by_shape: dict[torch.Size, Any] = {}
@@ -65,10 +67,12 @@ class Stream:
         """Run a loaded block on each batch. With `keep`, its outputs become the rows once `move_on` is called."""
         outputs, unstarted = [], (piece for piece in self.cut() if not index or piece not in self._calls)
         tokens = sum(self._ids[piece.number][piece.start : piece.stop].numel() for piece in unstarted)
+        total = torch.zeros((), device=self._walk.device)
         with self._walk.keeping_table(tokens), Background() as writing:
             for piece in self.cut():
                 batch = self.batch(piece)
                 outputs.append(self._walk.run_on_device(index, batch))
+                total += outputs[-1].sum(dtype=torch.float32)
                 if piece.stop == len(self._ids[piece.number]):
                     if keep:
                         hidden = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -76,6 +80,7 @@ class Stream:
                         self.cache.put(index + 1, piece.number, Activations(hidden, batch.passed), writing)
                     outputs = []
                 yield
+        self.is_finite = bool(total.isfinite())
 
     def move_on(self) -> None:
         self._discard(self.at)

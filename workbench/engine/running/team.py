@@ -3,11 +3,12 @@
 import io
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import distributed
@@ -21,10 +22,12 @@ _RUNS_JOINED = itertools.count()
 
 
 class Team:
-    """Without a `group` it is one process alone. Everything travels through RAM and gloo, between any devices."""
+    """Without a `group` it is one process alone. What NCCL does not carry travels through RAM and gloo."""
 
-    def __init__(self, group: Any = None, store: Any = None) -> None:
+    def __init__(self, group: Any = None, store: Any = None, is_local: bool = False) -> None:
         self._group, self._store, self._stores = group, store, itertools.count()
+        self._nccl: Any = None
+        self._is_local = is_local
         self.rank: int = group.rank() if group else 0
         self.size: int = group.size() if group else 1
 
@@ -32,20 +35,26 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
+    def connect(self, device: torch.device) -> None:
+        """Let tensors go straight between the ranks' GPUs, if each has one of its own."""
+        if not self._group or self._nccl or not _are_distinct(self.from_all(_nccl_identity(device))):
+            return
+        with patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "lo"} if self._is_local else {}):
+            self._nccl = distributed.ProcessGroupNCCL(self.new_store(), self.rank, self.size, PATIENCE)
+            self.sum_(torch.zeros(1, device=device))  # It opens its connections at the first exchange.
+
     def sum_(self, tensor: torch.Tensor) -> None:
-        if self._group:
-            held = tensor.cpu().contiguous()
-            self._do("allreduce", [held])
-            tensor.copy_(held)
+        self._exchange_(tensor, lambda group, held: group.allreduce([held]))
 
     def share_(self, tensor: torch.Tensor, source: int = 0) -> None:
         """Give every rank the values that `source` has."""
-        if self._group:
-            held = tensor.cpu().contiguous()
+
+        def broadcast(group: Any, held: torch.Tensor) -> Any:
             options = distributed.BroadcastOptions()
             options.rootRank = source
-            self._do("broadcast", [held.view(-1).view(torch.uint8)], options)
-            tensor.copy_(held)
+            return group.broadcast([held.view(-1).view(torch.uint8)], options)
+
+        self._exchange_(tensor, broadcast)
 
     def from_all(self, value: Any) -> list[Any]:
         """Each rank's value, on every rank. None of them goes on until all have got here."""
@@ -69,7 +78,19 @@ class Team:
 
     def leave(self) -> None:
         """Closing the connections is what tells ranks that are still waiting."""
-        self._group = self._store = None
+        if self._nccl:
+            self._nccl.abort()
+        self._group = self._store = self._nccl = None
+
+    def _exchange_(self, tensor: torch.Tensor, start: Callable[[Any, torch.Tensor], Any]) -> None:
+        if not self._group:
+            return
+        if is_direct := bool(self._nccl) and not tensor.is_cpu:
+            self._do("barrier")  # NCCL would wait for hours for a rank that has ended, which gloo notices at once.
+        held = (tensor if is_direct else tensor.cpu()).contiguous()
+        with self._noticing_losses():
+            start(self._nccl if is_direct else self._group, held).wait()
+        tensor.copy_(held)
 
     def _send(self, value: Any, rank: int) -> None:
         torch.save(value, buffer := io.BytesIO())  # pickle alone cannot read FP8 tensors back.
@@ -83,13 +104,29 @@ class Team:
         return torch.load(io.BytesIO(data.numpy().data), weights_only=False)
 
     def _do(self, operation: str, *arguments: Any) -> None:
-        try:
+        with self._noticing_losses():
             getattr(self._group, operation)(*arguments).wait()
+
+    @contextmanager
+    def _noticing_losses(self) -> Iterator[None]:
+        try:
+            yield
         except RuntimeError:
             raise RankError(
                 f"Rank {self.rank} of {self.size} has lost another rank: that process failed or was killed, "
                 "and its own output says why."
             ) from None
+
+
+def _nccl_identity(device: torch.device) -> str | None:
+    """Ranks on other machines, or that see other GPUs, may give different ones the same index."""
+    has_nccl = device.type == "cuda" and distributed.is_nccl_available()
+    return str(torch.cuda.get_device_properties(device).uuid) if has_nccl else None
+
+
+def _are_distinct(identities: list[str | None]) -> bool:
+    """NCCL refuses two ranks on one GPU."""
+    return None not in identities and len(set(identities)) == len(identities)
 
 
 def launched_ranks() -> int:
@@ -121,7 +158,7 @@ def local_team(meeting_file: str, rank: int, size: int) -> Team:
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE
     store = distributed.FileStore(meeting_file, size)
-    return Team(gloo(store, rank, size, options), store)
+    return Team(gloo(store, rank, size, options), store, is_local=True)
 
 
 @cache
