@@ -126,3 +126,21 @@ def test_quality_is_the_same_with_layers_read_by_turns(tmp_path, monkeypatch, fa
     whole = wb.evaluate(folder, source, token_rows(2))
     monkeypatch.setattr(held_out, "_LARGE_BLOCK_BYTES", 0)
     assert wb.evaluate(folder, source, token_rows(2)).kl == pytest.approx(whole.kl, rel=1e-3) != 0
+
+
+def test_eager_attention_counts_against_max_memory(tmp_path):
+    """Such a run peaks at 1.77 GB."""
+    data = {"dataset": token_rows(2, 4096), "max_seq_length": 4096, "evaluate": False, "device": "cpu"}
+    fused, eager = (tiny_checkpoint(tmp_path / x, x, max_position_embeddings=4096) for x in ("llama", "gpt_oss"))
+    assert wb.plan(fused, "w4a16", max_memory="900MB", **data).peak_bytes < 700e6
+    assert wb.plan(eager, "w4a16", **data).peak_bytes == pytest.approx(1.77e9, rel=0.05)
+    with pytest.raises(wb.WorkbenchError, match=r"over max_memory's 900.0 MB.*shorter calibration rows"):
+        run(eager, "w4a16", tmp_path / "out", max_memory="900MB", **data)
+
+
+def test_the_forecast_of_time_counts_activations_that_go_through_the_disk(source):
+    data = {"read_data": False, "num_calibration_samples": 4096, "evaluate": False, "device": "cpu"}
+    roomy = wb.plan(source, "w4a16", **data)
+    tight = wb.plan(source, "w4a16", max_memory=roomy.forecast.least_ram, **data)
+    written_and_read = 2 * 2 * tight.work.tokens * 64 * 4
+    assert tight.seconds - roomy.seconds == pytest.approx(written_and_read / 5e8)

@@ -40,7 +40,7 @@ class Team:
         if not self._group or self._nccl or not _are_distinct(self.from_all(_nccl_identity(device))):
             return
         with patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "lo"} if self._is_local else {}):
-            self._nccl = distributed.ProcessGroupNCCL(self.new_store(), self.rank, self.size, PATIENCE)
+            self._nccl = distributed.ProcessGroupNCCL(self.new_store(), self.rank, self.size, PATIENCE)  # type: ignore[arg-type]
             self.sum_(torch.zeros(1, device=device))  # It opens its connections at the first exchange.
 
     def sum_(self, tensor: torch.Tensor) -> None:
