@@ -10,7 +10,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 
 from workbench.checkpoint.lazy import LazyTensor, Tensors, in_memory
 from workbench.checkpoint.packing import format_of, pack, weight_specs
-from workbench.checkpoint.side_files import copy_side_files
+from workbench.checkpoint.side_files import side_files, write_files
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.repack import write_checkpoint
 
@@ -46,7 +46,7 @@ def write(base: Path, folder: Path, preset: str, *, two_of_four: bool, max_shard
     }
     checkpoint = replace(source, config={**source.config, "quantization_config": quantization}, tensors=tensors)
     folder.mkdir()
-    copy_side_files(base, folder)
+    write_files(folder, side_files(base))
     write_checkpoint(
         checkpoint, folder, max_shard_size=max_shard_size, sparse_format="bitmask" if two_of_four else None
     )

@@ -59,7 +59,7 @@ def test_compress_takes_a_recipe_file_data_and_storage_flags(run, model):
     assert run("compress", model, "-r", "mine.yaml", *data, *storage, "--no-evaluate", "--device", "cpu")[0] == 0
     (folder,) = Path("workbench-runs").iterdir()
     made = wb.Result(folder)
-    assert (made.data.tokens, made.quality) == (6 * 32, None) and "Row" in made.data.example
+    assert (made.data.tokens, made.quality) == (6 * 32, None) and made.data.source == "rows.jsonl"
     shards = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(shards.values())) > 1 and any(name.endswith("bitmask") for name in shards)
 

@@ -86,8 +86,8 @@ def test_an_upload_stays_private_and_leaves_notebooks_behind(hub, model, tmp_pat
     folder = wb.save(wb.load(model), tmp_path / "saved")
     (folder / "train.ipynb").write_text(SECRET)
     (folder / "notes.txt").write_text("Mine.")
-    with pytest.warns(wb.WorkbenchWarning, match="go up too: notes.txt"):
+    with pytest.warns(wb.WorkbenchWarning, match=r"left behind.*notes\.txt"):
         wb.push_to_hub(folder, "me/open", **hub.options)
-    assert "train.ipynb" not in hub.files["me/open", "main"]
+    assert {"train.ipynb", "notes.txt"}.isdisjoint(hub.files["me/open", "main"])
     assert "exists and is public" in told(wb.push_to_hub, model, "me/open", private=True, **hub.options)
     assert len(hub.commits) == 1

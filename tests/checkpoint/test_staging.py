@@ -14,6 +14,8 @@ from workbench.checkpoint.staging import discard_abandoned, staged
 from workbench.engine.repack import repack
 from workbench.errors import CheckpointError
 
+WRITTEN = [".workbench-files.json", "config.json", "model.safetensors"]
+
 
 def names(folder):
     return sorted(path.name for path in folder.iterdir())
@@ -31,7 +33,7 @@ def source(tmp_path):
 @pytest.fixture(scope="module")
 def killed(tmp_path_factory, pytestconfig):
     root = tmp_path_factory.mktemp("killed")
-    arguments = [small(1.0).save(root / "source"), small(2.0).save(root / "old"), root]
+    arguments = [small(1.0).save(root / "source"), repack(small(2.0).save(root / "older"), root / "old"), root]
     subprocess.run([sys.executable, "-m", "tests.checkpoint.killed", *arguments], check=True, cwd=pytestconfig.rootpath)
     return root
 
@@ -60,7 +62,7 @@ def test_the_next_save_clears_what_a_killed_one_left(tmp_path, source):
     (tmp_path / ".out.workbench-partial").mkdir()
     (tmp_path / ".out.workbench-partial" / "model-00001-of-00009.safetensors").touch()
     (tmp_path / ".out.workbench-lock").touch()
-    assert names(wb.decompress(source, tmp_path / "out")) == ["config.json", "model.safetensors"]
+    assert names(wb.decompress(source, tmp_path / "out")) == WRITTEN
     assert names(tmp_path) == ["out", "source"]
 
 
@@ -77,8 +79,8 @@ def room_for(size):
 
 @pytest.mark.parametrize("size", [100, 50_000, 200_000])
 @pytest.mark.parametrize("safe", [True, False])
-def test_a_full_disk_leaves_the_old_output(tmp_path, source, size, safe):
-    output = small(2.0).save(tmp_path / "out")
+def test_a_full_disk_leaves_the_old_output(tmp_path, source, size, safe, tmp_path_factory):
+    output = repack(small(2.0).save(tmp_path_factory.mktemp("old") / "model"), tmp_path / "out")
     before = files_of(output)
     with pytest.raises(CheckpointError, match="Free some space"), room_for(size):
         repack(source, output, overwrite=True, save_compressed=False, safe_serialization=safe)
@@ -110,23 +112,23 @@ def test_an_interrupt_leaves_nothing(tmp_path):
 
 
 def test_replacing_needs_overwrite_and_keeps_nothing_stale(tmp_path, source):
-    output = plain().save(tmp_path / "out", shards=3)
-    for name in ("pytorch_model.bin", "tokenizer.json", "workbench.json"):
-        (output / name).touch()
+    (plain().save(tmp_path / "old") / "tokenizer.json").write_text("{}")
+    output = repack(tmp_path / "old", tmp_path / "out", max_shard_size="100kB")
+    assert {"tokenizer.json", "model.safetensors.index.json"} < set(names(output))
     before = files_of(output)
     with pytest.raises(CheckpointError, match="overwrite=True"):
         wb.decompress(source, output)
     assert files_of(output) == before
-    assert names(wb.decompress(source, output, overwrite=True)) == ["config.json", "model.safetensors"]
+    assert names(wb.decompress(source, output, overwrite=True)) == WRITTEN
 
 
 @pytest.mark.parametrize("foreign", ["thesis.tex", "notes/config.json", "optimizer.pt", ".git/HEAD"])
 def test_a_folder_with_other_files_is_never_replaced(tmp_path, source, foreign):
-    output = plain().save(tmp_path / "out")
+    output = wb.decompress(source, tmp_path / "out")
     (output / foreign).parent.mkdir(exist_ok=True)
     (output / foreign).write_text("mine")
     before = files_of(output)
-    with pytest.raises(CheckpointError, match=f"no checkpoint's.*{foreign.partition('/')[0]}"):
+    with pytest.raises(CheckpointError, match=f"its own and unchanged.*{foreign}"):
         wb.decompress(source, output, overwrite=True)
     assert files_of(output) == before
 
@@ -148,11 +150,18 @@ def test_the_source_is_never_replaced(tmp_path, source, way):
     assert files_of(source) == before
 
 
-def test_a_tokenizer_that_was_saved_first_stays(tmp_path, source):
+def test_a_tokenizer_that_was_saved_first_stays_where_the_source_has_none(tmp_path, source):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "tokenizer.json").write_text("mine")
-    (source / "tokenizer.json").write_text("the source's")
     assert (wb.decompress(source, tmp_path / "out") / "tokenizer.json").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "Q4.GGUF", "model.safetensors", "model.onnx", "model.tar.gz"])
+def test_a_folder_is_not_named_like_a_file_of_another_format(tmp_path, source, name):
+    with pytest.raises(CheckpointError, match="without that suffix"):
+        wb.decompress(source, tmp_path / name)
+    assert names(wb.decompress(source, tmp_path / "model-v1.5")) == WRITTEN
+    assert names(tmp_path) == ["model-v1.5", "source"]
 
 
 def test_a_file_and_the_current_folder_are_no_outputs(tmp_path, source, monkeypatch):

@@ -72,7 +72,8 @@ def test_preprocessing_adds_columns():
 
 def test_an_unusual_role_is_one_warning():
     data = prepared([[{"role": name, "content": "Hello"}] for name in ("customer", "clerk")])
-    assert messages_of(data, "warning").count("Chats have roles such as 'customer'") == 1
+    assert messages_of(data, "warning").count("has a role that") == 1
+    assert "row 1 has" in messages_of(data, "warning") and "customer" not in messages_of(data, "warning")
     assert not messages_of(prepared([CHAT]), "warning")
 
 

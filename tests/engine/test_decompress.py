@@ -57,16 +57,16 @@ def test_the_weights_are_those_that_transformers_runs_with(tmp_path, name):
 def test_the_result_is_a_plain_checkpoint_with_the_tokenizer_and_the_base_card(tmp_path):
     source = quantized("int4").save(tmp_path / "in")
     side = {"tokenizer.json": "{}", "workbench.json": "{}", "recipe.yaml": "", "README.md": "4-bit"}
-    for name, text in {**side, "README.base.md": "base"}.items():
+    for name, text in {**side, "README.base.md": (base := "---\nlicense: mit\n---\nbase")}.items():
         (source / name).write_text(text)
     output = wb.decompress(source, tmp_path / "out")
-    assert {path.name for path in output.iterdir()} == {
+    assert {path.name for path in output.glob("[!.]*")} == {
         "config.json",
         "model.safetensors",
         "tokenizer.json",
         "README.md",
     }
-    assert (output / "README.md").read_text() == "base"
+    assert (output / "README.md").read_text() == base
     assert config_of(output) == plain().config
     _, report = AutoModelForCausalLM.from_pretrained(output, output_loading_info=True)
     assert not any(report.values())

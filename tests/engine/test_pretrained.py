@@ -1,12 +1,11 @@
 import pytest
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 
 import workbench as wb
 from tests.models.formats import quantized_checkpoint
 from tests.models.loaded import HEAD, assert_same, assert_sharded, shards, stored, values
 from tests.tiny import tiny_model
-from tests.tokenizer import tiny_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -29,13 +28,17 @@ def test_the_keywords_of_llm_compressors_scripts(model, source, tmp_path):
     assert_same(stored(tmp_path / "dense"), {name: tensor for name, tensor in values(model).items() if name != HEAD})
 
 
-def test_a_tokenizer_that_was_saved_first_is_kept(model, tmp_path):
-    tokenizer = tiny_tokenizer()
+def test_the_models_tokenizer_may_be_saved_first_and_a_changed_one_afterwards(model, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
+    tokenizer.save_pretrained(tmp_path)
+    first = (tmp_path / "tokenizer_config.json").read_bytes()
+    model.save_pretrained(tmp_path)
+    assert (tmp_path / "tokenizer_config.json").read_bytes() == first and wb.verify(tmp_path)
     tokenizer.chat_template = "Mine."
     tokenizer.save_pretrained(tmp_path)
-    model.save_pretrained(tmp_path)
+    with pytest.raises(wb.WorkbenchError, match=r"chat_template\.jinja"):
+        model.save_pretrained(tmp_path, overwrite=True)
     assert (tmp_path / "chat_template.jinja").read_text() == "Mine."
-    assert wb.verify(tmp_path)
 
 
 def test_other_models_keep_transformers_own_method(model):

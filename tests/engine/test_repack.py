@@ -178,7 +178,7 @@ def test_unchanged_shards_are_linked_and_side_files_are_copied(tmp_path):
     output = repack(source, tmp_path / "out")
     assert (output / "model.safetensors").samefile(source / "model.safetensors")
     assert not (output / "tokenizer.json").samefile(source / "tokenizer.json")
-    assert files_of(output).keys() == files_of(source).keys() - {"optimizer.pt"}
+    assert files_of(output).keys() == files_of(source).keys() - {"optimizer.pt"} | {".workbench-files.json"}
 
 
 def test_shards_are_copied_where_they_cannot_be_linked(repacked, monkeypatch):

@@ -86,12 +86,12 @@ def test_no_state_dict_is_gathered_and_no_slice_is_over_32_mb(how, tmp_path, mon
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux counts the bytes that a process reads")
 @pytest.mark.parametrize("skip", [True, False])
-def test_weights_are_read_once(skip, tmp_path):
+def test_weights_are_read_once_and_the_output_once_for_its_hash(skip, tmp_path):
     net = offloaded(nn.Sequential(nn.Linear(2000, 2000)), "disk", tmp_path / "offload")
     wb.save(nn.Linear(1, 1), tmp_path / "imports")
     before = psutil.Process().io_counters().read_chars
     wb.save(net, tmp_path / "saved", skip_compression_stats=skip)
-    assert psutil.Process().io_counters().read_chars - before == pytest.approx(16e6, rel=0.1)
+    assert psutil.Process().io_counters().read_chars - before == pytest.approx(2 * 16e6, rel=0.05)
 
 
 @pytest.mark.parametrize("place", PLACES[:5])
@@ -174,7 +174,7 @@ def test_extra_heads_and_side_files_are_carried_over(make, load, tmp_path):
     model.generation_config.max_new_tokens = 7
     folder = wb.save(model, tmp_path / "saved")
     assert_same(stored(folder), stored(source))
-    assert {path.name for path in folder.iterdir()} == {path.name for path in source.iterdir()}
+    assert {path.name for path in folder.glob("[!.]*")} == {path.name for path in source.iterdir()}
     assert wb.load(folder).generation_config.max_new_tokens == 7
 
 

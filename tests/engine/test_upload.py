@@ -1,12 +1,8 @@
-import socket
-import tempfile
-
 import huggingface_hub
 import pytest
 import torch
 
 import workbench as wb
-from tests.engine.stand_in_hub import running_hub
 from tests.models.formats import quantized_checkpoint
 from tests.models.loaded import assert_same, assert_sharded, logits, placed, stock, stored
 from tests.tiny import tiny_checkpoint, tiny_model
@@ -14,30 +10,8 @@ from tests.tiny import tiny_checkpoint, tiny_model
 REPO = "me/tiny"
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The stand-in is the only address that these tests can reach, and nothing is left among the temporary files."""
-    with running_hub() as hub:
-        look_up = socket.getaddrinfo
-
-        def only_the_stand_in(host, port, *args, **kwargs):
-            if (host, port) != hub.server_address:
-                pytest.fail(f"{host}:{port} was asked for")
-            return look_up(host, port, *args, **kwargs)
-
-        monkeypatch.setattr(socket, "getaddrinfo", only_the_stand_in)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", hub.endpoint)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-        huggingface_hub.close_session()
-        yield hub
-        huggingface_hub.close_session()
-    assert not list(tmp_path.glob("workbench-upload-*"))
-
-
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()} | {".gitattributes": b""}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")} | {".gitattributes": b""}
 
 
 def downloaded(hub, folder):
@@ -92,7 +66,7 @@ def test_a_private_repository_and_a_new_branch(hub):
 
 def test_the_models_own_methods_upload_it_compressed(hub, tmp_path):
     source = quantized_checkpoint(tmp_path / "source")
-    (source / "README.md").write_text("---\ntags: [small]\n---\nA card.")
+    (source / "README.md").write_text("---\nlicense: mit\ntags: [small]\n---\nA card.")
     model = wb.load(source)
     model.add_model_tags("tiny")
     model.push_to_hub(REPO, tags="int4", **hub.options)

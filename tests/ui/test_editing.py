@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import ipywidgets as widgets
@@ -222,7 +223,11 @@ def test_the_copied_code_writes_the_same_files_in_all_three_forms(new_bench, mod
         else:
             shell.run_cell(bench.code(form)).raise_error()
         result = wb.Result((here / "tiny-compressed").rename(here / form))
-        assert (result.recipe, result.data, result.quality) == (bench.recipe, bench.plan.data, None)
+        assert (result.recipe, result.data, result.quality) == (
+            bench.recipe,
+            replace(bench.plan.data, example=""),
+            None,
+        )
         written.append((result.folder / "model.safetensors").read_bytes())
     assert len(set(written)) == 1
 

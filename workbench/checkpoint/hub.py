@@ -1,6 +1,5 @@
 """A Hub model's files, all from one commit. A model that is cached costs one request, or none when offline."""
 
-import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,7 +11,8 @@ import torch
 from huggingface_hub import errors
 
 from workbench.checkpoint.lazy import LazyTensor, Tensors
-from workbench.checkpoint.names import CONFIG, INDEX, SAFETENSORS, is_side_file
+from workbench.checkpoint.loader_files import entries_among, loader_files
+from workbench.checkpoint.names import BASE_CARD, CARD, CONFIG, INDEX, RUN_FILES, SAFETENSORS, is_usual_side_file
 from workbench.checkpoint.safetensors_file import spec_of
 from workbench.checkpoint.shards import entry_point, read_index, read_weights
 from workbench.errors import CheckpointError, WorkbenchError, first_line
@@ -20,6 +20,7 @@ from workbench.hub_errors import SIGN_IN, refusal
 
 _LOOKUP_SECONDS = 15
 _PARALLEL_FILES = 4
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,15 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
         is_current = cached is not None and cached.name == info.sha
         folder = cached if cached and is_current else access.download(repo, CONFIG, revision).parent
         indexes = [entry] if entry.endswith(INDEX) else []
-        _download(repo, folder, [*filter(is_side_file, names), *indexes], access)
+        usual = [name for name in names if is_usual_side_file(name) or name in (CARD, BASE_CARD, *RUN_FILES)]
+        _download(repo, folder, [*usual, *indexes], access)
+
+        def fetched(name: str) -> Path:
+            _download(repo, folder, [name], access)
+            return folder / name
+
+        named = loader_files(entries_among(names), fetched)
+        _download(repo, folder, [name for name in named if download or not name.endswith(_WEIGHTS)], access)
         shards = sorted(set(read_index(folder / entry).values())) if indexes else [entry]
         if download:
             _download(repo, folder, shards, access)
@@ -102,10 +111,6 @@ def _described(api: hf.HfApi, repo: str, commit: str, entry: str) -> Tensors:
     found = {name: info for shard in sorted(files) for name, info in files[shard].tensors.items()}
     specs = {name: spec_of(name, info.dtype, info.shape) for name, info in found.items()}
     return {name: LazyTensor(spec.shape, spec.dtype, rows) for name, spec in specs.items()}
-
-
-def is_repo_id(text: str) -> bool:
-    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", text, re.ASCII)) and not re.search(r"--|\.\.", text)
 
 
 @contextmanager

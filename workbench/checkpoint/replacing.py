@@ -1,40 +1,77 @@
 """Whether an output folder may be written, given what is in it."""
 
-import filecmp
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.checkpoint.names import CONFIG, RUN_FILES, TEMPLATES, is_shard_or_index, is_usual_side_file
+from workbench.checkpoint.manifest import all_files, hashes_of, read_manifest, unchanged_files
+from workbench.checkpoint.names import (
+    BASE_CARD,
+    CARD,
+    GENERATION_CONFIG,
+    RECIPE,
+    is_tokenizer_file,
+    is_usual_side_file,
+)
+from workbench.checkpoint.side_files import Files
+from workbench.checkpoint.tokenizer_files import tokenizer_fingerprint
 from workbench.errors import CheckpointError, some
 
-_LEFT_BY_TOOLS = (".ipynb_checkpoints", ".DS_Store", "__pycache__")
+_LEFT_BY_TOOLS = frozenset({".ipynb_checkpoints", ".DS_Store", "__pycache__", ".gitattributes"})
+_MODEL_CODE = ("modeling_", "configuration_", "tokenization_", "processing_", "image_processing_")
 
 
-def check_output(output: Path, overwrite: bool, sources: Sequence[Path]) -> list[str]:
-    """Raise unless `output` may be replaced. Returns the files to keep: side files that wait for their weights."""
+@dataclass(frozen=True)
+class Replacement:
+    """What is about to be written."""
+
+    overwrite: bool
+    sources: Sequence[Path]
+    """The folders that it is made from."""
+    ancestors: Collection[str]
+    """The hashes of the weights that those were made from."""
+    side_files: Files
+    """Every file but the weights and config.json. One whose content is not known yet is empty."""
+
+
+def check_output(output: Path, new: Replacement) -> list[str]:
+    """Raise unless `output` may be replaced without loss. Returns the user's files, which the new folder must keep."""
     if not output.exists():
         return []
+    _check_place(output, new)
+    names, manifest = list(all_files(output)), read_manifest(output)
+    if not new.overwrite and (written := [name for name in names if name in manifest.files]):
+        raise CheckpointError(
+            f"{output} already exists and holds {some(written)}. "
+            "Pass overwrite=True (--overwrite) to replace it, or choose another folder."
+        )
+    ours = unchanged_files(output, names)
+    theirs = [name for name in names if name not in ours]
+    rivals: Files = {name: output / name for name in theirs if name in new.side_files and (output / name).is_file()}
+    found, wanted = hashes_of(rivals), hashes_of({name: new.side_files[name] for name in rivals})
+    theirs = [name for name in theirs if name not in rivals or found[name] != wanted[name]]
+    in_the_way = _in_the_way(output, [name for name in theirs if _LEFT_BY_TOOLS.isdisjoint(name.split("/"))], new)
+    if in_the_way:
+        raise CheckpointError(
+            f"{output} holds files that Workbench cannot show to be its own and unchanged ({some(in_the_way)}), so it "
+            "is never replaced, even with overwrite=True. Move them away or delete them, or choose another folder."
+        )
+    return theirs
+
+
+def _check_place(output: Path, new: Replacement) -> None:
     if not output.is_dir():
         raise CheckpointError(f"{output} is a file. Choose another name for the output folder.")
-    if any(_holds(output, source) for source in sources):
+    if any(_holds(output, source) for source in new.sources):
         raise CheckpointError(f"{output} holds the source model, which is never replaced. Choose another folder.")
+    if read_manifest(output).weights in new.ancestors:
+        raise CheckpointError(
+            f"{output} holds a model that this one was made from, which is never replaced. Choose another folder."
+        )
     if os.path.ismount(output) or output.samefile(os.curdir):
         what = "a mount point" if os.path.ismount(output) else "the current folder"
         raise CheckpointError(f"{output} is {what}, so it cannot be replaced whole. Name a new folder inside it.")
-    names = sorted(_contents(output))
-    rewritten = [name for name in names if _is_rewritten(output / name)]
-    if foreign := [name for name in names if name not in rewritten and not _is_side_file(output, name, sources)]:
-        raise CheckpointError(
-            f"{output} holds files that are no checkpoint's ({some(foreign)}), so it is never replaced, "
-            "even with overwrite=True. Move them away, or choose another folder."
-        )
-    if rewritten and not overwrite:
-        raise CheckpointError(
-            f"{output} already exists and holds {some(rewritten)}. "
-            "Pass overwrite=True (--overwrite) to replace it, or choose another folder."
-        )
-    return [] if any(map(is_shard_or_index, names)) else [name for name in names if name not in rewritten]
 
 
 def _holds(output: Path, source: Path) -> bool:
@@ -43,21 +80,20 @@ def _holds(output: Path, source: Path) -> bool:
     return any(folder.exists() and folder.samefile(output) for place in places for folder in (place, *place.parents))
 
 
-def _contents(output: Path) -> Iterator[str]:
-    for path in output.iterdir():
-        if path.name == TEMPLATES and path.is_dir():
-            yield from (f"{TEMPLATES}/{inner.name}" for inner in path.iterdir() if inner.name not in _LEFT_BY_TOOLS)
-        elif path.name not in _LEFT_BY_TOOLS:
-            yield path.name
+def _in_the_way(output: Path, theirs: list[str], new: Replacement) -> list[str]:
+    """Those of the user's files that cannot stay: ours would replace them, or a loader would read them over ours."""
+    tokenizer: Files = {name: output / name for name in theirs if is_tokenizer_file(name)}
+    if tokenizer and any(map(is_tokenizer_file, new.side_files)):
+        own = tokenizer_fingerprint(new.side_files)
+        if own is None or own != tokenizer_fingerprint(new.side_files | tokenizer):
+            return sorted(tokenizer)
+    others = (name for name in theirs if name not in tokenizer)
+    return [name for name in others if name in new.side_files or not _may_stay(name)]
 
 
-def _is_rewritten(path: Path) -> bool:
-    return not path.is_dir() and (is_shard_or_index(path.name) or path.name in (CONFIG, *RUN_FILES))
-
-
-def _is_side_file(output: Path, name: str, sources: Sequence[Path]) -> bool:
-    """A file of an unusual name counts if a source has the same file, because then nothing is lost with it."""
-    copies = (source / name for source in sources if (source / name).is_file())
-    return (output / name).is_file() and (
-        is_usual_side_file(name) or any(filecmp.cmp(output / name, copy, shallow=False) for copy in copies)
-    )
+def _may_stay(name: str) -> bool:
+    """Whether it belongs beside a model, and changes nothing of how ours loads."""
+    if name == GENERATION_CONFIG or name.startswith("custom_generate/"):
+        return False
+    is_code = name.startswith(_MODEL_CODE) and name.endswith(".py")
+    return is_usual_side_file(name) or name in (CARD, BASE_CARD, RECIPE) or is_code

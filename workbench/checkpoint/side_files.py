@@ -2,37 +2,75 @@
 
 import json
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from workbench.checkpoint.names import CONFIG, TEMPLATES, is_side_file
+from workbench.checkpoint.loader_files import entries_of, loader_files
+from workbench.checkpoint.local_paths import file_without_paths, without_paths
+from workbench.checkpoint.model_card import card_metadata
+from workbench.checkpoint.names import BASE_CARD, CARD, CONFIG, RECORD, RUN_FILES, is_shard_or_index
 from workbench.errors import CheckpointError
 
-
-def side_files(folder: Path) -> list[str]:
-    """Their names, relative to `folder`."""
-    paths = [*folder.glob("*"), *folder.glob(f"{TEMPLATES}/*")]
-    names = (path.relative_to(folder).as_posix() for path in paths if path.is_file())
-    return sorted(name for name in names if is_side_file(name))
+Files = dict[str, bytes | Path]
+"""By name within a checkpoint's folder: each file's content, or a file that has that content."""
 
 
-def copy_side_files(source_folder: Path | None, folder: Path, skip: Collection[str] = ()) -> None:
+def side_files(folder: Path | None) -> Files:
+    """Those that go along with the weights: what loaders read, the licence, and the files that describe a run."""
+    if folder is None:
+        return {}
+    names = loader_files(entries_of(folder), folder.joinpath)
+    names += [name for name in RUN_FILES if (folder / name).is_file()]
+    # A README may be anyone's notes. One that states a licence was written to go with the model.
+    names += [name for name in (CARD, BASE_CARD) if "license" in card_metadata(folder / name)]
+    names += [CARD] if RECORD in names and (folder / CARD).is_file() else []
+    return {name: folder / name for name in sorted(names)}
+
+
+def left_out(folder: Path | None, carried: Files) -> list[str]:
+    """The files and subfolders of a checkpoint's folder of which nothing is carried, but for hidden ones."""
+    used = {CONFIG, "__pycache__", *(name.partition("/")[0] for name in carried)}
+    names = sorted(entries_of(folder)("")) if folder else []
+    return [name for name in names if name.rstrip("/") not in used and not is_shard_or_index(name)]
+
+
+def content_of(file: bytes | Path) -> bytes:
+    return file if isinstance(file, bytes) else file.read_bytes()
+
+
+def without_local_paths(files: Files) -> Files:
+    """The configs of a tokenizer or a processor may say where it was once loaded from."""
+    configs = {name: content_of(file) for name, file in files.items() if name.endswith(CONFIG)}
+    return files | {name: file_without_paths(content) for name, content in configs.items()}
+
+
+def write_files(folder: Path, files: Files) -> None:
     """Copy contents only, so that links and read-only modes of a Hub cache do not reach the output."""
-    if source_folder is None:
-        return
-    for name in side_files(source_folder):
-        if name not in skip:
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source_folder / name, folder / name)
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(file, bytes):
+            (folder / name).write_bytes(file)
+        else:
+            shutil.copyfile(file, folder / name)
+
+
+def read_files(folder: Path) -> Files:
+    """Every file of a small folder."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def write_config(folder: Path, config: Mapping[str, Any]) -> None:
-    write_json(folder / CONFIG, config)
+    write_json(folder / CONFIG, without_paths(dict(config)))
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(dict(content), indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(json_bytes(content))
+
+
+def json_bytes(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(dict(content), indent=2) + "\n").encode()
 
 
 def read_json(path: Path) -> dict[str, Any]:

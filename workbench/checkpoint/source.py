@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.lazy import Tensors
+from workbench.checkpoint.local_paths import is_repo_id
 from workbench.checkpoint.names import CONFIG, INDEX, SAFETENSORS
 from workbench.checkpoint.shards import read_weights
 from workbench.checkpoint.side_files import read_json
@@ -69,7 +70,7 @@ def _from_hub(
     if str(source).startswith(("http://", "https://")):
         raise CheckpointError(f"{source} is a web address. Pass the model's id, which looks like 'owner/name'.")
     near = suggest(str(path), (str(other) for other in path.parent.glob("*") if os.path.isdir(other)))  # noqa: PTH112
-    if not isinstance(source, str) or not hub.is_repo_id(source):
+    if not isinstance(source, str) or not is_repo_id(source):
         raise CheckpointError(f"There is no folder {path}.{near or ' Check the path.'}")
     try:
         return hub.fetch(source, revision, download, hub.Access(**access))

@@ -7,18 +7,23 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workbench.checkpoint.replacing import check_output
+from workbench.checkpoint.replacing import Replacement, check_output
+from workbench.checkpoint.side_files import Files
 from workbench.checkpoint.source import as_path
 from workbench.checkpoint.writer import sync
 from workbench.errors import CheckpointError, with_notes_of
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_FILE_SUFFIXES = (
+    *(".gguf", ".ggml", ".llamafile", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".h5", ".keras"),
+    *(".onnx", ".tflite", ".mlmodel", ".mlpackage", ".nemo", ".engine", ".zip", ".tar", ".gz", ".tgz"),
+)
 
 
 class _BusyError(CheckpointError):
@@ -26,18 +31,29 @@ class _BusyError(CheckpointError):
 
 
 @contextmanager
-def staged(output_dir: str | os.PathLike[str], *, overwrite: bool, sources: Iterable[Path] = ()) -> Iterator[Path]:
-    """A hidden folder that becomes `output_dir` on a clean exit, and is deleted on any other."""
+def staged(
+    output_dir: str | os.PathLike[str],
+    *,
+    overwrite: bool,
+    sources: Iterable[Path] = (),
+    ancestors: Collection[str] = (),
+    side_files: Files | None = None,
+) -> Iterator[Path]:
+    """A hidden folder that becomes `output_dir` on a clean exit, and is deleted on any other.
+
+    The keywords are the fields of a `Replacement`.
+    """
     output = _resolved(output_dir)
-    origins = [Path(source) for source in sources if source is not None]
+    _require_folder_name(as_path(output_dir))
+    replacement = Replacement(overwrite, list(sources), ancestors, side_files or {})
     with _explained(output), _parents(output), _locked(output):
         _recover(output)
-        check_output(output, overwrite, origins)
+        check_output(output, replacement)
         folder = beside(output, "partial")
         folder.mkdir()
         try:
             yield folder
-            _finish(folder, output, overwrite, origins)
+            _finish(folder, output, replacement)
         finally:
             _recover(output)
 
@@ -57,6 +73,14 @@ def _resolved(output_dir: str | os.PathLike[str]) -> Path:
     return output
 
 
+def _require_folder_name(output: Path) -> None:
+    if output.suffix.lower() in _FILE_SUFFIXES:
+        raise CheckpointError(
+            f"{output.name} is the name of a {output.suffix} file, but the output is a folder in transformers' format. "
+            f"Name the folder without that suffix, such as {output.stem!r}."
+        )
+
+
 def beside(output: Path, role: str) -> Path:
     name = os.fsencode(output.name)
     return output.with_name(f".{output.name if len(name) < 200 else hashlib.sha256(name).hexdigest()}.workbench-{role}")
@@ -70,17 +94,19 @@ def _recover(output: Path) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _finish(folder: Path, output: Path, overwrite: bool, sources: list[Path]) -> None:
+def _finish(folder: Path, output: Path, replacement: Replacement) -> None:
     try:
-        kept = check_output(output, overwrite, sources)
+        kept = check_output(output, replacement)
     except CheckpointError as error:
         rescued = folder.rename(output.with_name(f"{output.name}-{secrets.token_hex(3)}"))
         raise CheckpointError(f"The output folder changed meanwhile, so the result is in {rescued}. {error}") from None
     for name in kept:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(output / name, folder / name)
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).unlink(missing_ok=True)
+        shutil.copy2(output / name, folder / name, follow_symlinks=False)
     for path in (*folder.rglob("*"), folder):
-        sync(path)
+        if not path.is_symlink():
+            sync(path)
     if not output.exists():
         folder.rename(output)
     else:

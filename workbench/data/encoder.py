@@ -29,7 +29,7 @@ class Encoder:
     def __init__(self, given: Any, model_tokenizer: Callable[[], Any]) -> None:
         self._given = given
         self._model_tokenizer = model_tokenizer
-        self._odd_role: str | None = None
+        self._first_odd_chat: str | None = None
         self.notices: list[Notice] = []
 
     @cached_property
@@ -39,7 +39,7 @@ class Encoder:
         if found is None:
             return None
         if isinstance(found, str | os.PathLike):
-            found = _load(os.fspath(found))
+            found = load_named_tokenizer(os.fspath(found))
         if not hasattr(found, "convert_ids_to_tokens"):
             found = getattr(found, "tokenizer", found)
         if not callable(found) or not hasattr(found, "convert_ids_to_tokens"):
@@ -127,10 +127,11 @@ class Encoder:
                 return "\n".join(contents)
             self._tell("note", "The tokenizer has no chat template, so chats became 'Role: text' lines.")
             return "\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in chat.messages)
-        if odd := next((each["role"] for each in chat.messages if each["role"] not in _USUAL_ROLES), None):
-            # Many templates pass over a role that they do not know, without an error.
-            self._odd_role = self._odd_role or odd
-            message = f"Chats have roles such as {self._odd_role!r}, which the chat template may drop or misread."
+        if any(each["role"] not in _USUAL_ROLES for each in chat.messages):
+            # Many templates pass over a role that they do not know, without an error. It may be a person's name, and
+            # notices get published, so this one says only where it is.
+            self._first_odd_chat = self._first_odd_chat or chat.where
+            message = f"{self._first_odd_chat} has a role that the chat template may drop or misread."
             self._tell("warning", f"{message} The usual ones are {', '.join(_USUAL_ROLES)}.")
         try:
             return self.tokenizer.apply_chat_template(chat.messages, tools=chat.tools, tokenize=False)
@@ -174,7 +175,7 @@ def _trimmed(ids: Ids, pad: int | None, start: int | None, end: int | None) -> I
     return ids[max(real[0] - (pad == start), 0) : real[-1] + 1 + (pad == end)] if real.size else ids[:0]
 
 
-def _load(name: str) -> Any:
+def load_named_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     folder = Path(name).expanduser()

@@ -74,3 +74,8 @@ class DataOptions:
         is_for_training = isinstance(self.splits, Mapping) and "train" in self.splits
         for splits in self.splits.values() if is_for_training else [self.splits]:  # type: ignore[union-attr]
             parse_splits(splits)
+
+    @property
+    def given_tokenizer(self) -> Any:
+        """Under either of its names. None leaves it to the model."""
+        return self.processor if self.tokenizer is None else self.tokenizer

@@ -127,7 +127,7 @@ def _prepare_training(options: DataOptions, needs: Needs, model_tokenizer: Calla
 
 
 def _encoder(options: DataOptions, model_tokenizer: Callable[[], Any]) -> Encoder:
-    return Encoder(options.processor if options.tokenizer is None else options.tokenizer, model_tokenizer)
+    return Encoder(options.given_tokenizer, model_tokenizer)
 
 
 def _row_length(options: DataOptions, needs: Needs) -> tuple[int, list[Notice]]:

@@ -20,6 +20,7 @@ class DataReport(Summarised):
     max_seq_length: int = 0
     lengths: list[int] = field(default_factory=list)
     example: str = ""
+    """The first row as the model sees it. No file holds it, so a run that is opened again has none."""
     fingerprint: str = ""
     held_out_source: str = "none"
     held_out_tokens: int = 0
@@ -43,8 +44,8 @@ class DataReport(Summarised):
             ("Rows", f"{self.rows_used:,} used, {self.rows_cut:,} cut, {self.rows_dropped:,} dropped"),
             ("Tokens", f"{self.tokens:,}, at most {self.max_seq_length:,} in a row"),
             ("Held out", held_out),
-            ("First row", excerpt),
+            *([("First row", excerpt)] if self.example else []),
             ("Fingerprint", self.fingerprint),
         ]
         whole = Table("Lines of the first row, as the model sees it", [], [[x] for x in self.example.split("\n")])
-        return Summary("Calibration data", facts, tables=[whole])
+        return Summary("Calibration data", facts, tables=[whole] if self.example else [])

@@ -3,29 +3,43 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
-from workbench.checkpoint.hub import is_repo_id
-from workbench.checkpoint.names import BASE_CARD, CARD
+from workbench.checkpoint.local_paths import is_local
+from workbench.checkpoint.model_card import card_metadata
+from workbench.checkpoint.names import BASE_CARD, CARD, RUN_FILES
+from workbench.checkpoint.side_files import content_of
+from workbench.engine.outputs import BASE_CARD_LINK, Inputs
 from workbench.engine.planning.course import Course
 from workbench.engine.planning.plan import Plan
+from workbench.engine.private import last_name
 from workbench.engine.record import StageResult
 from workbench.quality.evaluate import Quality
 from workbench.units import counted
 
 _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_tag")
 _MARK = "Compressed with Workbench"
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\w+:|//)|(?<=www)\.")
+
+
+def described_by(inputs: Inputs) -> list[str]:
+    """The files in which a run will describe itself, and the one to which it will move the source's card."""
+    is_moved = CARD in inputs.files and BASE_CARD not in inputs.files and not _is_ours(inputs.files[CARD])
+    return [*RUN_FILES, CARD, *[BASE_CARD] * is_moved]
+
+
+def _is_ours(card: bytes | Path) -> bool:
+    return _MARK.encode() in content_of(card)
 
 
 def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequence[StageResult] = ()) -> None:
     card, base = folder / CARD, folder / BASE_CARD
-    if card.is_file() and not base.exists() and _MARK.encode() not in card.read_bytes():
+    if card.is_file() and not base.exists() and not _is_ours(card):
         card.rename(base)
     source = plan.skeleton.checkpoint.name
-    on_hub = is_repo_id(source) and "/" in source and not Path(source).exists()
-    metadata = {**_inherited(base), "library_name": "transformers"}
+    on_hub, stated = "/" in source and not is_local(source), card_metadata(base)
+    metadata = {key: stated[key] for key in _INHERITED if key in stated} | {"library_name": "transformers"}
     metadata |= {"base_model": source} if on_hub else {}
     metadata |= {"tags": ["compressed-tensors"]} if "quantization_config" in plan.output.config else {}
 
@@ -35,7 +49,7 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequen
     calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"
     lines.append(f"- {'Training data' if stages else 'Calibration'}: {calibration}")
     if quality:
-        other = f"the teacher, {Path(plan.teacher.name).name}" if isinstance(plan, Course) else "the original"
+        other = f"the teacher, {last_name(plan.teacher.name)}" if isinstance(plan, Course) else "the original"
         lines.append(
             f"- Against {other}, on {quality.tokens:,} held-out tokens from {quality.text}: "
             f"KL divergence {quality.kl:.4f}, perplexity {quality.base_perplexity:.2f} to {quality.perplexity:.2f}, "
@@ -43,25 +57,23 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequen
         )
     else:
         lines.append("- Quality was not measured")
+    lines = [_as_text(line) for line in lines]
     if any(layer.quantization and layer.quantization.signed for layer in plan.steps.active):
         lines.append("- Some weight scales are negative, so a converter must not assume that they are all positive")
     if plan.options.sparse_format:
         lines.append("- Stored with bitmasks: open it with `workbench.load` or `workbench.decompress`")
+    recipe = plan.recipe.to_yaml().strip()
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
     parts = [
         f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
-        f"# {Path(source).name}, compressed",
-        f"{_MARK}." + (f" The original's card is [{BASE_CARD}]({BASE_CARD})." if base.is_file() else ""),
+        f"# {_as_text(last_name(source))}, compressed",
+        f"{_MARK}." + BASE_CARD_LINK * base.is_file(),
         "\n".join(lines),
-        f"```yaml\n{plan.recipe.to_yaml().strip()}\n```",
+        f"{fence}yaml\n{recipe}\n{fence}",
     ]
     card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _inherited(card: Path) -> dict[str, Any]:
-    text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
-    header = re.match(r"---\n(.*?)\n---", text, re.DOTALL)
-    try:
-        metadata = yaml.safe_load(header[1]) if header else None
-    except yaml.YAMLError:
-        return {}
-    return {key: metadata[key] for key in _INHERITED if key in metadata} if isinstance(metadata, dict) else {}
+def _as_text(text: str) -> str:
+    """One line of Markdown that shows as it is written. Names of folders, files and stages are the user's."""
+    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.splitlines()))

@@ -1,6 +1,7 @@
 """From a compressed checkpoint to dense weights: in a folder, streaming, or in a model."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from workbench.checkpoint.activations import activation_args
 from workbench.checkpoint.dense import dense_config, quantization_config
 from workbench.checkpoint.forms import plain_tensors
 from workbench.checkpoint.names import BASE_CARD, CARD, RECORD, RUN_FILES
-from workbench.checkpoint.side_files import copy_side_files, write_config
+from workbench.checkpoint.side_files import write_config
 from workbench.checkpoint.source import open_checkpoint
-from workbench.checkpoint.staging import staged
+from workbench.engine.outputs import Inputs, new_output
 from workbench.engine.repack import write_tensors
 from workbench.errors import Notice, WorkbenchError, warn
 from workbench.quality.verify import verify
@@ -42,27 +43,27 @@ def decompress(
     if (output_dir is None) == (model is None):
         raise WorkbenchError("Pass either output_dir, to write a dense checkpoint, or model, to fill a loaded model.")
     if output_dir is None:
-        from workbench.engine.loading import load_into
+        from workbench.engine.loading import decompress_into
 
-        return load_into(model, folder)
+        return decompress_into(model, folder)
     limit = parse_size(max_shard_size, "max_shard_size")
     checkpoint = open_checkpoint(folder)
-    tensors = plain_tensors(checkpoint)
-    with staged(output_dir, overwrite=overwrite, sources=filter(None, [checkpoint.folder])) as staging:
+    tensors, inputs = plain_tensors(checkpoint), _without_run(Inputs.of_folder(checkpoint.folder))
+    with new_output(output_dir, inputs, overwrite=overwrite) as staging:
         notices = write_tensors(tensors, staging, limit, threads=min(max(torch.get_num_threads(), 2), _MOST_THREADS))
         if checkpoint.config:
             write_config(staging, dense_config(checkpoint.config))
-        _copy_without_run(checkpoint.folder, staging)
         verify(staging, architecture=False, values=False).require()
     if activation_args(quantization_config(checkpoint.config)):
         notices.append(_ACTIVATIONS_DROPPED)
-    warn(notices)
+    warn([*notices, *inputs.notices])
     return Path(output_dir).expanduser()
 
 
-def _copy_without_run(source: Path | None, folder: Path) -> None:
+def _without_run(inputs: Inputs) -> Inputs:
     """A run's record and card describe the compressed files. The base model's card takes their place."""
-    is_run = source is not None and (source / RECORD).exists()
-    copy_side_files(source, folder, skip=(*RUN_FILES, CARD) if is_run else RUN_FILES)
-    if (folder / BASE_CARD).exists():
-        (folder / BASE_CARD).replace(folder / CARD)
+    outdated = (*RUN_FILES, CARD) if any((source / RECORD).exists() for source in inputs.folders) else RUN_FILES
+    files = {name: file for name, file in inputs.files.items() if name not in outdated}
+    if BASE_CARD in files:
+        files[CARD] = files.pop(BASE_CARD)
+    return replace(inputs, files=files)

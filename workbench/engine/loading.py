@@ -12,13 +12,14 @@ from torch import nn
 from workbench.checkpoint.config import is_tied, is_wide_float
 from workbench.checkpoint.dense import dense_tensors
 from workbench.checkpoint.lazy import Spec
-from workbench.checkpoint.source import Checkpoint, open_checkpoint
+from workbench.checkpoint.source import Checkpoint, as_path, open_checkpoint
 from workbench.engine import pretrained
 from workbench.models import stock
 from workbench.models.building import build_model
 from workbench.models.compression import Compression, attach, read_compression
 from workbench.models.conversion import to_modules
 from workbench.models.filling import fill, require_tensors, with_ties
+from workbench.models.live import FILLED_FROM
 from workbench.models.offload import is_pretrained, slots_of, unwrapped
 from workbench.models.sharing import actual_ties, agree, possible_ties, set_tied, with_listed_ties
 from workbench.models.views import keep_only
@@ -69,6 +70,13 @@ def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
         set_tied(module, ties == possible)
     fill(slots, tensors, ties, changed=emptied)
     _adopt(module, state)
+    return model
+
+
+def decompress_into(model: Model, folder: str | os.PathLike[str]) -> Model:
+    """`load_into`, after which no output that is made from the model replaces `folder`."""
+    load_into(model, folder)
+    setattr(unwrapped(model), FILLED_FROM, as_path(folder).resolve())
     return model
 
 

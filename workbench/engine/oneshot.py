@@ -11,25 +11,25 @@ from torch import nn
 
 from workbench.checkpoint.names import RECORD
 from workbench.checkpoint.source import as_path, open_checkpoint
-from workbench.checkpoint.staging import staged
-from workbench.engine.card import write_card
+from workbench.data.report import DataReport
+from workbench.engine.card import described_by, write_card
 from workbench.engine.events import Listener
 from workbench.engine.loading import updated
 from workbench.engine.options import Options, parse_options
+from workbench.engine.outputs import new_output
 from workbench.engine.planning.order import refuse_training
 from workbench.engine.planning.plan import Plan, chosen_recipe, make_plan
 from workbench.engine.planning.survey import open_survey
-from workbench.engine.record import write_record
+from workbench.engine.record import inputs_of_run, write_record
 from workbench.engine.repack import write_checkpoint
 from workbench.engine.result import Result
-from workbench.engine.running.compressing import compressed, follow, put_side_files, working
+from workbench.engine.running.compressing import compressed, follow, working
 from workbench.engine.running.journal import Journal
 from workbench.engine.running.progress_bar import listening
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.team import Team, launched_team
-from workbench.engine.runs import new_run_folder, remove_run
+from workbench.engine.runs import new_run_folder, remove_written
 from workbench.errors import Notice, warn
-from workbench.models.live import source_folders
 from workbench.models.skeleton import build_skeleton
 from workbench.models.walk import Walk, walk_of
 from workbench.quality.evaluate import Quality, measure_quality
@@ -66,9 +66,10 @@ def oneshot(
     in_place = isinstance(model, nn.Module)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     with launched_team() if options.launched > 1 else nullcontext(Team()) as team:
+        data = None
         try:
             if team.leads:
-                _lead(model, recipe, options, output, team, on_event)
+                data = _lead(model, recipe, options, output, team, on_event)
             else:
                 follow(
                     make_plan(open_survey(model, options.revision, options.trust_remote_code), recipe, options),
@@ -83,17 +84,20 @@ def oneshot(
         result: Any = None
         if folder := _leaders_output(output, team):
             result = Result(folder, device=options.asked_device, trust_remote_code=options.trust_remote_code)
+            result.data = data or result.data  # With its first row, which no file holds.
             if in_place:
                 result.model = updated(model, folder)
         elif in_place:
             warn([Notice("warning", f"Rank {team.rank} cannot see the output, so its model stays as it was.")])
         team.from_all(None)
     if in_place and output_dir is None and team.leads:
-        weakref.finalize(result, remove_run, output)
+        weakref.finalize(result, remove_written, output)
     return result
 
 
-def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team, on_event: Listener | None) -> None:
+def _lead(
+    model: Any, recipe: Recipe, options: Options, output: Path, team: Team, on_event: Listener | None
+) -> DataReport | None:
     with (
         listening(on_event) as listener,
         Reporter(listener, options.device) as reporter,
@@ -101,22 +105,22 @@ def _lead(model: Any, recipe: Recipe, options: Options, output: Path, team: Team
     ):
         reporter.progress("prepare", 0, 1)
         survey = open_survey(model, options.revision, options.trust_remote_code)
-        origin = survey.skeleton.checkpoint.folder
-        sources = source_folders(model) if isinstance(model, nn.Module) else [origin] if origin else []
-        with staged(output, overwrite=options.overwrite, sources=sources) as folder:
+        inputs = inputs_of_run(model, survey.skeleton.checkpoint, options)
+        with new_output(output, inputs, overwrite=options.overwrite, to_come=described_by(inputs)) as folder:
             plan = make_plan(survey, recipe, options)
             for notice in plan.notices:
                 reporter.notice(notice)
             with compressed(plan, model, output, reporter, team, scratch=folder) as (journal, walk):
-                _put_files(plan, model, journal, folder, reporter)
+                _put_weights(plan, journal, folder, reporter)
                 quality = _measure(plan, walk, folder, reporter) if walk else None
                 reporter.progress("verify", 0, 1)
                 write_card(folder, plan, quality)
-                write_record(folder, plan, reporter, quality)
+                write_record(folder, plan, inputs, reporter, quality)
                 if not (verification := verify(folder)):
                     journal.forget()
                 verification.require()
                 reporter.progress("verify", 1, 1)
+    return plan.data
 
 
 def _leaders_output(output: Path, team: Team) -> Path | None:
@@ -129,7 +133,7 @@ def _leaders_output(output: Path, team: Team) -> Path | None:
     return Path(folder) if record(folder) == written else None
 
 
-def _put_files(plan: Plan, model: Any, journal: Journal, folder: Path, reporter: Reporter) -> None:
+def _put_weights(plan: Plan, journal: Journal, folder: Path, reporter: Reporter) -> None:
     options = plan.options
     if options.is_repacked:
         for notice in write_checkpoint(
@@ -142,7 +146,6 @@ def _put_files(plan: Plan, model: Any, journal: Journal, folder: Path, reporter:
             reporter.notice(notice)
     else:
         journal.hand_over(folder)
-    put_side_files(model, plan.skeleton.checkpoint, folder)
 
 
 def _measure(plan: Plan, original: Walk, folder: Path, reporter: Reporter) -> Quality:

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from workbench.checkpoint.names import RECORD
 from workbench.checkpoint.source import Checkpoint
+from workbench.engine.private import located
 from workbench.engine.runs import MODEL_COPY
 
 
@@ -36,7 +37,7 @@ class Original:
 
 def original_of(checkpoint: Checkpoint) -> Original | None:
     """None unless its run record says."""
-    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError):
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
         record = json.loads(checkpoint.record or (checkpoint.folder / RECORD).read_bytes())  # type: ignore[operator]
-        return TypeAdapter(Original).validate_python(record["original"] if "original" in record else record["source"])
+        return TypeAdapter(Original).validate_python(located(record)["original"])
     return None

@@ -1,25 +1,31 @@
 """What a run leaves beside the weights: its recipe and its record."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import FiniteFloat, TypeAdapter, ValidationError
+from torch import nn
 
 from workbench.checkpoint.names import RECIPE, RECORD
 from workbench.checkpoint.side_files import read_json, write_json
+from workbench.checkpoint.source import Checkpoint
+from workbench.checkpoint.tokenizer_files import tokenizer_fingerprint
 from workbench.data.report import DataReport
 from workbench.engine.events import LayerResult, TrainingPoint
 from workbench.engine.identity import library_versions
+from workbench.engine.options import Options
 from workbench.engine.original import Original, original_of
+from workbench.engine.outputs import FORMAT_VERSION, Inputs
 from workbench.engine.planning.course import Course
 from workbench.engine.planning.plan import Plan
+from workbench.engine.private import local_notes, located, published
 from workbench.engine.running.reporter import Reporter
 from workbench.errors import CheckpointError, Notice
 from workbench.quality.evaluate import Quality
-
-FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -69,20 +75,35 @@ class Record:
     """The teacher of a training. Any other run is measured against its source."""
     stages: Sequence[StageResult] = ()
     history: Sequence[TrainingPoint] = ()
+    left_out: Sequence[str] = ()
+    """The files beside the source that were not copied. Like local paths, they are known only where the run was."""
 
 
 _RECORD, _MOST_DIGITS = TypeAdapter(Record), 18
 
 
+def inputs_of_run(model: Any, source: Checkpoint, options: Options) -> Inputs:
+    """`source` holds the files of `model`, unless that is a loaded one."""
+    inputs = Inputs.of_model(model) if isinstance(model, nn.Module) else Inputs.of_folder(source.folder)
+    return inputs.with_tokenizer(options.data.given_tokenizer)
+
+
 def write_record(
-    folder: Path, plan: Plan, reporter: Reporter, quality: Quality | None, stages: Sequence[StageResult] = ()
+    folder: Path,
+    plan: Plan,
+    inputs: Inputs,
+    reporter: Reporter,
+    quality: Quality | None,
+    stages: Sequence[StageResult] = (),
 ) -> None:
     """Replaces the source's own record, whose recipes are kept in the new one."""
     record = {
         "format_version": FORMAT_VERSION,
+        "run_id": secrets.token_hex(8),
         "versions": library_versions(),
         "source": {"name": plan.skeleton.checkpoint.name, "bytes": plan.source_bytes, "recipes": _earlier(folder)},
         "original": asdict(original) if (original := _original(plan)) else None,
+        "tokenizer": tokenizer_fingerprint(inputs.files),
         "device": plan.device,
         "ranks": plan.options.ranks,
         "plan": {"output_bytes": plan.output_bytes, "peak_bytes": plan.peak_bytes, "layers": plan.layer_records()},
@@ -98,7 +119,7 @@ def write_record(
         "peak_bytes": reporter.peak_bytes,
         "peak_device_bytes": reporter.peak_device_bytes,
     }
-    write_json(folder / RECORD, record)
+    write_json(folder / RECORD, published(record, inputs.left_out))
     (folder / RECIPE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
 
 
@@ -113,7 +134,8 @@ def read_record(folder: Path) -> Record:
             + either_way
         )
     try:
-        return _RECORD.validate_json(json.dumps(json.loads(path.read_bytes(), parse_int=_count)), strict=True)
+        content = located(json.loads(path.read_bytes(), parse_int=_count))
+        return _RECORD.validate_json(json.dumps(content | {"left_out": local_notes(content).left_out}), strict=True)
     except ValidationError as error:
         first = error.errors()[0]
         fault = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

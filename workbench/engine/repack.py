@@ -11,10 +11,10 @@ from workbench.checkpoint.dense import quantization_config, quantized_layers
 from workbench.checkpoint.forms import check_options, form_of
 from workbench.checkpoint.lazy import Tensors
 from workbench.checkpoint.linking import link_weights, linkable_shards
-from workbench.checkpoint.side_files import copy_side_files, write_config
+from workbench.checkpoint.side_files import write_config
 from workbench.checkpoint.source import Checkpoint, open_checkpoint
-from workbench.checkpoint.staging import staged
 from workbench.checkpoint.writer import Shard, ShardWriter, planned_shards
+from workbench.engine.outputs import Inputs, new_output
 from workbench.errors import Notice, some, warn
 from workbench.quality.verify import Verification, verify
 from workbench.units import SHARD_SIZE, parse_size
@@ -37,7 +37,8 @@ def repack(
     if quantization := quantization_config(checkpoint.config):
         problems = quantization_problems(checkpoint.tensors, quantization, quantized_layers(checkpoint))
         Verification(checkpoint.name, list(problems)).require()
-    with staged(output_dir, overwrite=overwrite, sources=filter(None, [checkpoint.folder])) as folder:
+    inputs = Inputs.of_folder(checkpoint.folder)
+    with new_output(output_dir, inputs, overwrite=overwrite) as folder:
         notices = write_checkpoint(
             checkpoint,
             folder,
@@ -47,9 +48,8 @@ def repack(
             safe_serialization=safe_serialization,
             link=True,
         )
-        copy_side_files(checkpoint.folder, folder)
         verify(folder, architecture=False, values=False).require()
-    warn(notices)
+    warn([*notices, *inputs.notices])
     return Path(output_dir).expanduser()
 
 

@@ -19,10 +19,11 @@ from workbench.engine.answers import NEW_TOKENS
 from workbench.engine.events import LayerResult
 from workbench.engine.generation import device_map_for, generate
 from workbench.engine.loading import load
+from workbench.engine.outputs import left_out_notices
 from workbench.engine.record import StageResult, read_record
 from workbench.engine.repack import repack, shard_layout
 from workbench.engine.runs import delete_run, kept_runs
-from workbench.errors import WorkbenchError, WorkbenchWarning
+from workbench.errors import WorkbenchError, WorkbenchWarning, warn
 from workbench.models.opening import load_tokenizer
 from workbench.recipe.recipe import Recipe
 from workbench.units import SHARD_SIZE, counted, format_duration, format_size
@@ -43,7 +44,7 @@ class Result(Summarised):
         self.folder = as_path(folder).absolute()
         self._record = record = read_record(self.folder)
         self._device, self._trust_remote_code = device, trust_remote_code
-        self.notices = tuple(record.notices)
+        self.notices = (*record.notices, *left_out_notices(record.left_out))
         self.quality = record.quality
         """Against the original, or a training's teacher, on held-out text. None if it was not measured."""
         self.data = record.data
@@ -141,8 +142,8 @@ class Result(Summarised):
         return shard_layout(self.folder, max_shard_size, save_compressed, sparse_format)
 
     def delete(self) -> None:
-        """Remove a run from ./workbench-runs. What was saved from it stays."""
-        delete_run(self.folder)
+        """Remove a run from ./workbench-runs. What was saved from it stays, and so do files that you put there."""
+        warn(delete_run(self.folder))
 
     def summary(self) -> Summary:
         layers, stages = self._record.layers, self._record.stages

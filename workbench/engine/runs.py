@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from workbench.checkpoint.names import RECORD
-from workbench.errors import CheckpointError
+from workbench.errors import CheckpointError, Notice, some
 
 RUNS = Path("workbench-runs")
 UNFINISHED, MODEL_COPY = "unfinished-", ".model-"
@@ -31,14 +31,37 @@ def remove_run(folder: Path) -> None:
         folder.parent.rmdir()
 
 
-def delete_run(folder: Path) -> None:
-    """Only one that was given no folder: any other may hold more than we know of."""
+def remove_written(folder: Path) -> list[str]:
+    """Remove the files that Workbench wrote there, unless they have been changed. Returns the names of those left."""
+    from workbench.checkpoint.manifest import all_files, unchanged_files
+
+    names = list(all_files(folder)) if folder.is_dir() else []
+    ours = unchanged_files(folder, names)
+    for name in sorted(ours, key=lambda name: name == RECORD):  # The record goes last, so that a second try works.
+        (folder / name).unlink()
+    for path in (*sorted(folder.rglob("*"), reverse=True), folder, folder.parent):
+        with suppress(OSError):
+            path.rmdir()
+    return [name for name in names if name not in ours]
+
+
+def delete_run(folder: Path) -> list[Notice]:
+    """Only one that was given no folder. The notice names the user's own files, which stay."""
+    from workbench.checkpoint.manifest import read_manifest
+
     if folder.parent.name != RUNS.name or folder.is_symlink() or not (folder / RECORD).is_file():
         raise CheckpointError(f"{folder} is not a run in {RUNS}, and no other folder is deleted here. Do so yourself.")
+    if not read_manifest(folder).is_unchanged:
+        raise CheckpointError(
+            f"The record in {folder} has been edited or lists no hashes, so Workbench cannot tell its own files from "
+            "yours. Look through the folder, and delete it yourself."
+        )
     try:
-        remove_run(folder.rename(folder.with_name(f".deleted-{folder.name}")))  # Gone from the list in one step.
+        left = remove_written(folder)
     except OSError as error:
         raise CheckpointError(f"Cannot delete {folder}: {error.strerror}. Check its permissions.") from None
+    message = f"The run is deleted. {folder} stays, with the files that you added or changed: {some(left)}."
+    return [Notice("warning", message)] if left else []
 
 
 def kept_runs() -> list[Path]:

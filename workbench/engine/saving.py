@@ -12,10 +12,10 @@ from workbench.checkpoint.finite import require_finite
 from workbench.checkpoint.forms import check_options
 from workbench.checkpoint.lazy import LazyTensor, Tensors
 from workbench.checkpoint.source import as_path, open_checkpoint
-from workbench.checkpoint.staging import staged
+from workbench.engine.outputs import Inputs, new_output
 from workbench.engine.repack import write_checkpoint
 from workbench.errors import CheckpointError, ModelError, Notice, warn
-from workbench.models.live import checkpoint_of, source_folders, write_side_files
+from workbench.models.live import checkpoint_of
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.skeleton import build_skeleton
 from workbench.quality.verify import verify
@@ -39,9 +39,8 @@ def save(
     """
     limit = parse_size(max_shard_size, "max_shard_size")
     check_options(save_compressed, sparse_format)
-    checkpoint = checkpoint_of(model, once=True)
-    with staged(folder, overwrite=overwrite, sources=source_folders(model)) as partial:
-        write_side_files(model, partial)
+    checkpoint, inputs = checkpoint_of(model, once=True), Inputs.of_model(model)
+    with new_output(folder, inputs, overwrite=overwrite) as partial:
         notices = write_checkpoint(
             replace(checkpoint, folder=None, tensors=_guarded(checkpoint.tensors)),
             partial,
@@ -52,7 +51,7 @@ def save(
         )
         verify(partial, architecture=False, values=False).require()  # The writer has seen every value.
         notices += _misfits(unwrapped(model), partial)
-    warn(notices)
+    warn([*notices, *inputs.notices])
     return as_path(folder)
 
 

@@ -6,31 +6,31 @@ import shutil
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from workbench.checkpoint.source import as_path, open_checkpoint
-from workbench.checkpoint.staging import staged
-from workbench.engine.card import write_card
+from workbench.engine.card import described_by, write_card
 from workbench.engine.events import Listener
 from workbench.engine.loading import updated
 from workbench.engine.options import Options, parse_training_options
+from workbench.engine.outputs import Inputs, new_output
 from workbench.engine.planning.course import Course, make_course
 from workbench.engine.planning.limits import require_disk, require_memory
 from workbench.engine.planning.plan import chosen_recipe
 from workbench.engine.planning.survey import Survey
-from workbench.engine.record import write_record
+from workbench.engine.record import inputs_of_run, write_record
 from workbench.engine.repack import write_checkpoint
 from workbench.engine.result import Result
-from workbench.engine.running.compressing import put_side_files
 from workbench.engine.running.fingerprint import course_fingerprint, require_same_work
 from workbench.engine.running.journal import leftovers, work_folder
 from workbench.engine.running.progress_bar import listening
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.running.team import Team, launched_team
-from workbench.engine.runs import new_run_folder, remove_run, used_bytes
+from workbench.engine.runs import new_run_folder, remove_written, used_bytes
 from workbench.engine.saving import save
 from workbench.engine.training.running import CourseRun
 from workbench.errors import Notice, RankError, TrainingError
@@ -81,11 +81,12 @@ def train(
         _run(course, source, output, reporter, team)
         team.from_all(None)
         result = Result(output, device=options.asked_device, trust_remote_code=options.trust_remote_code)
+        result.data = course.data  # With its first row, which no file holds.
         if in_place:
             result.model = updated(model, output)
         team.from_all(None)
     if in_place and output_dir is None and team.leads:
-        weakref.finalize(result, remove_run, output)
+        weakref.finalize(result, remove_written, output)
     return result
 
 
@@ -97,8 +98,9 @@ def _run(course: Course, source: Opener, output: Path, reporter: Reporter, team:
     course.lessons.update(team.from_all(course.lessons)[0])  # Each rank has chosen by the memory that it finds free.
     with ExitStack() as stack:
         if team.leads:
-            sources = [*source.folders(), *teacher.folders()]
-            draft = stack.enter_context(staged(output, overwrite=options.overwrite, sources=sources))
+            inputs = inputs_of_run(source.source, course.skeleton.checkpoint, options).also_from(teacher.folders())
+            writing = partial(new_output, inputs=inputs, to_come=described_by(inputs))
+            draft = stack.enter_context(writing(output, overwrite=options.overwrite))
             folder = stack.enter_context(_workspace(course, source, teacher, output, reporter))
         folder = team.from_all(folder if team.leads else None)[0]
         if not all(team.from_all(folder.is_dir())):
@@ -108,7 +110,7 @@ def _run(course: Course, source: Opener, output: Path, reporter: Reporter, team:
         run = CourseRun(course, student, teacher, folder, reporter, team)
         last = run.run()
         if run.diverged is None:
-            return _finish(course, source, run, last, draft, reporter) if team.leads else None
+            return _finish(course, inputs, run, last, draft, reporter) if team.leads else None
         rescue = output.with_name(f"{output.name}-last-good")
         rescue = team.from_all(
             rescue.with_name(f"{rescue.name}-{secrets.token_hex(3)}") if rescue.exists() else rescue
@@ -116,8 +118,8 @@ def _run(course: Course, source: Opener, output: Path, reporter: Reporter, team:
         message = f"The loss or its gradient stopped being finite at step {run.diverged:,}, so training ended there."
         if team.leads:
             reporter.notice(Notice("warning", message))
-            with staged(rescue, overwrite=False) as other:
-                _finish(course, source, run, last, other, reporter)
+            with writing(rescue, overwrite=False) as other:
+                _finish(course, inputs, run, last, other, reporter)
         team.from_all(None)
         remedy = "Lower learning_rate, or use mixed_precision='no'."
         raise TrainingError(f"{message} The last good state is saved in {rescue}. {remedy}", rescue)
@@ -152,7 +154,7 @@ def _in_files(model: Opener, folder: Path, options: Options) -> Opener:
     return Opener(folder if folder.exists() else save(model.source, folder), None, model.trust_remote_code)
 
 
-def _finish(course: Course, source: Opener, run: CourseRun, last: Path, folder: Path, reporter: Reporter) -> None:
+def _finish(course: Course, inputs: Inputs, run: CourseRun, last: Path, folder: Path, reporter: Reporter) -> None:
     options, quality = course.options, run.stages[-1].quality
     reporter.progress("verify", 0, 1)
     for notice in write_checkpoint(
@@ -164,9 +166,8 @@ def _finish(course: Course, source: Opener, run: CourseRun, last: Path, folder: 
         link=True,
     ):
         reporter.notice(notice)
-    put_side_files(source.source, course.skeleton.checkpoint, folder)
     write_card(folder, course, quality, run.stages)
-    write_record(folder, course, reporter, quality, run.stages)
+    write_record(folder, course, inputs, reporter, quality, run.stages)
     verify(folder).require()
     reporter.progress("verify", 1, 1)
 

@@ -1,6 +1,7 @@
 """Uploading a model or a checkpoint's folder to the Hugging Face Hub, in one commit."""
 
 import inspect
+import json
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,14 +13,16 @@ import huggingface_hub as hf
 import yaml
 from torch import nn
 
-from workbench.checkpoint.hub import is_repo_id
-from workbench.checkpoint.names import CARD, CONFIG, RUN_FILES, is_shard_or_index, is_usual_side_file
+from workbench.checkpoint.local_paths import is_repo_id
+from workbench.checkpoint.manifest import read_manifest, with_manifest
+from workbench.checkpoint.names import CARD, CONFIG, RECORD, RUN_FILES, is_shard_or_index
 from workbench.checkpoint.shards import weight_files
-from workbench.checkpoint.side_files import side_files
+from workbench.checkpoint.side_files import Files, content_of, json_bytes, left_out, side_files
 from workbench.checkpoint.source import as_path, open_checkpoint
 from workbench.checkpoint.writer import ShardWriter
+from workbench.engine.outputs import left_out_notices, publishable
 from workbench.engine.saving import SAVE_OPTIONS, save
-from workbench.errors import CheckpointError, Notice, WorkbenchError, first_line, some, suggest, warn
+from workbench.errors import CheckpointError, WorkbenchError, first_line, suggest, warn
 from workbench.hub_errors import SIGN_IN, refusal
 from workbench.units import SHARD_SIZE, parse_size
 
@@ -53,18 +56,23 @@ def push_to_hub(
     with tempfile.TemporaryDirectory(prefix="workbench-upload-") as temporary:
         scratch = Path(temporary) / "model"
         if isinstance(model_or_folder, nn.Module):
-            save(model_or_folder, scratch, limit, **save_options)
-            files = _files_of(scratch)
+            folder = save(model_or_folder, scratch, limit, **save_options)
+            weights = _weights_of(folder)
         elif save_options:
             raise WorkbenchError(
                 f"A folder is uploaded as it is. Leave out {', '.join(save_options)}, or pass a model."
             )
         else:
-            files = _within_limit(as_path(model_or_folder), limit, scratch)
-        if odd := [name for name in files if not (_is_written(name) or name == CONFIG or is_usual_side_file(name))]:
-            warn([Notice("warning", f"These files are no usual part of a model, and go up too: {some(odd, 10)}.")])
+            weights = _within_limit(folder := as_path(model_or_folder), limit, scratch)
+        files = _public_files(folder) | weights
+        warn(left_out_notices(left_out(folder, files)))
         if tags:
-            files[CARD] = _tagged_card(files.get(CARD), [tags] if isinstance(tags, str) else tags, Path(temporary))
+            files[CARD] = _tagged_card(files.get(CARD), [tags] if isinstance(tags, str) else tags)
+        if RECORD in files:
+            record = json.loads(content_of(files.pop(RECORD)))
+            if revision in (None, "main") and not create_pr:
+                _refuse_source(record, repo_id)
+            files[RECORD] = json_bytes(with_manifest(record, files, read_manifest(folder).ancestors))
         api = hf.HfApi(endpoint=endpoint, token=token.strip() if isinstance(token, str) else token)
         with _explained(repo_id):
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
@@ -88,18 +96,31 @@ def push_to_hub(
 UPLOAD_OPTIONS = list(inspect.signature(push_to_hub).parameters)[3:-1]
 
 
-def _files_of(folder: Path) -> dict[str, Path]:
-    names = [*weight_files(folder), *side_files(folder), CONFIG]
-    return {name: folder / name for name in names if (folder / name).is_file()}
+def _public_files(folder: Path) -> Files:
+    """All but the weights. The README of a folder that is uploaded is its card, whatever it says."""
+    named: Files = {name: folder / name for name in (CONFIG, CARD) if (folder / name).is_file()}
+    return publishable(side_files(folder) | named)
 
 
-def _within_limit(folder: Path, limit: int, scratch: Path) -> dict[str, Path]:
-    """A folder's files. If a shard is too large, its tensors are copied unchanged into new ones in `scratch`."""
+def _weights_of(folder: Path) -> Files:
+    return {name: folder / name for name in weight_files(folder)}
+
+
+def _refuse_source(record: dict[str, Any], repo_id: str) -> None:
+    if any(model["name"].lower() == repo_id.lower() for model in (record["source"], record.get("original")) if model):
+        raise WorkbenchError(
+            f"{repo_id} holds the model that this one was made from, which is never replaced. "
+            "Choose another repository, or a branch of this one with revision=."
+        )
+
+
+def _within_limit(folder: Path, limit: int, scratch: Path) -> Files:
+    """A folder's weights. If a shard is too large, its tensors are copied unchanged into new ones in `scratch`."""
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is not a folder. Pass a loaded model, or the folder of a checkpoint.")
-    tensors, files, weights = open_checkpoint(folder).tensors, _files_of(folder), weight_files(folder)
-    if all(files[name].stat().st_size <= limit for name in weights[1:] or weights):
-        return files
+    tensors, weights = open_checkpoint(folder).tensors, weight_files(folder)
+    if all((folder / name).stat().st_size <= limit for name in weights[1:] or weights):
+        return _weights_of(folder)
     scratch.mkdir()
     try:
         writer = ShardWriter(scratch, tensors, limit, safe=weights[-1].endswith(".safetensors"))
@@ -109,27 +130,26 @@ def _within_limit(folder: Path, limit: int, scratch: Path) -> dict[str, Path]:
     except OSError as error:
         raise CheckpointError(f"Cannot write to {scratch}: {error.strerror}. Set TMPDIR to a larger disk.") from error
     warn(writer.notices)
-    return {name: path for name, path in files.items() if name not in weights} | _files_of(scratch)
+    return _weights_of(scratch)
 
 
-def _tagged_card(path: Path | None, tags: list[str], folder: Path) -> Path:
+def _tagged_card(file: bytes | Path | None, tags: list[str]) -> bytes:
     try:
-        card = hf.RepoCard(path.read_text(encoding="utf-8") if path else "---\n{}\n---\n")
+        card = hf.RepoCard(content_of(file).decode() if file else "---\n{}\n---\n")
     except (yaml.YAMLError, ValueError, TypeError) as error:
         raise WorkbenchError(
-            f"The YAML at the top of {path} cannot be read ({first_line(error)}). Repair it."
+            f"The YAML at the top of {CARD} cannot be read ({first_line(error)}). Repair it."
         ) from None
     own = card.data.get("tags") or []
     card.data["tags"] = list(dict.fromkeys([*([own] if isinstance(own, str) else own), *tags]))
-    card.save(folder / CARD)
-    return folder / CARD
+    return str(card).encode()
 
 
 def _is_written(name: str) -> bool:
     return is_shard_or_index(name) or name in RUN_FILES
 
 
-def _is_stale(name: str, files: dict[str, Path]) -> bool:
+def _is_stale(name: str, files: Files) -> bool:
     """The record of an earlier run would describe weights that are no longer there."""
     return name not in files and "/" not in name and _is_written(name)
 

@@ -15,8 +15,8 @@ from workbench.checkpoint.dense import (
     quantized_layers,
 )
 from workbench.checkpoint.layers import WEIGHT_PARTS
-from workbench.checkpoint.names import BASE_CARD, CARD, RUN_FILES
-from workbench.checkpoint.side_files import side_files
+from workbench.checkpoint.names import BASE_CARD, CARD, RUN_FILES, is_tokenizer_file
+from workbench.checkpoint.side_files import content_of, side_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.models.activations import Hook, install_hooks, make_hooks
 from workbench.models.conversion import Converted
@@ -90,7 +90,10 @@ def scales_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 def _side_files(checkpoint: Checkpoint, earlier: Compression | None) -> dict[str, bytes]:
     """A tokenizer outlasts a checkpoint that has none; the description of earlier weights does not."""
-    outdated = (*RUN_FILES, CARD, BASE_CARD)
-    kept = {name: content for name, content in earlier.side_files.items() if name not in outdated} if earlier else {}
-    folder = checkpoint.folder
-    return kept | {name: (folder / name).read_bytes() for name in side_files(folder)} if folder else kept
+    own = {name: content_of(file) for name, file in side_files(checkpoint.folder).items()}
+    has_tokenizer = any(map(is_tokenizer_file, own))
+
+    def is_outdated(name: str) -> bool:
+        return name in (*RUN_FILES, CARD, BASE_CARD) or (has_tokenizer and is_tokenizer_file(name))
+
+    return {name: file for name, file in (earlier.side_files if earlier else {}).items() if not is_outdated(name)} | own

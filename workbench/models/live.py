@@ -1,6 +1,7 @@
 """A loaded model seen as the checkpoint that saving it would give."""
 
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import nn
 
 from workbench.checkpoint.config import TIES
 from workbench.checkpoint.lazy import Tensors, in_memory
-from workbench.checkpoint.names import CONFIG, RECORD
+from workbench.checkpoint.names import GENERATION_CONFIG, RECORD
 from workbench.checkpoint.reshaped import as_matrices, reshapings
-from workbench.checkpoint.side_files import copy_side_files
+from workbench.checkpoint.side_files import Files, read_files, side_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import ModelError, some, warn
 from workbench.models.classes import untied
@@ -20,6 +21,9 @@ from workbench.models.offload import Slot, is_pretrained, slots_of, unwrapped
 from workbench.models.origin import doubts_of_origin, left_behind, origin_folder
 from workbench.models.sharing import actual_ties, declared_ties, hidden_ties, joined, same_values
 from workbench.models.stock import stock_quantization
+
+FILLED_FROM = "_workbench_filled_from"
+"""The attribute of a model that has the folder whose weights were decompressed into it."""
 
 
 def checkpoint_of(model: nn.Module, once: bool = False) -> Checkpoint:
@@ -49,33 +53,39 @@ def checkpoint_of(model: nn.Module, once: bool = False) -> Checkpoint:
     return _with_state(Checkpoint(str(model.name_or_path or type(model).__name__), folder, config, tensors), state)
 
 
-def write_side_files(model: nn.Module, folder: Path) -> None:
+def side_files_of(model: nn.Module) -> Files:
     """Its tokenizer, card, run record and the like, and its generation settings as they are now."""
-    model = unwrapped(model)
+    model, files = unwrapped(model), Files()
     if state := compression_of(model):
-        for name, content in state.side_files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(content)
+        files |= state.side_files
     elif is_pretrained(model):
-        copy_side_files(origin_folder(model), folder)
+        files |= side_files(origin_folder(model))
         warn(doubts_of_origin(model))
     if is_pretrained(model):
-        _write_own_files(model, folder)
+        with tempfile.TemporaryDirectory(prefix="workbench-model-") as folder:
+            _write_own_files(model, Path(folder))
+            files |= read_files(Path(folder))
+    return files
+
+
+def origin_of(model: nn.Module) -> Path | None:
+    """The folder that any module was loaded from, if that is known."""
+    return origin_folder(unwrapped(model)) if is_pretrained(unwrapped(model)) else None
 
 
 def source_folders(model: nn.Module) -> list[Path]:
     """The folders that the model came from or still reads, which an output must never replace."""
     model = unwrapped(model)
-    origin = origin_folder(model) if is_pretrained(model) else None
     offloaded = (slot.file.parent for slot in slots_of(model).values() if slot.file)
-    return list(dict.fromkeys([*([origin] if origin else []), *offloaded]))
+    origins = [origin_of(model), vars(model).get(FILLED_FROM), *offloaded]
+    return list(dict.fromkeys(filter(None, origins)))
 
 
 def _write_own_files(model: Any, folder: Path) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     if model.can_generate() and model.generation_config is not None:
-        model.generation_config.to_json_file(folder / f"generation_{CONFIG}", keys_to_pop=["compile_config"])
+        model.generation_config.to_json_file(folder / GENERATION_CONFIG, keys_to_pop=["compile_config"])
     for custom in (model, model.config):
         if custom._auto_class is not None:
             custom_object_save(custom, folder)

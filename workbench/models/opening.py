@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from workbench.checkpoint.source import Checkpoint, open_checkpoint
+from workbench.checkpoint.tokenizer_files import read_tokenizer
 from workbench.errors import DataError, ModelError
 from workbench.models.classes import require_decoder, untied
 from workbench.models.live import checkpoint_of, source_folders
@@ -78,17 +79,11 @@ def _of_one_width(skeleton: Skeleton) -> Skeleton:
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     """The tokenizer beside the weights; None if there is none."""
-    from transformers import AutoTokenizer
-
     folder = checkpoint.folder
     if folder is None or not any(any(folder.glob(name)) for name in (*_TOKENIZER_FILES, "tokenizer_config.json")):
         return None
-    # Where mistral-common is installed it would take over, and its tokenizers have no chat template.
-    plain = {"mistral_format": False} if (folder / "tokenizer.json").exists() else {}
     try:
-        return AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, local_files_only=True, **plain
-        )
+        return read_tokenizer(folder, trust_remote_code)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise DataError(
             f"The tokenizer of {checkpoint.name} cannot be loaded ({error}). Repair its files, or pass tokenizer=."

@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.checkpoint.dense import dense_tensors
 from workbench.checkpoint.lazy import Tensors, in_memory
+from workbench.checkpoint.local_paths import is_repo_id
 from workbench.checkpoint.names import CARD, CONFIG
 from workbench.checkpoint.side_files import read_json, side_files
 from workbench.checkpoint.source import open_checkpoint
@@ -37,8 +38,6 @@ def _possible_origins(model: Any) -> list[Path]:
     """Of the revisions in the cache, the main branch comes first."""
     from huggingface_hub import constants, try_to_load_from_cache
     from huggingface_hub.file_download import repo_folder_name
-
-    from workbench.checkpoint.hub import is_repo_id
 
     if loaded_from := vars(model).get("_workbench_origin"):
         return [loaded_from] if os.path.isdir(loaded_from) else []  # noqa: PTH112 (Never raises.)

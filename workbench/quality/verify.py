@@ -15,6 +15,7 @@ from workbench.checkpoint.source import Checkpoint, as_path, open_checkpoint
 from workbench.checkpoint.targets import is_table
 from workbench.display import Summarised, Summary, Table
 from workbench.errors import CheckpointError, ModelError, Notice, some
+from workbench.quality.hash_checks import changed_files
 from workbench.quality.sparsity_checks import config_claims, record_claims, sparsity_problems
 from workbench.units import counted, format_size
 
@@ -55,7 +56,7 @@ class Verification(Summarised):
 
 
 def verify(folder: str | os.PathLike[str], *, architecture: bool = True, values: bool = True) -> Verification:
-    """Check the index against the shards, the config against the tensors, ties, values and the sparsity pattern.
+    """Check the index against the shards, the config against the tensors, ties, values, sparsity and hashes.
 
     `architecture=False` skips the check against the model class, which imports transformers. `values=False` skips
     the checks that read weights. A folder that does not exist raises CheckpointError.
@@ -63,7 +64,11 @@ def verify(folder: str | os.PathLike[str], *, architecture: bool = True, values:
     fetched = None if os.path.isdir(as_path(folder)) else open_checkpoint(folder)  # noqa: PTH112 (It never raises.)
     result = Verification(os.fspath(folder))
     with _collected(result):
-        _check(fetched or open_checkpoint(folder), result, architecture, values)
+        _check(checkpoint := fetched or open_checkpoint(folder), result, architecture, values)
+        assert checkpoint.folder
+        problems, notices = changed_files(checkpoint.folder, weights=values)
+        result.problems += problems
+        result.notices += notices
     result.problems = list(dict.fromkeys(result.problems))
     return result
 

@@ -89,8 +89,10 @@ class Shelf:
             for folder in folders:
                 if str(folder) in (listed := runs.others()):
                     runs.set_others({name: base for name, base in listed.items() if name != str(folder)})
-                else:
-                    runs.delete_run(folder)
+                    continue
+                with libraries():
+                    for notice in runs.delete_run(folder):
+                        state.compare_status = Status("done", notice.message)
         finally:
             if state.runs and not state.runs[-1].folder.is_dir():
                 # The panels for the latest run cannot go back to an earlier one, whose original may be gone.

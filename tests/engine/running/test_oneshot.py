@@ -17,12 +17,12 @@ from workbench.engine.events import LayerResult, MemorySample, Progress
 def test_the_folder_is_whole(tmp_path):
     source = tiny_checkpoint(tmp_path / "source")
     (source / "README.md").write_text("---\nlicense: mit\n---\nThe original.\n")
-    (source / "NOTES.txt").write_bytes(b"\xff\r\n")
+    (source / "NOTICE.txt").write_bytes(b"\xff\r\n")
     save_file(
         {**load_file(source / "model.safetensors"), "mtp.head.weight": torch.ones(3, 3)}, source / "model.safetensors"
     )
     out = run(source, "w4a16", tmp_path / "out", max_shard_size="30kB").folder
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "NOTES.txt"):
+    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "NOTICE.txt"):
         assert (out / name).read_bytes() == (source / name).read_bytes()
     assert (out / "README.base.md").read_bytes() == (source / "README.md").read_bytes()
     assert "license: mit" in (out / "README.md").read_text()

@@ -180,6 +180,6 @@ class Plan(Summarised):
         ]
         shown = ["name", "rows", "columns", "method", "scheme", "sparsity", "bytes"]
         tables = [Table("Layers", shown, [[record[column] for column in shown] for record in records])]
-        if self.data and self.data.rows_used:
+        if self.data and self.data.example:
             facts.insert(-4, ("First row", dict(self.data.summary().facts)["First row"]))
         return Summary(f"Plan for {self.skeleton.checkpoint.name}", facts, self.notices, tables)

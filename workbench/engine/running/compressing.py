@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.checkpoint.side_files import copy_side_files
+from workbench.checkpoint.side_files import side_files, write_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.data.options import DataOptions
 from workbench.engine.options import Options
@@ -29,7 +29,7 @@ from workbench.engine.runs import used_bytes
 from workbench.engine.saving import save
 from workbench.errors import Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
-from workbench.models.live import write_side_files
+from workbench.models.live import side_files_of
 from workbench.models.walk import Walk, walk_of
 
 
@@ -102,10 +102,7 @@ def rewind(journal: Journal, resume: bool, reporter: Reporter, team: Team) -> No
 
 def put_side_files(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
     """Those of the source, which is a loaded model or else the files of `checkpoint`."""
-    if isinstance(model, nn.Module):
-        write_side_files(model, folder)
-    else:
-        copy_side_files(checkpoint.folder, folder)
+    write_files(folder, side_files_of(model) if isinstance(model, nn.Module) else side_files(checkpoint.folder))
 
 
 def follow(plan: Plan, model: Any, output: Path, team: Team) -> None:

@@ -1,0 +1,103 @@
+"""The hash of each file that Workbench wrote into a folder, and of the checkpoints that the folder was made from.
+
+A run keeps them in its record. Any other output keeps them in a hidden file.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from workbench.checkpoint.names import MANIFEST, RECORD, is_shard_or_index
+from workbench.checkpoint.side_files import Files, content_of, read_json, write_json
+
+_CHECKSUM = "checksum"
+MANIFEST_KEYS = ("files", _CHECKSUM)
+"""Those that stop being true when the record is copied beside other files."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The defaults are those of a folder that has none."""
+
+    files: dict[str, str] = field(default_factory=dict)
+    """The SHA-256 of each, by name."""
+    ancestors: frozenset[str] = frozenset()
+    """The `weights` of every output of ours that went into this one, however many steps ago."""
+    is_unchanged: bool = False
+    """Whether the file that holds the manifest is itself as it was written."""
+
+    @property
+    def weights(self) -> str | None:
+        """One hash for all the weight files."""
+        hashes = sorted(value for name, value in self.files.items() if is_shard_or_index(name))
+        return _checksum(hashes) if hashes else None
+
+
+def manifest_file(folder: Path) -> str:
+    return MANIFEST if (folder / MANIFEST).exists() or not (folder / RECORD).exists() else RECORD
+
+
+def read_manifest(folder: Path) -> Manifest:
+    return parse_manifest(folder / manifest_file(folder))
+
+
+def parse_manifest(file: bytes | Path) -> Manifest:
+    try:
+        content = json.loads(content_of(file))
+        stated = content.pop(_CHECKSUM, None)
+        files = {name: str(value) for name, value in content.get("files", {}).items()}
+        return Manifest(files, frozenset(map(str, content.get("ancestors", ()))), stated == _checksum(content))
+    except (OSError, ValueError, RecursionError, TypeError, AttributeError):
+        return Manifest()
+
+
+def write_manifest(folder: Path, ancestors: Collection[str]) -> None:
+    """Call it last, when every other file is finished."""
+    name = manifest_file(folder)
+    files: Files = {other: folder / other for other in all_files(folder) if other != name}
+    write_json(folder / name, with_manifest(read_json(folder / name) if name == RECORD else {}, files, ancestors))
+
+
+def with_manifest(record: Mapping[str, Any], files: Files, ancestors: Collection[str]) -> dict[str, Any]:
+    hashes = hashes_of(files)
+    content = {key: value for key, value in record.items() if key not in MANIFEST_KEYS}
+    content |= {"ancestors": sorted(set(ancestors) - {Manifest(hashes).weights}), "files": hashes}
+    return content | {_CHECKSUM: _checksum(content)}
+
+
+def unchanged_files(folder: Path, names: Iterable[str]) -> set[str]:
+    """Those of `names` that Workbench wrote and that nobody has changed since."""
+    manifest, own = read_manifest(folder), manifest_file(folder)
+    present = [name for name in names if (folder / name).is_file() and not (folder / name).is_symlink()]
+    hashes = hashes_of({name: folder / name for name in present if name in manifest.files})
+    unchanged = {name for name, value in hashes.items() if value == manifest.files[name]}
+    return unchanged | ({own} if manifest.is_unchanged and own in present else set())
+
+
+def hashes_of(files: Files) -> dict[str, str]:
+    def sha256(name: str) -> str:
+        if isinstance(file := files[name], bytes):
+            return hashlib.sha256(file).hexdigest()
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        return dict(zip(names := sorted(files), pool.map(sha256, names), strict=True))
+
+
+def all_files(folder: Path, inside: str = "") -> Iterator[str]:
+    """At any depth, hidden or not. A link counts as a file, whatever it leads to."""
+    for path in sorted((folder / inside).iterdir()):
+        if path.is_dir() and not path.is_symlink():
+            yield from all_files(folder, f"{inside}{path.name}/")
+        else:
+            yield inside + path.name
+
+
+def _checksum(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
