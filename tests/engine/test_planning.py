@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import workbench as wb
 from tests.runs import group, run
 from tests.tiny import tiny_checkpoint, tiny_model
 from workbench.checkpoint import lazy
+from workbench.recipe import matching
 
 
 @pytest.fixture(scope="module")
@@ -154,3 +156,16 @@ def test_things_that_are_no_language_model(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5"}')
     with pytest.raises(wb.WorkbenchError, match="not a causal language model"):
         plan(tmp_path, "w4a16")
+
+
+def test_a_group_for_each_layer_is_not_held_against_every_other_layer(tmp_path, monkeypatch):
+    deep = wb.inspect(tiny_checkpoint(tmp_path, num_hidden_layers=20, hidden_size=32, intermediate_size=32))
+    bits = {layer.name: 4 + 4 * (layer.block % 2) for layer in deep.layers if layer.block is not None}
+    groups = {
+        name: {"targets": [f"re:{re.escape(name)}$"], "weights": {"num_bits": wanted, "strategy": "channel"}}
+        for name, wanted in bits.items()
+    }
+    tried, match = [], matching.matches_regex
+    monkeypatch.setattr(matching, "matches_regex", lambda *pair: tried.append(pair) or match(*pair))
+    found = plan(deep, wb.QuantizationModifier(config_groups=groups)).layers.dropna(subset="scheme")
+    assert dict(zip(found.name, found.bits, strict=True)) == bits and len(tried) < 5 * len(groups)

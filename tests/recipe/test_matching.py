@@ -1,6 +1,9 @@
 import pytest
+from hypothesis import assume, example, given, settings
+from hypothesis import strategies as st
 
-from workbench.recipe.matching import Address, Match
+from workbench.recipe.matching import Address, AddressIndex, Match
+from workbench.recipe.patterns import _regex_problem
 
 LAYER = Address(
     names=("model.layers.1.mlp.down_proj", "layers.1.feed_forward.w2"),
@@ -30,3 +33,27 @@ def test_what_a_regex_excludes_does_not_come_back_through_its_block_or_its_weigh
 def test_the_closest_pattern_wins():
     assert LAYER.best_match(["Linear", "re:.*down_proj", "LlamaMLP"]) == Match.REGEX
     assert LAYER.best_match([]) == Match.NONE
+
+
+def test_the_index_finds_what_each_address_finds():
+    index = AddressIndex([LAYER])
+    for match, patterns in PATTERNS.items():
+        assert [index.matches(pattern).get(LAYER, Match.NONE) for pattern in patterns] == [match] * len(patterns)
+
+
+PIECES = [*"x1.*?+|$", ".*", "mlp", r"\.", "(x|mlp)", "(?!x)", "[x.]", "{0}", "(?i)", "MLP", r"\x6d", "weight"]
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), min_size=1, max_size=4).map("".join))
+@example("mlpx?")
+@example("mlpx*")
+@example("mlpx{0}")
+@example("x|model")
+@example("(x)?(y|z)*(?:x|m(y)?lp|)(?!x)")
+@example("(?i)MLP")
+@example(r"\x6dlp")
+def test_no_regex_loses_a_layer_to_the_search_for_its_plain_text(expression):
+    assume(not _regex_problem(f".*{expression}"))
+    pattern = f"re:.*{expression}"
+    assert AddressIndex([LAYER]).matches(pattern).get(LAYER, Match.NONE) == LAYER.match(pattern)

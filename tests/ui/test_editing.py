@@ -223,11 +223,8 @@ def test_the_copied_code_writes_the_same_files_in_all_three_forms(new_bench, mod
         else:
             shell.run_cell(bench.code(form)).raise_error()
         result = wb.Result((here / "tiny-compressed").rename(here / form))
-        assert (result.recipe, result.data, result.quality) == (
-            bench.recipe,
-            replace(bench.plan.data, example=""),
-            None,
-        )
+        assert (result.recipe, result.quality) == (bench.recipe, None)
+        assert result.data == replace(bench.plan.data, example="")
         written.append((result.folder / "model.safetensors").read_bytes())
     assert len(set(written)) == 1
 

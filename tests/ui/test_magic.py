@@ -97,3 +97,12 @@ def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(
 
 def test_its_help_lists_the_flags(shell):
     assert "--seq-len" in shell.find_cell_magic("compress").__doc__
+
+
+@pytest.mark.parametrize("name", ["run-{1+1}", "$HOME-$$x", "it's {x} $x }{", "two\nlines {"])
+def test_a_copied_cell_passes_its_names_on_as_they_are(shell, new_bench, name, monkeypatch):
+    calls = []
+    shell.user_ns |= {"x": "evaluated", "HOME": "evaluated"}
+    monkeypatch.setitem(vars(wb), "oneshot", lambda model, _, **keywords: calls.append((model, keywords["dataset"])))
+    shell.run_cell(new_bench(f"./{name}", "fp8", dataset=f"./{name}.txt").code("magic")).raise_error()
+    assert calls == [(f"./{name}", f"./{name}.txt")]

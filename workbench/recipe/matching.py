@@ -1,5 +1,6 @@
 """Which layers a recipe's `targets` and `ignore` name."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from workbench.errors import RecipeError
 from workbench.recipe.limits import MATCH_SECONDS, MAX_REGEXES
-from workbench.recipe.patterns import check_pattern
+from workbench.recipe.patterns import check_pattern, required_texts
 
 _EVERYTHING = ("__ALL__", "__ALL_PRUNABLE__")
 
@@ -61,6 +62,42 @@ class Address:
     @cached_property
     def _ancestors(self) -> list[str]:
         return [name[:end] for name in self.names for end, letter in enumerate(name) if letter == "."]
+
+
+class AddressIndex:
+    """Finds the modules that a pattern names without holding it against each of them, and remembers the answer."""
+
+    def __init__(self, addresses: Iterable[Address]) -> None:
+        self._by_name: dict[str, list[Address]] = defaultdict(list)
+        self._by_other_word: dict[str, list[Address]] = defaultdict(list)
+        self._found: dict[str, dict[Address, Match]] = {}
+        for address in dict.fromkeys(addresses):
+            for name in (*address.names, *address._ancestors):
+                self._by_name[name].append(address)
+            weights = (f"{name}.weight" for name in address.names)
+            for word in (*weights, *address.classes, *address.ancestor_classes, *_EVERYTHING):
+                self._by_other_word[word].append(address)
+
+    def matches(self, pattern: str) -> dict[Address, Match]:
+        if pattern not in self._found:
+            words = self._words_matching(pattern) if pattern.startswith("re:") else [pattern]
+            tables = self._by_name, self._by_other_word
+            near = {address for word in words for table in tables for address in table.get(word, ())}
+            self._found[pattern] = {address: match for address in near if (match := address.match(pattern))}
+        return self._found[pattern]
+
+    def best_matches(self, patterns: Iterable[str]) -> dict[Address, Match]:
+        best: dict[Address, Match] = {}
+        for pattern in patterns:
+            for address, match in self.matches(pattern).items():
+                best[address] = max(match, best.get(address, match))
+        return best
+
+    def _words_matching(self, pattern: str) -> list[str]:
+        words = [*self._by_name, *(self._by_other_word if "weight" in pattern else ())]
+        for texts in required_texts(pattern.removeprefix("re:")):
+            words = list({word for text in texts for word in words if text in word})
+        return [word for word in words if matches_regex(pattern, word)]
 
 
 def _ends_at(pattern: str, name: str) -> bool:

@@ -1,6 +1,8 @@
 """What a layer pattern may look like. One that could never match, or would take long to compile, is refused."""
 
 import re
+from collections.abc import Iterator
+from itertools import chain
 
 import regex
 
@@ -9,6 +11,8 @@ from workbench.recipe.limits import MAX_PATTERN_LENGTH, MAX_REGEX_SIZE
 
 _QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|\{(?P<least>\d*)(?:,\d*)?\}|.")
+_UNUSUAL = re.compile(r"\\[^.dw]|\(\?[^:!=]|\(\*|\{")
+"""Flags, counts, verbs and most escapes, any of which may change what the plain text beside it means."""
 
 
 def check_pattern(pattern: str) -> str:
@@ -19,6 +23,37 @@ def check_pattern(pattern: str) -> str:
     if problem := _problem(pattern):
         raise ValueError(f"{shown(pattern)} {problem}")
     return pattern
+
+
+def required_texts(expression: str) -> list[tuple[str, ...]]:
+    """Sets of plain texts, of each of which every match of a regular expression holds one. It may find none."""
+    return [] if _UNUSUAL.search(expression) else _required(iter(token[0] for token in _TOKEN.finditer(expression)))
+
+
+def _required(tokens: Iterator[str]) -> list[tuple[str, ...]]:
+    """It reads up to the bracket that closes the present group."""
+    branches: list[list[tuple[str, ...]]] = [[]]
+    text, last_group, is_lookaround = "", 0, False
+    for position, token in enumerate(chain(tokens, ")")):
+        found, is_optional = branches[-1], token in ("*", "?")
+        if position == 0 and token == "?":
+            is_lookaround = next(tokens) != ":"
+        elif token.isalnum() or token in ("_", r"\."):
+            text, last_group = text + token[-1], 0
+        else:
+            del found[len(found) - last_group * is_optional :]
+            text = text[:-1] if is_optional else text
+            found += [(text,)] if text else []
+            inner = _required(tokens) if token == "(" else []
+            found += inner
+            text, last_group = "", len(inner)
+            if token == "|":
+                branches.append([])
+            elif token == ")":
+                break
+    if is_lookaround or not all(branches):
+        return []
+    return branches[0] if len(branches) == 1 else [tuple(text for branch in branches for text in branch[-1])]
 
 
 def _problem(pattern: str) -> str | None:

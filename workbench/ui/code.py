@@ -34,7 +34,13 @@ def magic_code(settings: Settings) -> str:
     model = (settings.model or "MODEL") if isinstance(settings.model, str) else "model"
     preset = preset_of(settings.recipe_text)
     body = preset.name if preset and not missing else _left_out(missing) + settings.recipe_text.strip("\n")
-    return f"%%compress {shlex.join([model, *words])} --as result\n{body}"
+    return f"%%compress {' '.join(map(_magic_word, [model, *words]))} --as result\n{body}"
+
+
+def _magic_word(word: str) -> str:
+    """IPython evaluates `{...}` and `$name` in a magic's first line, also between quotes, before the line is split."""
+    escaped = shlex.quote(word).replace("{", "{{").replace("}", "}}").replace("$", "$''")
+    return "".join(letter if letter.isprintable() else f"{{chr({ord(letter)})}}" for letter in escaped)
 
 
 def shell_code(settings: Settings) -> str:

@@ -92,8 +92,7 @@ def _add_quantization(
     if modifier.has_scheme:
         assign_schemes(selection, steps, step, modifier)
     elif isinstance(modifier, GPTQModifier):
-        targets = modifier.targets
-        named = [layer for layer in selection.layers if targets is None or layer.address.best_match(targets)]
+        named = selection.layers if modifier.targets is None else selection.named(modifier.targets)
         among = {layer for layer in named if not selection.ignores(modifier, layer.address)}
         solve_declared(selection, steps, step, modifier, among)
     elif modifier.family == "quantization" and not modifier.kv_cache_scheme:

@@ -4,6 +4,7 @@ from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Pruning, Steps
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer
+from workbench.recipe.matching import Match
 from workbench.recipe.pruning import ConstantPruningModifier, PruningModifier
 
 
@@ -58,5 +59,9 @@ def _shares(selection: Selection, step: int, modifier: PruningModifier, layers: 
             )
     if not isinstance(sparsity, dict):
         return dict.fromkeys(layers, sparsity or 0.0)
-    named = [layer for layer in layers if layer.address.best_match(sparsity)]
-    return {layer: sparsity[max(sparsity, key=layer.address.match)] for layer in named}
+    closest: dict[Layer, tuple[Match, float]] = {}
+    for pattern, share in sparsity.items():
+        for layer, match in selection.named([pattern]).items():
+            if layer not in closest or match > closest[layer][0]:
+                closest[layer] = match, share
+    return {layer: closest[layer][1] for layer in layers if layer in closest}

@@ -37,7 +37,8 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
             if match > closest:
                 claims[layer] = match, number
     selection.require(step, claims, [target for group in groups for target in group.targets or ("Linear",)])
-    if modifier.targets and (outside := [x.name for x in claims if not x.address.best_match(modifier.targets)]):
+    inside = selection.named(modifier.targets or ())
+    if modifier.targets and (outside := [layer.name for layer in claims if layer not in inside]):
         selection.note(step, f"The groups' own targets hold, so {some(outside)} are quantized too.", "targets")
     if modifier.keep_tied:
         head = keep_tie(selection, steps, step, {x: (match, groups[n].scheme) for x, (match, n) in claims.items()})

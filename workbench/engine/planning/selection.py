@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from workbench.errors import Notice, RecipeError, some, suggest
 from workbench.models.layers import Layer
-from workbench.recipe.matching import Address, Match
+from workbench.recipe.matching import Address, AddressIndex, Match
 from workbench.recipe.modifiers import Modifier
 from workbench.recipe.recipe import Recipe
+
+_MOST_HINTS = 20
 
 
 @dataclass
@@ -19,6 +22,20 @@ class Selection:
     layers: list[Layer]
     modules: dict[str, Address]
     notices: list[Notice] = field(default_factory=list)
+
+    @cached_property
+    def _index(self) -> AddressIndex:
+        return AddressIndex([*self.modules.values(), *self._positions])
+
+    @cached_property
+    def _positions(self) -> dict[Address, int]:
+        return {layer.address: position for position, layer in enumerate(self.layers)}
+
+    def named(self, patterns: Iterable[str]) -> dict[Layer, Match]:
+        """The layers that any of the patterns names, in the model's order, with how closely."""
+        best = self._index.best_matches(patterns)
+        positions = sorted(self._positions[address] for address in best if address in self._positions)
+        return {self.layers[position]: best[self.layers[position].address] for position in positions}
 
     def note(self, step: int | None, message: str, setting: str | None = None) -> None:
         self._tell(Notice("note", message, step, setting))
@@ -38,9 +55,8 @@ class Selection:
         # A recipe that writes out its targets or what it ignores has had its say about the head.
         with_head = quantizing and (targets is not None or modifier.ignore is not None)
         found, spared = {}, []
-        for layer in self.layers:
-            match = layer.address.best_match(("Linear",) if targets is None else targets)
-            if not match or self.ignores(modifier, layer.address):
+        for layer, match in self.named(("Linear",) if targets is None else targets).items():
+            if self.ignores(modifier, layer.address):
                 continue
             if layer.role == "embedding":
                 by_class = not layer.address.classes.isdisjoint(targets or ())
@@ -57,7 +73,7 @@ class Selection:
         return found
 
     def ignores(self, modifier: Modifier, address: Address) -> bool:
-        return bool(address.best_match(modifier.ignore or ()))
+        return any(address in self._index.matches(pattern) for pattern in modifier.ignore or ())
 
     def require(self, step: int, found: Iterable[Layer], targets: Sequence[str]) -> None:
         """A step that comes to no layer is an error; a single pattern that names nothing is a warning."""
@@ -67,19 +83,18 @@ class Selection:
             near = "".join(self.near(pattern) for pattern in targets[:3] if self.names_nothing(pattern))
             examples = some(layer.name for layer in self.layers if layer.block == 0)
             raise self.error(step, f"{written} match no layer.{near} Layers have names such as {examples}.")
-        layers = [layer.address for layer in self.layers]
         for pattern in targets:
-            if not any(address.match(pattern) for address in layers):
-                self.warn(step, f"The target {pattern!r} matches no layer.{self.near(pattern)}", "targets")
+            if not self.named([pattern]):
+                self.warn(step, f"The target {pattern!r} matches no layer.{self._hint(pattern)}", "targets")
         self.check_ignore(step)
 
     def check_ignore(self, step: int) -> None:
         for pattern in self.recipe.modifiers[step].ignore or ():
             if self.names_nothing(pattern):
-                self.warn(step, f"{pattern!r} under ignore matches nothing.{self.near(pattern)}", "ignore")
+                self.warn(step, f"{pattern!r} under ignore matches nothing.{self._hint(pattern)}", "ignore")
 
     def names_nothing(self, pattern: str) -> bool:
-        return not any(address.match(pattern) for address in self.modules.values())
+        return not self._index.matches(pattern)
 
     def near(self, pattern: str) -> str:
         """A sentence that offers the names nearest to a pattern, or nothing."""
@@ -93,6 +108,10 @@ class Selection:
         leaves = {name.rpartition(".")[2] for name in self.modules}
         unknown = [word for word in words if word not in leaves and word != "weight"]
         return suggest(max(unknown, key=len, default=""), leaves, count=2)
+
+    def _hint(self, pattern: str) -> str:
+        """Finding near names is slow, and after the first warnings they add nothing."""
+        return self.near(pattern) if len(self.notices) < _MOST_HINTS else ""
 
     def _tell(self, notice: Notice) -> None:
         if notice not in self.notices:
