@@ -19,6 +19,7 @@ _NAMES_BY_MODULE = {
     "engine.fit": ["fit", "sensitivity"],
     "engine.compare": ["compare"],
     "engine.train": ["train"],
+    "engine.rerun": ["rerun"],
     "engine.result": ["Result", "runs"],
     "engine.saving": ["save"],
     "engine.upload": ["push_to_hub"],
@@ -51,5 +52,5 @@ def _modifiers() -> Any:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Register `%%compress`; IPython calls this on `%load_ext workbench`."""
+    """Register `%%compress` and `%recompress`; IPython calls this on `%load_ext workbench`."""
     import_module("workbench.ui.magic").register(shell)

@@ -92,6 +92,15 @@ def test_the_card_states_the_recipe_the_calibration_and_the_quality(bench):
     assert f"KL divergence {result.quality.kl:.4f}" in card and f"{result.quality.top1:.1%}" in card
 
 
+def test_a_checkpoints_run_is_repeated(bench, here):
+    control(bench, "Open a checkpoint").value = True
+    control(bench, "Checkpoint").value = str(bench.runs[0].folder)
+    control(bench, "Rerun").click()
+    bench.wait(PATIENCE_SECONDS)
+    (again,) = wb.runs()
+    assert f"Repeated in {again.folder.name}, with the same bytes" in text(section(bench, "checkpoint"))
+
+
 def test_a_damaged_checkpoint_is_reported(bench, tmp_path):
     folder = shutil.copytree(bench.runs[0].folder, tmp_path / "copy")
     os.truncate(folder / "model.safetensors", 30_000)

@@ -95,6 +95,15 @@ def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(
     assert "Resumed after 1 of 3" in repr(result) and list(here.glob("workbench-runs/*")) == [result.folder]
 
 
+def test_recompress_repeats_a_run_on_data_that_is_a_variable(shell, model):
+    shell.user_ns["rows"] = token_rows(5, 16)
+    shell.run_cell_magic("compress", f"{model} --dataset rows --no-evaluate -o first", "w4a16")
+    with pytest.raises(UsageError, match="--dataset"):
+        shell.run_line_magic("recompress", "first")
+    shell.run_line_magic("recompress", "first --dataset rows --as again")
+    assert shell.user_ns["again"].is_identical and "--model" in shell.find_line_magic("recompress").__doc__
+
+
 def test_its_help_lists_the_flags(shell):
     assert "--seq-len" in shell.find_cell_magic("compress").__doc__
 

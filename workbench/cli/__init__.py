@@ -49,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_model_and_recipe(train)
     flags.add_compress_flags(train)
 
+    flags.add_rerun_flags(command("rerun", commands.rerun, "repeat a run; the exit status is 1 if the bytes differ"))
+
     plan = command("plan", commands.plan, "show what a recipe would do, without reading any weights")
     flags.add_model_and_recipe(plan)
     plan.add_argument("--layers", action="store_true", help="list every layer too")

@@ -21,6 +21,14 @@ def compress(args: argparse.Namespace, call: str | None = None) -> int:
     return 0
 
 
+def rerun(args: argparse.Namespace) -> int:
+    result = wb.rerun(args.folder, model=args.model, **keywords(args))
+    if os.environ.get("RANK", "0") != "0":
+        return 0
+    print(result)
+    return 0 if result.is_identical else FAILED_VERIFICATION
+
+
 def plan(args: argparse.Namespace) -> int:
     plan = wb.plan(args.model, wb.Recipe.load(args.recipe), **keywords(args))
     print(plan)

@@ -21,6 +21,17 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
 
 
+def add_rerun_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags of `workbench rerun` and `%recompress`."""
+    parser.add_argument("folder", metavar="FOLDER", help="the output of a run")
+    parser.add_argument("--model", metavar="MODEL", help="the run's model, if it has moved or is not known")
+    parser.add_argument("--dataset", metavar="D", help="the same for its data")
+    parser.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help="the same for a training's teacher")
+    parser.add_argument("--device", help="(default: the run's)")
+    add_remote_code(parser)
+    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+
+
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as keywords. The rest are left out, so that the defaults are the functions' own."""
     return {name: value for name, value in vars(args).items() if value is not None and name not in _NOT_KEYWORDS}

@@ -69,6 +69,21 @@ def open_source(options: DataOptions) -> Source:
     return Source(label, lambda: _documents((row for split in splits for row in select(split)), label, options))
 
 
+def dataset_name(options: DataOptions) -> str | list[str] | None:
+    """What finds the same data from any working folder. None if it was left out, or is a Python object."""
+    dataset = options.dataset if options.dataset_path is None else Path(options.dataset_path)
+    if isinstance(dataset, str) and dataset.lower() in _BUILT_IN_NAMES:
+        return _BUILT_IN_NAMES[0]
+    if isinstance(dataset, str | os.PathLike):
+        return _absolute(dataset)
+    return [_absolute(name) for name in dataset] if _is_list_of_paths(dataset) else None
+
+
+def _absolute(name: str | os.PathLike[str]) -> str:
+    path = files.existing(name)
+    return str(path.absolute()) if path else os.fspath(name)
+
+
 def _refuse(options: DataOptions, keywords: tuple[str, ...], source: str) -> None:
     for keyword in keywords:
         if getattr(options, keyword):

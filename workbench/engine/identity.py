@@ -49,5 +49,10 @@ def digest_of_values(tensors: Tensors, whole: bool) -> str:
     return found.hexdigest()
 
 
+def weights_fingerprint(checkpoint: Checkpoint) -> str:
+    """Of each tensor's name, shape and first row. Unlike `weights_identity`, it is the same for any copy."""
+    return digest_of_values(dict(sorted(checkpoint.tensors.items())), whole=False)[:20]
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:20]

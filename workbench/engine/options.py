@@ -55,6 +55,8 @@ class Options:
     """As the call gives it. Left to choose, a model that is loaded may spread over several."""
     launched: int = 1
     """The ranks that a launcher has started, if they share the run."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    """torch's, when the call began."""
     resume: bool = True
     evaluate: bool = True
     overwrite: bool = False

@@ -73,6 +73,14 @@ class Inputs:
         kept = {name: file for name, file in self.files.items() if not any(kind(name) for kind in kinds)}
         return replace(self, files=kept | own)
 
+    def stored_as(self, **storage: Any) -> "Inputs":
+        """A run's record, for when its weights are written again with these keywords, so that a rerun gives those."""
+        record = json.loads(content_of(self.files.get(RECORD, b"{}")))
+        if not isinstance(keywords := (record.get("settings") or {}).get("keywords"), dict):
+            return self
+        keywords |= storage
+        return replace(self, files=self.files | {RECORD: json_bytes(record)})
+
     @property
     def notices(self) -> list[Notice]:
         return left_out_notices(self.left_out)

@@ -94,6 +94,8 @@ def _rename(record: dict[str, Any], rename: Callable[[str], str]) -> None:
         model["name"] = rename(model["name"])
     if record.get("measured_against"):
         record["measured_against"] = rename(record["measured_against"])
+    if (settings := record.get("settings")) and (dataset := settings["dataset"]):
+        settings["dataset"] = rename(dataset) if isinstance(dataset, str) else list(map(rename, dataset))
 
 
 def _notes_name(record: dict[str, Any]) -> str:

@@ -2,8 +2,8 @@
 
 import json
 import secrets
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from workbench.checkpoint.source import Checkpoint
 from workbench.checkpoint.tokenizer_files import tokenizer_fingerprint
 from workbench.data.report import DataReport
 from workbench.engine.events import LayerResult, TrainingPoint
-from workbench.engine.identity import library_versions
+from workbench.engine.identity import library_versions, weights_fingerprint
 from workbench.engine.options import Options
 from workbench.engine.original import Original, original_of
 from workbench.engine.outputs import FORMAT_VERSION, Inputs
@@ -24,6 +24,7 @@ from workbench.engine.planning.course import Course
 from workbench.engine.planning.plan import Plan
 from workbench.engine.private import local_notes, located, published
 from workbench.engine.running.reporter import Reporter
+from workbench.engine.settings import RunSettings, settings_of
 from workbench.errors import CheckpointError, Notice
 from workbench.quality.evaluate import Quality
 
@@ -43,6 +44,9 @@ class SourceModel:
     name: str
     bytes: int
     recipes: list[str]
+    revision: str | None = None
+    """The commit of a model from the Hub."""
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class Record:
     """The teacher of a training. Any other run is measured against its source."""
     stages: Sequence[StageResult] = ()
     history: Sequence[TrainingPoint] = ()
+    versions: Mapping[str, str] = field(default_factory=dict)
+    settings: RunSettings | None = None
     left_out: Sequence[str] = ()
     """The files beside the source that were not copied. Like local paths, they are known only where the run was."""
 
@@ -101,7 +107,8 @@ def write_record(
         "format_version": FORMAT_VERSION,
         "run_id": secrets.token_hex(8),
         "versions": library_versions(),
-        "source": {"name": plan.skeleton.checkpoint.name, "bytes": plan.source_bytes, "recipes": _earlier(folder)},
+        "source": asdict(_source(plan, folder)),
+        "settings": settings_of(plan).model_dump(),
         "original": asdict(original) if (original := _original(plan)) else None,
         "tokenizer": tokenizer_fingerprint(inputs.files),
         "device": plan.device,
@@ -148,6 +155,12 @@ def _count(digits: str) -> int:
     if len(digits) > _MOST_DIGITS:
         raise ValueError(f"a whole number has over {_MOST_DIGITS} digits")
     return int(digits)
+
+
+def _source(plan: Plan, folder: Path) -> SourceModel:
+    source = plan.skeleton.checkpoint
+    commit = source.folder.name if source.folder and source.folder.parent.name == "snapshots" else None
+    return SourceModel(source.name, plan.source_bytes, _earlier(folder), commit, weights_fingerprint(source))
 
 
 def _original(plan: Plan) -> Original | None:

@@ -38,6 +38,7 @@ def repack(
         problems = quantization_problems(checkpoint.tensors, quantization, quantized_layers(checkpoint))
         Verification(checkpoint.name, list(problems)).require()
     inputs = Inputs.of_folder(checkpoint.folder)
+    inputs = inputs.stored_as(max_shard_size=limit, save_compressed=save_compressed, sparse_format=sparse_format)
     with new_output(output_dir, inputs, overwrite=overwrite) as folder:
         notices = write_checkpoint(
             checkpoint,

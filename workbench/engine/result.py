@@ -56,6 +56,8 @@ class Result(Summarised):
         """The Hub id or the folder that the run was given."""
         self.source_bytes: int = record.source.bytes
         self.output_bytes = weight_bytes(self.folder)
+        self.is_identical: bool | None = None
+        """For the result of `rerun`, whether it has the bytes of the run that it repeats."""
 
     @cached_property
     def layers(self) -> "pandas.DataFrame":

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
+from workbench.display import Summary
+from workbench.engine.events import Progress
 from workbench.engine.runs import new_run_folder, remove_run
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.ui import tasks
@@ -66,6 +68,11 @@ class Actions:
 
     def decompress(self) -> None:
         self._open("Decompressing…", self._decompress)
+
+    def rerun(self, model: str, dataset: str) -> None:
+        """Either may be blank, and is then the one that the checkpoint's record names."""
+        given = {name: located(text.strip()) for name, text in (("model", model), ("dataset", dataset)) if text.strip()}
+        self._open("Repeating the run…", partial(self._rerun, given))
 
     def close(self) -> None:
         self.jobs.close()
@@ -197,6 +204,19 @@ class Actions:
         if not child.call(tasks.verify, self._add_finding, source=source):
             raise WorkbenchError("The checkpoint failed verification.")
         return "The checkpoint is sound."
+
+    def _rerun(self, given: dict[str, str], source: str, child: Child) -> str:
+        def show(update: Any) -> None:
+            if isinstance(update, Progress):
+                doing = f"Repeating the run: {update.phase}, {update.done} of {update.total}…"
+                self._state.checkpoint_status = Status("working", doing)
+            elif isinstance(update, Summary):
+                self._add_finding(update)
+
+        keywords = given | self._state.settings().only("trust_remote_code")
+        with _output(str(new_run_folder()), child) as folder:
+            is_identical = child.call(tasks.rerun, show, source=source, folder=folder, **keywords)
+        return f"Repeated in {folder.name}, with {'the same' if is_identical else 'other'} bytes."
 
     def _decompress(self, source: str, child: Child) -> str:
         name = self._state.dense_folder.strip() or f"{short_name(source)}-dense"

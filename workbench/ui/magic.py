@@ -1,9 +1,10 @@
-"""`%%compress`: the flags of `workbench compress` on the first line, and the recipe below it."""
+"""`%%compress`: the flags of `workbench compress` on the first line, and the recipe below it. And `%recompress`."""
 
 import argparse
 import keyword
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -30,22 +31,34 @@ class Interrupted(KeyboardInterrupt):
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. `%%compress?` lists the flags.")
+        raise UsageError(f"{message}. `{self.prog}?` lists the flags.")
 
 
 def register(shell: Any) -> None:
     def compress(line: str, cell: str) -> Any:
-        try:
+        with _as_messages(cell):
             return _compress(shell, line, cell)
-        except RecipeError as error:
-            raise UsageError(f"{error}\n{faulty_line(error, cell)}".strip()) from None
-        except WorkbenchError as error:
-            raise UsageError(in_full(error)) from None
-        except KeyboardInterrupt as interrupt:
-            raise Interrupted(f"Stopped. {in_full(interrupt)}".strip()) from None
 
-    compress.__doc__ = _parser().format_help()
+    def recompress(line: str) -> Any:
+        with _as_messages(""):
+            args, keywords = _read_line(shell, _rerun_parser(), line)
+            return _bound(shell, args, wb.rerun(args.folder, model=args.model, **keywords))
+
+    compress.__doc__, recompress.__doc__ = _parser().format_help(), _rerun_parser().format_help()
     shell.register_magic_function(compress, magic_kind="cell")
+    shell.register_magic_function(recompress, magic_kind="line")  # IPython has a %rerun of its own.
+
+
+@contextmanager
+def _as_messages(cell: str) -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise UsageError(f"{error}\n{faulty_line(error, cell)}".strip()) from None
+    except WorkbenchError as error:
+        raise UsageError(in_full(error)) from None
+    except KeyboardInterrupt as interrupt:
+        raise Interrupted(f"Stopped. {in_full(interrupt)}".strip()) from None
 
 
 def _parser() -> _Parser:
@@ -57,25 +70,40 @@ def _parser() -> _Parser:
     return parser
 
 
-def _compress(shell: Any, line: str, cell: str) -> Any:
+def _rerun_parser() -> _Parser:
+    description = "Repeat a run from its record, and say whether the bytes are the same."
+    parser = _Parser(prog="%recompress", usage="%(prog)s FOLDER [flags]", description=description, add_help=False)
+    parser.add_argument("--as", dest="variable", metavar="NAME", help="bind the Result to this variable")
+    flags.add_rerun_flags(parser)
+    return parser
+
+
+def _read_line(shell: Any, parser: _Parser, line: str) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The flags, with the notebook's variables in place of their names, and the keywords that they stand for."""
     try:
-        args = _parser().parse_args(shlex.split(line))
+        args = parser.parse_args(shlex.split(line))
     except ValueError as error:
         raise UsageError(f"Cannot read the first line: {error}.") from None
-    keywords = flags.keywords(args)
-    variable = keywords.pop("variable", None)
-    if variable is not None and (not variable.isidentifier() or keyword.iskeyword(variable)):
-        raise UsageError(f"--as needs the name of a variable, and {variable!r} cannot be one.")
-    for name in keywords.keys() & {"dataset", "distill_teacher"}:
-        keywords[name] = shell.user_ns.get(keywords[name], keywords[name])
-    model, recipe = shell.user_ns.get(args.model, args.model), wb.Recipe.load(cell)
+    if args.variable is not None and (not args.variable.isidentifier() or keyword.iskeyword(args.variable)):
+        raise UsageError(f"--as needs the name of a variable, and {args.variable!r} cannot be one.")
+    for name in ("model", "dataset", "distill_teacher"):
+        setattr(args, name, shell.user_ns.get(given := getattr(args, name), given))
+    return args, {name: value for name, value in flags.keywords(args).items() if name != "variable"}
 
+
+def _bound(shell: Any, args: argparse.Namespace, result: Any) -> Any:
+    if args.variable:
+        shell.user_ns[args.variable] = result
+    return result
+
+
+def _compress(shell: Any, line: str, cell: str) -> Any:
+    args, keywords = _read_line(shell, _parser(), line)
+    recipe = wb.Recipe.load(cell)
     # A terminal has no widgets, and a run draws its own progress bar there.
     run = getattr(wb, call_for(recipe, keywords))
-    result = (partial(_run_live, run) if hasattr(shell, "kernel") else run)(model, recipe, **keywords)
-    if variable:
-        shell.user_ns[variable] = result
-    return result
+    run = partial(_run_live, run) if hasattr(shell, "kernel") else run
+    return _bound(shell, args, run(args.model, recipe, **keywords))
 
 
 def _run_live(run: Callable[..., Any], model: Any, recipe: Any, **keywords: Any) -> Any:

@@ -80,6 +80,12 @@ def decompress(report: Report, *, source: str, folder: Path, overwrite: bool) ->
     return bool(verification)
 
 
+def rerun(report: Report, *, source: str, folder: Path, **keywords: Any) -> bool:
+    """It reports the run's events first."""
+    report((result := wb.rerun(source, folder, on_event=report, **keywords)).summary())
+    return bool(result.is_identical)
+
+
 def _verified(folder: str | Path, notices: list[Notice]) -> Any:
     found = wb.verify(folder)
     return replace(found, name=Path(folder).name, notices=[*notices, *found.notices])

@@ -1,10 +1,10 @@
-"""Inspecting, verifying and decompressing a checkpoint that exists already, whoever wrote it."""
+"""Inspecting, verifying, decompressing and repeating a checkpoint that exists already, whoever wrote it."""
 
 import ipywidgets as widgets
 
 from workbench.ui import markup
 from workbench.ui.actions import Actions
-from workbench.ui.controls import button, checkbox, fold, html, panel, row, show, text_field
+from workbench.ui.controls import button, checkbox, field, fold, html, panel, row, show, text_field
 from workbench.ui.state import State
 
 
@@ -15,9 +15,14 @@ def checkpoint_panel(state: State, actions: Actions) -> widgets.VBox:
 def _controls(state: State, actions: Actions) -> list[widgets.Widget]:
     inspect, verify = button("Inspect", actions.inspect), button("Verify", actions.verify)
     decompress, stop, outcome = button("Decompress", actions.decompress), button("Stop", actions.jobs.stop), html()
+    model, data = (
+        field(widgets.Text(description=label, placeholder="The one in its record"), "wb-wide")
+        for label in ("Made from", "Calibrated on")
+    )
+    rerun = button("Rerun", lambda: actions.rerun(model.value, data.value))
 
     def draw() -> None:
-        inspect.disabled = verify.disabled = decompress.disabled = bool(state.activity)
+        inspect.disabled = verify.disabled = decompress.disabled = rerun.disabled = bool(state.activity)
         show(stop, state.activity == "checkpoint")
         outcome.value = markup.status(state.checkpoint_status) + "".join(found.html() for found in state.findings)
 
@@ -31,5 +36,6 @@ def _controls(state: State, actions: Actions) -> list[widgets.Widget]:
             decompress,
             stop,
         ),
+        row(model, data, rerun),
         outcome,
     ]
