@@ -26,7 +26,7 @@ def distil(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
         ours.compress(model, "sparse-2of4", pruned, samples=args.samples, device="cpu", dataset=data, effort="best")
     command = [sys.executable, "-m", "workbench", "train", pruned, "--recipe", args.recipe, "--teacher", model]
     command += ["--dataset", data, "--seq-len", args.seq_len, "--max-steps", args.steps, "--device", "cpu"]
-    used = measure.run([*command, "--no-evaluate", "-o", output], env={"HF_HUB_OFFLINE": "1"})
+    used = measure.run([*command, "--no-shuffle", "--no-evaluate", "-o", output], env={"HF_HUB_OFFLINE": "1"})
     before, after = scorer.kl(pruned), scorer.kl(output)
     cost = [f"{used.seconds:.0f} s", measure.mebibytes(used.peak_bytes)]
     return [

@@ -29,6 +29,7 @@ def fits(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
     uniform = compress("w4a16", "uniform")
     size = weight_bytes(kept / "uniform")
     command = [sys.executable, "-m", "workbench", "fit", model, "--size", size, "--dataset", data, "--device", "cpu"]
+    command += ["--no-shuffle"]
     weighed = measure.run([*command, "--samples", args.samples, "--seq-len", texts.WINDOW], env={"HF_HUB_OFFLINE": "1"})
     print(
         f"w4a16: {uniform.seconds:.1f} s, {measure.mebibytes(uniform.peak_bytes)}. workbench fit: {weighed.seconds:.1f}"
@@ -36,7 +37,12 @@ def fits(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
         flush=True,
     )
     weights = wb.sensitivity(
-        model, dataset=data, num_calibration_samples=args.samples, max_seq_length=texts.WINDOW, device="cpu"
+        model,
+        dataset=data,
+        num_calibration_samples=args.samples,
+        max_seq_length=texts.WINDOW,
+        device="cpu",
+        shuffle_calibration_samples=False,
     )
     baseline = scorer.kl(kept / "uniform")
     rows = [["recipe", "budget", "bytes", "predicted KL", *(f"KL {text}" for text in baseline)]]

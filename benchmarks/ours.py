@@ -20,7 +20,7 @@ def compress(
     """`model` is a folder, so nothing waits for the network. Without `dataset`, the built-in set calibrates."""
     command: list[str | int | Path] = [sys.executable, "-m", "workbench", "compress", model, "--recipe", recipe]
     if dataset:
-        command += ["--dataset", dataset]
+        command += ["--dataset", dataset, "--no-shuffle"]  # The peer gets the first rows too.
     if effort:
         command += ["--effort", effort]
     command += ["--samples", samples, "--seq-len", WINDOW, "--device", device, "--no-evaluate", "-o", output]

@@ -62,6 +62,7 @@ def keywords_of(case: Case, calibration: Path | None) -> dict[str, object]:
     keywords |= {"evaluate": bool(case.evaluation_tokens)}
     if case.rows:
         keywords |= {"dataset": calibration, "num_calibration_samples": case.rows, "max_seq_length": 512}
+        keywords["shuffle_calibration_samples"] = False
     return {name: value for name, value in keywords.items() if value is not None}
 
 

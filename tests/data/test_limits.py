@@ -1,4 +1,4 @@
-"""Only what is needed is read, so the size of a source does not matter; the size of one row does."""
+"""A stream is read only as far as is needed, and a file in bounded memory. The size of one row has a limit."""
 
 import csv
 import itertools
@@ -58,22 +58,22 @@ def test_a_shuffle_reads_a_bounded_pool_and_says_so():
     assert "shuffled 10,000 at a time" in messages_of(data, "note")
 
 
-def traced(path):
+def peak_of(path, **options):
     tracemalloc.start()
     try:
-        data = prepared(path, num_calibration_samples=8)
-        return data.report.fingerprint, tracemalloc.get_traced_memory()[1]
+        prepared(path, num_calibration_samples=8, **options)
+        return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize("shuffles", [None, False])
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_large_file_needs_no_more_memory_than_a_small_one(tmp_path, name):
-    texts = [text * 100 for text in numbered(500)]
-    small, large = (write(tmp_path / str(times) / name, LAYOUTS[name](texts * times)) for times in (1, 40))
-    (small_rows, small_peak), (large_rows, large_peak) = traced(small), traced(large)
-    assert large_rows == small_rows
-    assert large_peak < 1.2 * small_peak < large.stat().st_size / 5
+def test_a_large_file_needs_no_more_memory_than_a_small_one(tmp_path, name, shuffles):
+    texts = [text * 100 for text in numbered(2500)]
+    small, large = (write(tmp_path / str(times) / name, LAYOUTS[name](texts * times)) for times in (1, 8))
+    small_peak, large_peak = (peak_of(path, shuffle_calibration_samples=shuffles) for path in (small, large))
+    assert large_peak < 1.2 * small_peak and large_peak < large.stat().st_size
 
 
 @pytest.mark.parametrize("name", ["list", "rows.jsonl", "rows.json", "rows.csv"])

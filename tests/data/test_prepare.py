@@ -17,7 +17,7 @@ BUILT_IN_HELD_OUT = "built-in held-out set (model-written)"
 
 def test_the_report_counts_rows_used_cut_and_dropped():
     data = prepared(
-        ["short", "", "a text that is too long", "tiny", "spare"], num_calibration_samples=3, max_seq_length=8
+        ["short", "", "a text that is too long", "tiny"], num_calibration_samples=3, max_seq_length=8
     )
     report = data.report
     assert (report.rows_used, report.rows_cut, report.rows_dropped, report.tokens) == (3, 1, 1, 19)
@@ -96,8 +96,8 @@ def test_torchs_generator_is_left_alone():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_held_out_rows_follow_calibration_and_take_nothing_from_it():
-    data = prepared(numbered(6), QUALITY, num_calibration_samples=4)
+def test_in_order_held_out_rows_follow_calibration_and_take_nothing_from_it():
+    data = prepared(numbered(6), QUALITY, num_calibration_samples=4, shuffle_calibration_samples=False)
     assert decoded(data.calibration) == started(numbered(4))
     assert decoded(data.held_out) == started(numbered(6)[4:])
     assert (data.report.held_out_source, data.report.held_out_tokens) == ("the given list", 16)
@@ -107,9 +107,10 @@ def test_copies_of_calibration_rows_are_not_held_out():
     assert decoded(prepared(["a", "b", "a", "c", "c"], QUALITY, num_calibration_samples=2).held_out) == ["<s>c"]
 
 
-def test_a_text_files_later_windows_are_held_out(tmp_path):
+def test_a_text_files_other_windows_are_held_out(tmp_path):
     path = write(tmp_path / "notes.txt", "abcdefghijk")
-    assert decoded(prepared(path, QUALITY, num_calibration_samples=2, max_seq_length=4).held_out) == ["hijk"]
+    data = prepared(path, QUALITY, num_calibration_samples=2, max_seq_length=4)
+    assert sorted(decoded(data.calibration) + decoded(data.held_out)) == ["<s>abc", "defg", "hijk"] and data.held_out
 
 
 def test_the_amount_held_out_can_be_chosen():
@@ -133,8 +134,8 @@ def test_without_spare_rows_or_a_tokenizer_quality_is_not_measured():
 
 def test_a_recipe_without_calibration_is_measured_on_the_same_rows():
     data = prepared(numbered(6), {"calibration": False, **QUALITY}, num_calibration_samples=4)
-    assert data.calibration == ()
-    assert decoded(data.held_out) == started(numbered(6)[4:])
+    assert data.calibration == () and len(data.held_out) == 2
+    assert decoded(data.held_out) == decoded(prepared(numbered(6), QUALITY, num_calibration_samples=4).held_out)
 
 
 def test_nothing_is_read_when_nothing_is_needed():

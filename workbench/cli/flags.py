@@ -40,16 +40,16 @@ def keywords(args: argparse.Namespace) -> dict[str, Any]:
 def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     """The words that give `compress` these keywords, and the keywords that no flag can give."""
     add_compress_flags(parser := argparse.ArgumentParser(add_help=False))
-    flags = {action.dest: action for action in parser._actions}
     words, missing = [], []
     for name, value in given.items():
         value = ",".join(map(str, value)) if name == "device" and isinstance(value, list | tuple) else value
-        if name not in flags or not isinstance(value, str | int | float | os.PathLike):
+        flags = [action for action in parser._actions if action.dest == name]
+        if not flags or not isinstance(value, str | int | float | os.PathLike):
             missing.append(name)
-        elif flags[name].nargs != 0:
-            words += [flags[name].option_strings[0], str(value)]
-        elif value == flags[name].const:
-            words.append(flags[name].option_strings[0])
+        elif flags[0].nargs != 0:
+            words += [flags[0].option_strings[0], str(value)]
+        else:
+            words += [flag.option_strings[0] for flag in flags if value == flag.const]
     return words, missing
 
 
@@ -94,8 +94,9 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--splits", metavar="SPLIT", help="the split to read, such as 'train[:512]'")
     data.add_argument("--text-column", metavar="NAME", help="the column that holds the text")
     _add_switch(data, "--concatenate", "concatenate_data", True, "join the rows, then cut them to equal lengths")
-    _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw the rows at random")
-    data.add_argument("--seed", type=int, metavar="N", help="the seed of --shuffle")
+    _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw at random also from a stream")
+    _add_switch(data, "--no-shuffle", "shuffle_calibration_samples", False, "take the first rows, in order")
+    data.add_argument("--seed", type=int, metavar="N", help="the seed with which rows are drawn")
 
 
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 
-from workbench.data.documents import MAX_ROW_LENGTH, too_long
-from workbench.data.shapes import KNOWN_COLUMNS, column_key
+from workbench.data.documents import MAX_ROW_LENGTH, column_key, too_long
+from workbench.data.shapes import KNOWN_COLUMNS
 from workbench.errors import DataError
 
 _SEPARATORS = ",;\t|"

@@ -1,7 +1,7 @@
 """What every source and every shape of row is reduced to before it meets a tokenizer."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class Chat:
     where: str
     pair: bool = False
     tools: list[Any] | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """For the template."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,17 @@ class Tokens:
 Document = str | LongText | Chat | Tokens
 
 
+def column_key(name: object) -> str:
+    """Column names are compared without regard to case or spacing."""
+    return "_".join(str(name).lower().split())
+
+
 def size_of(document: Document) -> int:
     """Roughly the memory it holds, in characters or tokens."""
     if isinstance(document, Chat):
-        return sum(len(message["content"]) for message in document.messages)
+        return sum(
+            len(str(message["content"])) + len(str(message.get("tool_calls", ""))) for message in document.messages
+        )
     if isinstance(document, Tokens):
         return len(document.ids)
     return len(document) if isinstance(document, str) else 0

@@ -1,6 +1,7 @@
 """Documents to token ids, lazily, with the chat template and the start token applied once."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from workbench.data.documents import Chat, Document, Ids, LongText, Tokens
+from workbench.data.templates import Template, as_lines
 from workbench.errors import DataError, Notice, first_line
 from workbench.hub_errors import refusal
 
@@ -119,14 +121,16 @@ class Encoder:
         return last, 0
 
     def _render(self, chat: Chat) -> str:
-        contents = [message["content"] for message in chat.messages]
+        contents = as_lines(chat)
         if chat.pair and contents[0].startswith(self._markers):
             return "".join(contents)
         if not self.has_template:
             if chat.pair:
                 return "\n".join(contents)
             self._tell("note", "The tokenizer has no chat template, so chats became 'Role: text' lines.")
-            return "\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in chat.messages)
+            lines = [f"{x['role'].capitalize()}: {text}" for x, text in zip(chat.messages, contents, strict=True)]
+            tools = [f"Tools: {json.dumps(chat.tools, ensure_ascii=False, default=str)}"] if chat.tools else []
+            return "\n".join([*tools, *lines])
         if any(each["role"] not in _USUAL_ROLES for each in chat.messages):
             # Many templates pass over a role that they do not know, without an error. It may be a person's name, and
             # notices get published, so this one says only where it is.
@@ -134,12 +138,19 @@ class Encoder:
             message = f"{self._first_odd_chat} has a role that the chat template may drop or misread."
             self._tell("warning", f"{message} The usual ones are {', '.join(_USUAL_ROLES)}.")
         try:
-            return self.tokenizer.apply_chat_template(chat.messages, tools=chat.tools, tokenize=False)
+            text, dropped = self._template.render(chat)
         except Exception as error:  # A template is a program of its own, and may raise anything.
             raise DataError(
                 f"{chat.where}: the model's chat template refuses this chat ({error}). "
                 "Remove the row, or mend such rows with preprocessing_func."
             ) from error
+        for kind in dropped:
+            self._tell("warning", f"The model's chat template leaves out the {kind} of some chats.")
+        return text
+
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self.tokenizer)
 
     @cached_property
     def _markers(self) -> tuple[str, ...]:

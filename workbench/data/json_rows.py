@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from workbench.data.chats import is_message
 from workbench.data.documents import MAX_ROW_LENGTH, too_long
 from workbench.data.objects import has_splits, rows_in_mapping
-from workbench.data.shapes import is_message
 from workbench.errors import DataError
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files joined with `cat` keep their byte order marks

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from workbench.data.shapes import KNOWN_COLUMNS, column_key, is_message, mask_among
+from workbench.data.chats import is_message
+from workbench.data.documents import column_key
+from workbench.data.shapes import KNOWN_COLUMNS, mask_among
 from workbench.data.splits import Rows, Split, choose_split
 from workbench.errors import DataError
 
@@ -28,6 +30,13 @@ def rows_of(dataset: Any, split: Split) -> Iterable[Any]:
         own = str(dataset.split).partition("[")[0] if _is(dataset, "datasets", "Dataset", "IterableDataset") else "None"
         choose_split(split.name, sorted({"train", own} - {"None"}), label)
     return _rows(dataset)
+
+
+def is_finite(dataset: Any) -> bool:
+    """Whether all of it is at hand. An iterator, a stream or a DataLoader may go on for ever."""
+    if isinstance(dataset, Mapping) and (has_splits(dataset) or _is(dataset, "datasets", "IterableDatasetDict")):
+        return all(map(is_finite, dataset.values()))
+    return isinstance(dataset, Sized) and not isinstance(dataset, DataLoader | IterableDataset)
 
 
 def has_splits(dataset: Any) -> bool:

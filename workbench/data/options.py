@@ -26,7 +26,7 @@ class DataOptions:
     splits: str | Sequence[str] | Mapping[str, str] | None = None
     concatenate_data: bool = False
     text_column: str | None = None
-    shuffle_calibration_samples: bool = False
+    shuffle_calibration_samples: bool | None = None
     seed: int = 0
     tokenizer: Any = field(default=None, repr=False)
     processor: Any = field(default=None, repr=False)
@@ -53,7 +53,7 @@ class DataOptions:
             object.__setattr__(self, name, int(value))
         for name, kinds, wanted in (
             ("concatenate_data", bool, "True or False"),
-            ("shuffle_calibration_samples", bool, "True or False"),
+            ("shuffle_calibration_samples", bool | None, "True or False"),
             ("text_column", str | None, "a column's name"),
             ("dataset_config_name", str | None, "a configuration's name"),
             ("dataset_path", str | os.PathLike | None, "a path"),

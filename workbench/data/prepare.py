@@ -73,9 +73,8 @@ def _prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], A
     held_out: list[Ids] = []
     if needs.calibration or source is not BUILT_IN:
         count = options.num_calibration_samples or default_samples(needs.width)
-        seed = options.seed if options.shuffle_calibration_samples else None
-        sampler = Sampler(encoder, count, length, options.concatenate_data or source is BUILT_IN, seed, spare)
-        rows = sampler.rows(source.documents())
+        sampler = _sampler(options, source, encoder, count, length, spare)
+        rows = sampler.rows(source)
         calibration = list(islice(rows, count))
         _require_rows(calibration, source, sampler, needs)
         if needs.calibration:
@@ -101,18 +100,18 @@ def _prepare_training(options: DataOptions, needs: Needs, model_tokenizer: Calla
     source = open_source(replace(options, splits=split_for("train", options.splits)))
     encoder, (length, notices) = _encoder(options, model_tokenizer), _row_length(options, needs)
     spare, count = options.evaluation_tokens or HELD_OUT_TOKENS, min(needs.training_rows, _MOST_TOKENS // length)
-    sampler = Sampler(encoder, count, length, options.concatenate_data or source is BUILT_IN, options.seed, spare)
-    rows = (row for row in sampler.rows(source.documents()) if len(row) > 1)
+    sampler = replace(_sampler(options, source, encoder, count, length, spare), seed=options.seed, always_shuffles=True)
+    rows = (row for row in sampler.rows(source) if len(row) > 1)
     training = list(islice(rows, count))
     _require_rows(training, source, sampler, needs)
     if len(training) == count < needs.training_rows:
-        message = f"To bound memory, training goes round the first {count:,} rows of {source.label}, and no others."
+        message = f"To bound memory, training goes round {count:,} rows of {source.label}, and no others."
         notices.append(Notice("warning", message))
 
     held_out, held_source = [], source
     if split := split_for("validation", options.splits):
         held_source = open_source(replace(options, splits=split))
-        windows = Sampler(encoder, 1, length, options.concatenate_data, held_out=spare).rows(held_source.documents())
+        windows = _sampler(options, held_source, encoder, 1, length, spare).rows(held_source)
         held_out = hold_out(windows, spare, training)
     elif source is not BUILT_IN:
         held_out = hold_out(rows, spare, training)
@@ -124,6 +123,15 @@ def _prepare_training(options: DataOptions, needs: Needs, model_tokenizer: Calla
     held_out, report = _or_built_in(held_out, held_source, training, encoder, spare, report, needs)
     notices += [*_sampling_notices(sampler, options), *_held_out_notices(report, held_source, spare)]
     return Data(_tensors(training), _tensors(held_out), (*notices, *encoder.notices), report)
+
+
+def _sampler(options: DataOptions, source: Source, encoder: Encoder, count: int, length: int, spare: int) -> Sampler:
+    """Unless told otherwise, it draws from all of a source that has an end, and takes any other in order."""
+    shuffles, joins = options.shuffle_calibration_samples, options.concatenate_data or source is BUILT_IN
+    whole = source.is_finite and shuffles is not False
+    return Sampler(
+        encoder, count, length, joins, options.seed if whole or shuffles else None, spare, whole, bool(shuffles)
+    )
 
 
 def _encoder(options: DataOptions, model_tokenizer: Callable[[], Any]) -> Encoder:
@@ -149,7 +157,7 @@ def _or_built_in(
     """The held-out rows, which are the built-in ones if there are no others, and `report` with their account."""
     if not held_out and encoder.tokenizer is not None:
         source = BUILT_IN_HELD_OUT
-        windows = Sampler(encoder, 1, report.max_seq_length, concatenate=True).rows(source.documents())
+        windows = Sampler(encoder, 1, report.max_seq_length, concatenate=True).rows(source)
         held_out = hold_out(windows, spare, used)
     _check_vocabulary(held_out, needs, source.label)
     if held_out:

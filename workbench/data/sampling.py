@@ -11,6 +11,8 @@ import numpy as np
 
 from workbench.data.documents import Document, Ids, LongText, size_of
 from workbench.data.encoder import Encoder
+from workbench.data.reservoir import Reservoir
+from workbench.data.sources import Source
 from workbench.errors import DataError
 
 _HELD_OUT_SEARCH = 4096  # rows looked at, since a source may repeat itself for ever
@@ -32,18 +34,22 @@ class Sampler:
     concatenate: bool = False
     seed: int | None = None  # None keeps the source's order
     held_out: int = 0  # tokens wanted beyond the rows
+    whole: bool = False  # whether to draw from all of the source, which needs a seed
+    always_shuffles: bool = True  # False keeps the order where every row is used anyway
 
     cut: int = field(default=0, init=False)
     dropped: int = field(default=0, init=False)
     further_windows: int = field(default=0, init=False)
     shuffled_among: int | None = field(default=None, init=False)  # None if among all
 
-    def rows(self, documents: Iterable[Document]) -> Iterator[Ids]:
+    def rows(self, source: Source) -> Iterator[Ids]:
         """The first `count` are for calibration; those after them share no text with these."""
-        filled = self._filled(documents)
+        reservoir = Reservoir(self.seed or 0, self.count, self.length, self.held_out) if self.whole else None
+        filled = self._filled(source.documents(None if self.concatenate else reservoir))
         first = list(islice(filled, 1))
-        documents = chain(first, filled)
+        documents: Iterable[Document] = chain(first, filled)
         if self.concatenate or (first and isinstance(first[0], LongText)):
+            documents = reservoir.passages(documents) if reservoir else documents
             windows = self._packed(documents) if self.concatenate else self._one_each(documents)
             return self._shuffled(windows, len, max(_SHUFFLE_TOKENS, 4 * self.count * self.length))
         return self._one_each(self._shuffled(documents, size_of, _SHUFFLE_CHARACTERS))
@@ -97,7 +103,7 @@ class Sampler:
             for document in [LongText(partial(_paragraphs, group))] if is_text else group:
                 yield from self.encoder.encode(document)
 
-    def _shuffled(self, items: Iterator[T], size: Callable[[T], int], budget: int) -> Iterator[T]:
+    def _shuffled(self, items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterator[T]:
         """Shuffles one bounded pool after another, the same way whatever form the source has."""
         if self.seed is None:
             yield from items
@@ -106,14 +112,15 @@ class Sampler:
         pool: list[T] = []
         held = 0
         for item in items:
-            if held >= budget or len(pool) >= max(_SHUFFLE_ROWS, 4 * self.count):
+            if not self.whole and (held >= budget or len(pool) >= max(_SHUFFLE_ROWS, 4 * self.count)):
                 self.shuffled_among = self.shuffled_among or len(pool)
                 generator.shuffle(pool)
                 yield from pool
                 pool, held = [], 0
             pool.append(item)
             held += size(item)
-        generator.shuffle(pool)
+        if self.always_shuffles or len(pool) > self.count:
+            generator.shuffle(pool)
         yield from pool
 
 

@@ -1,7 +1,5 @@
 """Recognises what a row holds: text, a chat, a prompt with its answer, or token ids."""
 
-import ast
-import json
 import re
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -9,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.data.documents import MAX_ROW_LENGTH, Chat, Document, LongText, Tokens, size_of, too_long
+from workbench.data.chats import REASONING_KEYS, chat_of, is_message, parsed_cell, text_of
+from workbench.data.documents import MAX_ROW_LENGTH, Chat, Document, LongText, Tokens, column_key, size_of, too_long
 from workbench.errors import DataError, some, suggest
 
 # Each list is in order of preference. Ids and text come first because people add them to rows of the other shapes.
@@ -23,19 +22,10 @@ KNOWN_COLUMNS = frozenset(_WHOLE + _PROMPTS + _ANSWERS + _OTHER_TEXT)
 
 _METADATA = re.compile(r"|(.*_)?(id|idx|index|label|url|date|source|kind|category|lang|language)|unnamed.*")
 _NUMBER = re.compile(r"[-+\d.,\s]+")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "chatgpt": "assistant"}
+_MEDIA = re.compile(r"pixel_values.*|images?|videos?|audios?|input_features|input_values|inputs_embeds")
 
 Guesses = dict[frozenset[str], str]
 """The text column that the first row with these columns showed. A later row's text may look like a number."""
-
-
-def column_key(name: object) -> str:
-    """Column names are compared without regard to case or spacing."""
-    return "_".join(str(name).lower().split())
-
-
-def is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(map(column_key, value))
 
 
 def documents_in(row: Any, text_column: str | None, where: str, guesses: Guesses) -> Iterator[Document]:
@@ -63,6 +53,7 @@ def _from_columns(row: Mapping[Any, Any], text_column: str | None, where: str, g
                 f"Its columns are {some(map(repr, names), 20)}."
             )
         return _from_column(column_key(text_column), columns, where)
+    _refuse_media(filled, where)
     if name := _first(_WHOLE, filled):
         return _from_column(name, columns, where)
     if _first(_PROMPTS, columns) and _first(_ANSWERS, columns):
@@ -99,7 +90,7 @@ def _from_column(name: str, columns: Mapping[str, Any], where: str) -> list[Docu
     if name == "input_ids" and not _is_blank(value):
         return _tokens(value, columns.get("attention_mask"), where)
     if _is_chat(value):
-        return [_chat([*_system(columns), *value], where, columns.get("tools"))]
+        return [_whole_chat(value, columns, where)]
     return _from_value(str(value) if isinstance(value, int | float) and not _is_blank(value) else value, where)
 
 
@@ -109,7 +100,7 @@ def _from_value(value: Any, where: str) -> list[Document]:
     if isinstance(value, str):
         return [value]
     if _is_chat(value):
-        return [_chat(value, where)]
+        return [chat_of(value, {}, where)]
     if isinstance(value, list | tuple) and all(getattr(part, "ndim", 0) == 1 for part in value):
         return _tokens(value[0], mask_among(value), where)
     if _is_sequence(value) and not isinstance(value[0], str | Mapping):
@@ -150,47 +141,56 @@ def _array(value: Any) -> np.ndarray:
     return np.asarray(value.tolist() if hasattr(value, "device") else value)
 
 
-def _chat(messages: Any, where: str, tools: Any = None) -> Document:
-    chat = []
-    for message in messages:
-        if not is_message(message):
-            raise DataError(f"{where}: each message needs 'role' and 'content', or 'from' and 'value'.")
-        fields = {column_key(name): value for name, value in message.items() if value is not None}
-        if not _first(("content", "value", "text", "tool_calls"), fields):
-            if not _first(("content", "value", "text"), {column_key(name): None for name in message}):
-                raise DataError(f"{where}: a message has no 'content' or 'value', only {some(map(repr, message))}.")
-            continue
-        role = column_key(fields.pop("role", fields.pop("from", "user")))
-        content = fields.pop("content", fields.pop("value", fields.pop("text", "")))
-        chat.append({**fields, "role": _ROLES.get(role, role), "content": _content(content, where)})
-    if not any(message["content"].strip() for message in chat):
-        return ""
-    return Chat(chat, where, tools=tools if isinstance(tools, list) and tools else None)
-
-
-def _content(value: Any, where: str) -> str:
-    if _is_sequence(value):
-        return "".join(_content(part, where) for part in value)
-    if isinstance(value, Mapping) and isinstance(value.get("text"), str):
-        return value["text"]
-    if isinstance(value, Mapping | bytes):
-        raise DataError(f"{where} holds something other than text, such as an image. Only text can calibrate.")
-    return str(value)
-
-
 def _pair(filled: Mapping[str, Any], where: str) -> Document:
-    prompt, answer = _first(_PROMPTS, filled), _first(_ANSWERS, filled)
+    prompt = _first(_PROMPTS, filled)
     asked = [filled[name] for name in (prompt, *(c for c in _CONTEXTS if c != prompt)) if name and name in filled]
-    messages = _system(filled)
+    messages = [*_system(filled), *_history(filled.get("history"), where)]
     if asked and _is_chat(asked[0]):
         messages += list(asked[0])
     elif asked:
-        messages.append({"role": "user", "content": "\n\n".join(_content(part, where) for part in asked)})
-    if answer:
-        said = filled[answer]
-        messages += list(said) if _is_chat(said) else [{"role": "assistant", "content": said}]
-    chat = _chat(messages, where)
-    return Chat(chat.messages, where, pair=True) if isinstance(chat, Chat) else chat
+        parts = (chat_of([{"role": "user", "content": part}], {}, where) for part in asked)
+        texts = (text_of(part.messages[0]["content"]) for part in parts if isinstance(part, Chat))
+        messages.append({"role": "user", "content": "\n\n".join(texts)})
+    return chat_of([*messages, *_answer(filled)], filled, where, pair=True)
+
+
+def _whole_chat(messages: Any, columns: Mapping[str, Any], where: str) -> Document:
+    """A chat that ends with a question may have its answer in a column of its own."""
+    chat = chat_of([*_system(columns), *messages], columns, where)
+    if isinstance(chat, Chat) and chat.messages[-1]["role"] != "assistant" and (answer := _answer(columns)):
+        return chat_of([*_system(columns), *messages, *answer], columns, where)
+    return chat
+
+
+def _answer(columns: Mapping[str, Any]) -> list[Any]:
+    filled = {name: value for name, value in columns.items() if not _is_blank(value)}
+    if not (name := _first(_ANSWERS, filled)):
+        return []
+    thoughts = {key: filled[key] for key in REASONING_KEYS if isinstance(filled.get(key), str)}
+    return (
+        list(filled[name]) if _is_chat(filled[name]) else [{"role": "assistant", "content": filled[name], **thoughts}]
+    )
+
+
+def _history(turns: Any, where: str) -> list[Any]:
+    """Earlier turns, as messages or as pairs of a question and its answer."""
+    turns = _parse_cell(turns, f"{where}: column 'history'") if isinstance(turns, str) and turns[0] == "[" else turns
+    if turns is None or _is_chat(turns):
+        return list(() if turns is None else turns)
+    if not _is_sequence(turns) or not all(_is_sequence(turn) and len(turn) == 2 for turn in turns):
+        raise DataError(f"{where}: 'history' must hold messages or pairs of texts. Drop it with remove_columns.")
+    roles = ("user", "assistant")
+    return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+
+
+def _refuse_media(filled: Mapping[str, Any], where: str) -> None:
+    """Beside plain text, a name such as 'image' may hold a caption or an address, which are no part of the input."""
+    is_chat = any(_is_chat(value) for value in filled.values())
+    if media := [name for name in filled if _MEDIA.fullmatch(name) and (is_chat or not isinstance(filled[name], str))]:
+        raise DataError(
+            f"{where} has {some(map(repr, media))}, but only text can calibrate. "
+            f"To calibrate on the text without them, pass remove_columns={media!r} or name the text's column."
+        )
 
 
 def _system(columns: Mapping[str, Any]) -> list[Any]:
@@ -200,11 +200,8 @@ def _system(columns: Mapping[str, Any]) -> list[Any]:
 
 def _parse_cell(text: str, where: str) -> Any:
     """A list in a CSV cell: JSON, or Python's spelling as pandas writes it."""
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            return parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
+    if (found := parsed_cell(text)) is not None:
+        return found
     raise DataError(f"{where} is not a readable list: {text[:60]!r}. Save the data as .jsonl or .parquet.")
 
 

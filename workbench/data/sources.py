@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data import files, hub, objects
-from workbench.data.documents import Document, LongText
+from workbench.data.documents import Document, LongText, column_key
 from workbench.data.options import DataOptions
-from workbench.data.shapes import Guesses, column_key, documents_in
+from workbench.data.reservoir import Reservoir
+from workbench.data.shapes import Guesses, documents_in
 from workbench.data.splits import Split, parse_splits, take
 from workbench.errors import DataError, suggest
 
@@ -27,11 +28,20 @@ class Source:
     """`label` goes into reports that get published, so it never holds an absolute path."""
 
     label: str
-    documents: Callable[[], Iterator[Document]]
+    rows: Callable[[], Iterable[Any]]
+    options: DataOptions
+    is_finite: bool = False
+    """Whether it is the user's, and can be read to its end."""
+
+    def documents(self, reservoir: Reservoir | None = None) -> Iterator[Document]:
+        """Of every row, or of those that the reservoir keeps."""
+        return _documents(
+            reservoir.rows(self.rows()) if reservoir else enumerate(self.rows()), self.label, self.options
+        )
 
 
 def _built_in(label: str, name: str) -> Source:
-    return Source(label, lambda: _documents(files.read_file(_BUILT_IN_FOLDER / name), label, DataOptions()))
+    return Source(label, partial(files.read_file, _BUILT_IN_FOLDER / name), DataOptions())
 
 
 BUILT_IN = _built_in("built-in set (model-written)", "calibration.jsonl")
@@ -53,7 +63,9 @@ def open_source(options: DataOptions) -> Source:
     select: Callable[[Split], Iterable[Any]]
     if repo := _repository(dataset, options):
         label, select = repo.label, partial(hub.read_split, repo, options.raw_kwargs or {})
+        is_finite = not repo.remote
     else:
+        is_finite = isinstance(dataset, os.PathLike) or objects.is_finite(dataset)
         if isinstance(dataset, str | os.PathLike):
             label, read = _from_paths([dataset], options)
         elif _is_list_of_paths(dataset):
@@ -66,7 +78,9 @@ def open_source(options: DataOptions) -> Source:
     splits = parse_splits(options.splits)
     if options.splits is not None:
         label += f", {'+'.join(map(str, splits))}"
-    return Source(label, lambda: _documents((row for split in splits for row in select(split)), label, options))
+    if len(splits) == 1:
+        return Source(label, partial(select, splits[0]), options, is_finite)
+    return Source(label, lambda: (row for split in splits for row in select(split)), options, is_finite)
 
 
 def dataset_name(options: DataOptions) -> str | list[str] | None:
@@ -137,12 +151,12 @@ def _missing(name: str) -> Path:
     )
 
 
-def _documents(rows: Iterable[Any], label: str, options: DataOptions) -> Iterator[Document]:
+def _documents(rows: Iterable[tuple[int, Any]], label: str, options: DataOptions) -> Iterator[Document]:
     removed = options.remove_columns or ()
     unwanted = set(map(column_key, [removed] if isinstance(removed, str) else removed))
     guesses: Guesses = {}
-    for number, row in enumerate(rows, 1):
-        where = f"{label}, row {number}"
+    for position, row in rows:
+        where = f"{label}, row {position + 1}"
         if options.preprocessing_func is not None:
             row = _preprocess(row, options.preprocessing_func, where)
         if unwanted and isinstance(row, Mapping):

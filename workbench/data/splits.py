@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from workbench.errors import DataError, some, suggest
 
@@ -83,7 +83,7 @@ def choose_split(name: str | None, available: Iterable[str], source: str) -> str
     )
 
 
-def take(rows: Iterable[Any], split: Split, total: int | None = None) -> Iterator[Any]:
+def take(rows: Iterable[Any], split: Split, total: int | None = None) -> Iterable[Any]:
     """The rows in the split's slice, with percentages rounded as `datasets` rounds them."""
     if total is None and isinstance(rows, Sized):
         total = len(rows)
@@ -95,10 +95,15 @@ def take(rows: Iterable[Any], split: Split, total: int | None = None) -> Iterato
             return _leading_share(rows, _number(split.stop)) if split.stop[-1] == "%" else islice(rows, int(split.stop))
         total = sum(1 for _ in rows)
     start, stop = _position(split.start, total or 0), _position(split.stop, total or 0)
-    if start and isinstance(rows, Sized) and hasattr(rows, "select"):  # A Dataset can skip rows without decoding them.
-        wanted = range(len(rows))[start:stop]
-        return iter(rows.select(wanted) if wanted else ())
+    if can_select(rows):
+        wanted = range(total or 0)[start:stop]
+        return cast(Any, rows).select(wanted) if wanted else ()
     return islice(rows, start, stop)
+
+
+def can_select(rows: Iterable[Any]) -> bool:
+    """Whether they are a `datasets.Dataset`, which can skip rows without decoding them."""
+    return isinstance(rows, Sized) and hasattr(rows, "select") and hasattr(rows, "features")
 
 
 def _leading_share(rows: Iterable[Any], percent: float) -> Iterator[Any]:

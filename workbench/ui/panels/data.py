@@ -23,7 +23,7 @@ def data_panel(state: State) -> widgets.VBox:
             ),
             row(
                 option_box(state, "concatenate_data", "Join the rows"),
-                option_box(state, "shuffle_calibration_samples", "Shuffle"),
+                option_box(state, "shuffle_calibration_samples", "Shuffle", default=True),
                 option_box(state, "evaluate", "Measure quality", default=True),
             ),
         ]
