@@ -95,5 +95,23 @@ def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(
     assert "Resumed after 1 of 3" in repr(result) and list(here.glob("workbench-runs/*")) == [result.folder]
 
 
+def test_recompress_repeats_a_run_on_data_that_is_a_variable(shell, model):
+    shell.user_ns["rows"] = token_rows(5, 16)
+    shell.run_cell_magic("compress", f"{model} --dataset rows --no-evaluate -o first", "w4a16")
+    with pytest.raises(UsageError, match="--dataset"):
+        shell.run_line_magic("recompress", "first")
+    shell.run_line_magic("recompress", "first --dataset rows --as again")
+    assert shell.user_ns["again"].is_identical and "--model" in shell.find_line_magic("recompress").__doc__
+
+
 def test_its_help_lists_the_flags(shell):
     assert "--seq-len" in shell.find_cell_magic("compress").__doc__
+
+
+@pytest.mark.parametrize("name", ["run-{1+1}", "$HOME-$$x", "it's {x} $x }{", "two\nlines {"])
+def test_a_copied_cell_passes_its_names_on_as_they_are(shell, new_bench, name, monkeypatch):
+    calls = []
+    shell.user_ns |= {"x": "evaluated", "HOME": "evaluated"}
+    monkeypatch.setitem(vars(wb), "oneshot", lambda model, _, **keywords: calls.append((model, keywords["dataset"])))
+    shell.run_cell(new_bench(f"./{name}", "fp8", dataset=f"./{name}.txt").code("magic")).raise_error()
+    assert calls == [(f"./{name}", f"./{name}.txt")]
