@@ -1,4 +1,4 @@
-"""Compress a tiny random-weight model of every causal-LM class that transformers ships, and judge each result."""
+"""Compress a tiny random-weight model of every causal and image-text class of transformers, and judge the results."""
 
 import argparse
 import json
@@ -17,22 +17,26 @@ from pathlib import Path
 import psutil
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from benchmarks.judging import Verdict, Wrong, judge, logits, stock
 from benchmarks.measure import print_table
+from benchmarks.reading import read_by_every_class
 from benchmarks.shrinking import Unrunnable, Unshrinkable, describe, small_model
 
 FAULTS = ("wrong", "crashed")
 OUTCOMES = ("passed", "partial", "refused", "not shrunk", "fails in transformers", *FAULTS)
 _MOST_BYTES = 4 * 2**30
-_MOST_SECONDS = 120
+_MOST_SECONDS = 240
 
 
 def classes() -> dict[str, str]:
     """A model type for each class, by the name of the class. Its own comes before any that borrows it."""
     found: dict[str, str] = {}
-    for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
+    for kind, name in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(), *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items()):
         if name not in found or kind == getattr(transformers, name).config_class.model_type:
             found[name] = kind
     unlisted = (name for name in dir(transformers) if name.endswith("ForCausalLM") and name not in found)
@@ -55,7 +59,10 @@ def try_class(name: str, kind: str, folder: Path) -> Verdict:
     except Exception as error:
         return Verdict("fails in transformers", f"It does not reload what it saves. {describe(error)}")
     try:
-        return judge(source, model_class, folder)
+        if (verdict := judge(source, model_class, folder)).outcome == "refused":
+            return verdict
+        dense = [f"{name} is saved dense" for name in read_by_every_class(model, folder)]
+        return Verdict(verdict.outcome, "; ".join(filter(None, [verdict.detail, *dense])))
     except Wrong as error:
         return Verdict("wrong", str(error))
     except Exception as error:
@@ -96,7 +103,7 @@ def main() -> int:
     arguments = parser.parse_args()
     every = classes()
     if unknown := set(arguments.only) - {*every, *every.values()}:
-        parser.error(f"transformers has no causal language model called {', '.join(sorted(unknown))}.")
+        parser.error(f"transformers has no causal or image-text class called {', '.join(sorted(unknown))}.")
     chosen = {name: kind for name, kind in every.items() if not arguments.only or {name, kind} & {*arguments.only}}
 
     torch.set_num_threads(1)  # Thread pools do not survive a fork.

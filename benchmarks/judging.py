@@ -15,7 +15,6 @@ PROMPT = torch.randint(6, 262, (2, 24), generator=torch.Generator().manual_seed(
 ROWS = [
     {"input_ids": row} for row in torch.randint(6, 262, (8, 32), generator=torch.Generator().manual_seed(0)).tolist()
 ]
-OFFER = "save_compressed=False"
 _SAME = 1e-3
 _NEAR = 0.1
 
@@ -43,9 +42,7 @@ def judge(source: Path, model_class: Any, output: Path) -> Verdict:
             raise
         return Verdict("refused", str(error))
 
-    offered = any(OFFER in warning for warning in plan.warnings)
-    readable = result.save(output / "dense", save_compressed=False) if offered else result.folder
-    original, wanted = logits(stock(source, model_class)), logits(stock(readable, model_class))
+    original, wanted = logits(stock(source, model_class)), logits(stock(result.folder, model_class))
     for name, found in (("wb.load", logits(result.model)), ("the walk", walked_logits(result.folder))):
         if not (gap := distance(found, wanted)) < _SAME:
             raise Wrong(f"{name} is {gap:.2g} from stock transformers")
@@ -55,7 +52,7 @@ def judge(source: Path, model_class: Any, output: Path) -> Verdict:
         if not any(left[0] in warning for warning in result.warnings):
             raise Wrong(f"{left[0]} is left alone without a warning")
         return Verdict("partial", f"{left[0]} and its like stay as they are, as the plan warns")
-    remarks = [f"transformers needs {OFFER}, as the plan says"] * offered
+    remarks = ["saved dense"] * (not plan.options.save_compressed)
     if blind := list(result.layers.name[result.layers.tokens == 0]):
         remarks.append(f"text does not reach {len(blind)} layers, such as {blind[0]}")
     return Verdict("passed", "; ".join(remarks))

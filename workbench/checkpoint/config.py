@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workbench.checkpoint.plain_experts import PLAIN_EXPERTS
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import CheckpointError
 
@@ -36,6 +37,7 @@ def quantization_config(config: Mapping[str, Any]) -> Config | None:
         raise CheckpointError(f"This model is quantized with {method}; only compressed-tensors can be read. {_REMEDY}")
     try:
         groups = {name: _group(name, group) for name, group in (found.get("config_groups") or {}).items()}
+        groups.pop(PLAIN_EXPERTS, None)
         found |= {"quant_method": _METHODS[0], "config_groups": groups}
         _refuse_unreadable(found)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -12,6 +12,7 @@ from workbench.checkpoint.dense import dense_tensors, matrix_tensors
 from workbench.checkpoint.encoding import packed_parts, packing_scheme
 from workbench.checkpoint.layers import WEIGHT_PARTS, QuantizedLayer, Storage, quantized_layers
 from workbench.checkpoint.lazy import Tensors
+from workbench.checkpoint.plain_experts import with_plain_experts
 from workbench.checkpoint.source import Checkpoint
 from workbench.checkpoint.targets import is_table
 from workbench.errors import Notice, WorkbenchError, some
@@ -39,6 +40,8 @@ def form_of(checkpoint: Checkpoint, save_compressed: bool = True, sparse_format:
     check_options(save_compressed, sparse_format)
     form = _packed(checkpoint) if save_compressed else _dense(checkpoint)
     form.tensors = _without_tied_head(form.tensors, checkpoint.config)
+    if quantization := form.config.get("quantization_config"):
+        form.config["quantization_config"] = with_plain_experts(quantization, form.tensors)
     return _with_bitmasks(form) if sparse_format else form
 
 
@@ -54,7 +57,10 @@ def plain_bytes(checkpoint: Checkpoint) -> int:
 def _dense(checkpoint: Checkpoint) -> Form:
     quantization = quantization_config(checkpoint.config)
     form = Form(dense_tensors(checkpoint), dense_config(checkpoint.config))
-    if quantization and activation_args(quantization):
+    if activation_args(quantization) and str(form.config.get("model_type")).startswith("llama4"):
+        reason = "transformers gives Llama 4 other experts under any quantization_config"
+        form.notices.append(Notice("warning", f"The dense form does not round activations, because {reason}."))
+    elif quantization and activation_args(quantization):
         form.tensors |= activation_tensors(checkpoint)
         form.config["quantization_config"] = activation_only(quantization)
     return form

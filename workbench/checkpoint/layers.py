@@ -20,6 +20,7 @@ WEIGHT_PARTS = tuple(
     for suffix in ("", "_packed", "_scale", "_zero_point", "_global_scale", "_shape", "_g_idx", "_codebook")
 )
 _AGAIN = "Restore the original config.json and weights."
+_FOREIGN_SCALE = re.compile(r"(_scale_inv|[._]scales|\.scale|\.scale_weight|\.SCB|\.absmax|(?<=_proj)_scale)$")
 
 
 class Storage(Enum):
@@ -79,6 +80,7 @@ class QuantizedLayer:
 def quantized_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
     """Every layer whose weights are quantized, by its key. Raises if its tensors fit no config group."""
     quantization = quantization_config(checkpoint.config)
+    _refuse_foreign_codes(checkpoint.tensors)
     parts_of: dict[str, Tensors] = {}
     for name, tensor in without_bitmasks(checkpoint.tensors).items():
         key, _, part = name.rpartition(".")
@@ -96,6 +98,20 @@ def quantized_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
         elif weight is None and not (key.endswith("lm_head") and is_tied(checkpoint.config) is not False):
             raise CheckpointError(f"{key} has {', '.join(parts)} but no weights. {_AGAIN}")
     return layers
+
+
+def _refuse_foreign_codes(tensors: Tensors) -> None:
+    """Another tool's codes, in a checkpoint whose config does not say so, would pass for weights."""
+    for name in tensors:
+        if not (found := _FOREIGN_SCALE.search(name)):
+            continue
+        stem = name[: found.start()]
+        for key in (key for key in (stem, f"{stem}.weight", f"{stem}_blocks") if key in tensors):
+            if len(tensors[key].shape) > 1 and (tensors[key].dtype.itemsize == 1 or found[0] == "_scale_inv"):
+                raise CheckpointError(
+                    f"{key} holds quantized codes, with their scales in {name}, but config.json has no "
+                    "quantization_config that describes them. Use the model's 16-bit release."
+                )
 
 
 def _layer(key: str, parts: Tensors, quantization: Config) -> QuantizedLayer:

@@ -10,11 +10,18 @@ from workbench.checkpoint.side_files import read_json
 from workbench.errors import CheckpointError, some
 
 _AGAIN = "Download, copy or save the checkpoint again."
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def entry_point(names: Iterable[str], where: object) -> str:
     """Which of a checkpoint's files its weights are opened through."""
     names = sorted(names)
+    # Where peft is installed, transformers adds an adapter to the weights beside it, even if they have it merged.
+    if "adapter_config.json" in names and set(ENTRY_POINTS) & {*names} and set(_ADAPTERS) & {*names}:
+        raise CheckpointError(
+            f"{where} holds an adapter beside its weights, and nothing says whether they include it. If they do, move "
+            "the adapter's files away. If not, merge it with peft, and pass the merged model."
+        )
     for name in ENTRY_POINTS:
         if name in names:
             return name

@@ -25,6 +25,8 @@ class Checkpoint:
     is_in_files: bool = False
     record: bytes | None = field(default=None, repr=False)
     """The run record that a loaded model carries, in place of any in `folder`."""
+    model: Any = field(default=None, repr=False)
+    """The loaded model whose tensors these are, if any."""
 
 
 def open_checkpoint(

@@ -121,6 +121,8 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
 
     storage = parser.add_argument_group("storage")
+    storage.add_argument("--runtime", choices=list(RUNTIMES), help="what must read the output (default: transformers)")
+    storage.add_argument("--tensor-parallel-size", type=int, metavar="N", help="the ranks of the server that reads it")
     add_shard_size(storage)
     _add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
     storage.add_argument("--sparse-format", metavar="FORMAT", help="'bitmask' leaves pruned weights out of the files")

@@ -57,6 +57,7 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequen
         )
     else:
         lines.append("- Quality was not measured")
+    lines += [f"- {label}: {fact}" for label, fact in plan.readers.facts()]
     lines = [_as_text(line) for line in lines]
     if any(layer.quantization and layer.quantization.signed for layer in plan.steps.active):
         lines.append("- Some weight scales are negative, so a converter must not assume that they are all positive")

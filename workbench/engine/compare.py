@@ -74,7 +74,9 @@ def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener
             _against(entry, Original.named(base if isinstance(base, str) else as_path(base))) for entry in entries
         ]
     elif len(known) == 1:
-        entries = [_against(entry, entry.original or next(iter(known.values()))) for entry in entries]
+        # Only another tool's checkpoint may be taken to share it. Of ours, the record would have named it.
+        shared = next(iter(known.values()))
+        entries = [_against(x, x.original or shared) if x.original or x.seconds is None else x for x in entries]
     groups: dict[object, list[Entry]] = {}
     for entry in entries:
         groups.setdefault(entry.original and entry.original.identity, []).append(entry)

@@ -9,6 +9,7 @@ import torch
 
 from workbench.checkpoint.forms import check_options
 from workbench.data.options import DataOptions
+from workbench.engine.budget.runtimes import require_runtime
 from workbench.engine.running.team import launched_ranks
 from workbench.errors import WorkbenchError, suggest
 from workbench.hub_errors import SIGN_IN, TOKEN_KEYWORDS
@@ -64,6 +65,8 @@ class Options:
     sparse_format: str | None = None
     stage: str | None = None
     effort: str | None = None
+    runtime: str | None = None
+    tensor_parallel_size: int | None = None
     revision: str | None = None
     trust_remote_code: bool = False
 
@@ -102,7 +105,7 @@ class Options:
 
 
 _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
-_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision")
+_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "runtime", "tensor_parallel_size")
 
 
 _TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *DESCENT_SETTINGS)
@@ -163,6 +166,10 @@ def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ())
         if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):
             raise WorkbenchError(f"{key}={given[key]!r} must be True or False.")
     check_options(given.get("save_compressed", True), given.get("sparse_format"))
+    if given.get("runtime") is not None:
+        require_runtime(given["runtime"])
+    if (size := given.get("tensor_parallel_size")) is not None and (type(size) is not int or not 0 < size <= 1024):
+        raise WorkbenchError(f"tensor_parallel_size={size!r} must be a whole number from 1 to 1,024.")
     launched = launched_ranks() if given.get("distributed", True) else 1
     devices = _devices(given.get("device", "auto"), launched)
     limits = given.get("max_memory")

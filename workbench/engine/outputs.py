@@ -50,9 +50,12 @@ class Inputs:
 
     @classmethod
     def of_model(cls, model: nn.Module) -> "Inputs":
-        from workbench.models.live import origin_of, side_files_of, source_folders
+        from workbench.models.live import checkpoint_of, origin_of, side_files_of, source_folders
 
-        return cls._of(side_files_of(model), origin_of(model), source_folders(model))
+        files = side_files_of(model)
+        if RECORD in files and (record := checkpoint_of(model).record):
+            files[RECORD] = record  # It says so if the weights have changed since.
+        return cls._of(files, origin_of(model), source_folders(model))
 
     @classmethod
     def _of(cls, files: Files, origin: Path | None, folders: list[Path]) -> "Inputs":

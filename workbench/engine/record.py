@@ -26,6 +26,7 @@ from workbench.engine.private import local_notes, located, published
 from workbench.engine.running.reporter import Reporter
 from workbench.engine.settings import RunSettings, settings_of
 from workbench.errors import CheckpointError, Notice
+from workbench.models.changes import is_its_folder
 from workbench.quality.evaluate import Quality
 
 
@@ -47,6 +48,8 @@ class SourceModel:
     revision: str | None = None
     """The commit of a model from the Hub."""
     fingerprint: str | None = None
+    is_changed: bool = False
+    """Whether it was a loaded model whose weights were no longer those under its name."""
 
 
 @dataclass(frozen=True)
@@ -103,13 +106,14 @@ def write_record(
     stages: Sequence[StageResult] = (),
 ) -> None:
     """Replaces the source's own record, whose recipes are kept in the new one."""
+    source = _source(plan, folder)
     record = {
         "format_version": FORMAT_VERSION,
         "run_id": secrets.token_hex(8),
         "versions": library_versions(),
-        "source": asdict(_source(plan, folder)),
+        "source": asdict(source),
         "settings": settings_of(plan).model_dump(),
-        "original": asdict(original) if (original := _original(plan)) else None,
+        "original": asdict(original) if (original := _original(plan, source)) else None,
         "tokenizer": tokenizer_fingerprint(inputs.files),
         "device": plan.device,
         "ranks": plan.options.ranks,
@@ -160,14 +164,17 @@ def _count(digits: str) -> int:
 def _source(plan: Plan, folder: Path) -> SourceModel:
     source = plan.skeleton.checkpoint
     commit = source.folder.name if source.folder and source.folder.parent.name == "snapshots" else None
-    return SourceModel(source.name, plan.source_bytes, _earlier(folder), commit, weights_fingerprint(source))
+    is_changed = source.model is not None and not is_its_folder(source.model, source)
+    return SourceModel(
+        source.name, plan.source_bytes, _earlier(folder), commit, weights_fingerprint(source), is_changed
+    )
 
 
-def _original(plan: Plan) -> Original | None:
-    """The last model on the way here that was not compressed; None if that is this one."""
-    source = plan.skeleton.checkpoint
+def _original(plan: Plan, source: SourceModel) -> Original | None:
+    """The last model on the way here that was not compressed; None if that is this one, or is in no files."""
     is_compressed = any(layer.prunings or layer.quantization for layer in plan.steps.active) or plan.steps.cache
-    return original_of(source) or (Original(source.name, plan.options.revision) if is_compressed else None)
+    own = Original(source.name, plan.options.revision) if is_compressed and not source.is_changed else None
+    return original_of(plan.skeleton.checkpoint) or own
 
 
 def _earlier(folder: Path) -> list[str]:

@@ -151,6 +151,8 @@ def _keywords(
 
 def _recorded_model(record: Record, settings: RunSettings) -> str:
     name = record.source.name
+    if record.source.is_changed:
+        raise ModelError(f"The run's model was changed after it was loaded from {name}. Pass it as model=.")
     if "model" in settings.unrecorded or _is_gone(name):
         raise ModelError(f"The run's model, {name}, is not found. Name it with model= (--model).")
     return name

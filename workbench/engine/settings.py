@@ -15,7 +15,7 @@ DATA_KEYWORDS = (
     *("num_calibration_samples", "max_seq_length", "batch_size", "evaluation_tokens", "dataset_config_name", "splits"),
     *("concatenate_data", "text_column", "shuffle_calibration_samples", "seed", "remove_columns"),
 )
-_RUN_KEYWORDS = ("evaluate", "max_shard_size", "save_compressed", "sparse_format")
+_RUN_KEYWORDS = ("evaluate", "max_shard_size", "save_compressed", "sparse_format", "runtime", "tensor_parallel_size")
 _OTHER_KEYWORDS = ("device", "max_memory", "mixed_precision", "gradient_checkpointing", *DESCENT_SETTINGS)
 Unrecorded = Literal["model", "dataset", "preprocessing_func", "raw_kwargs"]
 
@@ -47,7 +47,7 @@ def settings_of(plan: Plan) -> RunSettings:
     options, data, source = plan.options, plan.options.data, plan.skeleton.checkpoint
     keywords = {name: _plain(getattr(data, name)) for name in DATA_KEYWORDS}
     keywords |= {name: getattr(options, name) for name in _RUN_KEYWORDS}
-    keywords |= {"device": _devices(plan), "max_memory": dict(options.limits)}
+    keywords |= {"runtime": plan.readers.chosen_for, "device": _devices(plan), "max_memory": dict(options.limits)}
     teacher: Any = None
     if isinstance(plan, Course):
         keywords |= _training_keywords(plan)

@@ -19,6 +19,7 @@ from workbench.checkpoint.names import BASE_CARD, CARD, RUN_FILES, is_tokenizer_
 from workbench.checkpoint.side_files import content_of, side_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.models.activations import Hook, install_hooks, make_hooks
+from workbench.models.changes import remember_values
 from workbench.models.conversion import Converted
 from workbench.models.offload import is_pretrained
 
@@ -71,6 +72,7 @@ def attach(model: Any, state: Compression) -> None:
     if is_pretrained(model):
         model._weight_conversions = state.conversions
     setattr(model, _ATTRIBUTE, state)
+    remember_values(model)
 
 
 def scales_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:

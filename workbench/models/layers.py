@@ -85,7 +85,7 @@ def find_layers(skeleton: Skeleton, blocks: list[str], named: dict[str, Address]
     stacked = {matrix for key, shape in skeleton.stacks.items() for matrix in shape.matrices(key)}
     layers = []
     for name, module in model.named_modules():
-        if not _is_layer(module) or f"{name}.weight" not in skeleton.keys:
+        if not is_layer(module) or f"{name}.weight" not in skeleton.keys:
             continue
         index, _, kind = name.removeprefix(block_list).partition(".") if name.startswith(block_list) else ("", "", name)
         rows, columns = matrix(module).shape
@@ -136,20 +136,20 @@ def loose_matrices(model: Any) -> list[str]:
         name
         for block in find_blocks(model)
         for owner, module in model.get_submodule(block).named_modules(prefix=block)
-        if not _is_layer(module) and roles.get(module) != "router"
+        if not is_layer(module) and roles.get(module) != "router"
         for name, parameter in module.named_parameters(owner, recurse=False)
         if parameter.dim() > 1 and min(parameter.shape[-2:]) >= _LEAST_SIDE and not name.endswith("bias")
     ]
 
 
-def _is_layer(module: nn.Module) -> bool:
+def is_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear | nn.Embedding) or is_transposed(module)
 
 
 def _decoder(model: Any) -> Any:
     """Some models call their head `decoder`."""
     found = model.get_decoder()
-    return model if _is_layer(found) else found
+    return model if is_layer(found) else found
 
 
 def _roles(model: Any) -> dict[nn.Module, Role]:

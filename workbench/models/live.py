@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from workbench.checkpoint.reshaped import as_matrices, reshapings
 from workbench.checkpoint.side_files import Files, read_files, side_files
 from workbench.checkpoint.source import Checkpoint
 from workbench.errors import ModelError, some, warn
+from workbench.models.changes import has_remembered_values, is_its_folder, without_original
 from workbench.models.classes import untied
 from workbench.models.compression import Compression, compression_of
 from workbench.models.conversion import to_files
@@ -24,6 +26,7 @@ from workbench.models.stock import stock_quantization
 
 FILLED_FROM = "_workbench_filled_from"
 """The attribute of a model that has the folder whose weights were decompressed into it."""
+_NO_RECORD = b"{}"
 
 
 def checkpoint_of(model: nn.Module, once: bool = False) -> Checkpoint:
@@ -50,7 +53,19 @@ def checkpoint_of(model: nn.Module, once: bool = False) -> Checkpoint:
         config["quantization_config"] = quantization
     if state is None:
         tensors |= left_behind(model, folder, tensors, is_quantized=quantization is not None)
-    return _with_state(Checkpoint(str(model.name_or_path or type(model).__name__), folder, config, tensors), state)
+    found = _with_state(Checkpoint(str(model.name_or_path or type(model).__name__), folder, config, tensors), state)
+    return replace(found, record=_record_of(model, found, state), model=model)
+
+
+def _record_of(model: nn.Module, checkpoint: Checkpoint, state: Compression | None) -> bytes:
+    """That of the run that made it, as far as that still holds."""
+    if state:
+        record = state.side_files.get(RECORD)
+        return _NO_RECORD if record is None else record if has_remembered_values(model) else without_original(record)
+    if not (checkpoint.folder and (checkpoint.folder / RECORD).is_file()):
+        return _NO_RECORD
+    record = (checkpoint.folder / RECORD).read_bytes()
+    return record if is_its_folder(model, checkpoint) else without_original(record)
 
 
 def side_files_of(model: nn.Module) -> Files:

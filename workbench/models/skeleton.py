@@ -16,6 +16,8 @@ from workbench.errors import CheckpointError, ModelError, some
 from workbench.models.classes import as_transformers_reads, config_from, load_config, model_class
 from workbench.models.unfusing import unfuse
 
+_CODES = (torch.int8, torch.uint8, torch.int16, torch.int32)
+
 
 @dataclass(frozen=True)
 class Skeleton:
@@ -101,7 +103,13 @@ def _check_tensors(skeleton: Skeleton, state: dict[str, torch.Tensor]) -> None:
             "Check that its config.json belongs to these weights, and that every shard is there."
         )
     for parameter, key in skeleton.keys.items():
-        if (found := skeleton.tensor(parameter).shape) != (wanted := tuple(state[parameter].shape)):
+        stored = skeleton.tensor(parameter)
+        if state[parameter].is_floating_point() and stored.dtype in _CODES and parameter.endswith("weight"):
+            raise CheckpointError(
+                f"{key} in {name} holds {stored.dtype} codes, but config.json has no quantization_config that "
+                "describes them. Use the model's 16-bit release."
+            )
+        if (found := stored.shape) != (wanted := tuple(state[parameter].shape)):
             raise CheckpointError(
                 f"{key} in {name} has shape {list(found)}, but its config.json makes it {list(wanted)}. "
                 "Check that the config belongs to these weights."

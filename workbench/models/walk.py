@@ -1,7 +1,7 @@
 """Running a model one block at a time, with the arguments that its own forward gives each block."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,13 +12,14 @@ from torch import nn
 from workbench.errors import ActivationOverflow, ModelError, WorkbenchError
 from workbench.models.attention import efficient_attention
 from workbench.models.devices import compute_dtype
-from workbench.models.layers import find_blocks, tower_modules
+from workbench.models.layers import find_blocks, is_layer, tower_modules
 from workbench.models.passing import Arguments, Passed, Routes
 from workbench.models.residency import Load, Residency
 from workbench.models.skeleton import Skeleton
 
 PROBE_TOKENS = 12
 _PROBED_LOGITS = 256
+_LARGEST_FP16 = torch.finfo(torch.float16).max
 _Forward = Callable[..., Any]
 
 
@@ -111,7 +112,8 @@ class Walk:
         return self.run_on_device(index, batch).cpu()
 
     def run_on_device(self, index: int, batch: Batch) -> torch.Tensor:
-        hidden, given = self._call(index, batch, None)
+        with self._within_own_range(index):
+            hidden, given = self._call(index, batch, None)
         batch.passed = self._routes.still_needed(index, batch.passed) | given
         return hidden
 
@@ -138,6 +140,22 @@ class Walk:
         head = self.model.get_output_embeddings()
         with _replaced([] if head is None else [(head, stop)]), suppress(_Reached):
             self.logits(batch)
+
+    @contextmanager
+    def _within_own_range(self, index: int) -> Iterator[None]:
+        """A CPU runs a float16 model in fp32, which would hide an overflow that every reader meets."""
+
+        def check(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+            for values in (*args[:1], _hidden(output)):
+                if values.numel() and max(abs(float(end)) for end in values.detach().aminmax()) > _LARGEST_FP16:
+                    raise overflow_error(self)
+
+        with ExitStack() as hooks:
+            if self.residency.skeleton.dtype == torch.float16 != self.residency.dtype:
+                block = self.model.get_submodule(self.blocks[index])
+                for module in (block, *filter(is_layer, block.modules())):
+                    hooks.enter_context(module.register_forward_hook(check))
+            yield
 
     def _call(self, index: int, batch: Batch, dtype: torch.dtype | None) -> tuple[torch.Tensor, Passed]:
         if index not in batch.calls:
@@ -277,7 +295,7 @@ def _replaced(forwards: Sequence[tuple[nn.Module, _Forward]]) -> Iterator[None]:
 
 
 def overflow_error(walk: Walk) -> ActivationOverflow:
-    name, dtype = walk.residency.skeleton.checkpoint.name, str(walk.residency.dtype).removeprefix("torch.")
+    name, dtype = walk.residency.skeleton.checkpoint.name, str(walk.residency.skeleton.dtype).removeprefix("torch.")
     remedy = "Convert it to bfloat16." if dtype == "float16" else "Check that the model itself works."
     return ActivationOverflow(f"{name} gives NaN or infinite activations in {dtype}. {remedy}")
 

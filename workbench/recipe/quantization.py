@@ -42,6 +42,10 @@ class QuantizingModifier(Modifier):
     """Let scales be negative, so that symmetric weight-only integer grids use every level."""
     keep_tied: bool = False
     """Where a targeted embedding table is the head too, quantize it once for both. If not, they become two tensors."""
+    runtime: Literal["transformers", "vllm", "sglang", "workbench"] | None = Field(default=None, examples=["vllm"])
+    """The program that must read the output rightly. Left out, stock transformers, even if that costs size."""
+    tensor_parallel_size: int | None = Field(default=None, ge=1, le=1024)
+    """The ranks among which a server will split the model. A preset's groups then divide each rank's share."""
 
     @model_validator(mode="before")
     @classmethod

@@ -115,6 +115,26 @@ class Recipe(Summarised):
             raise RecipeError("No step of this recipe has an effort: GPTQModifier and the pruning steps do. Drop it.")
         return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
 
+    def for_reader(self, **settings: Any) -> "Recipe":
+        """The same recipe, with this `runtime` or `tensor_parallel_size` on every step that has a scheme."""
+        if not (given := {name: value for name, value in settings.items() if value is not None}):
+            return self
+
+        def changed(modifier: Modifier) -> Modifier:
+            has_one = any(getattr(modifier, name, None) for name in ("has_scheme", "kv_cache_scheme", *given))
+            return type(modifier)(**modifier.written() | given) if has_one else modifier
+
+        return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
+
+    def reader_setting(self, name: str) -> Any:
+        """The `runtime` or the `tensor_parallel_size` that its steps name, or None."""
+        first, *others = dict.fromkeys(filter(None, (getattr(step, name, None) for step in self.modifiers))) or [None]
+        if others:
+            raise RecipeError(
+                f"One step has {name}: {first} and another {others[0]}, for one output. Keep one of them."
+            )
+        return first
+
     def __add__(self, other: Any) -> "Recipe":
         """A modifier joins the last stage; another recipe's stages follow this one's."""
         if isinstance(other, Recipe):

@@ -113,5 +113,5 @@ def _keywords(settings: Settings) -> Mapping[str, Any]:
 
 def _inputs(settings: Settings) -> Settings:
     """Without what cannot change a sensitivity."""
-    idle = ("device", "max_memory", "evaluate", "evaluation_tokens", "effort")
+    idle = ("device", "max_memory", "evaluate", "evaluation_tokens", "effort", "runtime", "tensor_parallel_size")
     return replace(settings, recipe_text="", options={k: x for k, x in settings.options.items() if k not in idle})

@@ -83,8 +83,9 @@ def test_gradients_are_never_taken_in_fp16(tmp_path, dtypes):
 
 
 @pytest.mark.parametrize("recipe", ["w4a16", "fp8"])
-def test_a_source_that_overflows_in_its_own_dtype_is_refused(tmp_path, monkeypatch, recipe):
-    monkeypatch.setattr("workbench.models.walk.compute_dtype", lambda device, stored: stored)  # As on a GPU.
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["as on a GPU", "as on a CPU"])
+def test_a_source_that_overflows_in_its_own_dtype_is_refused(tmp_path, monkeypatch, recipe, dtype):
+    monkeypatch.setattr("workbench.models.walk.compute_dtype", lambda device, stored: dtype)
     source = source_with(
         tmp_path / "source", lambda x: x["model.layers.1.mlp.down_proj.weight"].mul_(1e5), torch.float16
     )

@@ -43,7 +43,8 @@ class Fit(Summarised):
 
     @cached_property
     def recipe(self) -> Recipe:
-        return recipe_for(self.schemes, self.menu.eligible, self.menu.survey.blocks, self.effort)
+        recipe = recipe_for(self.schemes, self.menu.eligible, self.menu.survey.blocks, self.effort)
+        return recipe.for_reader(runtime=self.menu.runtime)
 
     def layer_plans(self) -> dict[str, LayerPlan]:
         return self.menu.steps(self.schemes).layers

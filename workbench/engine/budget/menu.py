@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from workbench.checkpoint.lazy import Spec
 from workbench.checkpoint.safetensors_file import EMPTY_BYTES, entry_bytes
 from workbench.engine.budget.candidates import Candidate, Eligible, candidates_for, planned
-from workbench.engine.budget.runtimes import RUNTIMES, WIDTHS, require_runtime
-from workbench.engine.planning.advice import vllm_notices
-from workbench.engine.planning.loadability import transformers_notices
-from workbench.engine.planning.order import with_readers_in_mind
+from workbench.engine.budget.runtimes import RUNTIMES, SERVERS, WIDTHS, require_runtime
 from workbench.engine.planning.output import layer_specs
+from workbench.engine.planning.readers.servers import server_obstacles
+from workbench.engine.planning.readers.stock import stock_obstacles
 from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings
 from workbench.engine.planning.survey import Survey
 from workbench.errors import ModelError, WorkbenchError
@@ -60,7 +59,7 @@ class Menu:
         self.dense_bytes = self._in_files(stored) + EMPTY_BYTES * (1 + self._most // _LEAST_SHARD)
 
         inside = [layer for layer in self.eligible.inside if layer.name not in unweighed]
-        outside = [x for x in self.eligible.outside if x.name not in unweighed and runtime != "vllm"]
+        outside = [x for x in self.eligible.outside if x.name not in unweighed and runtime not in SERVERS]
         outside = [layer for layer in outside if quantize_table or layer.role == "head"]
         arrangements = [self._arrangement(units) for units in self._groupings(inside, outside)]
         obstacles = [self._obstacle(arrangement) for arrangement in arrangements]
@@ -115,7 +114,7 @@ class Menu:
         options: list[Candidate | None] = [
             x for x in candidates_for(layers[0]) if x in fitting and x.bits in widths and x.bits in self._widths
         ]
-        if self.runtime == "vllm" and layers[0].role == "expert":
+        if self.runtime in SERVERS and layers[0].role == "expert":
             options = [x for x in options if x and x.group] or options
         # Layers of one shape differ only in the lengths of their names, and the longest bounds them all.
         shapes: dict[object, list[Layer]] = {}
@@ -134,16 +133,10 @@ class Menu:
         if len(chosen) > 1:
             chosen[0] = [option for option in arrangement.units[0].sizes if option][-1]
         steps = self.steps(arrangement.schemes(chosen))
-        if self.runtime == "vllm":
-            if any(plan.layer.reshaped for plan in steps.active):
-                return "vLLM is not known to load this model's Conv1D layers or stacked experts packed"
-            notices = vllm_notices(steps)
-        else:
-            notices = transformers_notices(
-                with_readers_in_mind(steps, self.survey.skeleton), self.survey.skeleton, True
-            )
-        warnings = (x.message.partition(". ")[0] for x in notices if x.level == "warning")
-        return None if self.runtime == "workbench" else next(warnings, None)
+        if self.runtime in SERVERS:
+            return next((found.what for found in server_obstacles(steps, self.runtime, True)), None)
+        obstacles = stock_obstacles(steps, self.survey.skeleton) if self.runtime == "transformers" else iter(())
+        return next((found.what for found in obstacles), None)
 
     def _size(self, layer: Layer, candidate: Candidate | None) -> int:
         return self._in_files(layer_specs(planned(layer, candidate, self.eligible.partner(layer))))

@@ -51,15 +51,16 @@ def read_entry(run: Any) -> Entry:
         return Entry(*known, description, _recipe_text(folder), None)
 
     result, record = Result(folder), read_record(folder)
-    found = record.original or Original(record.source.name)
+    source = None if record.source.is_changed else record.source.name
+    found = record.original or (Original(source) if source else None)
     layers = {layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers}
     return Entry(
         *known,
         description=_description(record),
         recipe_text=_recipe_text(folder),
-        original=Original.named(found.name, found.revision),
-        original_bytes=result.source_bytes if found.name == record.source.name else None,
-        quality=result.quality if found.name == (record.measured_against or record.source.name) else None,
+        original=found and Original.named(found.name, found.revision),
+        original_bytes=result.source_bytes if found and found.name == source else None,
+        quality=result.quality if not found or found.name == (record.measured_against or source) else None,
         seconds=result.seconds,
         peak_bytes=result.peak_bytes,
         layers=layers,

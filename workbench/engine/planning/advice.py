@@ -1,26 +1,16 @@
-"""Warnings about what a plan allows but what will hurt later, above all in the programs that read the result."""
+"""Warnings about what a plan allows but what will hurt later."""
 
 from collections.abc import Iterator
 
-from workbench.engine.budget.runtimes import RUNTIMES
 from workbench.engine.options import Options
-from workbench.engine.planning.loadability import transformers_notices
-from workbench.engine.planning.output import by_scheme
-from workbench.engine.planning.steps import LayerPlan, Steps, fused_siblings, names_of
+from workbench.engine.planning.steps import LayerPlan, Steps, names_of
 from workbench.errors import Notice, some
 from workbench.models.layers import loose_matrices
 from workbench.models.skeleton import Skeleton
 
-_VLLM_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
-_VLLM_FP4 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
-
 
 def advise(steps: Steps, skeleton: Skeleton, options: Options) -> list[Notice]:
-    notices = [*_delicate_layers(steps), *_out_of_reach(skeleton), *_zeros(steps, options)]
-    notices += transformers_notices(steps, skeleton, options.save_compressed)
-    if options.save_compressed:
-        notices += vllm_notices(steps)
-    return notices
+    return [*_delicate_layers(steps), *_out_of_reach(skeleton), *_zeros(steps, options)]
 
 
 def _warning(message: str, plan: LayerPlan | None = None, field: str | None = None) -> Notice:
@@ -61,41 +51,3 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
             pruned[0].prunings[0].step,
             "mask_structure" if pruned[0].pattern else "sparsity",
         )
-
-
-def vllm_notices(steps: Steps) -> Iterator[Notice]:
-    for siblings in fused_siblings(list(steps.layers.values())):
-        if len({plan.quantization and plan.quantization.label for plan in siblings}) > 1:
-            message = f"vLLM fuses {names_of(siblings)}, and cannot load them under different schemes. Give them one."
-            yield _warning(message, next(plan for plan in siblings if plan.quantization), "targets")
-            break
-    unserved: dict[str, list[LayerPlan]] = {}
-    for first, *_ in by_scheme(steps):
-        if reason := _unserved(first):
-            unserved.setdefault(reason, []).append(first)
-    for reason, plans in unserved.items():
-        labels = some(plan.quantization.label for plan in plans if plan.quantization)
-        yield _warning(f"vLLM may not load {labels}: {reason}.", plans[0], "scheme")
-    for plan in (plan for plan in steps.active if plan.tied_to):
-        yield _warning(f"vLLM cannot load {plan.layer.name} quantized while it is the head too.", plan, "keep_tied")
-
-
-def _unserved(plan: LayerPlan) -> str | None:
-    assert plan.quantization
-    scheme = plan.quantization.stored
-    weights = scheme.weights
-    if weights is None or scheme.output_activations:
-        return "its kernels quantize weights, or weights and inputs"
-    if scheme.format not in (*_VLLM_FORMATS, *_VLLM_FP4):
-        return f"it has no kernels for {scheme.format}"
-    if scheme.format == "pack-quantized" and weights.num_bits not in RUNTIMES["vllm"]:
-        return "its usual integer kernels are for 4 and 8 bits"
-    if scheme.format == "pack-quantized" and (
-        weights.strategy in ("tensor", "block") or (weights.group_size or 32) < 32
-    ):
-        return "its kernels for packed integers take a scale for each channel, or for groups of 32, 64 or 128"
-    if scheme.input_activations and scheme.input_activations.type == "int" and scheme.input_activations.num_bits < 8:
-        return "its integer kernels take activations of 8 bits"
-    if weights.strategy == "block" and list(weights.block_structure) != [128, 128]:
-        return "its block kernels are for 128x128"
-    return None

@@ -23,7 +23,7 @@ from workbench.engine.planning.lesson import (
 from workbench.engine.planning.lesson_cost import Cost, cost_of, precision_of
 from workbench.engine.planning.limits import check_limits
 from workbench.engine.planning.order import resolve
-from workbench.engine.planning.plan import Plan, make_plan
+from workbench.engine.planning.plan import Plan, make_plan, selection_of
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.survey import Survey
 from workbench.engine.planning.teacher import Teacher, find_teacher, require_same
@@ -71,7 +71,7 @@ def make_course(survey: Survey, recipe: Recipe, options: Options, read_data: boo
     """Every step is held against the model now, so that no leg fails for its recipe after hours of work."""
     if precision_of(options) == "fp16" and options.device.type == "cpu":
         raise WorkbenchError("Training in fp16 needs a GPU. Use mixed_precision='bf16' or 'no'.")
-    selection = Selection(recipe, survey.blocks, survey.layers, survey.modules)
+    selection = selection_of(survey, recipe, options)
     legs = legs_of(recipe)
     trainings = [leg for leg in legs if leg.trains]
     distills = any(

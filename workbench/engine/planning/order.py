@@ -10,9 +10,9 @@ from workbench.engine.planning.schemes import Misfit
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.smoothing import assign_smoothing, match_awq_to_schemes
 from workbench.engine.planning.steps import LayerPlan, Steps
+from workbench.engine.planning.tensor_parallel import misfits
 from workbench.engine.planning.ties import check_tie
 from workbench.errors import RecipeError
-from workbench.models.initialiser import needs_weights
 from workbench.models.layers import Layer, tied_layers
 from workbench.models.skeleton import Skeleton
 from workbench.recipe.pruning import ConstantPruningModifier, PruningModifier, SparseGPTModifier
@@ -34,6 +34,7 @@ def refuse_training(recipe: Recipe) -> None:
 
 def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
     steps = Steps({layer.name: LayerPlan(layer) for layer in selection.layers})
+    steps.tensor_parallel_size = selection.tensor_parallel_size
     steps.tied = tied_layers(skeleton, selection.layers)
     for step in range(len(selection.recipe.modifiers)):
         try:
@@ -48,14 +49,12 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
     match_awq_to_schemes(selection, steps)
     check_tie(selection, steps)
     inherit(selection, steps, skeleton)
-    return with_readers_in_mind(steps, skeleton)
-
-
-def with_readers_in_mind(steps: Steps, skeleton: Skeleton) -> Steps:
-    # transformers loads experts and Conv1D layers into modules that keep their weights, or not at all.
-    plain = [plan for plan in steps.layers.values() if plan.layer.role != "expert" and not plan.layer.reshaped]
-    packed = [plan.layer.name for plan in plain if plan.quantization and "pack" in plan.quantization.stored.format]
-    steps.initialiser_needs_weights = needs_weights(skeleton.model, packed)
+    config = skeleton.model.config.get_text_config()
+    for reason in misfits(steps, config, steps.tensor_parallel_size) if steps.tensor_parallel_size > 1 else ():
+        raise RecipeError(
+            f"With tensor_parallel_size={steps.tensor_parallel_size}, {reason}. Choose another size, a group_size that "
+            "divides each rank's share, or strategy: channel."
+        )
     return steps
 
 

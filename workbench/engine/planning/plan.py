@@ -19,6 +19,7 @@ from workbench.engine.planning.forecast import Forecast, forecast, saved_specs
 from workbench.engine.planning.limits import check_limits
 from workbench.engine.planning.order import resolve
 from workbench.engine.planning.output import Output, lay_out
+from workbench.engine.planning.readers.choice import Readers, choose_form
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import Steps
 from workbench.engine.planning.survey import Survey
@@ -34,10 +35,23 @@ if TYPE_CHECKING:
 
 
 def chosen_recipe(source: Any, options: Options) -> Recipe:
-    """With the call's `stage` and `effort`."""
+    """With the call's `stage`, `effort`, `runtime` and `tensor_parallel_size`."""
     recipe = Recipe.load(source)
     recipe = recipe if options.stage is None else recipe.only(options.stage)
+    runtime = options.runtime if options.runtime != _runtime_of(recipe, options) else None
+    recipe = recipe.for_reader(runtime=runtime, tensor_parallel_size=options.tensor_parallel_size)
     return recipe if options.effort is None else recipe.with_effort(options.effort)
+
+
+def selection_of(survey: Survey, recipe: Recipe, options: Options) -> Selection:
+    runtime = options.runtime or _runtime_of(recipe, options)
+    size = options.tensor_parallel_size or recipe.reader_setting("tensor_parallel_size") or 1
+    return Selection(recipe, survey.blocks, survey.layers, survey.modules, runtime, size)
+
+
+def _runtime_of(recipe: Recipe, options: Options) -> str:
+    """A call that chooses a form of its own gets that form, for no runtime in particular."""
+    return recipe.reader_setting("runtime") or ("workbench" if options.is_repacked else "transformers")
 
 
 def make_plan(
@@ -45,9 +59,10 @@ def make_plan(
 ) -> "Plan":
     """`rows` are prepared already, for another rank or another leg."""
     skeleton, blocks = survey.skeleton, survey.blocks
-    selection = Selection(recipe, blocks, survey.layers, survey.modules)
+    selection = selection_of(survey, recipe, options)
     steps = resolve(selection, skeleton)
-    output = lay_out(selection, steps, skeleton)
+    output = lay_out(selection, steps, survey)
+    options, readers = choose_form(selection, steps, survey, output, options)
     notices = [*selection.notices, *advise(steps, skeleton, options)]
 
     widest = max((plan.layer.columns for plan in steps.layers.values() if plan.needs_inputs), default=0)
@@ -71,7 +86,7 @@ def make_plan(
     work = workload(survey, steps, options, tokens // stride, row_tokens, batch, held_out, longest)
     found = forecast(work, steps, output, options)
     check_limits(found, options)
-    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found)
+    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found, readers)
 
 
 def _batch_tokens(device: torch.device) -> int:
@@ -92,6 +107,7 @@ class Plan(Summarised):
     row_stride: int
     work: Workload
     forecast: Forecast
+    readers: Readers
 
     @cached_property
     def layers(self) -> "pandas.DataFrame":
@@ -103,6 +119,16 @@ class Plan(Summarised):
     @property
     def warnings(self) -> list[str]:
         return [notice.message for notice in self.notices if notice.level == "warning"]
+
+    @property
+    def runtimes(self) -> list[str]:
+        """Those of "transformers", "vllm", "sglang" and "workbench" that read the output rightly."""
+        return self.readers.runtimes
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        """The usual numbers of ranks among which a server can split the output."""
+        return self.readers.tensor_parallel_sizes
 
     @property
     def source_bytes(self) -> int:
@@ -176,6 +202,7 @@ class Plan(Summarised):
             *((counted(count, "layer"), kind) for kind, count in self.treatments()),
             *([("KV cache", f"{self.steps.cache.args.num_bits} bits")] if self.steps.cache else []),
             *([("Calibration", self.data.line())] if self.data else []),
+            *self.readers.facts(),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
             ("Memory", memory + f", for each of {self.options.ranks} ranks" * (self.options.ranks > 1)),
             ("Disk", f"{format_size(self.disk_bytes)} while it runs"),
@@ -184,5 +211,5 @@ class Plan(Summarised):
         shown = ["name", "rows", "columns", "method", "scheme", "sparsity", "bytes"]
         tables = [Table("Layers", shown, [[record[column] for column in shown] for record in records])]
         if self.data and self.data.example:
-            facts.insert(-4, ("First row", dict(self.data.summary().facts)["First row"]))
+            facts.insert(-4 - len(self.readers.facts()), ("First row", dict(self.data.summary().facts)["First row"]))
         return Summary(f"Plan for {self.skeleton.checkpoint.name}", facts, self.notices, tables)

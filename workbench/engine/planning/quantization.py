@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from workbench.engine.planning import schemes
+from workbench.engine.planning.readers.stock import for_experts
 from workbench.engine.planning.selection import Selection
 from workbench.engine.planning.steps import CacheQuantization, LayerPlan, Quantization, Steps
+from workbench.engine.planning.tensor_parallel import share_of_inputs
 from workbench.engine.planning.ties import keep_tie
 from workbench.errors import some
 from workbench.models.layers import Layer
@@ -25,6 +27,8 @@ class _Group:
 def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: QuantizingModifier) -> None:
     """Give each targeted layer the scheme of the group that names it most closely."""
     groups = _groups(modifier)
+    if modifier.kv_cache_scheme and all(group.targets == () for group in groups):
+        return  # Some recipes for the cache alone have a group that targets nothing.
     claims: dict[Layer, tuple[Match, int]] = {}
     for number, group in enumerate(groups):
         _refuse_attention(selection, step, group)
@@ -44,8 +48,12 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
         head = keep_tie(selection, steps, step, {x: (match, groups[n].scheme) for x, (match, n) in claims.items()})
         claims = {layer: claim for layer, claim in claims.items() if layer != head}
 
-    for number, group in enumerate(groups):
-        layers = [layer for layer, (_, claimant) in claims.items() if claimant == number]
+    claimed: list[list[Layer]] = [[] for _ in groups]
+    for layer, (_, number) in claims.items():
+        claimed[number].append(layer)
+    for group, layers in (
+        part for pair in zip(groups, claimed, strict=True) for part in _parted(selection, step, *pair)
+    ):
         layers = _wide_enough(selection, step, group, layers)
         if not layers or not any(getattr(group.scheme, kind) for kind in schemes.KINDS):
             continue
@@ -132,6 +140,25 @@ def _groups(modifier: QuantizingModifier) -> list[_Group]:
     ]
 
 
+def _parted(selection: Selection, step: int, group: _Group, layers: list[Layer]) -> list[tuple[_Group, list[Layer]]]:
+    """A preset that transformers cannot read in experts gives them the nearest scheme that it can."""
+    experts = [layer for layer in layers if layer.role == "expert" and not layer.stacked]
+    if not (experts and group.preset and selection.runtime == "transformers"):
+        return [(group, layers)]
+    if (nearest := for_experts(group.scheme, schemes.stored_scheme(group.scheme))) is None:
+        return [(group, layers)]
+    nearest, _ = schemes.adapt(nearest, experts, selection.tensor_parallel_size)
+    cost = ", and a server then runs them on 16-bit activations" * bool(group.scheme.input_activations)
+    message = (
+        f"transformers cannot load experts as {group.preset}, so they are {schemes.label(nearest)}. That takes about "
+        f"as many bytes{cost * (not nearest.input_activations)}. "
+        f"To keep {group.preset}, pass runtime='vllm' or 'workbench'."
+    )
+    selection.warn(step, message, "runtime")
+    others = [layer for layer in layers if layer.role != "expert" or layer.stacked]
+    return [(group, others), (replace(group, scheme=nearest), experts)]
+
+
 def _wide_enough(selection: Selection, step: int, group: _Group, layers: list[Layer]) -> list[Layer]:
     """A preset passes over layers with fewer inputs than any group. They hold next to no bytes."""
     narrow = [layer for layer in layers if layer.columns < min(schemes.USUAL_GROUPS)]
@@ -149,10 +176,13 @@ def _fitted(
 ) -> Quantization:
     scheme = _with_observers(group.scheme, modifier)
     if group.preset:
-        scheme, size = schemes.adapt(scheme, layers)
+        scheme, size = schemes.adapt(scheme, layers, ranks := selection.tensor_parallel_size)
         if size:
-            width = next(layer.columns for layer in layers if layer.columns % (2 * size))
-            message = f"{group.preset} uses groups of {size} here, because its usual 128 does not divide {width}."
+            width = next(share for layer in layers if (share := share_of_inputs(layer, ranks)) % (2 * size))
+            whose = f", a share for each of {ranks} ranks" * all(layer.columns != width for layer in layers)
+            message = (
+                f"{group.preset} uses groups of {size} here, because its usual 128 does not divide {width}{whose}."
+            )
             selection.note(step, message, "scheme")
     schemes.check(scheme, layers)
     stored = schemes.stored_scheme(scheme)

@@ -6,21 +6,23 @@ from functools import cache
 from typing import Any
 
 from workbench.checkpoint.packing import format_of
+from workbench.engine.planning.tensor_parallel import share_of_inputs
 from workbench.models.layers import Layer
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 
 KINDS = ("weights", "input_activations", "output_activations")
 USUAL_GROUPS = (128, 64, 32, 16, 8)
+_LEAST_SERVED = 32
 
 
 class Misfit(Exception):
     """Says what is wrong with a scheme; the caller knows which step it belongs to."""
 
 
-def adapt(scheme: Scheme, layers: Sequence[Layer]) -> tuple[Scheme, int | None]:
-    """A preset with groups that divide every layer's width, and their new size if it had to change."""
-    common = math.gcd(*(layer.columns for layer in layers))
-    size = next((size for size in USUAL_GROUPS if common % size == 0), None)
+def adapt(scheme: Scheme, layers: Sequence[Layer], ranks: int = 1) -> tuple[Scheme, int | None]:
+    """A preset with groups that divide each rank's share of every layer, and their new size if it had to change."""
+    common = math.gcd(*(share_of_inputs(layer, ranks) for layer in layers))
+    size = next((size for size in USUAL_GROUPS if common % size == 0 and (ranks == 1 or size >= _LEAST_SERVED)), None)
     changes = {}
     for kind in KINDS:
         args = getattr(scheme, kind)

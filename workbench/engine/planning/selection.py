@@ -21,6 +21,9 @@ class Selection:
     blocks: list[str]
     layers: list[Layer]
     modules: dict[str, Address]
+    runtime: str = "transformers"
+    """The program that must read the output rightly."""
+    tensor_parallel_size: int = 1
     notices: list[Notice] = field(default_factory=list)
 
     @cached_property

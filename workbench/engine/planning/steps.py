@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from workbench.engine.planning.fusion import fused_with
 from workbench.errors import some
 from workbench.methods.effort import sampling_stride
 from workbench.methods.grid import Grid
@@ -245,8 +246,9 @@ class Steps:
     rotating: Rotating | None = None
     in_sequence: bool = False
     """Each block is calibrated on the outputs of the compressed blocks before it, not the original ones."""
-    initialiser_needs_weights: bool = False
-    """The model's class cannot be loaded with its quantized layers left packed."""
+    tensor_parallel_size: int = 1
+    initialiser_reads: dict[tuple[str, ...], bool] = field(default_factory=dict)
+    """For some packed layers, whether the model's class fails to load without their weights, once that is known."""
     tied: tuple[Layer, Layer] | None = None
     """The table and the head, if the source has them as one tensor."""
 
@@ -294,17 +296,24 @@ class Steps:
         return max((block + 1 for block in watched if block is not None), default=0)
 
 
-# The layers that vLLM fuses into one matrix, which then has one scheme and one global scale.
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("w1", "w3"), ("q_a_proj", "kv_a_proj_with_mqa"))
-
-
 def fused_siblings(plans: list[LayerPlan]) -> list[list[LayerPlan]]:
     """The same layers, with those that are served as one matrix together."""
-    groups: dict[tuple[str, str], list[LayerPlan]] = {}
+    groups: dict[tuple[str, str, int], list[LayerPlan]] = {}
     for plan in plans:
         parent, _, leaf = plan.layer.name.rpartition(".")
-        groups.setdefault((parent, next((names[0] for names in _FUSED if leaf in names), leaf)), []).append(plan)
+        whole = fused_with(leaf) or fused_with(plan.layer.key.rpartition(".")[2]) or leaf
+        groups.setdefault((parent, whole, plan.layer.columns), []).append(plan)
     return list(groups.values())
+
+
+def by_scheme(steps: Steps) -> list[list[LayerPlan]]:
+    """The quantized layers, grouped by how they are stored, the largest group first."""
+    groups: dict[str, list[LayerPlan]] = {}
+    quantized = [(plan, plan.quantization.stored) for plan in steps.layers.values() if plan.quantization]
+    spelled = {key: repr(stored) for key, stored in {id(stored): stored for _, stored in quantized}.items()}
+    for plan, stored in quantized:
+        groups.setdefault(spelled[id(stored)], []).append(plan)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def names_of(plans: list[LayerPlan]) -> str:

@@ -48,7 +48,9 @@ class CourseRun:
         self, course: Course, source: Opener, teacher: Opener, folder: Path, reporter: Reporter, team: Team
     ) -> None:
         self._course, self._teacher, self._folder, self._reporter, self._team = course, teacher, folder, reporter, team
-        self._options = replace(course.options, evaluate=False, save_compressed=True, sparse_format=None)
+        self._options = replace(
+            course.options, evaluate=False, save_compressed=True, sparse_format=None, runtime=course.readers.chosen_for
+        )
         self._models = [source]
         """As each leg found it, and as the last one left it."""
         self.stages: list[StageResult] = []

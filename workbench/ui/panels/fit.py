@@ -6,6 +6,7 @@ import ipywidgets as widgets
 from traitlets import link
 
 from workbench.charts import Point
+from workbench.engine.budget.runtimes import TITLES
 from workbench.ui import markup
 from workbench.ui.controls import button, checkbox, field, fold, html, row, show, styled
 from workbench.ui.jobs import Jobs
@@ -14,7 +15,7 @@ from workbench.ui.sizing import Sizing
 from workbench.ui.state import State
 from workbench.units import format_size
 
-_RUNTIMES = [("vLLM", "vllm"), ("transformers", "transformers"), ("Workbench", "workbench")]
+_RUNTIMES = [(title, runtime) for runtime, title in TITLES.items()]
 _EFFORTS = [("Best: loses least", "best"), ("Default: several times as fast", "default")]
 _ADVICE = "One pass over the calibration data finds which layers can do with fewer bits. Its result is cached."
 

@@ -1,0 +1,87 @@
+"""Quantizing one tiny model in several ways, and reading each result with every Auto class and default arguments."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import workbench as wb
+from benchmarks.judging import PROMPT, Wrong, distance
+from benchmarks.shrinking import describe
+
+AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
+_SAME = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+_WITH_ROUNDED_ACTIVATIONS = 0.1
+
+
+def recipes(source: Path) -> Iterator[tuple[str, torch.dtype, Any]]:
+    """Each with the dtype of its source. None needs data, since the configs are what is on trial."""
+    layers = wb.plan(source, "w8a16", read_data=False).layers
+    inside = layers[layers.block.notna() & (layers.method != "")]
+    last_kind = re.escape(inside.name.iloc[-1].rpartition(".")[2])
+    yield "default", torch.float32, wb.QuantizationModifier(scheme="W4A16")
+    yield (
+        "partial",
+        torch.float16,
+        wb.QuantizationModifier(scheme="W8A16", targets=list(inside.name[inside.block == inside.block.max()])),
+    )
+    mixed = {"W4A16_ASYM": ["Linear"], "W8A16": [name for name in inside.name if re.search(f"{last_kind}$", name)]}
+    yield "mixed", torch.float32, wb.QuantizationModifier(scheme=mixed, ignore=list(layers.name[layers.method == ""]))
+    yield "fp8", torch.float16, "fp8"
+    if not (inside["columns"] % 16).any():
+        yield "fp4", torch.float16, wb.QuantizationModifier(scheme="NVFP4A16", targets=list(inside.name))
+
+
+def read_by_every_class(model: Any, folder: Path) -> list[str]:
+    """Raises Wrong if a class that runs the source does not run a result rightly. Returns those saved dense."""
+    sources = {torch.float32: folder / "source", torch.float16: folder / "half"}
+    model.half().save_pretrained(sources[torch.float16])
+    autos = {dtype: dict(_classes_that_run(source)) for dtype, source in sources.items()}
+    dense = []
+    for name, dtype, recipe in recipes(sources[torch.float32]):
+        if not autos[dtype]:
+            continue
+        keywords = {"device": "cpu", "evaluate": False, "on_event": [].append}
+        output = wb.oneshot(sources[dtype], recipe, output_dir=folder / name, **keywords).folder
+        dense += [name] * any("saved dense" in warning for warning in wb.Result(output).warnings)
+        wb.decompress(output, plain := folder / "plain")
+        for auto, usual_faults in autos[dtype].items():
+            _check(name, auto, output, plain, usual_faults)
+        shutil.rmtree(plain)
+    return dense
+
+
+def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[str]) -> None:
+    try:
+        found, faults = _run(auto, output)
+    except Exception as error:
+        raise Wrong(f"{auto} fails on the {name} recipe: {describe(error)}") from error
+    # Of a module that a class lacks, such as a head, the scales are as unexpected as the weights.
+    if new := sorted(key for key in faults if key.rpartition(".")[0] not in usual_faults):
+        raise Wrong(f"{auto} reports {new[:2]} after the {name} recipe")
+    limit = max(_SAME[found.dtype], _WITH_ROUNDED_ACTIVATIONS * (name == "fp8"))
+    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < limit:
+        raise Wrong(f"under {auto}, the {name} recipe is {gap:.2g} from its own weights")
+
+
+def _classes_that_run(source: Path) -> Iterator[tuple[str, set[str]]]:
+    """With the modules that each finds missing or unexpected in the source too."""
+    for auto in AUTO_CLASSES:
+        try:
+            found, faults = _run(auto, source)
+            if found.isfinite().all() and found.equal(_run(auto, source)[0] if faults else found):  # None is random.
+                yield auto, {key.rpartition(".")[0] for key in faults}
+        except Exception:
+            continue
+
+
+@torch.no_grad()
+def _run(auto: str, folder: Path) -> tuple[torch.Tensor, set[str]]:
+    model, loading = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
+    outputs = model(input_ids=PROMPT, use_cache=False)
+    found = outputs.last_hidden_state if auto == "AutoModel" else outputs.logits
+    return found, {*loading["missing_keys"], *loading["unexpected_keys"]}
