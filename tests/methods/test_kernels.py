@@ -129,6 +129,7 @@ def test_triton_in_its_interpreter(pytestconfig):
     script = """if True:
         from tests.methods.test_kernels import *
         from workbench.methods.kernels import on_gpu
+        on_gpu.ROWS = 64  # The interpreter takes its time for each program.
         assert choice.agrees(on_gpu.round_columns_, CPU)
         assert max(mismatches(on_gpu.round_columns_, CPU, grid, 5, 70) for grid in GRIDS) < 2e-3
         wanted, gptq.kernel_for = solved(CPU), lambda device: choice.Kernel(on_gpu.round_columns_, width=on_gpu.WIDTH)

@@ -1,6 +1,7 @@
 """Recipes that are run on a device and on the CPU, for the stand-in and for a real GPU alike."""
 
 import pytest
+from torch.utils._python_dispatch import _disable_current_modes as natively
 
 import workbench as wb
 from tests.runs import group, run
@@ -51,7 +52,8 @@ def compare(folder, case, device):
     before = device_bytes(device)
     results = [run(source, recipe, folder / "device", device=device, on_event=watch, **data)]
     after = device_bytes(device)
-    results.append(run(source, recipe, folder / "cpu", **data))
+    with natively():
+        results.append(run(source, recipe, folder / "cpu", **data))
     plan = wb.plan(source, recipe, read_data=False)
     return {
         "copies of the rows": (1 + plan.steps.follows_original) * (1 + plan.work.rereads_rows),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.engine.running.on_device import CASES, compare
+from tests.engine.running.on_device import CASES, compare, natively
 from tests.engine.training.on_ranks import CASES as TRAININGS
 from tests.engine.training.on_ranks import RECIPE
 from tests.runs import run, train
@@ -48,13 +48,20 @@ def sweep(targets, pull, columns, revisit):
     on_cpu.round_columns_(*(getattr(x, "values_on_cpu", x) for x in (targets, pull)), type(columns)(**parts), revisit)
 
 
+def on_both(work):
+    """On the device, and then on the CPU without the stand-in's slow dispatch."""
+    found = work(DEVICE)
+    with natively():
+        return found, work(torch.device("cpu"))
+
+
 def preset(folder, source, name):
     """The KL on the device and on the CPU, and whether the device decodes the output as the CPU does."""
     keywords = {"dataset": token_rows(14, 24), "num_calibration_samples": 8, "evaluate": True}
     if "distill" in name:
-        results = [train(source, name, folder / x.type, device=x, max_steps=2, evaluate=True) for x in DEVICES]
+        results = on_both(lambda x: train(source, name, folder / x.type, device=x, max_steps=2, evaluate=True))
     else:
-        results = [run(source, name, folder / x.type, device=x, **keywords) for x in DEVICES]
+        results = on_both(lambda x: run(source, name, folder / x.type, device=x, **keywords))
     tensors = dense_tensors(open_checkpoint(results[0].folder)).values()
     same = [x.rows_on(0, x.height, DEVICE).cpu().equal(x.rows(0, x.height)) for x in tensors]
     return {"kl": [result.quality.kl for result in results], "decodes": all(same)}
@@ -62,13 +69,13 @@ def preset(folder, source, name):
 
 def fitted(source):
     data = {"dataset": token_rows(8, 24), "cache": False, "on_event": [].append}
-    found = [wb.sensitivity(source, device=device, **data) for device in DEVICES]
+    found = on_both(lambda device: wb.sensitivity(source, device=device, **data))
     assert wb.fit(found[0], bits=6).modifiers
     return [sum(kl for layer in each.estimates.values() for kl in layer.values()) for each in found]
 
 
 def trained(folder, source, case):
-    results = [train(source, RECIPE, folder / x.type, device=x, max_steps=3, **TRAININGS[case]) for x in DEVICES]
+    results = on_both(lambda x: train(source, RECIPE, folder / x.type, device=x, max_steps=3, **TRAININGS[case]))
     return [list(result.history.kl.dropna()) for result in results]
 
 
@@ -97,8 +104,6 @@ def counted(folder):
         found["syncs in a block"].append(marks[3] - marks[2])
     return found | traffic
 
-
-DEVICES = (DEVICE, torch.device("cpu"))
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])

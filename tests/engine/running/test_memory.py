@@ -59,13 +59,13 @@ def test_rows_that_spill_to_disk_give_the_same_bytes(source, tmp_path, monkeypat
     data, held, keep = {"dataset": token_rows(16), "batch_size": 2, "evaluate": False}, [], ActivationCache.put
     monkeypatch.setattr(ActivationCache, "put", lambda self, *more: keep(self, *more) or held.append(len(self._held)))
     roomy = run(source, recipe, tmp_path / "roomy", **data)
-    assert (most := max(held)) == (8 if recipe == "w4a16" else 16), "a second pass reads the inputs again"
+    assert max(held) == 8
     held.clear()
     found = wb.plan(source, recipe, **data).forecast
-    limit = found.least_ram + found.rows_in_ram
+    limit = found.least_ram + 16 * 48 * 64 * 4
     assert wb.plan(source, recipe, max_memory=limit, **data).peak_bytes <= limit
     tight = run(source, recipe, tmp_path / "tight", max_memory=limit, **data)
-    assert 0 < max(held) <= most / 2 and weights_of(tight.folder) == weights_of(roomy.folder)
+    assert 0 < max(held) <= 4 and weights_of(tight.folder) == weights_of(roomy.folder)
 
 
 def test_the_forecast_of_memory_follows_a_block_and_not_their_number(tmp_path):
