@@ -1,7 +1,7 @@
 """Tiny random-weight models, built offline."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.tokenizer import tiny_tokenizer
 
@@ -53,3 +53,16 @@ def token_rows(count=8, length=48, seed=0):
     """Pre-tokenized calibration rows."""
     ids = torch.randint(6, 262, (count, length), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": row} for row in ids.tolist()]
+
+
+def tiny_qwen3_5(folder):
+    """A block of linear attention, one of full attention, and a vision tower. Two Auto classes load it."""
+    text = SIZES | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 16}
+    text |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    text["rope_parameters"] = {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 64}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=tower)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder

@@ -1,0 +1,102 @@
+"""Codes are not weights, an adapter is not nothing, and a model that has changed is not the folder it came from."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import workbench as wb
+from tests.runs import run, train
+from tests.tiny import tiny_checkpoint, token_rows
+
+LAYER = "model.layers.0.mlp.up_proj"
+DISTILLING = wb.LogitDistillationModifier()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
+
+
+def fine_tuned(model):
+    for name, weight in model.named_parameters():
+        weight.data += 0.02 * torch.randn_like(weight) * name.endswith("v_proj.weight")
+    return model
+
+
+def assert_has_no_original(folder, tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="Name the original with distill_teacher"):
+        train(folder, DISTILLING, tmp_path / "taught")
+    with pytest.raises(wb.WorkbenchError, match="Name the original with base="):
+        wb.compare([folder], dataset=token_rows())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale"),
+    [
+        (torch.float8_e4m3fn, "weight_scale_inv"),
+        (torch.bfloat16, "weight_scale_inv"),
+        (torch.float8_e4m3fn, "scale"),
+        (torch.float8_e4m3fn, "weight_scale"),
+        (torch.int8, "SCB"),
+        (torch.int8, None),
+    ],
+)
+def test_codes_without_a_quantization_config_are_refused(source, tmp_path, dtype, scale):
+    tensors = load_file(file := source / "model.safetensors")
+    tensors[f"{LAYER}.weight"] = (100 * tensors[f"{LAYER}.weight"]).to(dtype)
+    save_file(tensors | ({f"{LAYER}.{scale}": torch.full((1, 1), 0.01)} if scale else {}), file, {"format": "pt"})
+    with pytest.raises(wb.WorkbenchError, match="no quantization_config"):
+        run(source, "w8a16", tmp_path / "out")
+    if scale:
+        with pytest.raises(wb.WorkbenchError, match="no quantization_config"):
+            wb.load(source)
+
+
+def test_an_adapter_beside_the_weights_is_refused(source, tmp_path):
+    save_file({"lora_A.weight": torch.ones(4, 64)}, source / "adapter_model.safetensors")
+    (source / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    with pytest.raises(wb.WorkbenchError, match=r"holds an adapter beside its weights.*merge it"):
+        run(source, "w8a16", tmp_path / "out")
+
+
+@pytest.mark.parametrize("load", [AutoModelForCausalLM.from_pretrained, wb.load], ids=["transformers", "wb.load"])
+def test_a_model_that_was_only_loaded_is_its_folder_in_any_dtype(source, tmp_path, load):
+    folder = run(load(source, dtype=torch.float32), "w8a16", tmp_path / "out").folder
+    assert wb.plan(folder, DISTILLING, read_data=False).teacher.name == str(source)
+
+
+@pytest.mark.parametrize("change", ["fine-tuned", "one weight", "resized"])
+def test_a_model_that_was_changed_after_loading_is_not(source, tmp_path, change):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    if change == "resized":
+        model.resize_token_embeddings(280, mean_resizing=False)
+    elif change == "one weight":
+        model.model.layers[1].mlp.down_proj.weight.data[-1, -1] += 1
+    else:
+        fine_tuned(model)
+    result = run(model, "w8a16", tmp_path / "out")
+    assert_has_no_original(result.folder, tmp_path)
+    with pytest.raises(wb.WorkbenchError, match="changed after it was loaded"):
+        wb.rerun(result.folder, dataset=token_rows(16), output_dir=tmp_path / "again")
+
+
+@pytest.mark.parametrize("load", [AutoModelForCausalLM.from_pretrained, wb.load], ids=["transformers", "wb.load"])
+def test_a_run_that_is_fine_tuned_loses_its_original(source, tmp_path, load):
+    pruned = run(source, wb.MagnitudePruningModifier(sparsity=0.5), tmp_path / "pruned").folder
+    assert wb.plan(load(pruned), DISTILLING, read_data=False).teacher.name == str(source)
+    model = load(pruned)
+    for weight in model.parameters():
+        weight.data *= 1.1
+    assert_has_no_original(wb.save(model, tmp_path / "saved"), tmp_path)
+    assert_has_no_original(run(model, "w8a16", tmp_path / "out").folder, tmp_path)
+
+
+def test_a_model_that_is_compressed_in_place_twice_keeps_its_original(source, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(source)
+    run(model, wb.MagnitudePruningModifier(sparsity=0.5), tmp_path / "pruned")
+    assert wb.plan(run(model, "w8a16", tmp_path / "out").folder, DISTILLING, read_data=False).teacher.name == str(
+        source
+    )
