@@ -7,6 +7,7 @@ VENV := .venv
 CURRENT_PEER := .venv-peers/current
 PRUNING_PEER := .venv-peers/pruning
 LOWEST := .venv-peers/lowest
+LOCKER := .venv-peers/uv
 # The models are too small to gain from threads, so the tests share the cores by file.
 PARALLEL := OMP_NUM_THREADS=1
 WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -17,12 +18,13 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
+.PHONY: help lab lint test lock bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
 	bench-scale peer-check gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
 	@echo "make test               lint, check types and run the tests"
+	@echo "make lock               write constraints.txt from pyproject.toml (ARGS=--upgrade moves the pins)"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
@@ -48,6 +50,11 @@ lint: $(READY)
 
 test: lint
 	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
+
+# uv has an environment of its own, since .venv cannot be installed while the lock is out of date.
+lock: $(LOCKER)/.installed
+	$(LOCKER)/bin/uv pip compile pyproject.toml --extra dev --group binder --universal --python-version 3.11 \
+		--no-python-downloads --quiet --no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(ARGS)
 
 bench: $(READY) $(CURRENT_PEER)/.installed $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.compression $(ARGS)
@@ -103,6 +110,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
+$(LOCKER)/.installed:
+	$(BASE_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install uv
+	touch $@
+
+$(LOWEST)/.installed: TORCH := $(shell sed -n 's/^ *"torch>=\([^,"]*\).*/torch==\1/p' pyproject.toml)
 $(LOWEST)/.installed: pyproject.toml
 	$(new_venv)
 	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
