@@ -232,11 +232,12 @@ def test_copied_code_names_what_no_flag_can_say_and_holds_no_token(new_bench):
     assert all("secret" not in bench.code(form) and "raw_kwargs" in bench.code(form) for form in ("python", "shell"))
 
 
-def test_closing_leaves_no_widget_behind(new_bench, model):
-    before = set(widgets.widgets.widget._instances)
+def test_closing_leaves_no_widget_behind(new_bench, model, monkeypatch):
+    made = []
+    monkeypatch.setattr(widgets.Widget, "_widget_construction_callback", made.append)
     bench = new_bench(model)
     for is_open in (True, False):
         control(cards(bench)[0], "All settings").value = is_open
     assert bench.plan
     bench.close()
-    assert set(widgets.widgets.widget._instances) <= before
+    assert bench in made and not [widget for widget in made if widget.comm is not None]

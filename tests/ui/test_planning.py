@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -140,11 +138,6 @@ def test_what_the_user_brings_stays_text(new_bench, model, here, place):
     bench._planner.wait()
     assert HOSTILE in text(bench)
     assert "<img" not in markup(bench)
-
-
-def test_the_widget_is_built_before_torch_or_plotly_is_imported():
-    script = "import sys, workbench as wb; wb.Workbench(); assert not {'torch', 'plotly'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_the_model_is_described_without_its_weights(new_bench, here):

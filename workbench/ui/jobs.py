@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from workbench.errors import WorkbenchError
+from workbench.ui import libraries
 from workbench.ui.child import Child, Stopped
 from workbench.ui.failures import Failure, as_failure
 from workbench.ui.state import Activity, State, Status
@@ -44,6 +45,7 @@ class Jobs:
                 self._child.stop()
 
     def wait(self, timeout: float | None = None) -> None:
+        libraries.load()
         if not self._idle.wait(timeout):
             raise TimeoutError(f"The workbench is still busy after {timeout} s.")
         if self._failure:
@@ -51,6 +53,8 @@ class Jobs:
 
     def close(self) -> None:
         self.stop()
+        if self._state.activity:
+            libraries.load()
         self._idle.wait()
         with self._state.lock:
             self._close_child()

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from workbench.ui import libraries
 from workbench.ui.state import State
 
 Publish = Callable[..., None]
@@ -32,6 +33,7 @@ class Latest:
             self._settled.set()
 
     def wait(self) -> None:
+        libraries.load()
         self._settled.wait()
 
     def _serve(self, ticket: object, work: Callable[[Publish], None]) -> None:

@@ -10,6 +10,7 @@ import ipywidgets as widgets
 import workbench as wb
 from workbench.engine.budget.runtimes import require_runtime
 from workbench.errors import WorkbenchError
+from workbench.ui import libraries
 from workbench.ui.actions import Actions
 from workbench.ui.clicks import clicks
 from workbench.ui.code import FORMS
@@ -63,6 +64,7 @@ class Workbench(widgets.VBox):
         max_seq_length: int | None = None,
         **options: Any,
     ) -> None:
+        libraries.schedule_loading()
         super().__init__()
         self._state = state = State(options=options)
         self._actions = actions = Actions(state)
@@ -200,6 +202,7 @@ class Workbench(widgets.VBox):
     @property
     def runs(self) -> "list[Result]":
         """The runs that ./workbench-runs kept when this workbench was made, and then its own."""
+        libraries.load()  # A cell may be polling for a run, which needs them to finish.
         return self._shelf.results()
 
     @property
