@@ -115,11 +115,12 @@ $(LOCKER)/.installed:
 	$(@D)/bin/python -m pip install uv
 	touch $@
 
+# Only release 1 of jupyterlab_widgets draws ipywidgets 7 in JupyterLab.
 $(LOWEST)/.installed: TORCH := $(shell sed -n 's/^ *"torch>=\([^,"]*\).*/torch==\1/p' pyproject.toml)
 $(LOWEST)/.installed: pyproject.toml
 	$(new_venv)
 	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
-	$(@D)/bin/python -m pip install -c $(@D)/lowest.txt -e '.[dev]'
+	$(@D)/bin/python -m pip install -c $(@D)/lowest.txt -e '.[dev]' 'jupyterlab_widgets<2'
 	touch $@
 
 $(CURRENT_PEER)/.installed:

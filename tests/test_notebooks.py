@@ -23,9 +23,11 @@ LESSONS = {
     "notebooks/fit-a-size.ipynb": ("print(table.is_comparable, len(table))", "True 3"),
     "notebooks/big-models.ipynb": ("", "over max_memory's 200.0 MB"),
     "notebooks/magic.ipynb": ("", "(True, "),
+    "notebooks/colab.ipynb": ("assert bench.plan", "install --quiet git+file:///repository"),
     "binder/demo.ipynb": ("bench.wait(); print(bench.answers)", "Agreement"),
 }
 """A cell to add, and what the output has to say."""
+STAND_INS = {MODEL: "./tiny", r'REPOSITORY = \"': r'REPOSITORY = \"file:///repository', "%pip": "!echo"}
 
 
 def test_no_notebook_is_left_out_or_has_a_dead_link():
@@ -41,7 +43,9 @@ def test_a_lesson_runs(name, tmp_path, monkeypatch):
     tiny_checkpoint(tmp_path / "tiny")
     source, (last_cell, expected) = (ROOT / name).read_text(), LESSONS[name]
     assert MODEL in source
-    notebook = nbformat.reads(source.replace(MODEL, "./tiny"), 4)
+    for words, stand_in in STAND_INS.items():
+        source = source.replace(words, stand_in)
+    notebook = nbformat.reads(source, 4)
     notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
     NotebookClient(notebook, timeout=300, store_widget_state=False).execute(cwd=tmp_path)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
@@ -60,3 +64,9 @@ def test_binder_pins_the_torch_that_is_tested_and_opens_the_demo():
     assert MODEL in (ROOT / "binder/postBuild").read_text()
     workspace = json.loads((ROOT / "binder/workspace.json").read_text())["data"]
     assert workspace[workspace["layout-restorer:data"]["main"]["current"]]["data"]["path"] in LESSONS
+
+
+def test_binder_installs_a_notebook_that_is_locked_with_its_jupyterlab():
+    (install,) = re.findall(r"pip install (.*)", (ROOT / "binder/postBuild").read_text())
+    assert "--constraint constraints.txt" in install and "notebook" in install.split()
+    assert re.search(r"^notebook==", (ROOT / "constraints.txt").read_text(), re.MULTILINE)

@@ -16,6 +16,7 @@ from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell, writ
 REPOSITORY = Path(__file__).parents[2]
 WIDGET, OTHER_CELL, BAD_MAGIC, MAGIC, LONG_MAGIC, SUMMARIES = range(6)
 DOWN = "model.layers.1.mlp.down_proj"
+SLIDER_HANDLE = ".wb-slider :is(.noUi-handle, .ui-slider-handle)"  # In ipywidgets 8 and 7.
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +117,12 @@ def test_a_layer_is_overridden_and_a_block_excluded_by_clicking(bench):
     assert (first.ignore, second.targets, second.scheme) == (("lm_head", DOWN, "model.layers.2"), (DOWN,), "W8A16")
 
 
+def test_the_widget_takes_the_paper_of_colabs_dark_theme(bench):
+    expect(bench).to_have_css("background-color", "rgb(255, 255, 255)")
+    bench.evaluate("widget => widget.parentElement.style.setProperty('--colab-primary-surface-color', '#383838')")
+    expect(bench).to_have_css("background-color", "rgb(56, 56, 56)")
+
+
 def test_a_run_is_stopped_then_killed_then_resumed_and_the_notebook_stays_usable(lab, bench):
     progress = bench.locator(".wb-progress")
     press(bench, "Run")
@@ -163,7 +170,7 @@ def test_the_size_slider_is_dragged_and_its_fit_becomes_the_recipe(lab, bench):
     bench.get_by_label("Loaded by").select_option(label="Workbench")
     legend, size = bench.locator(".wb-trial .wb-legend"), bench.locator(".wb-fit .wb-tile b").first
     expect(legend).to_contain_text("int5")
-    handle, track = bench.locator(".wb-slider .noUi-handle"), bench.locator(".wb-slider .noUi-base").bounding_box()
+    handle, track = bench.locator(SLIDER_HANDLE), bench.locator(".wb-slider .slider").bounding_box()
     handle.hover()
     lab.page.mouse.down()
     lab.page.mouse.move(track["x"] - 20, track["y"], steps=4)
