@@ -27,7 +27,7 @@ LESSONS = {
     "binder/demo.ipynb": ("bench.wait(); print(bench.answers)", "Agreement"),
 }
 """A cell to add, and what the output has to say."""
-STAND_INS = {MODEL: "./tiny", r'REPOSITORY = \"': r'REPOSITORY = \"file:///repository', "%pip": "!echo"}
+STAND_INS = {MODEL: "./tiny", r"REPOSITORY = \"": r"REPOSITORY = \"file:///repository", "%pip": "!echo"}
 
 
 def test_no_notebook_is_left_out_or_has_a_dead_link():

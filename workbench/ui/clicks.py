@@ -15,7 +15,9 @@ class Clicks(anywidget.AnyWidget):
 def clicks(state: State) -> widgets.Box:
     listener = Clicks()
     listener.on_msg(lambda _, content, __: follow(state, content))
-    return widgets.Box([listener], layout={"display": "none"})
+    box = widgets.Box(layout={"display": "none"})
+    box.children = (listener,)  # ipywidgets 7 draws nothing around a box that starts with a child that cannot load.
+    return box
 
 
 def follow(state: State, clicked: dict[str, str]) -> None:
