@@ -18,7 +18,7 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test lock bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
+.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
 	bench-scale peer-check gpu-check serve-check install-check lowest-check fuzz
 
 help:
@@ -52,6 +52,7 @@ test: lint
 	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
 
 # uv has an environment of its own, since .venv cannot be installed while the lock is out of date.
+.PHONY: lock
 lock: $(LOCKER)/.installed
 	$(LOCKER)/bin/uv pip compile pyproject.toml --extra dev --group binder --universal --python-version 3.11 \
 		--no-python-downloads --quiet --no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(ARGS)
@@ -115,8 +116,8 @@ $(LOCKER)/.installed:
 	$(@D)/bin/python -m pip install uv
 	touch $@
 
-# Only release 1 of jupyterlab_widgets draws ipywidgets 7 in JupyterLab.
 $(LOWEST)/.installed: TORCH := $(shell sed -n 's/^ *"torch>=\([^,"]*\).*/torch==\1/p' pyproject.toml)
+# Only release 1 of jupyterlab_widgets draws ipywidgets 7 in JupyterLab.
 $(LOWEST)/.installed: pyproject.toml
 	$(new_venv)
 	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
