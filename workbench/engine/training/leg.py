@@ -73,7 +73,7 @@ def _training(device: torch.device) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            torch.random.fork_rng(indices, device_type=device.type if indices else None),
+            torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"),
         ):
             yield
     except torch.OutOfMemoryError as error:
