@@ -7,6 +7,7 @@ VENV := .venv
 CURRENT_PEER := .venv-peers/current
 PRUNING_PEER := .venv-peers/pruning
 LOWEST := .venv-peers/lowest
+LOCKER := .venv-peers/uv
 # The models are too small to gain from threads, so the tests share the cores by file.
 PARALLEL := OMP_NUM_THREADS=1
 WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -23,6 +24,7 @@ endif
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
 	@echo "make test               lint, check types and run the tests"
+	@echo "make lock               write constraints.txt from pyproject.toml (ARGS=--upgrade moves the pins)"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
@@ -49,6 +51,12 @@ lint: $(READY)
 
 test: lint
 	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
+
+# uv has an environment of its own, since .venv cannot be installed while the lock is out of date.
+.PHONY: lock
+lock: $(LOCKER)/.installed
+	$(LOCKER)/bin/uv pip compile pyproject.toml --extra dev --group binder --universal --python-version 3.11 \
+		--no-python-downloads --quiet --no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(ARGS)
 
 bench: $(READY) $(CURRENT_PEER)/.installed $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.compression $(ARGS)
@@ -106,10 +114,17 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[dev]'
 	touch $@
 
+$(LOCKER)/.installed:
+	$(BASE_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install uv
+	touch $@
+
+$(LOWEST)/.installed: TORCH := $(shell sed -n 's/^ *"torch>=\([^,"]*\).*/torch==\1/p' pyproject.toml)
+# Only release 1 of jupyterlab_widgets draws ipywidgets 7 in JupyterLab.
 $(LOWEST)/.installed: pyproject.toml
 	$(new_venv)
 	sed -n '/^dependencies/,/^]/s/^ *"\([^>]*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > $(@D)/lowest.txt
-	$(@D)/bin/python -m pip install -c $(@D)/lowest.txt -e '.[dev]'
+	$(@D)/bin/python -m pip install -c $(@D)/lowest.txt -e '.[dev]' 'jupyterlab_widgets<2'
 	touch $@
 
 $(CURRENT_PEER)/.installed:
