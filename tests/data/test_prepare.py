@@ -16,9 +16,7 @@ BUILT_IN_HELD_OUT = "built-in held-out set (model-written)"
 
 
 def test_the_report_counts_rows_used_cut_and_dropped():
-    data = prepared(
-        ["short", "", "a text that is too long", "tiny"], num_calibration_samples=3, max_seq_length=8
-    )
+    data = prepared(["short", "", "a text that is too long", "tiny"], num_calibration_samples=3, max_seq_length=8)
     report = data.report
     assert (report.rows_used, report.rows_cut, report.rows_dropped, report.tokens) == (3, 1, 1, 19)
     assert report.example == "<s>short"

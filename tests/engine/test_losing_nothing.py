@@ -133,3 +133,10 @@ def test_delete_leaves_what_the_user_added_or_changed(made, tmp_path, monkeypatc
     with pytest.raises(wb.WorkbenchError, match="delete it yourself"):
         wb.Result(shutil.copytree(STORED, "workbench-runs/old")).delete()
     assert files_of(Path("workbench-runs/old")) == files_of(STORED)
+
+
+def test_a_processors_file_in_the_output_does_not_win_over_ours_of_another_name(made, tmp_path):
+    (made.save(tmp_path / "source") / "preprocessor_config.json").write_text("{}")
+    plant(tmp_path / "out", "processor_config.json")
+    with pytest.raises(wb.WorkbenchError, match=r"\(processor_config\.json"):
+        wb.decompress(tmp_path / "source", tmp_path / "out")

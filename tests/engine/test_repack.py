@@ -175,7 +175,8 @@ def test_unchanged_shards_are_linked_and_side_files_are_copied(tmp_path):
     (source / "additional_chat_templates").mkdir()
     for name in ("tokenizer.json", "LICENSE", "additional_chat_templates/tools.jinja", "optimizer.pt"):
         (source / name).write_text(name)
-    output = repack(source, tmp_path / "out")
+    with pytest.warns(wb.WorkbenchWarning, match=r"left behind.*optimizer\.pt"):
+        output = repack(source, tmp_path / "out")
     assert (output / "model.safetensors").samefile(source / "model.safetensors")
     assert not (output / "tokenizer.json").samefile(source / "tokenizer.json")
     assert files_of(output).keys() == files_of(source).keys() - {"optimizer.pt"} | {".workbench-files.json"}

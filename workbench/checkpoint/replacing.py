@@ -11,6 +11,7 @@ from workbench.checkpoint.names import (
     CARD,
     GENERATION_CONFIG,
     RECIPE,
+    is_processor_file,
     is_tokenizer_file,
     is_usual_side_file,
 )
@@ -88,12 +89,14 @@ def _in_the_way(output: Path, theirs: list[str], new: Replacement) -> list[str]:
         if own is None or own != tokenizer_fingerprint(new.side_files | tokenizer):
             return sorted(tokenizer)
     others = (name for name in theirs if name not in tokenizer)
-    return [name for name in others if name in new.side_files or not _may_stay(name)]
+    return [name for name in others if name in new.side_files or not _may_stay(name, new.side_files)]
 
 
-def _may_stay(name: str) -> bool:
+def _may_stay(name: str, ours: Files) -> bool:
     """Whether it belongs beside a model, and changes nothing of how ours loads."""
     if name == GENERATION_CONFIG or name.startswith("custom_generate/"):
         return False
+    if is_processor_file(name):
+        return not any(map(is_processor_file, ours))
     is_code = name.startswith(_MODEL_CODE) and name.endswith(".py")
     return is_usual_side_file(name) or name in (CARD, BASE_CARD, RECIPE) or is_code

@@ -37,8 +37,10 @@ def local_notes(record: dict[str, Any]) -> LocalNotes:
 
 def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str, Any]:
     """A record, from any release, as it may leave this machine. `located` puts its paths back."""
-    record, notes = copy.deepcopy(record), LocalNotes(left_out=list(left_out))
+    record = copy.deepcopy(record)
     record.setdefault("run_id", digest(record))
+    notes = local_notes(record)
+    notes.left_out += left_out
     public_names: dict[str, str] = {}
 
     def public(name: str) -> str:
@@ -61,7 +63,7 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
     if record["data"]:
         record["data"]["example"] = ""
     record["source"]["recipes"] = [steps for text in record["source"]["recipes"] if (steps := steps_alone(text))]
-    if notes != LocalNotes():
+    if notes.model_dump() != local_notes(record).model_dump():
         remember(_notes_name(record), notes.model_dump())
     return record
 
