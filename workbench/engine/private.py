@@ -54,12 +54,9 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
             notes.paths |= {} if is_public else {public_names[path]: path}
         return public_names[path]
 
-    teacher = record.get("measured_against")
     _rename(record, public)
     for notice in record["notices"]:
         notice["message"] = _QUOTED_ROLE.sub("", notice["message"])
-        if teacher and last_name(teacher) != teacher:
-            notice["message"] = notice["message"].replace(teacher, record["measured_against"])
     if record["data"]:
         record["data"]["example"] = ""
     record["source"]["recipes"] = [steps for text in record["source"]["recipes"] if (steps := steps_alone(text))]
@@ -94,8 +91,11 @@ def _rename(record: dict[str, Any], rename: Callable[[str], str]) -> None:
     """The name of every model and dataset."""
     for model in filter(None, (record.get("original"), record["source"])):
         model["name"] = rename(model["name"])
-    if record.get("measured_against"):
-        record["measured_against"] = rename(record["measured_against"])
+    if teacher := record.get("measured_against"):
+        record["measured_against"] = rename(teacher)
+        # A name without folders is no secret, and may be an ordinary word of a message.
+        for notice in record["notices"] if last_name(teacher) != teacher else ():
+            notice["message"] = notice["message"].replace(teacher, record["measured_against"])
     if (settings := record.get("settings")) and (dataset := settings["dataset"]):
         settings["dataset"] = rename(dataset) if isinstance(dataset, str) else list(map(rename, dataset))
 
