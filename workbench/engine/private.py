@@ -37,8 +37,10 @@ def local_notes(record: dict[str, Any]) -> LocalNotes:
 
 def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str, Any]:
     """A record, from any release, as it may leave this machine. `located` puts its paths back."""
-    record, notes = copy.deepcopy(record), LocalNotes(left_out=list(left_out))
+    record = copy.deepcopy(record)
     record.setdefault("run_id", digest(record))
+    notes = local_notes(record)
+    notes.left_out += left_out
     public_names: dict[str, str] = {}
 
     def public(name: str) -> str:
@@ -52,16 +54,13 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
             notes.paths |= {} if is_public else {public_names[path]: path}
         return public_names[path]
 
-    teacher = record.get("measured_against")
     _rename(record, public)
     for notice in record["notices"]:
         notice["message"] = _QUOTED_ROLE.sub("", notice["message"])
-        if teacher and last_name(teacher) != teacher:
-            notice["message"] = notice["message"].replace(teacher, record["measured_against"])
     if record["data"]:
         record["data"]["example"] = ""
     record["source"]["recipes"] = [steps for text in record["source"]["recipes"] if (steps := steps_alone(text))]
-    if notes != LocalNotes():
+    if notes.model_dump() != local_notes(record).model_dump():
         remember(_notes_name(record), notes.model_dump())
     return record
 
@@ -92,8 +91,11 @@ def _rename(record: dict[str, Any], rename: Callable[[str], str]) -> None:
     """The name of every model and dataset."""
     for model in filter(None, (record.get("original"), record["source"])):
         model["name"] = rename(model["name"])
-    if record.get("measured_against"):
-        record["measured_against"] = rename(record["measured_against"])
+    if teacher := record.get("measured_against"):
+        record["measured_against"] = rename(teacher)
+        # A name without folders is no secret, and may be an ordinary word of a message.
+        for notice in record["notices"] if last_name(teacher) != teacher else ():
+            notice["message"] = notice["message"].replace(teacher, record["measured_against"])
     if (settings := record.get("settings")) and (dataset := settings["dataset"]):
         settings["dataset"] = rename(dataset) if isinstance(dataset, str) else list(map(rename, dataset))
 
