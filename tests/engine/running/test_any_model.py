@@ -149,11 +149,11 @@ def test_blocks_of_one_build_that_use_different_adapters_are_each_smoothed(tmp_p
 def test_an_initialiser_that_needs_weights_is_told_of_beforehand(tmp_path, out):
     source = tiny_checkpoint(tmp_path / "source", "falcon", **FAMILIES["falcon"])
     recipe = wb.QuantizationModifier(scheme={"W4A16": ["re:.*mlp.*"], "W8A16": ["re:.*self_attention.*"]})
-    assert any("save_compressed=False" in warning for warning in wb.plan(source, recipe).warnings)
-    result = run(source, recipe, out, dataset=None)
+    assert any("its initialiser reads weights. So" in warning for warning in wb.plan(source, recipe).warnings)
+    result = run(source, recipe, out, dataset=None, runtime="workbench")
     with pytest.raises(AttributeError, match="weight"):
         stock(out)
-    assert torch.equal(logits(stock(result.save(tmp_path / "dense", save_compressed=False))), logits(result.model))
+    assert torch.equal(logits(stock(run(source, recipe, tmp_path / "dense").folder)), logits(result.model))
 
 
 @pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "T5ForConditionalGeneration", "BartModel"])

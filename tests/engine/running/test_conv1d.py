@@ -18,12 +18,11 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "NVFP4A16", "W8A8", "FP8"])
-def test_the_form_that_the_plan_offers_loads(gpt2, scheme, tmp_path, out):
+def test_the_default_form_holds_the_weights_of_the_packed_one(gpt2, scheme, tmp_path, out):
     recipe = wb.GPTQModifier(scheme=scheme)
-    result = run(gpt2, recipe, out)
-    assert any("Conv1D" in warning and "save_compressed=False" in warning for warning in result.warnings)
+    result = run(gpt2, recipe, out, runtime="workbench")
     assert any("activations" in warning for warning in result.warnings) == ("A16" not in scheme)
-    wanted = logits(stock(run(gpt2, recipe, tmp_path / "dense", save_compressed=False).folder))
+    wanted = logits(stock(run(gpt2, recipe, tmp_path / "dense").folder))
     assert torch.equal(logits(result.model), wanted)
     assert torch.equal(logits(stock(wb.decompress(out, tmp_path / "plain"))), wanted)
     assert 0 < distance(wanted, logits(stock(gpt2))) < (0.3 if "4" in scheme else 0.1)
@@ -31,7 +30,7 @@ def test_the_form_that_the_plan_offers_loads(gpt2, scheme, tmp_path, out):
 
 def test_in_place_then_saved_then_compressed_again(gpt2, tmp_path, out):
     model = stock(gpt2)
-    run(model, "w4a16", out)
+    run(model, "w4a16", out, runtime="workbench")
     saved, again = (load_file(f / "model.safetensors") for f in (out, wb.save(model, tmp_path / "again")))
     assert saved["transformer.h.0.mlp.c_fc.weight_shape"].tolist() == [256, 64]
     assert saved.keys() == again.keys() and all(torch.equal(saved[key], again[key]) for key in saved)
@@ -43,7 +42,7 @@ def test_in_place_then_saved_then_compressed_again(gpt2, tmp_path, out):
 
 @pytest.mark.parametrize("entry", [{"absent.weight": {"transposed": True, "experts": 0}}, {"a": 1}, ["a"]])
 def test_a_broken_list_of_reshaped_weights(gpt2, entry, out):
-    run(gpt2, wb.QuantizationModifier(scheme="W8A16"), out, dataset=None)
+    run(gpt2, wb.QuantizationModifier(scheme="W8A16"), out, dataset=None, runtime="workbench")
     config = json.loads((out / "config.json").read_text())
     config["quantization_config"]["reshaped_weights"] = entry
     (out / "config.json").write_text(json.dumps(config))
@@ -52,7 +51,7 @@ def test_a_broken_list_of_reshaped_weights(gpt2, entry, out):
 
 
 @pytest.mark.hub
-def test_distilgpt2(tmp_path, out):
+def test_distilgpt2(out):
     """Solving is slow at this width, so only one block gets all three methods."""
     rest = [r"re:.*\.h\.[1-5]$"]
     recipe = [
@@ -64,5 +63,5 @@ def test_distilgpt2(tmp_path, out):
     result = run("distilbert/distilgpt2", recipe, out, dataset=None, num_calibration_samples=2, max_seq_length=256)
     assert len(result.layers) == 24 and result.layers.method[0] == "awq+sparsegpt+gptq"
     assert result.layers.error.max() < 0.2
-    wanted = logits(stock(result.save(tmp_path / "dense", save_compressed=False)))
+    wanted = logits(stock(out))
     assert torch.equal(logits(result.model), wanted) and distance(walked_logits(out, PROMPT), wanted) < 1e-4

@@ -50,15 +50,15 @@ def test_fused_experts_are_parted_where_transformers_fuses_them_again(mixtral, t
 def test_experts_that_load_only_fused(family, config, tmp_path, out):
     source = tiny_checkpoint(tmp_path / "source", family, **config)
     recipe = wb.SparseGPTModifier(sparsity=0.02) + wb.GPTQModifier(scheme="W8A16")
-    plan = wb.plan(source, recipe, read_data=False)
-    assert any("save_compressed=False" in warning for warning in plan.warnings)
-    result = run(source, recipe, out)
+    plan = wb.plan(source, recipe, read_data=False, runtime="workbench")
+    assert plan.runtimes == ["workbench"]
+    result = run(source, recipe, out, runtime="workbench")
     assert result.output_bytes == plan.output_bytes < 0.4 * result.source_bytes
     assert set(result.layers.method) == {"sparsegpt+gptq"} and (result.layers.tokens == 16 * 48).all()
     per_token = result.model.config.num_experts_per_tok
     assert list(result.experts.groupby("block").routed_tokens.sum()) == [16 * 48 * per_token] * 2
 
-    dense = run(source, recipe, tmp_path / "dense", save_compressed=False)
+    dense = run(source, recipe, tmp_path / "dense")
     assert torch.equal(logits(stock(dense.folder)), logits(result.model))
     assert 0 < distance(logits(result.model), logits(stock(source))) < 0.2
     saved, again = (load_file(f / "model.safetensors") for f in (out, wb.save(result.model, tmp_path / "again")))
@@ -73,28 +73,13 @@ def test_fused_experts_that_are_only_pruned_stay_fused(tmp_path, out):
     assert distance(after[3].detach(), before[3].detach()) < 0.7
 
 
-@pytest.mark.parametrize(
-    ("settings", "offer"),
-    [
-        ({"scheme": "W4A16_ASYM"}, "save_compressed=False"),
-        ({"scheme": "W4A16", "ignore": ["lm_head", "re:.*experts.*"]}, "save_compressed=False"),
-        ({"scheme": "W8A8"}, "wb.decompress"),
-        ({"scheme": "FP8"}, "wb.decompress"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::workbench.errors.WorkbenchWarning")
-def test_the_plan_offers_a_form_that_loads(mixtral, settings, offer, tmp_path, out):
-    recipe = wb.QuantizationModifier(**settings)
-    for packed in (True, False):
-        warnings = wb.plan(mixtral, recipe, read_data=False, save_compressed=packed).warnings
-        found = [warning for warning in warnings if warning.startswith("transformers cannot load")]
-        assert len(found) == (packed or offer == "wb.decompress")
-        assert all(offer in warning and ("save_compressed" in warning) == ("save" in offer) for warning in found)
-    result, other = run(mixtral, recipe, out), tmp_path / "other"
+@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W8A8", "FP8"])
+def test_experts_that_the_plan_keeps_from_transformers_really_fail_there_and_load_dense(mixtral, scheme, tmp_path, out):
+    result = run(mixtral, wb.QuantizationModifier(scheme=scheme), out, runtime="workbench")
+    assert "transformers cannot load experts" in repr(result)
     with pytest.raises((RuntimeError, AssertionError)):
         stock(out)
-    offered = wb.decompress(out, other) if offer == "wb.decompress" else result.save(other, save_compressed=False)
-    assert distance(logits(stock(offered)), logits(result.model)) < (0.3 if offer == "wb.decompress" else 1e-6)
+    assert distance(logits(stock(result.save(tmp_path / "dense", save_compressed=False))), logits(result.model)) < 1e-6
 
 
 def test_experts_out_of_reach_are_warned_of(tmp_path):

@@ -41,7 +41,7 @@ def test_the_table_is_quantized_for_both_its_uses_and_stored_once(model, tmp_pat
 
 def test_a_later_recipe_keeps_the_tie_and_the_codes(model, tmp_path):
     first = run(model, tied(targets=["Embedding"]), tmp_path / "first").folder
-    second = run(first, "w4a16", tmp_path / "second").folder
+    second = run(first, "w4a16", tmp_path / "second", runtime="workbench").folder
     assert is_stored_once(second)
     assert torch.equal(*(load_file(x / "model.safetensors")[f"{TABLE}.weight_packed"] for x in (first, second)))
 

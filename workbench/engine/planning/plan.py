@@ -38,8 +38,10 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
     """With the call's `stage`, `effort`, `runtime` and `tensor_parallel_size`."""
     recipe = Recipe.load(source)
     recipe = recipe if options.stage is None else recipe.only(options.stage)
-    runtime = options.runtime if options.runtime != _runtime_of(recipe, options) else None
-    recipe = recipe.for_reader(runtime=runtime, tensor_parallel_size=options.tensor_parallel_size)
+    is_usual = options.runtime in (_runtime_of(recipe, options), recipe.reader_setting("runtime") or "transformers")
+    recipe = recipe.for_reader(
+        runtime=None if is_usual else options.runtime, tensor_parallel_size=options.tensor_parallel_size
+    )
     return recipe if options.effort is None else recipe.with_effort(options.effort)
 
 
