@@ -30,7 +30,7 @@ help:
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
 	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
-	@echo "make bench-architectures  compress a tiny model of every causal class in transformers (takes ARGS too)"
+	@echo "make bench-architectures  compress a tiny model of every causal and image-text class in transformers (takes ARGS too)"
 	@echo "make bench-scale        measure memory at real sizes, the forecasts and resuming (takes ARGS too)"
 	@echo "make peer-check         test bitmask checkpoints against compressed-tensors 0.14.0.1"
 	@echo "make serve-check VLLM_PYTHON=...  have the vLLM of that interpreter serve each preset's output"

@@ -5,6 +5,10 @@ from functools import cache
 import torch
 
 
+def is_on_every_device(dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point or dtype.itemsize in (2, 4)
+
+
 @cache
 def has_float8(device: torch.device) -> bool:
     """Apple's GPUs have no such dtype."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from workbench.backends import is_on_every_device
 from workbench.errors import CheckpointError
 
 STEP_WEIGHTS = 1 << 20
@@ -62,8 +63,9 @@ class LazyTensor(Spec):
 
     def copy_to(self, target: torch.Tensor) -> torch.Tensor:
         """A slice at a time, into a contiguous tensor of its shape, which is returned."""
-        for start, stop in self.spans_on(target.device):
-            target.view(self.height, self.width)[start:stop].copy_(self.rows_on(start, stop, target.device))
+        device = target.device if is_on_every_device(self.dtype) else torch.device("cpu")
+        for start, stop in self.spans_on(device):
+            target.view(self.height, self.width)[start:stop].copy_(self.rows_on(start, stop, device))
         return target
 
     def rows_on(self, start: int, stop: int, device: torch.device) -> torch.Tensor:

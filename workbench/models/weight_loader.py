@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from workbench.backends import is_on_every_device
 from workbench.checkpoint.lazy import LazyTensor, in_memory, rows_of
 from workbench.errors import CheckpointError
 from workbench.models.prefetch import Prefetch
@@ -39,7 +40,9 @@ class WeightLoader:
         try:
             for parameter in parameters if self.device.type != "cpu" else ():
                 if (stored := self.skeleton.tensor(parameter)) not in self._kept:
-                    self._kept[stored] = self.read(parameter, stored.dtype)
+                    self._kept[stored] = self.read(
+                        parameter, stored.dtype if is_on_every_device(stored.dtype) else torch.float32
+                    )
                     added.append(parameter)
             yield
         finally:

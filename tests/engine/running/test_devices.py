@@ -12,6 +12,7 @@ from workbench.checkpoint.dense import dense_tensors
 from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.running.passes import Passes
 from workbench.engine.running.team import local_team
+from workbench.methods.products import sums_in_fp32
 from workbench.methods.statistics import InputStatistics
 from workbench.recipe.preset_files import presets
 
@@ -50,6 +51,7 @@ def test_a_hessian_of_16_bit_inputs_is_summed_in_fp32(dtype):
     statistics = InputStatistics(4400, inputs.device)
     for batch in inputs:
         statistics.add(batch)
+    assert sums_in_fp32(inputs.device, dtype)
     exact = inputs.flatten(0, 1).double()
     assert distance(statistics.hessian, exact.T @ exact) < 1e-5
 

@@ -20,7 +20,11 @@ DISK_BYTES_PER_SECOND = 5e8
 _COPIED_BYTES_PER_SECOND = 4e9
 """From the system's cache of a file, or between RAM and a device."""
 _SHARE_OF_PEAK = 0.75
-_GPU_FLOPS_PER_PROCESSOR = {4: 2e11, 2: 1.5e12}
+_FP32_FLOPS_PER_PROCESSOR = 2e11
+_HALF_FLOPS_PER_PROCESSOR = {(9, 0): 3.5e12, (8, 0): 1.8e12, (12, 0): 1e12}
+_HALF_FLOPS_OF_OTHERS = 7e11
+"""Guesses, by compute capability: for an H100, an A100 and an RTX 5090, and for such as a T4."""
+_ROUNDED_ON_A_GPU_PER_SECOND = 1e9
 _PROBE_SIZE = 640
 _AIMING_PASSES, _BACKWARD_PASSES = 5.2, 4.5
 """What effort="best" costs for each token of those two, in forward passes."""
@@ -30,6 +34,8 @@ def duration(work: Workload, steps: Steps, options: Options, found: Forecast) ->
     fp32, native = flops(options.device, 4), flops(options.device, 2 if work.tries_fp16 else work.itemsize)
     groups = [group for block in work.groups for group in block]
     rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
+    on_cuda = options.device.type == "cuda"
+    rounding_pace = _ROUNDED_ON_A_GPU_PER_SECOND if on_cuda else rounding_pace
     passes = 1.0 + (steps.in_sequence or any(group.runs_twice for group in groups))
     if steps.follows_original:
         passes = (_AIMING_PASSES if any(group.aims for group in groups) else 3) + bool(steps.smoothings)
@@ -43,7 +49,7 @@ def duration(work: Workload, steps: Steps, options: Options, found: Forecast) ->
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:
         weights, square = group.rows * group.columns, group.columns**2
-        seconds += 1.2 * work.tokens / group.stride * square * group.own_hessian / fp32
+        seconds += 1.2 * work.tokens / group.stride * square * group.own_hessian / (native if on_cuda else fp32)
         solving = 2 * group.solver_passes * group.rows * square + 1.5 * group.solvers * square * group.columns
         pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else rounding_pace
         own = solving / fp32 + weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
@@ -63,9 +69,12 @@ def _traffic_seconds(work: Workload, found: Forecast, passes: float, device: tor
 
 @cache
 def flops(device: torch.device, itemsize: int) -> float:
-    """Timed on a CPU. A GPU is judged by its size, since using it here would take its memory."""
+    """Timed on a CPU. A GPU is judged by its generation and its size, since using it here would take its memory."""
     if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).multi_processor_count * _GPU_FLOPS_PER_PROCESSOR[itemsize]
+        gpu = torch.cuda.get_device_properties(device)
+        generation = (9, 0) if 9 <= gpu.major < 12 else (gpu.major, gpu.minor)
+        in_half = _HALF_FLOPS_PER_PROCESSOR.get(generation, _HALF_FLOPS_OF_OTHERS)
+        return gpu.multi_processor_count * (in_half if itemsize == 2 else _FP32_FLOPS_PER_PROCESSOR)
     matrix = torch.ones(
         _PROBE_SIZE, _PROBE_SIZE, dtype=torch.bfloat16 if itemsize == 2 and device.type == "cpu" else None
     )
