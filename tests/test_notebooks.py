@@ -49,7 +49,7 @@ def test_a_lesson_runs(name, tmp_path, monkeypatch):
 
     if "decompress" in name:
         exported = HTMLExporter().from_notebook_node(notebook)[0]
-        for title in ("Recipe", "Plan for ./tiny", "Compressed ./tiny"):
+        for title in ("Recipe", "Plan for ./tiny", f"Compressed {tmp_path / 'tiny'}"):
             assert f"<strong>{title}</strong>" in exported
             assert any(output.get("data", {}).get("text/plain", "").startswith(title) for output in outputs)
 
