@@ -9,7 +9,8 @@ from workbench.data.prepare import Needs, prepare
 
 
 def test_the_peer_gets_the_rows_that_the_workbench_cuts(prose):
-    options = DataOptions(dataset=prose, num_calibration_samples=30, max_seq_length=texts.WINDOW)
+    sizes = {"num_calibration_samples": 30, "max_seq_length": texts.WINDOW}
+    options = DataOptions(dataset=prose, shuffle_calibration_samples=False, **sizes)
     needs = Needs(calibration=True, held_out=False, width=128, widest_input=384, vocab_size=264, max_positions=None)
     ours = prepare(options, needs, tiny_tokenizer).calibration
     assert [row.tolist() for row in ours] == texts.first_rows(prose, tiny_tokenizer(), 30)

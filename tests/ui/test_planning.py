@@ -177,6 +177,7 @@ def test_the_further_data_settings_reach_the_plan_and_its_rows_show(new_bench, m
     bench = new_bench(model, dataset="rows.jsonl")
     control(bench, "Splits and columns").value = True
     control(bench, "Text column").value = "b"
+    control(bench, "Shuffle").value = False
     assert len(set(bench.plan.data.lengths)) == 8
     assert "Word" in text(section(bench, "data")) and "Rows by length" in text(section(bench, "data"))
     bench.configure(concatenate_data=True)
