@@ -57,13 +57,13 @@ def read_by_every_class(model: Any, folder: Path) -> list[str]:
 
 def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[str]) -> None:
     try:
-        found, faults = _run(auto, output)
+        found, faults, dtype = _run(auto, output)
     except Exception as error:
         raise Wrong(f"{auto} fails on the {name} recipe: {describe(error)}") from error
     # Of a module that a class lacks, such as a head, the scales are as unexpected as the weights.
     if new := sorted(key for key in faults if key.rpartition(".")[0] not in usual_faults):
         raise Wrong(f"{auto} reports {new[:2]} after the {name} recipe")
-    limit = max(_SAME[found.dtype], _WITH_ROUNDED_ACTIVATIONS * (name == "fp8"))
+    limit = max(_SAME[dtype], _WITH_ROUNDED_ACTIVATIONS * (name == "fp8"))
     if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < limit:
         raise Wrong(f"under {auto}, the {name} recipe is {gap:.2g} from its own weights")
 
@@ -72,7 +72,7 @@ def _classes_that_run(source: Path) -> Iterator[tuple[str, set[str]]]:
     """With the modules that each finds missing or unexpected in the source too."""
     for auto in AUTO_CLASSES:
         try:
-            found, faults = _run(auto, source)
+            found, faults, _ = _run(auto, source)
             if found.isfinite().all() and found.equal(_run(auto, source)[0] if faults else found):  # None is random.
                 yield auto, {key.rpartition(".")[0] for key in faults}
         except Exception:
@@ -80,8 +80,8 @@ def _classes_that_run(source: Path) -> Iterator[tuple[str, set[str]]]:
 
 
 @torch.no_grad()
-def _run(auto: str, folder: Path) -> tuple[torch.Tensor, set[str]]:
+def _run(auto: str, folder: Path) -> tuple[torch.Tensor, set[str], torch.dtype]:
     model, loading = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
     outputs = model(input_ids=PROMPT, use_cache=False)
     found = outputs.last_hidden_state if auto == "AutoModel" else outputs.logits
-    return found, {*loading["missing_keys"], *loading["unexpected_keys"]}
+    return found, {*loading["missing_keys"], *loading["unexpected_keys"]}, model.dtype

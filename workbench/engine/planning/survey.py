@@ -12,7 +12,7 @@ from workbench.checkpoint.dense import quantization_config, quantized_layers
 from workbench.data.options import DataOptions
 from workbench.data.prepare import Data, Needs, prepare
 from workbench.display import Summarised, Summary, Table
-from workbench.models.auto_names import auto_names
+from workbench.models.auto_names import Naming, auto_names
 from workbench.models.layers import Layer, addresses, find_blocks, find_layers
 from workbench.models.opening import load_tokenizer, open_model
 from workbench.models.skeleton import Skeleton
@@ -67,7 +67,7 @@ class Survey(Summarised):
         return self._rows[needs]
 
     @cached_property
-    def namings(self) -> dict[str, dict[str, str]]:
+    def namings(self) -> dict[str, Naming]:
         return auto_names(self.skeleton, self.layers)
 
     @cached_property

@@ -28,9 +28,12 @@ class Proof:
             if layer.role == "expert":
                 yield from self._misread(layer.name, layer.name, self._resolver.transformers_experts())
                 continue
-            for auto, names in self._survey.namings.items():
-                if name := names.get(layer.name):
+            for auto, naming in self._survey.namings.items():
+                if name := naming.names.get(layer.name):
                     yield from self._misread(layer.name, f"{name} of {auto}", self._resolver.transformers(name, kind))
+        for auto, naming in self._survey.namings.items():
+            for name in naming.others:
+                yield from self._misread("", f"{name} of {auto}", self._resolver.transformers(name, "Linear"))
 
     def server(self, runtime: str) -> Iterator[str]:
         """It renames prefixes in its modules and in the config alike, so the files' names stand for its own."""

@@ -36,6 +36,7 @@ def spell(steps: Steps, survey: Survey, keys: Iterable[str]) -> dict[str, Any]:
         written[f"group_{number}"] = {**plans[0].quantization.stored.model_dump(mode="json"), "targets": targets}
     formats = Counter(group["format"] for group in written.values() if group["format"] != "dense")
     ignore = [*speller.ignored(plain), *routers(survey.skeleton), *_carried(survey.skeleton)]
+    ignore += [name for naming in survey.namings.values() for name in naming.others]
     quantization = {
         "quant_method": "compressed-tensors",
         "format": next(iter(formats), "dense") if len(formats) < 2 else "mixed-precision",
@@ -86,7 +87,7 @@ class _Speller:
 
     def _names(self, layer: Layer, fused: Iterable[str]) -> list[str]:
         names = dict.fromkeys(
-            [*layer.address.names, *filter(None, (x.get(layer.name) for x in self._namings.values()))]
+            [*layer.address.names, *filter(None, (x.names.get(layer.name) for x in self._namings.values()))]
         )
         return [*names, *(f"{name.rpartition('.')[0]}.{leaf}" for leaf in fused for name in names)]
 
