@@ -60,7 +60,6 @@ def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[st
         found, faults, dtype = _run(auto, output)
     except Exception as error:
         raise Wrong(f"{auto} fails on the {name} recipe: {describe(error)}") from error
-    # Of a module that a class lacks, such as a head, the scales are as unexpected as the weights.
     if new := sorted(key for key in faults if key.rpartition(".")[0] not in usual_faults):
         raise Wrong(f"{auto} reports {new[:2]} after the {name} recipe")
     limit = max(_SAME[dtype], _WITH_ROUNDED_ACTIVATIONS * (name == "fp8"))
@@ -84,4 +83,7 @@ def _run(auto: str, folder: Path) -> tuple[torch.Tensor, set[str], torch.dtype]:
     model, loading = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
     outputs = model(input_ids=PROMPT, use_cache=False)
     found = outputs.last_hidden_state if auto == "AutoModel" else outputs.logits
-    return found, {*loading["missing_keys"], *loading["unexpected_keys"]}, model.dtype
+    # AutoModel has no head, and so no place for the tensors of one.
+    modules = dict(model.named_modules())
+    astray = (key for key in loading["unexpected_keys"] if auto != "AutoModel" or key.rpartition(".")[0] in modules)
+    return found, {*loading["missing_keys"], *astray}, model.dtype

@@ -198,3 +198,10 @@ def test_a_recipe_for_the_cache_alone_may_have_a_group_that_targets_nothing(tmp_
     before, after = (load_file(folder / "model.safetensors") for folder in (source, result.folder))
     assert len(after.keys() - before.keys()) == 4 and all(after[key].equal(before[key]) for key in before)
     assert_read_rightly(result, source, within=0.2)
+
+
+def test_a_preset_spares_a_head_of_another_name_and_a_pooler_that_only_the_base_class_has(tmp_path):
+    source = tiny_checkpoint(tmp_path / "source", "bert", is_decoder=True)
+    result = run(source, "w8a16", tmp_path / "out")
+    assert "cls.predictions.decoder" not in set(result.layers.name) and not result.warnings
+    assert "pooler.dense" in config_of(result.folder)["quantization_config"]["ignore"]

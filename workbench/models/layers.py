@@ -64,12 +64,14 @@ def find_blocks(model: Any) -> list[str]:
 def addresses(skeleton: Skeleton) -> dict[str, Address]:
     """How a recipe can name each module."""
     found: dict[str, Address] = {}
+    head = skeleton.model.get_output_embeddings()
     for name, module in skeleton.model.named_modules():
         if not name:
             continue
         parent = found.get(name.rpartition(".")[0])
         key = skeleton.keys.get(f"{name}.weight", name).removesuffix(".weight")
         classes = {base.__name__ for base in type(module).__mro__} - {"Module", "object"}
+        classes |= {"lm_head"} if module is head else set()  # Recipes call it that, whatever the model does.
         found[name] = Address(
             names=tuple(dict.fromkeys((name, key))),
             classes=frozenset(classes | {"Linear"} if is_transposed(module) else classes),
