@@ -24,8 +24,9 @@ from transformers.models.auto.modeling_auto import (
 
 from benchmarks.judging import Verdict, Wrong, judge, logits, stock
 from benchmarks.measure import print_table
-from benchmarks.reading import read_by_every_class
+from benchmarks.reading import AUTO_CLASSES, read_by_every_class
 from benchmarks.shrinking import Unrunnable, Unshrinkable, describe, small_model
+from workbench.methods.kernels.choice import kernel_for
 
 FAULTS = ("wrong", "crashed")
 OUTCOMES = ("passed", "partial", "refused", "not shrunk", "fails in transformers", *FAULTS)
@@ -122,11 +123,14 @@ def main() -> int:
 
 
 def _import_once() -> None:
-    """Each child would otherwise spend longer on imports than on its model."""
+    """Each child would otherwise spend longer on imports and compiling than on its model."""
     for module in ("pandas", "compressed_tensors", "workbench.engine.oneshot", "transformers.modeling_layers"):
         __import__(module)
     for module in ("integrations.compressed_tensors", "models.llama.modeling_llama", "models.auto.tokenization_auto"):
         __import__(f"transformers.{module}")
+    for auto in AUTO_CLASSES:
+        getattr(transformers, auto)._model_mapping.keys()
+    kernel_for(torch.device("cpu"))
 
 
 if __name__ == "__main__":
