@@ -15,7 +15,6 @@ from benchmarks.shrinking import describe
 
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 _SAME = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
-_WITH_ROUNDED_ACTIVATIONS = 0.1
 
 
 def recipes(source: Path) -> Iterator[tuple[str, torch.dtype, Any]]:
@@ -48,7 +47,7 @@ def read_by_every_class(model: Any, folder: Path) -> list[str]:
         keywords = {"device": "cpu", "evaluate": False, "on_event": [].append}
         output = wb.oneshot(sources[dtype], recipe, output_dir=folder / name, **keywords).folder
         dense += [name] * any("saved dense" in warning for warning in wb.Result(output).warnings)
-        wb.decompress(output, plain := folder / "plain")
+        wb.Result(output).save(plain := folder / "plain", save_compressed=False)
         for auto, usual_faults in autos[dtype].items():
             _check(name, auto, output, plain, usual_faults)
         shutil.rmtree(plain)
@@ -62,8 +61,7 @@ def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[st
         raise Wrong(f"{auto} fails on the {name} recipe: {describe(error)}") from error
     if new := sorted(key for key in faults if key.rpartition(".")[0] not in usual_faults):
         raise Wrong(f"{auto} reports {new[:2]} after the {name} recipe")
-    limit = max(_SAME[dtype], _WITH_ROUNDED_ACTIVATIONS * (name == "fp8"))
-    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < limit:
+    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < _SAME[dtype]:
         raise Wrong(f"under {auto}, the {name} recipe is {gap:.2g} from its own weights")
 
 

@@ -64,7 +64,8 @@ def test_the_command_gives_the_same_bytes_from_another_working_folder(first, tmp
 
 def test_a_copy_in_another_form_is_repeated_in_that_form(first):
     saved = first.save("dense", "70kB", save_compressed=False)
-    assert weights_of(wb.rerun(saved).folder) == weights_of(saved) != weights_of(first.folder)
+    assert wb.rerun(saved).is_identical and weights_of(saved) != weights_of(first.folder)
+    assert ["Read by" in (folder / "README.md").read_text() for folder in (first.folder, saved)] == [True, False]
 
 
 def test_a_model_and_data_that_are_not_found_are_asked_for_and_checked(first, home, tmp_path, monkeypatch, capsys):

@@ -61,8 +61,12 @@ def _dense(checkpoint: Checkpoint) -> Form:
         reason = "transformers gives Llama 4 other experts under any quantization_config"
         form.notices.append(Notice("warning", f"The dense form does not round activations, because {reason}."))
     elif quantization and activation_args(quantization):
-        form.tensors |= activation_tensors(checkpoint)
-        form.config["quantization_config"] = activation_only(quantization)
+        scales, section = activation_tensors(checkpoint), activation_only(quantization)
+        # transformers has no place for the scales of experts, whose activations it does not round.
+        form.tensors |= {key: tensor for key, tensor in scales.items() if ".experts." not in key}
+        if any(".experts." in key for key in scales):
+            section["ignore"] = [*(section.get("ignore") or ()), r"re:.*\.experts\..*"]
+        form.config["quantization_config"] = section
     return form
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ from workbench.errors import DataError, Notice, some
 FORMAT_VERSION = 1
 """Of the run record."""
 BASE_CARD_LINK = f" The original's card is [{BASE_CARD}]({BASE_CARD})."
+_OF_ONE_FORM = re.compile(rb"^- (Read by|Tensor-parallel sizes): .*\n", re.MULTILINE)
+"""What a card says of the form in which its run was saved."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,12 @@ class Inputs:
         record = json.loads(content_of(self.files.get(RECORD, b"{}")))
         if not isinstance(keywords := (record.get("settings") or {}).get("keywords"), dict):
             return self
+        files = dict(self.files)
+        form = (keywords.get("save_compressed", True) and storage["save_compressed"], storage["sparse_format"])
+        if CARD in files and form != (keywords.get("save_compressed", True), keywords.get("sparse_format")):
+            files[CARD] = _OF_ONE_FORM.sub(b"", content_of(files[CARD]))
         keywords |= storage
-        return replace(self, files=self.files | {RECORD: json_bytes(record)})
+        return replace(self, files=files | {RECORD: json_bytes(record)})
 
     @property
     def notices(self) -> list[Notice]:
