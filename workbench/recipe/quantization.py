@@ -43,7 +43,7 @@ class QuantizingModifier(Modifier):
     keep_tied: bool = False
     """Where a targeted embedding table is the head too, quantize it once for both. If not, they become two tensors."""
     runtime: Literal["transformers", "vllm", "sglang", "workbench"] | None = Field(default=None, examples=["vllm"])
-    """The program that must read the output rightly. Left out, stock transformers, even if that costs size."""
+    """The program that must read the output rightly; if not set, stock transformers, even where that costs size."""
     tensor_parallel_size: int | None = Field(default=None, ge=1, le=1024)
     """The ranks among which a server will split the model. A preset's groups then divide each rank's share."""
 

@@ -152,7 +152,7 @@ def _parted(selection: Selection, step: int, group: _Group, layers: list[Layer])
     message = (
         f"transformers cannot load experts as {group.preset}, so they are {schemes.label(nearest)}. That takes about "
         f"as many bytes{cost * (not nearest.input_activations)}. "
-        f"To keep {group.preset}, pass runtime='vllm' or 'workbench'."
+        f"To keep {group.preset}, set runtime='vllm' or 'workbench'."
     )
     selection.warn(step, message, "runtime")
     others = [layer for layer in layers if layer.role != "expert" or layer.stacked]

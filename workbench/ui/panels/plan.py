@@ -38,7 +38,7 @@ def plan_panel(state: State, selected: Selected, fitting: widgets.Widget) -> wid
     def draw() -> None:
         if (plan := state.plan) is not None:
             free = {found.device: found.free_bytes for found in state.capacities}
-            body.value = _figures_html(plan, free) + _shortages_html(plan, free)
+            body.value = _figures_html(plan, free) + _readers_html(plan) + _shortages_html(plan, free)
             # The others stand beside their causes: at the data, and in the cards of the steps if those are on show.
             rest = [notice for notice in plan.notices if notice not in plan.rows.notices]
             notices.value = markup.notices(x for x in rest if x.step is None or state.recipe_view != "steps")
@@ -84,6 +84,10 @@ def _figures_html(plan: Any, free: dict[str, int]) -> str:
     figures[-1] = ("Training", f"{sum(lesson.steps for lesson in lessons):,} steps", f"on {plan.data.tokens:,} tokens")
     order = " ".join(f"{number}. {plan.describe(leg)}." for number, leg in enumerate(plan.legs, 1))
     return markup.tiles(figures, estimates=True) + markup.hint(f"In this order: {order}")
+
+
+def _readers_html(plan: Any) -> str:
+    return markup.hint(" ".join(f"{label}: {fact}." for label, fact in plan.readers.facts()))
 
 
 def _shortages_html(plan: Any, free: dict[str, int]) -> str:

@@ -85,7 +85,7 @@ def _cost_of_dense(survey: Survey, output: Output, others: str) -> str:
     packed = sum(spec.nbytes for spec in output.specs.values())
     return (
         f"So the same weights are saved dense, in {format_size(dense)} in place of {format_size(packed)}. "
-        f"For the packed form, pass runtime={others}"
+        f"For the packed form, set runtime={others}"
     )
 
 
