@@ -85,8 +85,8 @@ def launch(module, *words, cwd=None):
     assert done.returncode == 0, done.stderr
 
 
-def stock_kl(folder, base, rows=PROMPT):
-    wanted, found = (logits(stock(source), rows).log_softmax(-1) for source in (base, folder))
+def stock_kl(folder, base, rows=PROMPT, dtype=torch.float32):
+    wanted, found = (logits(stock(source, dtype), rows).log_softmax(-1) for source in (base, folder))
     return float((wanted.exp() * (wanted - found)).sum(-1).mean())
 
 

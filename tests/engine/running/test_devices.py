@@ -39,7 +39,8 @@ def test_a_model_on_the_gpu_is_compressed_in_place(tmp_path, dtype):
 def test_a_preset_in_bf16_loses_what_it_does_on_the_cpu_and_decodes_to_the_same_bits(tmp_path, preset):
     source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
     on_gpu, on_cpu = (run(source, preset, tmp_path / device, device=device).folder for device in ("cuda", "cpu"))
-    assert stock_kl(on_gpu, source) == pytest.approx(stock_kl(on_cpu, source), rel=0.3)
+    dtype = torch.bfloat16 if "fp4" in preset else torch.float32
+    assert stock_kl(on_gpu, source, dtype=dtype) == pytest.approx(stock_kl(on_cpu, source, dtype=dtype), rel=0.3)
     for tensor in dense_tensors(open_checkpoint(on_gpu)).values():
         assert tensor.rows_on(0, tensor.height, torch.device("cuda", 0)).cpu().equal(tensor.rows(0, tensor.height))
 
