@@ -15,6 +15,7 @@ from benchmarks.shrinking import describe
 
 AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModel")
 _SAME = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.1}
+_FP8_NOISE = 0.1
 
 
 def recipes(source: Path) -> Iterator[tuple[str, torch.dtype, Any]]:
@@ -61,7 +62,9 @@ def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[st
         raise Wrong(f"{auto} fails on the {name} recipe: {describe(error)}") from error
     if new := sorted(key for key in faults if key.rpartition(".")[0] not in usual_faults):
         raise Wrong(f"{auto} reports {new[:2]} after the {name} recipe")
-    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < _SAME[dtype]:
+    # The dense form of a few classes cannot round its activations.
+    is_alike = name != "fp8" or "quantization_config" in (plain / "config.json").read_text("utf-8")
+    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < (_SAME[dtype] if is_alike else _FP8_NOISE):
         raise Wrong(f"under {auto}, the {name} recipe is {gap:.2g} from its own weights")
 
 

@@ -29,6 +29,7 @@ _LIMITS = {
     r".*shared_experts|n_groups?|mamba_n_?groups|topk_group|num_expert_group": 1,
     r".*_experts|zero_expert_num": 4,
     r".*state_size|mamba_d_state|.*chunk_size|.*window(_size|_len)?|index_topk": 16,
+    r"(latent|base)_channels|codebook_(size|dim)|num_embeddings|projection_dim|adapter_(in_dim|out_dim|input_size)": 64,
     r"n_layers_per_attn_res_block": 2,
     r"first_k_dense_replace|num_dense_layers": 1,
     r"num_nextn_predict_layers": 0,
@@ -43,14 +44,34 @@ _WITHOUT_DEFAULT = {
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
 _MIXED = ["sliding_attention", "full_attention"] * 2
 _SHARED_KV = {"layer_types": _MIXED, "num_kv_shared_layers": 2, "global_head_dim": 32}
+_THREE_AXES = {"rope_parameters": {"mrope_section": [2, 3, 3]}}
+_THREE_HALF_AXES = {"rope_parameters": {"mrope_section": [2, 1, 1]}}
+_COMPASS = {
+    "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 4,
+}
+_MOLMO = {"adapter_config": {"vision_feature_layer": [3, 1]}}
 # What the limits cannot know: sizes that must agree, and settings that make four blocks do what the full depth does.
 _EXTRA: dict[str, dict[str, Any]] = {
+    "apertus1p5": {"image_token_offset": 144, "audio_token_offset": 208},
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
-    "cohere_compass_text": {
-        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
-    },
+    "chameleon": {"vocabulary_map": {"<image>": 270}},
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"] * 2, "n_group": 1, "topk_group": 1}},
+    "diffusion_gemma": {"text_config": {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}},
     "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "emu3": {"vocabulary_map": {"<image>": 270, "<|extra_200|>": 271}},
+    "ernie4_5_vl_moe": {
+        "text_config": {"rope_parameters": {"mrope_section": [3, 3, 2]}, "moe_intermediate_size": [96, 64]}
+    },
     "falcon_h1": {**_MAMBA, "mamba_d_ssm": 128},
     "gemma3n_text": {"layer_types": _MIXED, "num_kv_shared_layers": 2},
     "gemma4": {"text_config": _SHARED_KV},
@@ -61,7 +82,9 @@ _EXTRA: dict[str, dict[str, Any]] = {
         "top_k_experts": 2,
         "moe_intermediate_size": 64,
     },
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1, 2]},
     "granitemoehybrid": {**_MAMBA, "layer_types": ["mamba", "attention"] * 2},
+    "hunyuan_vl": {"text_config": {"rope_parameters": {"mrope_section": [2, 2, 2, 2]}}},
     "kolibri1_1": {
         "layer_types": ["sliding_attention", *["indexed_attention"] * 3],
         "index_layers": [1],
@@ -72,15 +95,15 @@ _EXTRA: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
     "mllama": {"cross_attention_layers": [1]},
-    "qwen4_exp_text": {
-        "indexer_n_heads": 2,
-        "indexer_kv_heads": 1,
-        "indexer_head_dim": 16,
-        "indexer_budget": 16,
-        "indexer_compress_ratio": 4,
-    },
+    "molmo2": _MOLMO,
+    "molmo3": _MOLMO,
+    "muse_spark": {"audio_config": {"hidden_sizes": [64] * 4}, "text_config": {"qk_scale_factor": 1.0}},
+    "qwen2_5_omni_thinker": {"text_config": _THREE_AXES},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
     "reformer": {"axial_pos_embds_dim": [16, 48], "axial_pos_shape": [16, 32]},
     "rwkv": {"rescale_every": 2},
+    "step3p7": {"text_config": {"sliding_window": 16}},
     "xlm": {"causal": True},
     "xlnet": {"d_head": 16},
     "xmod": {"default_language": "en_XX"},
@@ -92,6 +115,11 @@ _EXTRA: dict[str, dict[str, Any]] = {
         "mamba_headdim": 32,
         "hybrid_layer_ids": [1, 3],
     },
+    **{
+        kind: {"text_config": _THREE_AXES}
+        for kind in ("cosmos3_edge", "glm46v", "glm4v", "glm_ocr", "paddleocr_vl", "qwen2_vl", "qwen2_5_vl")
+    },
+    **{kind: {"text_config": _THREE_HALF_AXES} for kind in ("glm4v_moe", "hy_v4_vl")},
 }
 
 

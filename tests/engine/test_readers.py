@@ -4,10 +4,12 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import workbench as wb
+from benchmarks.shrinking import small_model
 from tests.runs import PROMPT, distance, group, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, tiny_qwen3_5
 from workbench.engine.planning.readers import spelling
@@ -205,3 +207,21 @@ def test_a_preset_spares_a_head_of_another_name_and_a_pooler_that_only_the_base_
     result = run(source, "w8a16", tmp_path / "out")
     assert "cls.predictions.decoder" not in set(result.layers.name) and not result.warnings
     assert "pooler.dense" in config_of(result.folder)["quantization_config"]["ignore"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "recipe"),
+    [
+        ("qwen4_text", "Qwen4ForCausalLM", wb.QuantizationModifier(scheme="NVFP4A16")),
+        ("qianfan_ocr", "QianfanOCRForConditionalGeneration", "fp8"),
+        ("molmo2", "Molmo2ForConditionalGeneration", "w8a16"),
+        ("dots3_note", "Dots3NoteForConditionalGeneration", "w8a16"),
+    ],
+    ids=["a module called weight", "a split in the tower", "a split and an initialiser", "experts in the tower"],
+)
+def test_what_the_conversions_of_transformers_would_trip_over_is_avoided(tmp_path, kind, name, recipe):
+    model = small_model(kind, model_class := getattr(transformers, name))
+    model.save_pretrained(tmp_path / "source")
+    folder = run(tmp_path / "source", recipe, tmp_path / "out", evaluate=False).folder
+    found, loading = model_class.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values()) and distance(logits(found), logits(model)) < 0.3

@@ -17,6 +17,10 @@ from workbench.checkpoint.source import Checkpoint
 from workbench.checkpoint.targets import is_table
 from workbench.errors import Notice, WorkbenchError, some
 
+# transformers gives Llama 4 other experts under any quantization_config. The others it splits as it loads them.
+_DENSE_ONLY_WITHOUT_CONFIG = {"llama4", "llama4_text", "hrm_text", "inkling_mm_model", "molmo2", "molmo3"}
+_DENSE_ONLY_WITHOUT_CONFIG |= {"qianfan_ocr", "unlimited_ocr"}
+
 
 @dataclass
 class Form:
@@ -57,8 +61,8 @@ def plain_bytes(checkpoint: Checkpoint) -> int:
 def _dense(checkpoint: Checkpoint) -> Form:
     quantization = quantization_config(checkpoint.config)
     form = Form(dense_tensors(checkpoint), dense_config(checkpoint.config))
-    if activation_args(quantization) and str(form.config.get("model_type")).startswith("llama4"):
-        reason = "transformers gives Llama 4 other experts under any quantization_config"
+    if activation_args(quantization) and (kind := form.config.get("model_type")) in _DENSE_ONLY_WITHOUT_CONFIG:
+        reason = f"transformers cannot load the dense weights of {kind} under a quantization_config"
         form.notices.append(Notice("warning", f"The dense form does not round activations, because {reason}."))
     elif quantization and activation_args(quantization):
         scales, section = activation_tensors(checkpoint), activation_only(quantization)

@@ -19,6 +19,18 @@ def module_keys(model: Any, file_keys: Iterable[str]) -> dict[str, str]:
     return {key: rename(key) for key in file_keys}
 
 
+def split_weights(model: Any) -> list[str]:
+    """For each stored weight that transformers divides among several modules, a pattern of the first part's name."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    return [
+        entry.target_patterns[0]
+        for entry in get_model_conversion_mapping(model)
+        if hasattr(entry, "operations") and len(entry.target_patterns) > 1
+        if all(pattern.endswith(".weight") for pattern in entry.source_patterns)
+    ]
+
+
 def converted_keys(model: Any, file_keys: Iterable[str]) -> dict[str, str]:
     """The keys whose tensors transformers would split, join or transpose as it loads them, with the first name made."""
     from transformers.conversion_mapping import get_model_conversion_mapping

@@ -1,8 +1,9 @@
 """Putting a skeleton's weights on the device for as long as they are needed."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
@@ -24,6 +25,7 @@ class Residency:
         self.loader = WeightLoader(skeleton, device)
         self._head_rows: int | None = None
         self._compute_buffers()
+        self._show_device()
 
     @contextmanager
     def loaded(
@@ -155,12 +157,21 @@ class Residency:
         module.forward = forward
 
     def _without_weight(self, name: str) -> tuple[Any, LazyTensor]:
-        """Code that asks the weight for its device or dtype gets the truth; code that computes with it gets NaN."""
         stored = self.skeleton.tensor(f"{name}.weight")
-        self._put(
-            f"{name}.weight", torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(stored.shape)
-        )
+        self._put_placeholder(f"{name}.weight", stored.shape)
         return self.skeleton.model.get_submodule(name), stored
+
+    def _put_placeholder(self, parameter: str, shape: Sequence[int]) -> None:
+        """Code that asks it for its device or dtype gets the truth; code that computes with it gets NaN."""
+        self._put(parameter, torch.full((), torch.nan, dtype=self.dtype, device=self.device).expand(shape))
+
+    def _show_device(self) -> None:
+        """A model's `device` is that of its first parameter, which may be in a tower that is never filled."""
+        for prefix, module in self.skeleton.model.named_modules():
+            if hasattr(type(module), "device"):
+                for name, first in islice(module.named_parameters(prefix), 1):
+                    if first.is_meta and first.is_floating_point():
+                        self._put_placeholder(name, first.shape)
 
     def _put(self, name: str, tensor: torch.Tensor) -> None:
         owner, _, leaf = name.rpartition(".")

@@ -215,8 +215,11 @@ def _restored(module: nn.Module) -> Iterator[None]:
 
 
 def _rank(module: nn.Module) -> int:
+    """1 for a norm and 2 for a matrix. A norm with a row of gains for each head is neither."""
     weight = getattr(module, "weight", None)
-    return weight.dim() if isinstance(weight, torch.Tensor) and not isinstance(module, nn.Embedding) else 0
+    if not isinstance(weight, torch.Tensor) or isinstance(module, nn.Embedding):
+        return 0
+    return 0 if weight.dim() == 2 and "Norm" in type(module).__name__ else weight.dim()
 
 
 def _outputs_first(module: Any) -> torch.Tensor:

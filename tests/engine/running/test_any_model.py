@@ -173,3 +173,16 @@ def test_a_model_that_works_between_its_blocks_is_refused_but_can_be_rounded(tmp
     with pytest.raises(wb.WorkbenchError, match="RwkvForCausalLM cannot be run one block at a time"):
         run(source, "w4a16", out)
     assert set(run(source, wb.QuantizationModifier(scheme="W8A16"), out, dataset=None).layers.method) == {"rtn"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("idefics3", "Idefics3ForConditionalGeneration"), ("chameleon", "ChameleonForConditionalGeneration")],
+    ids=["asks its tower for its device", "has a norm with gains for each head"],
+)
+def test_an_unusual_model_is_smoothed_and_calibrated(tmp_path, kind, name):
+    model = small_model(kind, model_class := getattr(transformers, name))
+    model.save_pretrained(tmp_path / "source")
+    recipe = wb.AWQModifier(n_grid=2) + wb.GPTQModifier(scheme="W8A16")
+    folder = run(tmp_path / "source", recipe, tmp_path / "out", evaluate=False).folder
+    assert 0 < distance(logits(model_class.from_pretrained(folder)), logits(model)) < 0.05

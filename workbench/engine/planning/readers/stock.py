@@ -1,5 +1,6 @@
 """What stock transformers reads rightly, and the nearest thing that it does read."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from workbench.engine.planning.readers.obstacle import Obstacle
 from workbench.engine.planning.steps import LayerPlan, Steps, by_scheme, names_of
 from workbench.models.experts import Experts
 from workbench.models.initialiser import needs_weights
+from workbench.models.keys import split_weights
 from workbench.models.skeleton import Skeleton
 from workbench.recipe.schemes import QuantizationArgs, Scheme, named_scheme
 
@@ -28,7 +30,7 @@ def expands_on_load(steps: Steps, skeleton: Skeleton) -> bool:
     groups = by_scheme(steps)
     if len(groups) != 1 or steps.cache or rounds_activations(groups[0][0]):
         return False
-    return (
+    return _can_expand(groups[0], skeleton) and (
         any(map(_packs_table, groups[0]))
         or _decodes_to_other_dtype(steps, skeleton)
         or _is_initialised(steps, skeleton)
@@ -72,17 +74,21 @@ def _layers(steps: Steps, skeleton: Skeleton, quantized: list[LayerPlan]) -> Ite
             hint = ", as it does an 8-bit table" * (not tables[0].tied_to)
             yield f"the packed table {names_of(tables)} beside other schemes{hint}", tables[0]
         if _is_initialised(steps, skeleton):
-            yield "this model packed, unless it has one scheme for weights alone: its initialiser reads weights", None
+            yield "this model packed in this way, since its initialiser reads weights", None
     if reshaped := [plan for plan in quantized if plan.layer.reshaped]:
         kind = "Conv1D layers" if reshaped[0].layer.transposed else "this model's experts"
         yield f"{kind} packed ({names_of(reshaped)})", reshaped[0]
     elif replaces_experts(skeleton):
         yield "this model's experts beside quantized layers", None
+    for part in split_weights(skeleton.model):
+        if not any(re.search(f"{part}$", f"{plan.layer.name}.weight") for plan in quantized):
+            yield f"this model packed while {part} is not, since it splits that from a larger weight", None
 
 
 def _experts(steps: Steps) -> Iterator[tuple[str, LayerPlan | None]]:
-    """Of those that transformers fuses as it loads them."""
-    experts = [plan for plan in steps.layers.values() if plan.layer.role == "expert" and not plan.layer.stacked]
+    """Of those that transformers fuses as it loads them, a tower's too."""
+    experts = [plan for plan in steps.layers.values() if Experts.__name__ in plan.layer.address.ancestor_classes]
+    experts = [plan for plan in experts if not plan.layer.stacked]
     first = next((plan for plan in experts if plan.quantization), None)
     if first is None or first.quantization is None:
         return
@@ -99,6 +105,11 @@ def _reads_experts_as(stored: Any) -> bool:
     if _is_fp8(stored.weights):
         return stored.weights.strategy in ("tensor", "channel")
     return bool(stored.format == "pack-quantized" and stored.weights.symmetric)
+
+
+def _can_expand(plans: list[LayerPlan], skeleton: Skeleton) -> bool:
+    """It cannot both split and expand, and it takes a module whose name ends in "weight" for the parameter."""
+    return not (split_weights(skeleton.model) or any("weight." in f"{plan.layer.name}." for plan in plans))
 
 
 def _packs_table(plan: LayerPlan) -> bool:
