@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import psutil
 import torch
 
 import workbench as wb
@@ -20,11 +21,18 @@ from benchmarks import texts
 from benchmarks.cases import MODEL
 from benchmarks.measure import machine, positive, print_table
 from workbench.engine.running.finishing import Finisher
+from workbench.engine.running.loop import Loop
 from workbench.engine.running.passes import Passes
 from workbench.methods.statistics import InputStatistics
 from workbench.models.devices import compute_dtype
 
-_TIMED = {"passes": (Passes, "observe"), "Hessians": (InputStatistics, "add"), "solves": (Finisher, "solve")}
+_RESUMING = "the journal and saved activations"
+_TIMED = {
+    "passes": (Passes, "observe"),
+    "Hessians": (InputStatistics, "add"),
+    "solves": (Finisher, "solve"),
+    _RESUMING: (Loop, "_commit_with_rows"),
+}
 
 
 def matrix_rate(dtype: torch.dtype, size: int = 3000) -> float:
@@ -68,6 +76,11 @@ def timing() -> Iterator[Counter[str]]:
     seconds["forward passes"] = seconds.pop("passes") - seconds["Hessians"]
 
 
+def bytes_written() -> int:
+    """By this process. Only Linux counts them."""
+    return psutil.Process().io_counters().write_chars if psutil.LINUX else 0
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.phases", description=__doc__)
     parser.add_argument("--model", default=MODEL)
@@ -79,17 +92,20 @@ def main(argv: list[str] | None = None) -> None:
     plan = wb.plan(args.model, "w4a16", **keywords)
     native, fp32 = matrix_rate(compute_dtype(torch.device("cpu"), plan.skeleton.dtype)), matrix_rate(torch.float32)
     with tempfile.TemporaryDirectory() as scratch, timing() as seconds:
-        began = time.perf_counter()
+        began, before = time.perf_counter(), bytes_written()
         wb.oneshot(args.model, "w4a16", output_dir=Path(scratch, "output"), **keywords)
-        whole = time.perf_counter() - began
+        whole, written = time.perf_counter() - began, bytes_written() - before
 
     print(f"{machine()}\nMatrix rate: {native / 1e9:.0f} GFLOPS as the model runs, {fp32 / 1e9:.0f} in fp32\n")
     rows = []
     for phase, count in operations(plan).items():
         share = count / seconds[phase] / (fp32 if phase == "solves" else native)
         rows.append([phase, f"{seconds[phase]:.1f} s", f"{count / 1e12:.2f} TFLOP", f"{share:.0%}"])
+    rows.append([_RESUMING, f"{seconds[_RESUMING]:.2f} s", "", ""])
     rows.append(["the rest, without imports", f"{whole - seconds.total():.1f} s", "", ""])
     print_table(["phase", "time", "work", "share of the matrix rate"], rows)
+    if written:
+        print(f"\nWritten in {whole:.1f} s: {written / 1e6:.1f} MB, {written / plan.output_bytes:.2f}x the checkpoint")
 
 
 if __name__ == "__main__":
