@@ -50,12 +50,12 @@ def read_by_every_class(model: Any, folder: Path) -> list[str]:
         dense += [name] * any("saved dense" in warning for warning in wb.Result(output).warnings)
         wb.Result(output).save(plain := folder / "plain", save_compressed=False)
         for auto, usual_faults in autos[dtype].items():
-            _check(name, auto, output, plain, usual_faults)
+            _check(name, auto, output, plain, usual_faults, dtype)
         shutil.rmtree(plain)
     return dense
 
 
-def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[str]) -> None:
+def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[str], stored: torch.dtype) -> None:
     try:
         found, faults, dtype = _run(auto, output)
     except Exception as error:
@@ -64,7 +64,8 @@ def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[st
         raise Wrong(f"{auto} reports {new[:2]} after the {name} recipe")
     # The dense form of a few classes cannot round its activations.
     is_alike = name != "fp8" or "quantization_config" in (plain / "config.json").read_text("utf-8")
-    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < (_SAME[dtype] if is_alike else _FP8_NOISE):
+    tolerance = max(_SAME[dtype], _SAME[stored]) if is_alike else _FP8_NOISE
+    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < tolerance:
         raise Wrong(f"under {auto}, the {name} recipe is {gap:.2g} from its own weights")
 
 

@@ -216,11 +216,12 @@ def test_a_preset_spares_a_head_of_another_name_and_a_pooler_that_only_the_base_
         ("qianfan_ocr", "QianfanOCRForConditionalGeneration", "fp8"),
         ("molmo2", "Molmo2ForConditionalGeneration", "w8a16"),
         ("dots3_note", "Dots3NoteForConditionalGeneration", "w8a16"),
+        ("ctrl", "CTRLLMHeadModel", "fp8"),
     ],
-    ids=["a module called weight", "a split in the tower", "a split and an initialiser", "experts in the tower"],
+    ids=["a module called weight", "a split in the tower", "a split and an initialiser", "experts in a tower", "CTRL"],
 )
-def test_what_the_conversions_of_transformers_would_trip_over_is_avoided(tmp_path, kind, name, recipe):
-    model = small_model(kind, model_class := getattr(transformers, name))
+def test_what_transformers_would_trip_over_in_an_unusual_class_is_avoided(tmp_path, kind, name, recipe):
+    model = small_model(kind, model_class := getattr(transformers, name)).half()
     model.save_pretrained(tmp_path / "source")
     folder = run(tmp_path / "source", recipe, tmp_path / "out", evaluate=False).folder
     found, loading = model_class.from_pretrained(folder, output_loading_info=True)

@@ -17,9 +17,11 @@ from workbench.checkpoint.source import Checkpoint
 from workbench.checkpoint.targets import is_table
 from workbench.errors import Notice, WorkbenchError, some
 
-# transformers gives Llama 4 other experts under any quantization_config. The others it splits as it loads them.
-_DENSE_ONLY_WITHOUT_CONFIG = {"llama4", "llama4_text", "hrm_text", "inkling_mm_model", "molmo2", "molmo3"}
-_DENSE_ONLY_WITHOUT_CONFIG |= {"qianfan_ocr", "unlimited_ocr"}
+_DENSE_ONLY_WITHOUT_CONFIG = {
+    *("llama4", "llama4_text"),  # A quantization_config gives them other experts.
+    *("hrm_text", "inkling_mm_model", "molmo2", "molmo3", "qianfan_ocr", "unlimited_ocr"),  # Split as they load.
+    "ctrl",  # Its positions stay in float32.
+}
 
 
 @dataclass

@@ -80,6 +80,8 @@ def _layers(steps: Steps, skeleton: Skeleton, quantized: list[LayerPlan]) -> Ite
         yield f"{kind} packed ({names_of(reshaped)})", reshaped[0]
     elif replaces_experts(skeleton):
         yield "this model's experts beside quantized layers", None
+    if skeleton.model.config.model_type == "ctrl" and skeleton.dtype != torch.float32:
+        yield "CTRL packed in 16 bits, since its positions then stay in float32", None
     for part in split_weights(skeleton.model):
         if not any(re.search(f"{part}$", f"{plan.layer.name}.weight") for plan in quantized):
             yield f"this model packed while {part} is not, since it splits that from a larger weight", None
