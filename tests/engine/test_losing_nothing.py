@@ -12,6 +12,7 @@ from tests.release.fuzz import STORED
 from tests.runs import run, train
 from tests.tiny import tiny_checkpoint
 from tests.tokenizer import tiny_tokenizer
+from workbench.checkpoint import manifest
 
 MARKER = b"\n\t \t\n \n"
 """Blank, so that a file with it still parses."""
@@ -61,6 +62,19 @@ def test_files_that_are_in_nobodys_way_stay_through_a_first_write_and_a_second(m
         CALLS[call](made, tmp_path / "out", overwrite=overwrite)
         assert [(tmp_path / "out" / name).read_bytes() for name in names] == [MARKER] * 3
     assert wb.verify(tmp_path / "out")
+
+
+@pytest.mark.parametrize("place", [0, 5000, -1])
+def test_one_changed_bit_in_weights_without_a_record_is_noticed(made, tmp_path, monkeypatch, place):
+    monkeypatch.setattr(manifest, "_PIECE", 4096)
+    monkeypatch.setattr(manifest, "_READ", 512)
+    wb.decompress(made.folder, out := tmp_path / "out")
+    wb.decompress(made.folder, out, overwrite=True)
+    content = bytearray((out / "model.safetensors").read_bytes())
+    content[place] ^= 1
+    (out / "model.safetensors").write_bytes(content)
+    with pytest.raises(wb.WorkbenchError, match=r"its own and unchanged .model\.safetensors"):
+        wb.decompress(made.folder, out, overwrite=True)
 
 
 def test_a_checkpoint_without_hashes_is_not_replaced(made, tmp_path):

@@ -1,20 +1,25 @@
 """The hash of each file that Workbench wrote into a folder, and of the checkpoints that the folder was made from.
 
-A run keeps them in its record. Any other output keeps them in a hidden file.
+A run keeps them in its record. Any other output keeps them in a hidden file, where the weights' hashes are made from
+CRCs, since SHA-256 would take as long as writing them.
 """
 
 import hashlib
 import json
 import os
+import sys
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.names import MANIFEST, RECORD, is_shard_or_index
 from workbench.checkpoint.side_files import Files, content_of, read_json, write_json
 
+_THREADS, _PIECE, _READ = 8, 32 << 20, 1 << 20
 _CHECKSUM = "checksum"
 MANIFEST_KEYS = ("files", _CHECKSUM)
 """Those that stop being true when the record is copied beside other files."""
@@ -25,7 +30,7 @@ class Manifest:
     """The defaults are those of a folder that has none."""
 
     files: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 of each, by name."""
+    """The hash of each, by name."""
     ancestors: frozenset[str] = frozenset()
     """The `weights` of every output of ours that went into this one, however many steps ago."""
     is_unchanged: bool = False
@@ -59,12 +64,12 @@ def parse_manifest(file: bytes | Path) -> Manifest:
 def write_manifest(folder: Path, ancestors: Collection[str]) -> None:
     """Call it last, when every other file is finished."""
     name = manifest_file(folder)
-    files: Files = {other: folder / other for other in all_files(folder) if other != name}
-    write_json(folder / name, with_manifest(read_json(folder / name) if name == RECORD else {}, files, ancestors))
+    files = [other for other in all_files(folder) if other != name]
+    record = read_json(folder / name) if name == RECORD else {}
+    write_json(folder / name, with_manifest(record, _hashes_in(folder, files), ancestors))
 
 
-def with_manifest(record: Mapping[str, Any], files: Files, ancestors: Collection[str]) -> dict[str, Any]:
-    hashes = hashes_of(files)
+def with_manifest(record: Mapping[str, Any], hashes: dict[str, str], ancestors: Collection[str]) -> dict[str, Any]:
     content = {key: value for key, value in record.items() if key not in MANIFEST_KEYS}
     content |= {"ancestors": sorted(set(ancestors) - {Manifest(hashes).weights}), "files": hashes}
     return content | {_CHECKSUM: _checksum(content)}
@@ -74,7 +79,7 @@ def unchanged_files(folder: Path, names: Iterable[str]) -> set[str]:
     """Those of `names` that Workbench wrote and that nobody has changed since."""
     manifest, own = read_manifest(folder), manifest_file(folder)
     present = [name for name in names if (folder / name).is_file() and not (folder / name).is_symlink()]
-    hashes = hashes_of({name: folder / name for name in present if name in manifest.files})
+    hashes = _hashes_in(folder, [name for name in present if name in manifest.files])
     unchanged = {name for name, value in hashes.items() if value == manifest.files[name]}
     return unchanged | ({own} if manifest.is_unchanged and own in present else set())
 
@@ -86,7 +91,7 @@ def hashes_of(files: Files) -> dict[str, str]:
         with file.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(_THREADS) as pool:
         return dict(zip(names := sorted(files), pool.map(sha256, names), strict=True))
 
 
@@ -97,6 +102,28 @@ def all_files(folder: Path, inside: str = "") -> Iterator[str]:
             yield from all_files(folder, f"{inside}{path.name}/")
         else:
             yield inside + path.name
+
+
+def _hashes_in(folder: Path, names: Collection[str]) -> dict[str, str]:
+    is_run = manifest_file(folder) == RECORD
+    quick = {name: _quick_hash(folder / name) for name in names if not is_run and is_shard_or_index(name)}
+    return hashes_of({name: folder / name for name in names if name not in quick}) | quick
+
+
+def _quick_hash(file: Path) -> str:
+    """Of the CRC-32 of each piece. Threads share the pieces, as they cannot share one SHA-256."""
+
+    def crc(start: int) -> int:
+        with file.open("rb") as stream:
+            stream.seek(start)
+            found = reduce(lambda value, _: zlib.crc32(stream.read(_READ), value), range(_PIECE // _READ), 0)
+            if sys.platform == "linux":  # Reusing pages is twice as quick as filling the page cache with new ones.
+                os.posix_fadvise(stream.fileno(), start, _PIECE, os.POSIX_FADV_DONTNEED)
+        return found
+
+    size = file.stat().st_size
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return _checksum([size, *pool.map(crc, range(0, size, _PIECE))])
 
 
 def _checksum(content: object) -> str:

@@ -14,7 +14,7 @@ import yaml
 from torch import nn
 
 from workbench.checkpoint.local_paths import is_repo_id
-from workbench.checkpoint.manifest import read_manifest, with_manifest
+from workbench.checkpoint.manifest import hashes_of, read_manifest, with_manifest
 from workbench.checkpoint.names import CARD, CONFIG, RECORD, RUN_FILES, is_shard_or_index
 from workbench.checkpoint.shards import weight_files
 from workbench.checkpoint.side_files import Files, content_of, json_bytes, left_out, side_files
@@ -72,7 +72,7 @@ def push_to_hub(
             record = json.loads(content_of(files.pop(RECORD)))
             if revision in (None, "main") and not create_pr:
                 _refuse_source(record, repo_id)
-            files[RECORD] = json_bytes(with_manifest(record, files, read_manifest(folder).ancestors))
+            files[RECORD] = json_bytes(with_manifest(record, hashes_of(files), read_manifest(folder).ancestors))
         api = hf.HfApi(endpoint=endpoint, token=token.strip() if isinstance(token, str) else token)
         with _explained(repo_id):
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
