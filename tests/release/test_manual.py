@@ -125,7 +125,7 @@ def test_a_method_is_one_class_and_one_function(files, tmp_path):
     """The guide's own, and one of each other family, in a copy of the package."""
     for folder in ("workbench", "recipes"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    guide = [(code.split()[1], code) for _, code in blocks(ROOT / "docs/contributing.md")]
+    guide = [(code.split()[1], code) for kind, code in blocks(ROOT / "docs/contributing.md") if kind == "python"]
     for file, code in [*guide, *FURTHER_METHODS.items()]:
         (tmp_path / file).write_text(f"{(tmp_path / file).read_text()}\n{code}\n")
     recipe = "{HalvingModifier: {}, RelativePruningModifier: {mask_structure: 2:4}, ShrinkingModifier: {scheme: W8A16}}"

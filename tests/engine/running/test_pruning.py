@@ -108,3 +108,15 @@ def test_a_source_keeps_its_activation_and_cache_scales(llama, tmp_path, scheme)
     saved = [load_file(result.folder / "model.safetensors") for result in (first, second)]
     torch.testing.assert_close(*saved, rtol=0, atol=0)
     assert torch.equal(*(logits(stock(result.folder, torch.bfloat16)) for result in (first, second)))
+
+
+def test_integer_layers_beside_fp4_keep_the_scales_of_a_source_whose_config_names_bfloat16(llama, tmp_path):
+    recipe = [
+        wb.QuantizationModifier(scheme="NVFP4A16", targets=["re:.*mlp.*"]),
+        wb.QuantizationModifier(scheme="W8A16", targets=["re:.*self_attn.*"]),
+    ]
+    first = run(llama, recipe, tmp_path / "first")
+    second = run(first.folder, wb.ConstantPruningModifier(), tmp_path / "second")
+    saved = [load_file(result.folder / "model.safetensors") for result in (first, second)]
+    assert saved[0]["model.layers.0.self_attn.q_proj.weight_scale"].dtype == torch.float32
+    torch.testing.assert_close(*saved, rtol=0, atol=0)

@@ -42,11 +42,16 @@ def lay_out(selection: Selection, steps: Steps, survey: Survey) -> Output:
 
     stored: dict[str, Spec] = {}
     for key, spec in specs.items():
-        stored |= layer_specs(plans[key]) if key in plans and plans[key].quantization else {key: spec}
+        if key in plans and (quantization := plans[key].quantization):
+            found = layer_specs(plans[key])
+            stored |= _with_source_scales(found, skeleton) if quantization.method == "kept" else found
+        else:
+            stored[key] = spec
     if steps.cache:
         for module, kind in ((module, kind) for module in steps.cache.modules for kind in "kv"):
             found = activation_specs(steps.cache.args.stored(), kind, skeleton.dtype, steps.cache.heads)
-            stored |= {f"{skeleton.key_of(module)}.{name}": spec for name, spec in found.items()}
+            found = {f"{skeleton.key_of(module)}.{name}": spec for name, spec in found.items()}
+            stored |= _with_source_scales(found, skeleton) if steps.cache.kept else found
     if steps.cache or any(plan.quantization for plan in plans.values()):
         config = {**config, "quantization_config": spell(steps, survey, stored)}
         config["quantization_config"] |= {"dequantize": True} if expands_on_load(steps, skeleton) else {}
@@ -78,6 +83,16 @@ def layer_specs(plan: LayerPlan) -> dict[str, Spec]:
         specs |= activation_specs(scheme.input_activations, "input", layer.dtype)
         specs |= activation_specs(scheme.output_activations, "output", layer.dtype)
     return {f"{layer.key}.{name}": spec for name, spec in specs.items()}
+
+
+def _with_source_scales(specs: dict[str, Spec], skeleton: Skeleton) -> dict[str, Spec]:
+    """Scales that are kept keep their dtype too, which need not be the one that the source's config names."""
+    source = skeleton.checkpoint.tensors
+    return specs | {
+        key: Spec(spec.shape, source[key].dtype)
+        for key, spec in specs.items()
+        if key.endswith("_scale") and key in source and min(spec.dtype.itemsize, source[key].dtype.itemsize) > 1
+    }
 
 
 def _in_bfloat16(config: dict[str, Any]) -> dict[str, Any]:
