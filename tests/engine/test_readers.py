@@ -210,6 +210,23 @@ def test_a_preset_spares_a_head_of_another_name_and_a_pooler_that_only_the_base_
 
 
 @pytest.mark.parametrize(
+    ("kind", "auto", "head"),
+    [
+        ("llama", "AutoModelForSequenceClassification", "score"),
+        ("llama", "AutoModelForTokenClassification", "score"),
+        ("mistral", "AutoModelForQuestionAnswering", "qa_outputs"),
+    ],
+)
+def test_a_new_head_on_the_output_is_an_ordinary_layer(tmp_path, kind, auto, head):
+    source = tiny_checkpoint(tmp_path / "source", kind)
+    folder = run(source, wb.QuantizationModifier(scheme="W8A16"), tmp_path / "out").folder
+    original, compressed = (getattr(transformers, auto).from_pretrained(each) for each in (source, folder))
+    compressed.get_submodule(head).load_state_dict(original.get_submodule(head).state_dict())
+    ids = torch.tensor([[5, 9, 14, 20]])
+    torch.testing.assert_close(compressed(ids)[0], original(ids)[0], atol=0.05, rtol=0.05)
+
+
+@pytest.mark.parametrize(
     ("kind", "name", "recipe"),
     [
         ("qwen4_text", "Qwen4ForCausalLM", wb.QuantizationModifier(scheme="NVFP4A16")),

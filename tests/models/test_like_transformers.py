@@ -60,3 +60,21 @@ def test_a_cache_with_several_revisions_is_not_guessed_at_in_silence(tmp_path, m
         wb.save(model, tmp_path / "doubtful")
     shutil.rmtree(repo / "snapshots" / main)
     assert (wb.save(model, tmp_path / "certain") / "LICENSE").read_text() == "Another."
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_the_side_files_are_those_of_the_cached_revision_that_has_the_models_weights(tmp_path, monkeypatch, is_tuned):
+    repo, main, other = tmp_path / "cache/models--me--tiny", "a" * 40, "b" * 40
+    later = stock(tiny_checkpoint(repo / "snapshots" / other))
+    for parameter in later.parameters():
+        parameter.data += 0.01
+    later.save_pretrained(repo / "snapshots" / main)
+    (repo / "snapshots" / other / "LICENSE").write_text("Another.")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(main)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
+    model = AutoModelForCausalLM.from_pretrained(repo / "snapshots" / other, dtype=torch.bfloat16)
+    model.name_or_path = "me/tiny"
+    model.model.layers[0].self_attn.q_proj.weight.data += is_tuned
+    assert (wb.save(model, tmp_path / "out") / "LICENSE").read_text() == "Another."

@@ -11,28 +11,32 @@ from workbench.models.keys import module_keys
 from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton
 
+_SAME_TASK = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+_NEW_HEAD = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification", "AutoModelForQuestionAnswering")
+
 
 @dataclass(frozen=True)
 class Naming:
     names: dict[str, str] = field(default_factory=dict)
     """By our name for the layer. A class that lacks a layer has no entry for it."""
     others: list[str] = field(default_factory=list)
-    """Its Linear modules that are none of our layers, such as a pooler."""
+    """Its Linear modules that are none of our layers, such as a pooler or a classifier's new head."""
 
 
 def auto_names(skeleton: Skeleton, layers: list[Layer]) -> dict[str, Naming]:
-    """By the class: the skeleton's own, and the base, causal and image-text classes of its config."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_MAPPING
+    """By the class: the skeleton's own, and those that the Auto classes give for its config."""
+    import transformers
 
     model, config = skeleton.model, skeleton.model.config
     found = {type(model).__name__: _naming(model, {layer.name: layer.name for layer in layers})}
-    for mapping in (MODEL_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+    for auto in (*_SAME_TASK, *_NEW_HEAD):
+        mapping = getattr(transformers, auto)._model_mapping
         if type(config) in mapping and isinstance(other := mapping[type(config)], type) and other.__name__ not in found:
-            found[other.__name__] = _naming_in(other, config, layers)
+            found[other.__name__] = _naming_in(other, config, layers, auto in _NEW_HEAD)
     return found
 
 
-def _naming_in(model_class: Any, config: Any, layers: list[Layer]) -> Naming:
+def _naming_in(model_class: Any, config: Any, layers: list[Layer], has_new_head: bool) -> Naming:
     is_of_text = model_class.config_class is config.sub_configs.get("text_config")
     try:
         with torch.device("meta"):
@@ -42,7 +46,10 @@ def _naming_in(model_class: Any, config: Any, layers: list[Layer]) -> Naming:
     layers = [layer for layer in layers if layer.role != "expert"]
     names, state = module_keys(model, (f"{layer.key}.weight" for layer in layers)), model.state_dict()
     renamed = ((layer.name, names[f"{layer.key}.weight"]) for layer in layers)
-    return _naming(model, {ours: theirs.removesuffix(".weight") for ours, theirs in renamed if theirs in state})
+    naming = _naming(model, {ours: theirs.removesuffix(".weight") for ours, theirs in renamed if theirs in state})
+    if has_new_head and not naming.names:  # Its body has another prefix, so it finds none of the source's weights.
+        return Naming()
+    return naming
 
 
 def _naming(model: nn.Module, names: dict[str, str]) -> Naming:

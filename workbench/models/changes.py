@@ -46,6 +46,10 @@ def without_original(record: bytes) -> bytes:
     return json.dumps(found | {"original": None, "measured_against": None, "quality": None}).encode()
 
 
+def first_rows(tensor: LazyTensor) -> torch.Tensor:
+    return tensor.read() if len(tensor.shape) < 2 else tensor.rows(0, min(tensor.height, 2))
+
+
 def _same(own: LazyTensor, stored: LazyTensor) -> bool:
     return own.shape == stored.shape and all(own.rows(*x).equal(stored.rows(*x).to(own.dtype)) for x in own.spans())
 
@@ -56,7 +60,6 @@ def _sample(model: nn.Module) -> str:
     for name, slot in sorted(slots_of(model).items()):
         found.update(repr((name, slot.spec.shape)).encode())
         if slot.has_values and slot.spec.nbytes:
-            values = slot.read()
-            rows = values.read() if len(values.shape) < 2 else values.rows(0, min(values.height, 2))
+            rows = first_rows(slot.read())
             found.update(rows.bfloat16().contiguous().view(-1).view(torch.int16).numpy().tobytes())
     return found.hexdigest()

@@ -12,8 +12,11 @@ from workbench.checkpoint.names import CARD, CONFIG
 from workbench.checkpoint.side_files import read_json, side_files
 from workbench.checkpoint.source import open_checkpoint
 from workbench.errors import Notice, WorkbenchError
+from workbench.models.changes import first_rows
 from workbench.models.classes import as_transformers_reads
 from workbench.models.compression import scales_of
+from workbench.models.keys import module_keys
+from workbench.models.offload import slots_of
 from workbench.models.skeleton import build_skeleton
 
 
@@ -23,19 +26,20 @@ def origin_folder(model: Any) -> Path | None:
 
 
 def doubts_of_origin(model: Any) -> list[Notice]:
-    """transformers does not record which revision it has loaded."""
+    """transformers does not record which revision it has loaded, and several may have the same weights."""
     folders = _possible_origins(model)
     if all(_same_side_files(folders[0], other) for other in folders[1:]):
         return []
     message = (
-        f"Several revisions of {model.name_or_path} are cached. The tokenizer and other side files are taken from "
-        f"{folders[0].name[:8]}. If the model came from another, load it with wb.load(..., revision=...)."
+        f"Several revisions of {model.name_or_path} are cached, and their weights do not tell which this is. "
+        f"The tokenizer and other side files are taken from {folders[0].name[:8]}. "
+        "If the model came from another, load it with wb.load(..., revision=...)."
     )
     return [Notice("warning", message)]
 
 
 def _possible_origins(model: Any) -> list[Path]:
-    """Of the revisions in the cache, the main branch comes first."""
+    """Of the revisions in the cache, those whose weights are closest to the model's. The main branch comes first."""
     from huggingface_hub import constants, try_to_load_from_cache
     from huggingface_hub.file_download import repo_folder_name
 
@@ -48,7 +52,26 @@ def _possible_origins(model: Any) -> list[Path]:
         main, repo = try_to_load_from_cache(name, CONFIG), repo_folder_name(repo_id=name, repo_type="model")
         cached = Path(constants.HF_HUB_CACHE, repo).glob(f"snapshots/*/{CONFIG}")
         configs = sorted(cached, key=lambda config: (str(config) != main, config))
-    return [config.parent.resolve() for config in configs if _kind(config) == model.config.model_type]
+    folders = [config.parent.resolve() for config in configs if _kind(config) == model.config.model_type]
+    if len(folders) < 2:
+        return folders
+    shared = {folder: _shared_tensors(model, folder) for folder in folders}
+    return [folder for folder in folders if shared[folder] == max(shared.values())]
+
+
+def _shared_tensors(model: Any, folder: Path) -> int:
+    """How many of the model's tensors begin as the folder's do. A merged adapter leaves some of them as they were."""
+    try:
+        stored = open_checkpoint(folder).tensors
+    except WorkbenchError:  # Only its config or its tokenizer was downloaded.
+        return -1
+    slots = {name: slot for name, slot in slots_of(model).items() if slot.has_values and slot.spec.nbytes}
+    count = 0
+    for key, name in module_keys(model, stored).items():
+        if name in slots and slots[name].spec.shape == stored[key].shape:
+            held = first_rows(slots[name].read())
+            count += held.equal(first_rows(stored[key]).to(held.dtype))
+    return count
 
 
 def _kind(config: Path) -> str | None:
