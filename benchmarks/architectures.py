@@ -89,6 +89,7 @@ def guarded(name: str, kind: str, verbose: bool = False) -> Verdict:
 
 
 def _child(name: str, kind: str, folder: Path, sender: Connection, verbose: bool) -> None:
+    torch.set_num_threads(1)  # After a fork torch rebuilds its pool, which fails if two threads ask for that at once.
     limit = psutil.Process().memory_info().vms + _MOST_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     if not verbose:

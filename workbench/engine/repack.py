@@ -112,6 +112,7 @@ def _copy_in_threads(writer: ShardWriter, tensors: Tensors, threads: int) -> Non
 
     # Torch's own threads would compete with these for the cores.
     torch_threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # In a forked process the first such call rebuilds torch's pool, and must come alone.
     pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
     try:
         list(pool.map(copy, tensors))
