@@ -46,11 +46,11 @@ def read_by_every_class(model: Any, folder: Path) -> list[str]:
         if not autos[dtype]:
             continue
         keywords = {"device": "cpu", "evaluate": False, "on_event": [].append}
-        output = wb.oneshot(sources[dtype], recipe, output_dir=folder / name, **keywords).folder
-        dense += [name] * any("saved dense" in warning for warning in wb.Result(output).warnings)
-        wb.Result(output).save(plain := folder / "plain", save_compressed=False)
+        result = wb.oneshot(sources[dtype], recipe, output_dir=folder / name, **keywords)
+        dense += [name] * any("saved dense" in warning for warning in result.warnings)
+        result.save(plain := folder / "plain", save_compressed=False)
         for auto, usual_faults in autos[dtype].items():
-            _check(name, auto, output, plain, usual_faults, dtype)
+            _check(name, auto, result.folder, plain, usual_faults, dtype)
         shutil.rmtree(plain)
     return dense
 

@@ -1,7 +1,5 @@
 """By default stock transformers reads an output rightly, under every Auto class; a named runtime gets its own form."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -10,16 +8,13 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import workbench as wb
 from benchmarks.shrinking import small_model
+from tests.checkpoint.samples import config_of
 from tests.runs import PROMPT, distance, group, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, tiny_qwen3_5
 from workbench.engine.planning.readers import spelling
 
 GPT2 = {"family": "gpt2", "head_dim": None}
 FP8_CACHE = {"type": "float", "strategy": "tensor"}
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
 
 
 def assert_read_rightly(result, source, within=0.5):

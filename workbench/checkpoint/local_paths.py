@@ -1,6 +1,5 @@
 """Telling local paths from Hub ids, and keeping them out of the configs that get published."""
 
-import json
 import os
 import re
 from pathlib import PureWindowsPath
@@ -21,15 +20,6 @@ def without_paths(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without_paths(each) for key, each in value.items() if not _is_noted_path(str(key), each)}
     return [without_paths(each) for each in value] if isinstance(value, list) else value
-
-
-def file_without_paths(content: bytes) -> bytes:
-    """The same for a JSON file. One that holds no path stays as it is, byte for byte."""
-    try:
-        stripped = without_paths(config := json.loads(content))
-    except (ValueError, RecursionError):
-        return content
-    return content if stripped == config else (json.dumps(stripped, indent=2) + "\n").encode()
 
 
 def _is_noted_path(key: str, value: Any) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.checkpoint.loader_files import entries_of, loader_files
-from workbench.checkpoint.local_paths import file_without_paths, without_paths
+from workbench.checkpoint.local_paths import without_paths
 from workbench.checkpoint.model_card import card_metadata
 from workbench.checkpoint.names import BASE_CARD, CARD, CONFIG, RECORD, RUN_FILES, is_shard_or_index
 from workbench.errors import CheckpointError
@@ -42,7 +42,16 @@ def content_of(file: bytes | Path) -> bytes:
 def without_local_paths(files: Files) -> Files:
     """The configs of a tokenizer or a processor may say where it was once loaded from."""
     configs = {name: content_of(file) for name, file in files.items() if name.endswith(CONFIG)}
-    return files | {name: file_without_paths(content) for name, content in configs.items()}
+    return files | {name: _file_without_paths(content) for name, content in configs.items()}
+
+
+def _file_without_paths(content: bytes) -> bytes:
+    """A JSON file that holds no path stays as it is, byte for byte."""
+    try:
+        stripped = without_paths(config := json.loads(content))
+    except (ValueError, RecursionError):
+        return content
+    return content if stripped == config else json_bytes(stripped)
 
 
 def write_files(folder: Path, files: Files) -> None:
@@ -66,11 +75,11 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_bytes(json_bytes(content))
+    path.write_bytes(json_bytes(dict(content)))
 
 
-def json_bytes(content: Mapping[str, Any]) -> bytes:
-    return (json.dumps(dict(content), indent=2) + "\n").encode()
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def read_json(path: Path) -> dict[str, Any]:

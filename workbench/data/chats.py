@@ -9,6 +9,7 @@ from typing import Any
 from workbench.data.documents import Chat, Document, column_key
 from workbench.errors import DataError, some
 
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CONTENT_KEYS = ("content", "value", "text")
 _TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort")

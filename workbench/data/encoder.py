@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from workbench.data.chats import USUAL_ROLES
 from workbench.data.documents import Chat, Document, Ids, LongText, Tokens
 from workbench.data.templates import Template, as_lines
 from workbench.errors import DataError, Notice, first_line
@@ -20,7 +21,6 @@ from workbench.hub_errors import refusal
 _PIECE = 8192  # characters tokenized at a time
 _CONTEXT = 256  # characters on each side of a cut that may affect the tokens next to it
 _WORD_END = re.compile(r"(?<=\S)\s")
-_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
 _PADDING_RUN = 8  # equal tokens at a row's end that text is unlikely to explain
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -131,12 +131,12 @@ class Encoder:
             lines = [f"{x['role'].capitalize()}: {text}" for x, text in zip(chat.messages, contents, strict=True)]
             tools = [f"Tools: {json.dumps(chat.tools, ensure_ascii=False, default=str)}"] if chat.tools else []
             return "\n".join([*tools, *lines])
-        if any(each["role"] not in _USUAL_ROLES for each in chat.messages):
+        if any(each["role"] not in USUAL_ROLES for each in chat.messages):
             # Many templates pass over a role that they do not know, without an error. It may be a person's name, and
             # notices get published, so this one says only where it is.
             self._first_odd_chat = self._first_odd_chat or chat.where
             message = f"{self._first_odd_chat} has a role that the chat template may drop or misread."
-            self._tell("warning", f"{message} The usual ones are {', '.join(_USUAL_ROLES)}.")
+            self._tell("warning", f"{message} The usual ones are {', '.join(USUAL_ROLES)}.")
         try:
             text, dropped = self._template.render(chat)
         except Exception as error:  # A template is a program of its own, and may raise anything.

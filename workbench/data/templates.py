@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from workbench.data.chats import REASONING_KEYS, text_of
+from workbench.data.chats import REASONING_KEYS, USUAL_ROLES, text_of
 from workbench.data.documents import Chat
 
 _MISPRINTED = re.compile(r"""["'](text|thinking)["']: ?["']MARK|'key': 'MARK|\\"key\\":""")
@@ -87,11 +87,7 @@ def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:
     messages = []
     for message in map(dict, chat.messages):
         role, content = message["role"], message["content"]
-        kind = (
-            f"{role} messages"
-            if role in ("system", "developer", "user", "assistant", "tool")
-            else "messages in unusual roles"
-        )
+        kind = f"{role} messages" if role in USUAL_ROLES else "messages in unusual roles"
         if isinstance(content, list):
             message["content"] = [part | {"text": marker(kind)} for part in content]
         elif content.strip():

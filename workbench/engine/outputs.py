@@ -52,12 +52,13 @@ class Inputs:
         return cls._of(side_files(folder), folder, [folder] if folder else [])
 
     @classmethod
-    def of_model(cls, model: nn.Module) -> "Inputs":
-        from workbench.models.live import checkpoint_of, origin_of, side_files_of, source_folders
+    def of_model(cls, model: nn.Module, record: bytes | None) -> "Inputs":
+        """`record` is that of the model's checkpoint, which says so if the weights have changed since their run."""
+        from workbench.models.live import origin_of, side_files_of, source_folders
 
         files = side_files_of(model)
-        if RECORD in files and (record := checkpoint_of(model).record):
-            files[RECORD] = record  # It says so if the weights have changed since.
+        if RECORD in files and record:
+            files[RECORD] = record
         return cls._of(files, origin_of(model), source_folders(model))
 
     @classmethod

@@ -92,8 +92,8 @@ _RECORD, _MOST_DIGITS = TypeAdapter(Record), 18
 
 
 def inputs_of_run(model: Any, source: Checkpoint, options: Options) -> Inputs:
-    """`source` holds the files of `model`, unless that is a loaded one."""
-    inputs = Inputs.of_model(model) if isinstance(model, nn.Module) else Inputs.of_folder(source.folder)
+    """`source` is the checkpoint of `model`, which may be a loaded one."""
+    inputs = Inputs.of_model(model, source.record) if isinstance(model, nn.Module) else Inputs.of_folder(source.folder)
     return inputs.with_tokenizer(options.data.given_tokenizer)
 
 

@@ -39,7 +39,8 @@ def save(
     """
     limit = parse_size(max_shard_size, "max_shard_size")
     check_options(save_compressed, sparse_format)
-    checkpoint, inputs = checkpoint_of(model, once=True), Inputs.of_model(model)
+    checkpoint = checkpoint_of(model, once=True)
+    inputs = Inputs.of_model(model, checkpoint.record)
     inputs = inputs.stored_as(max_shard_size=limit, save_compressed=save_compressed, sparse_format=sparse_format)
     with new_output(folder, inputs, overwrite=overwrite) as partial:
         notices = write_checkpoint(

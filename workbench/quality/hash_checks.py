@@ -1,5 +1,6 @@
 """Whether a run's files are still those whose hashes its record lists."""
 
+import os
 from pathlib import Path
 
 from workbench.checkpoint.manifest import hashes_of, parse_manifest
@@ -15,7 +16,8 @@ def changed_files(folder: Path, weights: bool) -> tuple[list[str], list[Notice]]
         return [], []
     wanted = {name: value for name, value in listed.items() if weights or not is_shard_or_index(name)}
     inside = [name for name in wanted if not Path(name).anchor and ".." not in Path(name).parts]
-    found = hashes_of({name: folder / name for name in inside if _is_file(folder / name)})
+    # A damaged record may list a name that is too long for a file, at which Path.is_file raises.
+    found = hashes_of({name: folder / name for name in inside if os.path.isfile(folder / name)})  # noqa: PTH113
     changed = [name for name in wanted if found.get(name) != wanted[name]]
 
     present = side_files(folder)
@@ -34,10 +36,3 @@ def changed_files(folder: Path, weights: bool) -> tuple[list[str], list[Notice]]
         if name not in edited
     ]
     return problems, [Notice("note", f"Edited or removed since the run: {some(edited)}.")] if edited else []
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # A damaged record may list a name that is too long for a file.
-        return False

@@ -1,7 +1,7 @@
 """A recipe: stages of modifiers, as plain data."""
 
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -107,22 +107,23 @@ class Recipe(Summarised):
     def with_effort(self, effort: str) -> "Recipe":
         """The same recipe, with this effort on every step that has one."""
 
-        def changed(modifier: Modifier) -> Modifier:
-            has_one = "effort" in type(modifier).model_fields
-            return type(modifier)(**modifier.written() | {"effort": effort}) if has_one else modifier
+        def has_effort(modifier: Modifier) -> bool:
+            return "effort" in type(modifier).model_fields
 
-        if not any("effort" in type(modifier).model_fields for modifier in self.modifiers):
+        if not any(map(has_effort, self.modifiers)):
             raise RecipeError("No step of this recipe has an effort: GPTQModifier and the pruning steps do. Drop it.")
-        return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
+        return self._with_settings({"effort": effort}, has_effort)
 
     def for_reader(self, **settings: Any) -> "Recipe":
         """The same recipe, with this `runtime` or `tensor_parallel_size` on every step that has a scheme."""
         if not (given := {name: value for name, value in settings.items() if value is not None}):
             return self
+        signs = ("has_scheme", "kv_cache_scheme", *given)
+        return self._with_settings(given, lambda modifier: any(getattr(modifier, name, None) for name in signs))
 
+    def _with_settings(self, settings: dict[str, Any], takes_them: Callable[[Modifier], bool]) -> "Recipe":
         def changed(modifier: Modifier) -> Modifier:
-            has_one = any(getattr(modifier, name, None) for name in ("has_scheme", "kv_cache_scheme", *given))
-            return type(modifier)(**modifier.written() | given) if has_one else modifier
+            return type(modifier)(**modifier.written() | settings) if takes_them(modifier) else modifier
 
         return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
 

@@ -1,21 +1,16 @@
 """A few checks on SmolLM2, whose outliers and tied table no random model has."""
 
-import psutil
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
 import workbench as wb
+from benchmarks.phases import bytes_written
 from tests.runs import has_pattern, stock
 from workbench.engine.running import loop
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub
-
-
-def written_bytes():
-    """Only Linux counts them."""
-    return psutil.Process().io_counters().write_chars if psutil.LINUX else 0
 
 
 def compress(recipe, folder):
@@ -26,9 +21,9 @@ def compress(recipe, folder):
 def test_the_default_recipe_keeps_the_model_and_beats_rounding(tmp_path, monkeypatch):
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     monkeypatch.setattr(loop, "_LEAST_SAVING_INTERVAL", 1e9)  # However slow the machine is.
-    before = written_bytes()
+    before = bytes_written()
     solved = compress("w4a16", tmp_path / "gptq")
-    assert written_bytes() - before <= 1.3 * solved.output_bytes
+    assert bytes_written() - before <= 1.3 * solved.output_bytes
     rounded = compress(wb.QuantizationModifier(scheme="W4A16"), tmp_path / "rtn")
     assert solved.quality.kl < 0.6 * rounded.quality.kl
     assert solved.output_bytes < 0.43 * solved.source_bytes

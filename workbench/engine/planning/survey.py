@@ -12,6 +12,7 @@ from workbench.checkpoint.dense import quantization_config, quantized_layers
 from workbench.data.options import DataOptions
 from workbench.data.prepare import Data, Needs, prepare
 from workbench.display import Summarised, Summary, Table
+from workbench.engine.planning.fusion import fused_names
 from workbench.models.auto_names import Naming, auto_names
 from workbench.models.layers import Layer, addresses, find_blocks, find_layers
 from workbench.models.opening import load_tokenizer, open_model
@@ -65,6 +66,10 @@ class Survey(Summarised):
         if needs not in self._rows:
             self._rows[needs] = prepare(options, needs, lambda: self.tokenizer)
         return self._rows[needs]
+
+    @cached_property
+    def fused_names(self) -> dict[str, list[str]]:
+        return fused_names(self.layers)
 
     @cached_property
     def namings(self) -> dict[str, Naming]:

@@ -102,10 +102,12 @@ class Loop:
         entry = Commit(journal.done, done, 0, 1, self._shards.take_written(), layers, notices)
         if passes and passes.stream.at == done:
             self._commit_with_rows(entry, passes)
+            needed = [passes.saved_at, done]
         else:
             journal.commit(entry)
+            needed = []
         self._team.from_all(None)
-        journal.drop_rows_but(*([passes.saved_at, done] if passes and passes.stream.at == done else []))
+        journal.drop_rows_but(*needed)
         reporter.resume_point(journal.folder, min(done, len(self._plan.blocks)), len(self._plan.blocks))
         release_heap()
 

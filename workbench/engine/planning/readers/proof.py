@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from workbench.engine.planning.fusion import fused_names
 from workbench.engine.planning.readers.resolution import Resolver
 from workbench.engine.planning.readers.spelling import carried_matrices, routers
 from workbench.engine.planning.steps import Steps, by_scheme
@@ -38,7 +37,7 @@ class Proof:
     def server(self, runtime: str) -> Iterator[str]:
         """It renames prefixes in its modules and in the config alike, so the files' names stand for its own."""
         resolve, skeleton = getattr(self._resolver, runtime), self._survey.skeleton
-        fused, shards = fused_names(self._survey.layers), dict[str, list[str]]()
+        fused, shards = self._survey.fused_names, dict[str, list[str]]()
         served = []
         for layer in (layer for layer in self._survey.layers if not layer.stacked):
             parent = layer.key.rpartition(".")[0]

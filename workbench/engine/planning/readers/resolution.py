@@ -37,7 +37,7 @@ class Resolver:
 
     def vllm(self, name: str, shards: Sequence[str], is_linear: bool) -> str | None:
         """`shards` are the layers that it fuses into this one, if any."""
-        ignored = {self._ignores(name)} if self._ignores(name) or not shards else set(map(self._ignores, shards))
+        ignored = {True} if self._ignores(name) else set(map(self._ignores, shards))
         if True in ignored:
             return UNRESOLVED if False in ignored else None
         by_shard = [self._first(shard) for shard in shards]

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from workbench.checkpoint.plain_experts import with_plain_experts
-from workbench.engine.planning.fusion import fused_names
 from workbench.engine.planning.steps import LayerPlan, Steps, by_scheme
 from workbench.engine.planning.survey import Survey
 from workbench.models.layers import Layer
@@ -52,7 +51,7 @@ def spell(steps: Steps, survey: Survey, keys: Iterable[str]) -> dict[str, Any]:
 class _Speller:
     def __init__(self, steps: Steps, survey: Survey) -> None:
         self._namings = survey.namings
-        self._fused = fused_names(survey.layers)
+        self._fused = survey.fused_names
         self._experts = Counter(layer.block for layer in survey.layers if layer.role == "expert")
         # A tower's blocks may be called like the language model's, which matters once it is not ignored.
         self._needs_prefixes = any(plan.quantization and plan.layer.role == "tower" for plan in steps.layers.values())
