@@ -125,7 +125,7 @@ def main() -> int:
 
 def _import_once() -> None:
     """Each child would otherwise spend longer on imports and compiling than on its model."""
-    for module in ("pandas", "compressed_tensors", "workbench.engine.oneshot", "transformers.modeling_layers"):
+    for module in ("pandas", "compressed_tensors", "workbench.api.oneshot", "transformers.modeling_layers"):
         __import__(module)
     for module in ("integrations.compressed_tensors", "models.llama.modeling_llama", "models.auto.tokenization_auto"):
         __import__(f"transformers.{module}")

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from compressed_tensors.quantization import preset_name_to_scheme
 
-from workbench.checkpoint.lazy import LazyTensor, Tensors, in_memory
-from workbench.checkpoint.packing import format_of, pack, weight_specs
-from workbench.checkpoint.side_files import side_files, write_files
-from workbench.checkpoint.source import open_checkpoint
-from workbench.engine.repack import write_checkpoint
+from workbench.engine.saving import write_checkpoint
+from workbench.formats.compressed_tensors.encoding import format_of, pack, weight_specs
+from workbench.storage.lazy import LazyTensor, Tensors, in_memory
+from workbench.storage.side_files import side_files, write_files
+from workbench.storage.source import open_checkpoint
 
 
 def write(base: Path, folder: Path, preset: str, *, two_of_four: bool, max_shard_size: int) -> None:

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import checkpoint_inputs, measure, synthetic
 from benchmarks.measure import ROOT, BenchmarkError, mebibytes, positive, print_table
-from workbench.checkpoint.source import open_checkpoint
+from workbench.storage.source import open_checkpoint
 
 PEER = "compressed-tensors"
 PRUNING_PEER = ROOT / ".venv-peers" / "pruning" / "bin" / "python"

@@ -12,9 +12,9 @@ from unittest.mock import patch
 import torch
 
 import workbench as wb
+from workbench.engine.calibration import Passes
 from workbench.engine.events import Progress
-from workbench.engine.running.finishing import Finisher
-from workbench.engine.running.passes import Passes
+from workbench.engine.layers import Finisher
 
 _HELD_OUT_ROWS = 8
 

@@ -8,8 +8,8 @@ import torch
 
 import workbench as wb
 from workbench.engine.events import Event, LayerResult
-from workbench.models.opening import open_model
-from workbench.models.walk import walk_of
+from workbench.models.runner import walk_of
+from workbench.models.source import open_model
 
 PROMPT = torch.randint(6, 262, (2, 24), generator=torch.Generator().manual_seed(7))
 ROWS = [

@@ -20,10 +20,10 @@ import workbench as wb
 from benchmarks import texts
 from benchmarks.cases import MODEL
 from benchmarks.measure import machine, positive, print_table
-from workbench.engine.running.finishing import Finisher
-from workbench.engine.running.loop import Loop
-from workbench.engine.running.passes import Passes
-from workbench.methods.statistics import InputStatistics
+from workbench.engine.calibration import Passes
+from workbench.engine.layers import Finisher
+from workbench.engine.loop import Loop
+from workbench.methods.hessian import InputStatistics
 from workbench.models.devices import compute_dtype
 
 _RESUMING = "the journal and saved activations"

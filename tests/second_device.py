@@ -97,7 +97,7 @@ class SecondDevice(TorchDispatchMode):
         # These go around the dispatcher, or need more of a backend than Python can give.
         construct, generator, self._patches = torch.tensor, torch.Generator, pytest.MonkeyPatch()
         self._patches.setattr(torch, "tensor", lambda data, device=None, **more: construct(data, **more).to(device))
-        self._patches.setattr("workbench.engine.training.states.torch", _WithHostGenerators(generator))
+        self._patches.setattr("workbench.training.state.torch", _WithHostGenerators(generator))
         self._patches.setattr(torch.accelerator, "empty_cache", lambda: None)
         return super().__enter__()
 

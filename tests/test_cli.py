@@ -168,7 +168,7 @@ def test_an_interrupt_is_status_130(run, model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("workbench.engine.running.reporter.Reporter.layer", interrupt)
+    monkeypatch.setattr("workbench.engine.reporter.Reporter.layer", interrupt)
     assert run("compress", model, "-r", "fp8", "-o", "out")[0] == 130
     assert not list(Path().iterdir())
 

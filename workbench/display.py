@@ -1,10 +1,12 @@
-"""One description, two forms: static HTML for notebooks and exports, and text for terminals."""
+"""Static HTML, SVG and text forms of plans and results, which need no kernel or script."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from html import escape
 
 from workbench.errors import Notice
+from workbench.units import format_size
 
 _CELL = "text-align:left;padding:2px 12px 2px 0;vertical-align:top"
 
@@ -69,3 +71,98 @@ def _folded(table: Table) -> str:
     body = f'<table style="margin:0"><tr>{_cells("th", table.header)}</tr>{rows}</table>'
     title = f"<summary>{escape(table.title)} ({len(table.rows)})</summary>"
     return f'<details>{title}<div style="max-height:24em;overflow:auto">{body}</div></details>'
+
+
+_WIDTH, _HEIGHT = 720, 250
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 690, 14, 208
+_ACCENT, _OTHER, _CHOSEN = "#0072b2", "#8c8c8c", "#d55e00"
+_LEAST_KL = 1e-6
+
+
+@dataclass(frozen=True)
+class Point:
+    size: int
+    kl: float
+    label: str = ""
+    title: str = ""
+    is_estimate: bool = False
+    on_frontier: bool = False
+    is_chosen: bool = False
+
+
+def size_against_kl(points: Sequence[Point], predicted: Sequence[tuple[int, float]] = ()) -> str:
+    """Empty if there is nothing to draw."""
+    everything = [*predicted, *((point.size, point.kl) for point in points)]
+    if not everything:
+        return ""
+    axes = _Axes(everything)
+    parts = [axes.grid()]
+    if predicted:
+        parts.append(_line([axes.place(*pair) for pair in predicted], _ACCENT, 'stroke-dasharray="5 4"'))
+    frontier = [axes.place(point.size, point.kl) for point in sorted(points, key=lambda x: x.size) if point.on_frontier]
+    parts += [_line(frontier, _ACCENT, 'class="wb-frontier"')] * (len(frontier) > 1)
+    parts += [_mark(point, *axes.place(point.size, point.kl)) for point in points]
+    return (
+        f'<svg class="wb-chart" role="img" aria-label="Size against KL" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
+        f'style="display:block;width:100%;max-width:{_WIDTH}px;height:auto;font:11px sans-serif" fill="currentColor">'
+        f"{''.join(parts)}</svg>"
+    )
+
+
+class _Axes:
+    """Sizes run evenly, and the KL by its logarithm."""
+
+    def __init__(self, pairs: Sequence[tuple[int, float]]) -> None:
+        sizes, logs = [size for size, _ in pairs], [_log(kl) for _, kl in pairs]
+        spare = max((max(sizes) - min(sizes)) * 0.04, max(sizes) * 0.01, 1)
+        self._sizes, self._logs = (min(sizes) - spare, max(sizes) + spare), (min(logs) - 0.25, max(logs) + 0.25)
+
+    def place(self, size: float, kl: float) -> tuple[float, float]:
+        across, up = ((x - low) / (high - low) for x, (low, high) in ((size, self._sizes), (_log(kl), self._logs)))
+        return round(_LEFT + across * (_RIGHT - _LEFT), 1), round(_BOTTOM - up * (_BOTTOM - _TOP), 1)
+
+    def grid(self) -> str:
+        (least, most), (low, high), parts = self._sizes, self._logs, []
+        for power in range(math.floor(low), math.ceil(high)):
+            for kl in (digit * 10.0**power for digit in ((1, 2, 5) if high - low < 2.5 else (1,))):
+                if low <= math.log10(kl) <= high:
+                    y = self.place(least, kl)[1]
+                    parts += [_rule(f"M{_LEFT} {y}H{_RIGHT}"), _text(_LEFT - 6, y + 4, f"{kl:g}", "end")]
+        unit = 10 ** math.floor(math.log10((most - least) / 6))
+        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit * 7 >= most - least)
+        for size in (step * count for count in range(math.ceil(least / step), math.floor(most / step) + 1)):
+            x = self.place(size, 1)[0]
+            parts += [_rule(f"M{x} {_TOP}V{_BOTTOM}"), _text(x, _BOTTOM + 15, format_size(size).replace(".0 ", " "))]
+        side = f'<g transform="rotate(-90)">{_text(-(_TOP + _BOTTOM) / 2, 11, "KL divergence")}</g>'
+        return "".join([*parts, side, _text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, "Size of the weights")])
+
+
+def _log(kl: float) -> float:
+    return math.log10(max(kl, _LEAST_KL))
+
+
+def _rule(path: str) -> str:
+    return f'<path d="{path}" stroke="currentColor" stroke-opacity="0.13"/>'
+
+
+def _text(x: float, y: float, words: str, anchor: str = "middle") -> str:
+    return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def _line(places: Sequence[tuple[float, float]], colour: str, more: str) -> str:
+    path = " ".join(f"{x},{y}" for x, y in places)
+    return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8" {more}/>'
+
+
+def _mark(point: Point, x: float, y: float) -> str:
+    colour = _CHOSEN if point.is_chosen else _ACCENT if point.on_frontier else _OTHER
+    look = (
+        f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
+        if point.is_estimate
+        else f'fill="{colour}"'
+    )
+    kind = "predicted" if point.is_estimate else "measured"
+    title = f"{point.title or point.label} {format_size(point.size)}, {kind} KL {point.kl:.3g}".strip()
+    return f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>' + _text(
+        x, y - 9, point.label
+    )

@@ -11,8 +11,8 @@ import signal
 import sys
 from pathlib import Path
 
-from workbench.checkpoint import staging
-from workbench.engine.repack import repack
+from workbench.engine.saving import repack
+from workbench.storage import staging
 
 CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod")
 

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from tests.checkpoint.samples import Sample, assert_same, with_bitmasks
-from workbench.checkpoint import bitmask_writing, lazy
-from workbench.checkpoint.bitmask import without_bitmasks
-from workbench.checkpoint.lazy import in_memory
 from workbench.errors import CheckpointError
+from workbench.formats import bitmask as bitmask_writing
+from workbench.formats.bitmask import without_bitmasks
+from workbench.storage import lazy
+from workbench.storage.lazy import in_memory
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int8]
 

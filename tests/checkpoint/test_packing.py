@@ -3,12 +3,12 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 
 from tests.checkpoint.samples import DOWN_PROJ, FORMATS, assert_same, quantized, scheme_named, twins
-from workbench.checkpoint import lazy
-from workbench.checkpoint.dense import dense_tensors, quantized_layers
-from workbench.checkpoint.forms import form_of
-from workbench.checkpoint.lazy import Spec, in_memory
-from workbench.checkpoint.packing import activation_specs, pack, weight_specs
-from workbench.checkpoint.source import Checkpoint
+from workbench.formats.compressed_tensors.encoding import activation_specs, pack, weight_specs
+from workbench.formats.dense import dense_tensors, quantized_layers
+from workbench.formats.forms import form_of
+from workbench.storage import lazy
+from workbench.storage.lazy import Spec, in_memory
+from workbench.storage.source import Checkpoint
 
 
 def checkpoint_of(sample):

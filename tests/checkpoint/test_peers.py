@@ -9,7 +9,7 @@ import torch
 import workbench as wb
 from tests.checkpoint import peer
 from tests.checkpoint.samples import Q_PROJ, assert_same, linears, plain, pruned, quantized, stored
-from workbench.engine.repack import repack
+from workbench.engine.saving import repack
 
 pytestmark = [
     pytest.mark.peer,

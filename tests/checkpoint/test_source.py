@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.checkpoint.samples import assert_same, plain
-from workbench.checkpoint.source import open_checkpoint
 from workbench.errors import CheckpointError
+from workbench.storage.source import open_checkpoint
 
 
 def read(folder):

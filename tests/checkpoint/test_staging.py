@@ -10,9 +10,9 @@ import torch
 
 import workbench as wb
 from tests.checkpoint.samples import Sample, assert_same, files_of, plain, quantized, stored
-from workbench.checkpoint.staging import discard_abandoned, staged
-from workbench.engine.repack import repack
+from workbench.engine.saving import repack
 from workbench.errors import CheckpointError
+from workbench.storage.staging import discard_abandoned, staged
 
 WRITTEN = [".workbench-files.json", "config.json", "model.safetensors"]
 

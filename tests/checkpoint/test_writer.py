@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tests.checkpoint.samples import read_shard, shards_of, stored
-from workbench.checkpoint.lazy import LazyTensor, Spec, in_memory
-from workbench.checkpoint.source import open_checkpoint
-from workbench.checkpoint.writer import ShardWriter, stored_bytes
 from workbench.errors import CheckpointError
+from workbench.storage.lazy import LazyTensor, Spec, in_memory
+from workbench.storage.source import open_checkpoint
+from workbench.storage.writer import ShardWriter, stored_bytes
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.int8, torch.int64, torch.bool, torch.float16]
 BOTH_KINDS = pytest.mark.parametrize("safe", [True, False], ids=["safetensors", "pickle"])

@@ -6,9 +6,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.data.corpus import NEEDS, decoded, ids, messages_of, numbered, prepared, seen, started, write
-from workbench.data.batching import batches
 from workbench.data.options import HELD_OUT_TOKENS, DataOptions
-from workbench.data.prepare import DEFAULT_LENGTH, Needs, default_samples, prepare
+from workbench.data.prepare import DEFAULT_LENGTH, Needs, batches, default_samples, prepare
 from workbench.errors import DataError
 
 QUALITY = {"held_out": True}

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.data.corpus import ROWS, TEXTS, TOKENIZER, ids, jsonl, prepared, table, write
-from workbench.data.batching import batches
+from workbench.data.prepare import batches
 
 IDS = [ids(text) for text in TEXTS]
 DOCUMENT = "\n\n".join(TEXTS)

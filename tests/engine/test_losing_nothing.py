@@ -12,7 +12,7 @@ from tests.release.fuzz import STORED
 from tests.runs import run, train
 from tests.tiny import tiny_checkpoint
 from tests.tokenizer import tiny_tokenizer
-from workbench.checkpoint import manifest
+from workbench.storage import manifest
 
 MARKER = b"\n\t \t\n \n"
 """Blank, so that a file with it still parses."""

@@ -7,8 +7,8 @@ import torch
 import workbench as wb
 from tests.runs import group, run
 from tests.tiny import tiny_checkpoint, tiny_model
-from workbench.checkpoint import lazy
 from workbench.recipe import matching
+from workbench.storage import lazy
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def test_no_tensor_is_read_while_planning(llama, monkeypatch):
     def unreadable(path, offset, spec):
         return lazy.LazyTensor(spec.shape, spec.dtype, lambda *_: pytest.fail("a weight was read"))
 
-    monkeypatch.setattr("workbench.checkpoint.safetensors_file.in_file", unreadable)
+    monkeypatch.setattr("workbench.storage.safetensors_file.in_file", unreadable)
     assert wb.plan(llama, "sparse-2of4-w4a16").data.rows_used == 64
 
 

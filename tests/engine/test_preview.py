@@ -7,10 +7,10 @@ from transformers import AutoTokenizer
 import workbench as wb
 from tests.runs import run, stock
 from tests.tiny import tiny_checkpoint
-from workbench.engine import preview
-from workbench.engine.answers import bytes_to_generate
-from workbench.engine.planning.forecast import LIBRARY_BYTES
-from workbench.quality.tokens import _pieces
+from workbench.api import preview
+from workbench.api.answers import bytes_to_generate
+from workbench.planning.estimate import LIBRARY_BYTES
+from workbench.quality.evaluate import _pieces
 
 PROMPT = "Once upon a time"
 

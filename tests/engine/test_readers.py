@@ -11,7 +11,7 @@ from benchmarks.shrinking import small_model
 from tests.checkpoint.samples import config_of
 from tests.runs import PROMPT, distance, group, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, tiny_qwen3_5
-from workbench.engine.planning.readers import spelling
+from workbench.planning import quantization_config as spelling
 
 GPT2 = {"family": "gpt2", "head_dim": None}
 FP8_CACHE = {"type": "float", "strategy": "tensor"}

@@ -26,7 +26,7 @@ from tests.checkpoint.samples import (
     with_bitmasks,
 )
 from tests.tiny import tiny_model
-from workbench.engine.repack import repack
+from workbench.engine.saving import repack
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from tests.checkpoint.samples import files_of
 from tests.runs import run, train
 from tests.tiny import tiny_checkpoint
 from tests.tokenizer import tiny_tokenizer
-from workbench.checkpoint.loader_files import entries_among, loader_files
+from workbench.storage.side_files import entries_among, loader_files
 
 MODULE = """
 from .layers.attention import Attention

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from workbench.methods import factor, gptq, scales
+from workbench.methods import gptq, hessian, scales
 from workbench.methods.grid import Grid, Scales, round_to_grid
 from workbench.methods.kernels import choice, columns
 
@@ -47,7 +47,7 @@ def stacks_on(device, width=40):
     inputs, weights = torch.randn(2, 200, width, generator=generator), torch.randn(2, 6, width, generator=generator)
     grid = Grid(4, symmetric=False, tile=(1, 8))
     return [
-        gptq.Stack([W], [scales.find_scales(W, grid)], [W < -1], factor.factorise(H, 0.01, gptq.activation_order(H)))
+        gptq.Stack([W], [scales.find_scales(W, grid)], [W < -1], hessian.factorise(H, 0.01, gptq.activation_order(H)))
         for H, W in zip((inputs.mT @ inputs).to(device), weights.to(device), strict=True)
     ]
 
@@ -71,7 +71,7 @@ def test_the_plain_sweep_never_reads_a_value_on_the_host():
     grid = Grid(**stacks[0]["scales"][0]["grid"])
     for stack in stacks:
         stack["scales"] = [Scales(**stack["scales"][0] | {"grid": grid})]
-        stack["factor"] = factor.Factor(**stack["factor"])
+        stack["factor"] = hessian.Factor(**stack["factor"])
     assert gptq.gptq([gptq.Stack(**stack) for stack in stacks], 1)[1][0].shape == (6, 40)
 
 

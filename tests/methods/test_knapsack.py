@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workbench.methods import knapsack
-from workbench.methods.knapsack import Frontier
+from workbench.budget import search
+from workbench.budget.search import Frontier
 
 OPTIONS = st.lists(st.tuples(st.integers(1, 30), st.integers(0, 50).map(float)), min_size=1, max_size=4)
 
@@ -36,7 +36,7 @@ def test_a_thinned_frontier_keeps_the_smallest_size_and_nearly_the_least_loss(mo
     scales = [(draw.randint(50, 99), draw.random()) for _ in range(30)]
     items = [[(size * bits, loss / 4**bits) for bits in range(2, 9)] for size, loss in scales]
     exact = Frontier(items)
-    monkeypatch.setattr(knapsack, "_STATES", 512)
+    monkeypatch.setattr(search, "_STATES", 512)
     thinned = Frontier(items)
     assert len(thinned.sizes) < len(exact.sizes) and thinned.sizes[0] == exact.sizes[0]
     for budget in map(int, exact.sizes[::100]):

@@ -1,12 +1,11 @@
 import pytest
 import torch
 
-from workbench.methods.factor import factorise
 from workbench.methods.gptq import Stack, activation_order, gptq
 from workbench.methods.grid import Grid, round_to_grid
+from workbench.methods.hessian import InputStatistics, factorise, output_energy
 from workbench.methods.pruning import Amount, magnitude_mask, pruning_order, sparsegpt, wanda_mask
 from workbench.methods.scales import find_scales
-from workbench.methods.statistics import InputStatistics, output_energy
 
 
 def output_error(changed, original, hessian):

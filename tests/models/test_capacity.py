@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from workbench.models import capacity
+from workbench.models import devices
 
 VERSION_2 = {
     "pod/memory.max": "2000",
@@ -23,9 +23,9 @@ def ram_under(monkeypatch, folder, own, files):
     for name, text in {"own": own, **files}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
-    monkeypatch.setattr(capacity, "_CGROUPS", folder)
-    monkeypatch.setattr(capacity, "_OWN_CGROUPS", folder / "own")
-    return capacity.capacity(torch.device("cpu"))
+    monkeypatch.setattr(devices, "_CGROUPS", folder)
+    monkeypatch.setattr(devices, "_OWN_CGROUPS", folder / "own")
+    return devices.capacity(torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("own", "files"), [("0::/pod/job", VERSION_2), ("5:cpu:/x\n4:memory:/docker/x", VERSION_1)])

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import workbench as wb
 from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.preset_files import presets
 from workbench.recipe.schemes import ConfigGroup, QuantizationArgs
+from workbench.recipe.sources import presets
 
 EXAMPLES = settings(max_examples=200, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 

@@ -9,11 +9,10 @@ from pydantic import Field
 import workbench as wb
 from workbench.errors import RecipeError
 from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.draft import Draft
-from workbench.recipe.form import FormField, fields_of
+from workbench.recipe.draft import Draft, FormField, fields_of
 from workbench.recipe.modifiers import Modifier
-from workbench.recipe.preset_files import presets
 from workbench.recipe.schemes import USUAL_SCHEMES, scheme_names
+from workbench.recipe.sources import presets
 
 TWO_STAGES = """\
 # Mine.

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from workbench.recipe.matching import Address, AddressIndex, Match
-from workbench.recipe.patterns import _regex_problem
+from workbench.recipe.matching import Address, AddressIndex, Match, _regex_problem
 
 LAYER = Address(
     names=("model.layers.1.mlp.down_proj", "layers.1.feed_forward.w2"),

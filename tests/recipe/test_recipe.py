@@ -8,8 +8,8 @@ from compressed_tensors import quantization
 import workbench as wb
 from workbench.errors import RecipeError
 from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.preset_files import presets
 from workbench.recipe.schemes import named_scheme, scheme_names
+from workbench.recipe.sources import presets
 
 TWO_STAGES = r"""
 prune_stage:

@@ -22,10 +22,10 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.checkpoint.shards import read_shard
-from workbench.data.splits import parse_splits
+from workbench.data.options import parse_splits
 from workbench.recipe.draft import Draft
-from workbench.recipe.preset_files import presets
+from workbench.recipe.sources import presets
+from workbench.storage.shards import read_shard
 from workbench.units import parse_size
 
 STORED = Path(__file__).with_name("format-1")

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import workbench as wb
 from workbench import cli
+from workbench.api.compare import Comparison
+from workbench.api.fit import Sensitivity
+from workbench.budget.search import Curve, Fit
 from workbench.data.options import DataOptions
 from workbench.engine import events
-from workbench.engine.budget.curve import Curve, Fit
-from workbench.engine.comparing.table import Comparison
-from workbench.engine.fit import Sensitivity
 from workbench.quality.evaluate import Quality
-from workbench.recipe.preset_files import presets
+from workbench.recipe.sources import presets
 
 PINNED = Path(__file__).with_suffix(".txt")
 API = Path(__file__).parents[2] / "docs/api.md"

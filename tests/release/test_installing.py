@@ -13,7 +13,7 @@ import pytest
 
 from tests.tiny import tiny_checkpoint
 from tests.ui.lab import jupyterlab
-from workbench.recipe.preset_files import presets
+from workbench.recipe.sources import presets
 
 pytestmark = pytest.mark.install
 

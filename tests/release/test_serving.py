@@ -10,7 +10,7 @@ import workbench as wb
 from tests.release.vllm_server import NotServed, serving
 from tests.runs import run, train
 from tests.tiny import tiny_checkpoint
-from workbench.recipe.preset_files import presets
+from workbench.recipe.sources import presets
 
 pytestmark = pytest.mark.serve
 

@@ -17,8 +17,8 @@ from tests.tiny import tiny_checkpoint
 from tests.ui.screen import cards, control, markup, section, text, view, visible
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft
-from workbench.recipe.smoothing import SmoothQuantModifier
-from workbench.ui.overrides import Overrides
+from workbench.recipe.modifiers import SmoothQuantModifier
+from workbench.ui.editor import Overrides
 
 DOWN, EVERY_DOWN, BLOCK = "model.layers.1.mlp.down_proj", r"re:.*\.down_proj$", "model.layers.1"
 

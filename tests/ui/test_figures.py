@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from workbench.engine.answers import Answers
-from workbench.quality.tokens import Choice, TokenScore
-from workbench.ui.figures.answers import side_by_side, token_view
+from workbench.api.answers import Answers
+from workbench.quality.evaluate import Choice, TokenScore
+from workbench.ui.figures import side_by_side, token_view
 
 
 def marks(original, compressed, finished=True):

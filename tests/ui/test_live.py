@@ -1,9 +1,9 @@
 """Progress and plots, drawn from made-up events."""
 
 from workbench.engine.events import LayerResult, MemorySample, Progress, StageStart, TrainingPoint
-from workbench.ui.figures.plots import RunFigure
 from workbench.ui.live import drawing_pause, progress_html
-from workbench.ui.run_log import RunLog
+from workbench.ui.plots import RunFigure
+from workbench.ui.state import RunLog
 
 
 def log_of(*events):

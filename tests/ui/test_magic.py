@@ -7,8 +7,8 @@ from tests.tiny import token_rows
 from tests.ui.screen import text, visible
 from workbench.engine.events import LayerResult
 from workbench.ui import magic
-from workbench.ui.figures.plots import RunFigure
-from workbench.ui.run_log import RunLog
+from workbench.ui.plots import RunFigure
+from workbench.ui.state import RunLog
 
 SMALL = "--samples 4 --seq-len 32 --no-evaluate"
 YAML = "my_stage:\n  quant_modifiers:\n    GPTQModifier:\n      scheme: W8A16\n      ignore: [lm_head]\n"

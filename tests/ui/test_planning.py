@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 from tests.tiny import tiny_checkpoint
 from tests.ui.screen import control, markup, section, text, view
-from workbench.models import capacity
-from workbench.recipe.preset_files import presets
+from workbench.models import devices
+from workbench.recipe.sources import presets
 from workbench.units import format_count, format_size
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -158,7 +158,7 @@ def test_the_model_is_described_without_its_weights(new_bench, here):
 
 
 def test_a_run_that_needs_more_than_is_free_is_warned_of(new_bench, model, monkeypatch):
-    monkeypatch.setattr(capacity, "capacities", lambda: [capacity.Capacity("cpu", "RAM", 10**8, 10**9)])
+    monkeypatch.setattr(devices, "capacities", lambda: [devices.Capacity("cpu", "RAM", 10**8, 10**9)])
     bench = new_bench(model)
     short = format_size(bench.plan.peak_bytes - 10**8)
     assert "of 100.0 MB free" in text(bench) and f"needs about {short} more RAM than is free" in text(bench)

@@ -5,7 +5,7 @@ import pytest
 import workbench as wb
 from tests.runs import run
 from tests.ui.screen import control, markup, section, text, visible
-from workbench.ui.clicks import follow
+from workbench.ui.workbench import follow
 
 SMALL = {"dataset": None, "num_calibration_samples": 4, "max_seq_length": 32, "evaluation_tokens": 128}
 

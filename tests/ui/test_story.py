@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.ui.gate import Gate, hold_runs
 from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell
-from workbench.engine.answers import NEW_TOKENS
+from workbench.api.answers import NEW_TOKENS
 
 REPOSITORY = Path(__file__).parents[2]
 LAYERS_PER_BLOCK = 7

@@ -1,16 +1,119 @@
-"""The `workbench` command."""
+"""The `workbench` command. It imports torch only through the public call that it makes."""
 
 import argparse
+import os
+import re
+import shutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.cli import commands, flags
-from workbench.cli.lab import start_lab
+from workbench.cli import flags
+from workbench.cli.flags import keywords
 from workbench.errors import WorkbenchError, in_full
+
+FAILED_VERIFICATION = 1
+
+
+def run_compress(args: argparse.Namespace, call: str | None = None) -> int:
+    from workbench.recipe.stages import call_for
+
+    recipe, given = wb.Recipe.load(args.recipe), keywords(args)
+    result = getattr(wb, call or call_for(recipe, given))(args.model, recipe, **given)
+    if os.environ.get("RANK", "0") == "0":
+        print(result)
+    return 0
+
+
+def run_rerun(args: argparse.Namespace) -> int:
+    result = wb.rerun(args.folder, model=args.model, **keywords(args))
+    if os.environ.get("RANK", "0") != "0":
+        return 0
+    print(result)
+    return 0 if result.is_identical else FAILED_VERIFICATION
+
+
+def run_plan(args: argparse.Namespace) -> int:
+    plan = wb.plan(args.model, wb.Recipe.load(args.recipe), **keywords(args))
+    print(plan)
+    if args.layers:
+        print(plan.layers.to_string(index=False))
+    return 0
+
+
+def run_fit(args: argparse.Namespace) -> int:
+    """The recipe goes to standard output, unless a file is named, and its figures to standard error."""
+    from workbench.api.fit import best_fit
+
+    given = keywords(args)
+    file, overwrite = given.pop("output", None), given.pop("overwrite", False)
+    if file and not overwrite and os.path.lexists(file):
+        raise WorkbenchError(f"{file} exists. Choose another name, or pass --overwrite.")
+    found = best_fit(args.model, **given)
+    print(found, file=sys.stderr)
+    print(f"Wrote {found.recipe.save(file)}" if file else found.recipe.to_yaml().rstrip())
+    return 0
+
+
+def run_compare(args: argparse.Namespace) -> int:
+    given = keywords(args)
+    print(wb.compare(given.pop("runs") or None, **given).text())
+    return 0
+
+
+def run_decompress(args: argparse.Namespace) -> int:
+    print(f"Wrote {wb.decompress(args.folder, **keywords(args))}")
+    return 0
+
+
+def run_verify(args: argparse.Namespace) -> int:
+    verification = wb.verify(args.folder)
+    print(verification)
+    return 0 if verification.ok else FAILED_VERIFICATION
+
+
+def run_evaluate(args: argparse.Namespace) -> int:
+    print(wb.evaluate(args.folder, **keywords(args)))
+    return 0
+
+
+_PACKED = Path(__file__).resolve().with_name("lessons")
+"""A wheel has the notebooks there, with the manual that they link to. A checkout has both at its root."""
+_COPY, _FIRST = Path("workbench-lessons"), "notebooks/quickstart.ipynb"
+
+
+def start_lab(args: argparse.Namespace) -> int:
+    """Become JupyterLab, so that Ctrl-C and the exit status are its own."""
+    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *_defaults(args.words), *args.words])
+
+
+def _defaults(words: Sequence[str]) -> list[str]:
+    """Unless told what to serve. The printed address then opens the quickstart too."""
+    chosen = any(re.match(r"--(notebook-dir|\w+\.(root_dir|default_url)|help|version)|-h$", word) for word in words)
+    if chosen or any(os.path.exists(word) for word in words):  # noqa: PTH110
+        return []
+    root, first = Path(__file__).resolve().parents[2], _FIRST
+    if _PACKED.is_dir():
+        _copy_lessons()
+        root, first = Path.cwd(), f"{_COPY}/{_FIRST}"
+    return [f"--ServerApp.root_dir={root}", f"--LabApp.default_url=/lab/tree/{first}"]
+
+
+def _copy_lessons() -> None:
+    """Into the user's own folder, where they can be changed. No file that is there already is replaced."""
+    try:
+        for source in (path for path in _PACKED.rglob("*") if path.is_file()):
+            if not (copy := _COPY / source.relative_to(_PACKED)).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, copy)
+    except OSError as error:
+        message = f"Cannot copy the lessons to {_COPY.absolute()}: {error.strerror}. Start in a folder of your own."
+        raise WorkbenchError(message) from None
+
 
 MISTAKE, INTERRUPTED = 2, 130
 
@@ -41,39 +144,39 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(command=run)
         return added
 
-    compress = command("compress", commands.compress, "apply a recipe to a model, and save the checkpoint")
+    compress = command("compress", run_compress, "apply a recipe to a model, and save the checkpoint")
     flags.add_model_and_recipe(compress)
     flags.add_compress_flags(compress)
 
-    train = command("train", partial(commands.compress, call="train"), "run a recipe that distils or fine-tunes")
+    train = command("train", partial(run_compress, call="train"), "run a recipe that distils or fine-tunes")
     flags.add_model_and_recipe(train)
     flags.add_compress_flags(train)
 
-    flags.add_rerun_flags(command("rerun", commands.rerun, "repeat a run; the exit status is 1 if the bytes differ"))
+    flags.add_rerun_flags(command("rerun", run_rerun, "repeat a run; the exit status is 1 if the bytes differ"))
 
-    plan = command("plan", commands.plan, "show what a recipe would do, without reading any weights")
+    plan = command("plan", run_plan, "show what a recipe would do, without reading any weights")
     flags.add_model_and_recipe(plan)
     plan.add_argument("--layers", action="store_true", help="list every layer too")
     flags.add_plan_flags(plan)
 
-    flags.add_fit_flags(command("fit", commands.fit, "write the recipe that loses least within a size"))
+    flags.add_fit_flags(command("fit", run_fit, "write the recipe that loses least within a size"))
 
-    compare = command("compare", commands.compare, "list checkpoints by size and quality")
+    compare = command("compare", run_compare, "list checkpoints by size and quality")
     compare.add_argument("runs", nargs="*", metavar="FOLDER", help="(default: those in ./workbench-runs)")
     compare.add_argument("--base", metavar="MODEL", help="the original (default: the one that the runs name)")
     compare.add_argument("--dataset", metavar="D", help="the text to measure all of them on")
     flags.add_device(compare)
     flags.add_remote_code(compare)
 
-    decompress = command("decompress", commands.decompress, "turn a compressed checkpoint into a dense one")
+    decompress = command("decompress", run_decompress, "turn a compressed checkpoint into a dense one")
     decompress.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
     flags.add_output_flags(decompress, "the folder to write", required=True)
     flags.add_shard_size(decompress)
 
-    verify = command("verify", commands.verify, "check a saved checkpoint; the exit status is 1 if it has problems")
+    verify = command("verify", run_verify, "check a saved checkpoint; the exit status is 1 if it has problems")
     verify.add_argument("folder", metavar="FOLDER", help="the checkpoint")
 
-    evaluate = command("evaluate", commands.evaluate, "measure KL divergence and perplexity against the original model")
+    evaluate = command("evaluate", run_evaluate, "measure KL divergence and perplexity against the original model")
     evaluate.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
     evaluate.add_argument("--base", required=True, metavar="MODEL", help=f"the original: {flags.MODEL_HELP}")
     evaluate.add_argument("--dataset", metavar="D", help="the text to measure on (default: the built-in held-out set)")

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from workbench.engine.budget.runtimes import RUNTIMES
-from workbench.recipe.preset_files import presets
+from workbench.planning.runtimes import RUNTIMES
+from workbench.recipe.sources import presets
 
 MODEL_HELP = "a Hub id or a checkpoint folder"
 _EFFORTS = ("fast", "default", "best")

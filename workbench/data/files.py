@@ -1,22 +1,222 @@
-"""Local files and folders, read a little at a time."""
+"""Rows from local files and folders, read a little at a time."""
 
+import csv
 import gzip
+import json
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, cast
 
 from workbench.data import objects
-from workbench.data.csv_rows import csv_rows
-from workbench.data.documents import MAX_ROW_LENGTH, LongText, too_long
-from workbench.data.json_rows import json_rows
-from workbench.data.splits import Rows, Split, choose_split
+from workbench.data.documents import KNOWN_COLUMNS, MAX_ROW_LENGTH, LongText, column_key, is_message, too_long
+from workbench.data.objects import has_splits, rows_in_mapping
+from workbench.data.options import Rows, Split, choose_split
 from workbench.errors import DataError, WorkbenchError
 from workbench.text import decode_stream
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_HEAD_LINES = 50
+_NAME = re.compile(r"[^.!?\n]{0,40}|\S{1,60}")
+
+_Record = tuple[int, list[str]]  # its first line, and its cells
+
+
+def csv_rows(lines: Iterator[str], name: str, text_column: str | None, usual: str) -> Iterator[dict[str, str]]:
+    head: list[str] = []
+    for line in islice(lines, _HEAD_LINES):
+        head.append(line)
+        if sum(map(len, head)) > MAX_ROW_LENGTH:
+            break
+    if not "".join(head).strip():
+        return
+    known = {column_key(text_column)} if text_column else set()
+    separator, (start, header) = _find_header(head, name, known | KNOWN_COLUMNS, usual)
+    # With one column nothing is separated, and spreadsheets leave the commas in its text unquoted.
+    separator = separator if len(header) > 1 else _NO_SEPARATOR
+    names = [cell.strip() for cell in header]
+    if repeated := [key for key, count in Counter(map(column_key, names)).items() if key and count > 1]:
+        raise DataError(f"{name}, line {start}: two columns are named {repeated[0]!r}. Rename one.")
+    spaced = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:]) and header[0] == names[0]
+    body = chain(head[start - 1 :], lines)
+    for number, cells in islice(_records(body, name, separator, start, spaced), 1, None):
+        if any(cell.strip() for cell in cells[len(names) :]):
+            raise DataError(
+                f"{name}, line {number} has {len(cells)} cells but the header has {len(names)}. "
+                f"Put text that contains {separator!r} in double quotes."
+            )
+        # Files joined with `cat` repeat the header, and a table pasted from Markdown ends in a fence.
+        if cells != header and cells != ["```"]:
+            yield dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+
+
+def _find_header(head: list[str], name: str, known: set[str] | frozenset[str], usual: str) -> tuple[str, _Record]:
+    """The first line that names a known column or, failing that, the first that is as wide as the table."""
+    tables = {separator: _sample(head, separator) for separator in dict.fromkeys(usual + _SEPARATORS)}
+    named = [
+        (separator, record)
+        for separator, records in tables.items()
+        for record in records
+        if _could_be_header(record) and not known.isdisjoint(map(column_key, record[1]))
+    ]
+    if named:
+        return min(named, key=lambda found: (found[1][0], -len(found[1][1])))
+    candidates = []
+    for separator, records in tables.items():
+        for width, count in Counter(len(cells) for _, cells in records).most_common(1):
+            first = next((record for record in records if len(record[1]) == width and _is_full(record)), None)
+            if first and _could_be_header(first):
+                candidates.append(((width > 1, count), separator, first))
+    if not candidates:
+        raise DataError(f"{name} has no header. Add a first line that names the columns, such as 'text'.")
+    return max(candidates, key=lambda found: found[0])[1:]
+
+
+def _is_full(record: _Record) -> bool:
+    """A spreadsheet pads a title with empty cells; pandas leaves only the first name empty."""
+    return all(cell.strip() for cell in record[1][1:2])
+
+
+def _could_be_header(record: _Record) -> bool:
+    return all(_NAME.fullmatch(cell.strip()) for cell in record[1])
+
+
+def _sample(head: list[str], separator: str) -> list[_Record]:
+    records = []
+    # The wrong separator, or the end of the sample, may break a quoted cell.
+    with suppress(DataError):
+        for record in _records(head, "", separator, 1, strict=False):
+            records.append(record)
+    return records
+
+
+def _records(
+    lines: Iterable[str], name: str, separator: str, first_line: int, spaced: bool = False, strict: bool = True
+) -> Iterator[_Record]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=strict)
+    while True:
+        number = first_line + reader.line_num
+        # The limit belongs to the whole process, so it is ours only while a record is read.
+        limit = csv.field_size_limit(MAX_ROW_LENGTH)
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_long(f"{name}, line {number}") from None
+            raise DataError(
+                f"{name}, line {number}: a double quote is not closed, or text follows it. "
+                'Put the whole cell in quotes, and write each quote inside it twice ("").'
+            ) from None
+        finally:
+            csv.field_size_limit(limit)
+        if cells is None:
+            return
+        if any(cell.strip() for cell in cells):
+            yield number, cells
+
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # files joined with `cat` keep their byte order marks
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def json_rows(pieces: Iterator[str], name: str, by_line: bool) -> Iterator[Any]:
+    """Either layout is read under either file name. `by_line` only says that a leading array may be a row."""
+    reader = _Reader(pieces, name)
+    if reader.peek() == "[" and not by_line:
+        yield from reader.array()
+        if reader.peek():
+            raise reader.error("there is more after the array. If each line is a row, name the file .jsonl")
+        return
+    if not reader.peek():
+        return
+    first = reader.value()
+    if reader.peek():
+        yield first
+        while reader.peek():
+            yield reader.value()
+    elif isinstance(first, Mapping) and not has_splits(first):
+        yield from rows_in_mapping(first)
+    elif isinstance(first, list) and first and not isinstance(first[0], int) and not is_message(first[0]):
+        yield from first
+    else:
+        yield first
+
+
+class _Reader:
+    """Feeds the standard decoder one value at a time, so that only that value is in memory."""
+
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces = pieces
+        self._name = name
+        self._text = ""
+        self._position = 0
+        self._lines_before = 0
+
+    def peek(self) -> str:
+        """The next character that is not blank; empty at the end of the file."""
+        while not (match := _NOT_SPACE.search(self._text, self._position)):
+            self._position = len(self._text)
+            if not self._read_more():
+                return ""
+        self._position = match.start()
+        return match.group()
+
+    def array(self) -> Iterator[Any]:
+        self._position += 1
+        while self.peek() != "]":
+            yield self.value()
+            if self.peek() == ",":
+                self._position += 1
+            elif self.peek() != "]":
+                raise self.error("expecting ',' or ']'" if self.peek() else "the file ends inside the array")
+        self._position += 1
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, self._position = _DECODER.raw_decode(self._text, self._position)
+                return value
+            except json.JSONDecodeError as error:
+                # An error at the very end of what has been read may only mean that the value goes on.
+                if error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16:
+                    if len(self._text) - self._position > MAX_ROW_LENGTH:
+                        raise too_long(self._where(self._position)) from None
+                    if self._read_more():
+                        continue
+                raise self.error(error.msg.removesuffix(" at").removesuffix(" starting"), error.pos) from None
+            except (RecursionError, ValueError):
+                raise self.error("it is nested too deeply or holds an enormous number") from None
+
+    def error(self, reason: str, position: int | None = None) -> DataError:
+        where = self._where(self._position if position is None else position)
+        excerpt = self._text[self._position : self._position + 60].partition("\n")[0]
+        return DataError(f"{where} is not valid JSON: {reason}. The row begins {excerpt!r}.")
+
+    def _where(self, position: int) -> str:
+        line = self._lines_before + self._text.count("\n", 0, position) + 1
+        return f"{self._name}, line {line}"
+
+    def _read_more(self) -> bool:
+        """At least doubles the unread text, so that a long value is parsed only a few times."""
+        unread = len(self._text) - self._position
+        more, size = [], 0
+        for piece in self._pieces:
+            more.append(piece)
+            size += len(piece)
+            if size >= unread or size + unread > MAX_ROW_LENGTH:
+                break
+        if more:
+            self._lines_before += self._text.count("\n", 0, self._position)
+            self._text, self._position = "".join([self._text[self._position :], *more]), 0
+        return bool(more)
+
 
 _KINDS = {
     **dict.fromkeys((".txt", ".md", ".text", ".markdown"), "text"),

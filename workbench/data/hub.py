@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workbench.data.splits import Split, choose_split, take
-from workbench.errors import DataError, first_line
-from workbench.hub_errors import SIGN_IN, refusal
+from workbench.data.options import Split, choose_split, take
+from workbench.errors import SIGN_IN, DataError, first_line, refusal
 
 # llm-compressor's names, each with its Hub id and the configuration used when none is given.
 SHORT_NAMES = {

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from workbench.data.chats import is_message
-from workbench.data.documents import column_key
-from workbench.data.shapes import KNOWN_COLUMNS, mask_among
-from workbench.data.splits import Rows, Split, choose_split
+from workbench.data.documents import KNOWN_COLUMNS, column_key, is_message, mask_among
+from workbench.data.options import Rows, Split, choose_split
 from workbench.errors import DataError
 
 _SPLIT_NAMES = {"calibration", "train", "train_sft", "validation", "test"}

@@ -1,8 +1,9 @@
-"""From the user's data keywords to calibration rows, held-out rows and an account of both."""
+"""From the user's data keywords to calibration samples, held-out samples and batches of both."""
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -12,12 +13,27 @@ import torch
 
 from workbench.data.documents import Ids
 from workbench.data.encoder import Encoder
-from workbench.data.options import HELD_OUT_TOKENS, DataOptions
+from workbench.data.options import HELD_OUT_TOKENS, DataOptions, split_for
 from workbench.data.report import DataReport
 from workbench.data.sampling import Sampler, hold_out
 from workbench.data.sources import BUILT_IN, BUILT_IN_HELD_OUT, Source, open_source
-from workbench.data.splits import split_for
 from workbench.errors import DataError, Notice
+
+
+def batches(rows: Iterable[torch.Tensor], batch_size: int | None, tokens: int) -> list[torch.Tensor]:
+    """2-D batches of up to `batch_size` rows or, when that is None, of as many as fit in `tokens` (at least one).
+
+    Lengths come in the order of their first appearance, and rows of one length keep their order.
+    """
+    by_length: dict[int, list[torch.Tensor]] = defaultdict(list)
+    for row in rows:
+        by_length[len(row)].append(row)
+    result = []
+    for length, group in by_length.items():
+        size = batch_size or max(tokens // length, 1)
+        result += [torch.stack(group[start : start + size]) for start in range(0, len(group), size)]
+    return result
+
 
 DEFAULT_LENGTH = 512
 _MOST_TOKENS = 1 << 27

@@ -11,8 +11,7 @@ import numpy as np
 
 from workbench.data.documents import Document, Ids, LongText, size_of
 from workbench.data.encoder import Encoder
-from workbench.data.reservoir import Reservoir
-from workbench.data.sources import Source
+from workbench.data.sources import Reservoir, Source
 from workbench.errors import DataError
 
 _HELD_OUT_SEARCH = 4096  # rows looked at, since a source may repeat itself for ever

@@ -1,1 +1,1 @@
-"""The plan, the block loop and its events."""
+"""Carrying a plan out, one block at a time."""

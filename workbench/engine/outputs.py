@@ -1,22 +1,34 @@
-"""Writing an output folder: what goes into it beside the weights, and what it must never replace."""
+"""An output folder: what goes into it beside the weights, what stays private, and what it must never replace."""
 
+import copy
 import json
 import os
 import re
 import tempfile
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from torch import nn
 
-from workbench.checkpoint.manifest import MANIFEST_KEYS, parse_manifest, read_manifest, write_manifest
-from workbench.checkpoint.names import BASE_CARD, CARD, RECIPE, RECORD, is_processor_file, is_tokenizer_file
-from workbench.checkpoint.side_files import (
+from workbench.data.encoder import load_named_tokenizer
+from workbench.errors import DataError, Notice, WorkbenchError, some
+from workbench.storage.cache import digest, recall, remember
+from workbench.storage.manifest import MANIFEST_KEYS, parse_manifest, read_manifest, write_manifest
+from workbench.storage.runs import MODEL_COPY
+from workbench.storage.side_files import (
+    BASE_CARD,
+    CARD,
+    RECIPE,
+    RECORD,
     Files,
     content_of,
+    is_local,
+    is_processor_file,
+    is_tokenizer_file,
     json_bytes,
     left_out,
     read_files,
@@ -24,10 +36,126 @@ from workbench.checkpoint.side_files import (
     without_local_paths,
     write_files,
 )
-from workbench.checkpoint.staging import staged
-from workbench.data.encoder import load_named_tokenizer
-from workbench.engine.private import published, steps_alone
-from workbench.errors import DataError, Notice, some
+from workbench.storage.source import Checkpoint
+from workbench.storage.staging import staged
+
+ELSEWHERE = ".../"
+"""What a record has in place of the folders above a local model or dataset."""
+_QUOTED_ROLE = re.compile(r"(?<=^Chats have roles) such as .*,(?= which the chat template)")
+
+
+class LocalNotes(BaseModel):
+    """What only the machine that made a run knows of it."""
+
+    paths: dict[str, str] = {}
+    """By the name that the record has for each."""
+    left_out: list[str] = []
+    """The files beside the source that were not copied."""
+
+
+def local_notes(record: dict[str, Any]) -> LocalNotes:
+    with suppress(ValidationError):
+        return LocalNotes.model_validate(recall(_notes_name(record)))
+    return LocalNotes()
+
+
+def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str, Any]:
+    """A record, from any release, as it may leave this machine. `located` puts its paths back."""
+    record = copy.deepcopy(record)
+    record.setdefault("run_id", digest(record))
+    notes = local_notes(record)
+    notes.left_out += left_out
+    public_names: dict[str, str] = {}
+
+    def public(name: str) -> str:
+        if not is_local(name):
+            return name
+        is_public = name.startswith(ELSEWHERE)
+        path = name if is_public else str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111 (It never raises.)
+        if path not in public_names:
+            short = ELSEWHERE + last_name(path)
+            public_names[path] = short + f" ({len(public_names) + 1})" * (short in public_names.values())
+            notes.paths |= {} if is_public else {public_names[path]: path}
+        return public_names[path]
+
+    _rename(record, public)
+    for notice in record["notices"]:
+        notice["message"] = _QUOTED_ROLE.sub("", notice["message"])
+    if record["data"]:
+        record["data"]["example"] = ""
+    record["source"]["recipes"] = [steps for text in record["source"]["recipes"] if (steps := steps_alone(text))]
+    if notes.model_dump() != local_notes(record).model_dump():
+        remember(_notes_name(record), notes.model_dump())
+    return record
+
+
+def located(record: dict[str, Any]) -> dict[str, Any]:
+    """A record with the paths that this machine knows. What is wrong with a damaged one is left to its reader."""
+    paths, found = local_notes(record).paths, copy.deepcopy(record)
+    with suppress(KeyError, TypeError, AttributeError):
+        _rename(found, lambda name: paths.get(name, name))
+    return found
+
+
+def last_name(name: str) -> str:
+    """Of a Hub id, or of a path from any system."""
+    return PureWindowsPath(os.path.normpath(name)).name
+
+
+def steps_alone(recipe: str) -> str | None:
+    """A recipe's text without its comments. None if it is no recipe."""
+    from workbench.recipe.recipe import Recipe
+
+    with suppress(WorkbenchError):
+        return Recipe.load(f"{recipe}\n# Text of several lines is never taken for a path.").to_yaml()
+    return None
+
+
+def _rename(record: dict[str, Any], rename: Callable[[str], str]) -> None:
+    """The name of every model and dataset."""
+    for model in filter(None, (record.get("original"), record["source"])):
+        model["name"] = rename(model["name"])
+    if teacher := record.get("measured_against"):
+        record["measured_against"] = rename(teacher)
+        # A name without folders is no secret, and may be an ordinary word of a message.
+        for notice in record["notices"] if last_name(teacher) != teacher else ():
+            notice["message"] = notice["message"].replace(teacher, record["measured_against"])
+    if (settings := record.get("settings")) and (dataset := settings["dataset"]):
+        settings["dataset"] = rename(dataset) if isinstance(dataset, str) else list(map(rename, dataset))
+
+
+def _notes_name(record: dict[str, Any]) -> str:
+    return f"run-{digest(record.get('run_id'))}"
+
+
+@dataclass(frozen=True)
+class Original:
+    name: str
+    revision: str | None = None
+
+    @classmethod
+    def named(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Original":
+        path = os.path.expanduser(name)  # noqa: PTH111 (It never raises.)
+        return cls(os.path.realpath(path) if cls(path).is_folder else os.fspath(name), revision)
+
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.name)  # noqa: PTH112 (It never raises.)
+
+    @property
+    def identity(self) -> tuple[str, str | None]:
+        """The widget copies a loaded model to a new folder for each run."""
+        path = Path(self.name)
+        return path.name if path.parent.name.startswith(MODEL_COPY) else self.name, self.revision
+
+
+def original_of(checkpoint: Checkpoint) -> Original | None:
+    """None unless its run record says."""
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        record = json.loads(checkpoint.record or (checkpoint.folder / RECORD).read_bytes())  # type: ignore[operator]
+        return TypeAdapter(Original).validate_python(located(record)["original"])
+    return None
+
 
 FORMAT_VERSION = 1
 """Of the run record."""
@@ -54,7 +182,7 @@ class Inputs:
     @classmethod
     def of_model(cls, model: nn.Module, record: bytes | None) -> "Inputs":
         """`record` is that of the model's checkpoint, which says so if the weights have changed since their run."""
-        from workbench.models.live import origin_of, side_files_of, source_folders
+        from workbench.models.loaded import origin_of, side_files_of, source_folders
 
         files = side_files_of(model)
         if RECORD in files and record:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from workbench.methods.coupling import Coupling, in_stages
-from workbench.methods.factor import ROUNDING_SHRINKAGE, Factor, factorise
+from workbench.methods.fisher import Coupling, in_stages
 from workbench.methods.grid import Scales
+from workbench.methods.hessian import ROUNDING_SHRINKAGE, Factor, factorise
 from workbench.methods.kernels.choice import BLOCK, kernel_for
 from workbench.methods.kernels.columns import Columns
 

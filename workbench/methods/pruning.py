@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.methods.factor import Factor
+from workbench.methods import fisher as couplings
+from workbench.methods.grid import Scales, round_to_grid
+from workbench.methods.hessian import Factor, rough_products
 
 _COMPARED_IN_PAIRS = 8
 
@@ -129,3 +131,124 @@ def lowest(scores: torch.Tensor, amount: Amount, span: int) -> torch.Tensor:
     threshold = runs.kthvalue(count).values if runs.is_cpu else runs.sort().values[:, count - 1]
     below, tied = runs < threshold, runs == threshold
     return (below | tied & (tied.cumsum(1, dtype=torch.int32) <= count - below.sum())).view(scores.shape)
+
+
+# Choosing a mask and the remaining weights together, by the alternating direction method of multipliers.
+#
+# The penalty grows until the mask stands still, as in Meng et al., "ALPS" (2024), arXiv:2406.07831.
+
+
+_MASK_PENALTIES = [0.1 * 20 ** (step / 19) for step in range(20)]
+_WEIGHT_PENALTIES = [0.3] * 4
+_JOINT_PENALTIES = [0.15 * 10 ** (step / 39) for step in range(40)]
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """A dampened matrix as S V diag(values) Vᵀ S, where S holds the roots of its diagonal."""
+
+    sizes: torch.Tensor
+    values: torch.Tensor
+    V: torch.Tensor
+
+    @classmethod
+    def of(cls, matrix: torch.Tensor, dampening: float, shrinkage: float) -> "Spectrum":
+        M = matrix / matrix.diagonal().mean()
+        M.diagonal().mul_(1 + shrinkage).add_(max(dampening, 1e-6))
+        sizes = M.diagonal().sqrt()
+        M.div_(sizes).div_(sizes[:, None])
+        values, V = torch.linalg.eigh(M if M.is_cuda else M.cpu())  # Not every backend has it.
+        return cls(sizes, values.clamp_(min=0).to(M.device), V.to(M.device))
+
+
+class Admm:
+    """Brings a matrix near `target` while it has `amount` of zeros, `zeros` among them.
+
+    It works on weights times `_sizes`, for which every weight alone matters as much as any other.
+    """
+
+    def __init__(
+        self,
+        target: torch.Tensor,
+        inputs: Spectrum,
+        coupling: couplings.Coupling | None,
+        amount: Amount,
+        zeros: torch.Tensor,
+    ) -> None:
+        self._inputs, self._amount, self._zeros = inputs, amount, zeros
+        self._outputs = [Spectrum.of(G, couplings.DAMPENING, couplings.SHRINKAGE) for G in coupling or ()]
+        self._sizes, self._curvature = inputs.sizes, inputs.values
+        if coupling:
+            # Each square is scaled to a mean of 1, but a mask for the whole layer compares them.
+            pairs = zip(self._outputs, coupling, strict=True)
+            rows = torch.cat([square.sizes * G.diagonal().mean().sqrt() for square, G in pairs])
+            self._sizes = (rows / rows.mean())[:, None] * inputs.sizes
+            self._curvature = torch.cat([square.values for square in self._outputs])[:, None] * inputs.values
+        self._target = target * self._sizes
+
+    def prune(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weights and their mask."""
+        Z, dual = self._target, torch.zeros_like(self._target)
+        for step, penalty in enumerate(_MASK_PENALTIES + _WEIGHT_PENALTIES):
+            free = self._free(Z, dual, penalty)
+            if step < len(_MASK_PENALTIES):
+                mask = self._mask(free.abs())
+            Z = free.masked_fill(mask, 0.0)
+            dual = free.sub_(Z).mul_(penalty)
+        return Z.div_(self._sizes), mask
+
+    def prune_and_round(self, pruned: torch.Tensor, scales: Scales) -> torch.Tensor:
+        """Go on from `prune`, with a grid as well. A weight then stays if its rounded value is worth keeping."""
+        Z = pruned * self._sizes
+        dual = self._turned(self._turned(self._target - Z).mul_(self._curvature), back=True)
+        for penalty in _JOINT_PENALTIES:
+            free = self._free(Z, dual, penalty)
+            rounded = round_to_grid(free / self._sizes, scales)
+            Z = rounded * self._sizes
+            mask = self._mask((2 * free).sub_(Z).mul_(Z))
+            dual = free.sub_(Z.masked_fill_(mask, 0.0)).mul_(penalty)
+        return rounded.masked_fill_(mask, 0.0)
+
+    def _free(self, Z: torch.Tensor, dual: torch.Tensor, penalty: float) -> torch.Tensor:
+        """The weights that trade the loss against their distance from `Z`, moved by what `dual` has gathered."""
+        pull = self._turned((Z - self._target).mul_(penalty).sub_(dual)).div_(self._curvature + penalty)
+        return self._turned(pull, back=True).add_(self._target).add_(dual, alpha=1 / penalty)
+
+    def _mask(self, worth: torch.Tensor) -> torch.Tensor:
+        return lowest(worth.masked_fill_(self._zeros, -torch.inf), self._amount, worth.numel()) | self._zeros
+
+    def _turned(self, matrix: torch.Tensor, back: bool = False) -> torch.Tensor:
+        """Into the eigenvectors of both sides, or back."""
+        with rough_products(matrix.device):
+            matrix = matrix @ (self._inputs.V.T if back else self._inputs.V)
+            if not self._outputs:
+                return matrix
+            parts = zip(self._outputs, matrix.split([len(square.V) for square in self._outputs]), strict=True)
+            return torch.cat([(square.V if back else square.V.T) @ part for square, part in parts])
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Times are steps, and a step's sparsity is set before its forward pass."""
+
+    start: int
+    end: int
+    every: int
+    first: float
+    exponent: float
+    eases_out: bool
+    stairs: tuple[tuple[int, float], ...] = ()
+    """If there are any, the sparsity from each of these steps on, in place of a curve."""
+
+    def changes_at(self, step: int) -> bool:
+        if self.stairs:
+            return step in (self.start, self.end, *(since for since, _ in self.stairs))
+        return step == self.end or (self.start <= step < self.end and (step - self.start) % self.every == 0)
+
+    def sparsity(self, step: int, last: float) -> float:
+        if step >= self.end:
+            return last
+        if self.stairs:
+            return min(max([self.first, *(share for since, share in self.stairs if since <= step)]), last)
+        first, part = min(self.first, last), (step - self.start) / (self.end - self.start)
+        return first + (last - first) * (1 - (1 - part) ** self.exponent if self.eases_out else part**self.exponent)

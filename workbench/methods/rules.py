@@ -10,11 +10,15 @@ import torch
 
 from workbench.methods import pruning, smoothing
 from workbench.methods.grid import Grid, Scales
+from workbench.methods.hessian import InputStatistics
 from workbench.methods.pruning import Amount
-from workbench.methods.statistics import InputStatistics
-from workbench.recipe.modifiers import Modifier
-from workbench.recipe.pruning import WandaPruningModifier
-from workbench.recipe.smoothing import AWQModifier, LogarithmicEqualizationModifier, SmoothQuantModifier
+from workbench.recipe.modifiers import (
+    AWQModifier,
+    LogarithmicEqualizationModifier,
+    Modifier,
+    SmoothQuantModifier,
+    WandaPruningModifier,
+)
 
 Consumers = Sequence[tuple[torch.Tensor, Grid | None]]
 """The weights that read a producer's outputs, each with the grid that it will be put on."""

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from workbench.methods.grid import Grid, round_to_grid, untiled
+from workbench.methods.hessian import InputStatistics
 from workbench.methods.scales import find_scales
-from workbench.methods.statistics import InputStatistics
 
 _LIMIT = 1e4
 """No factor strays further from 1, so that smoothed weights stay within the range of fp16."""

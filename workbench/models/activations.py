@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from workbench.backends import with_float8
-from workbench.checkpoint.activations import activation_args
-from workbench.checkpoint.config import Config
-from workbench.checkpoint.decoding import scheme_of
-from workbench.checkpoint.lazy import Spec, Tensors
 from workbench.errors import CheckpointError, WorkbenchWarning
+from workbench.formats.compressed_tensors.config import Config
+from workbench.formats.compressed_tensors.decoding import scheme_of
+from workbench.formats.dense import activation_args
 from workbench.models.conversion import to_modules
+from workbench.storage.lazy import Spec, Tensors
 
 _PARAMETERS = ("scale", "zero_point", "global_scale")
 _QUERIES = (

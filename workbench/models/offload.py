@@ -1,21 +1,85 @@
 """Reading and writing a model's tensors wherever they live: on a device, or offloaded to memory or to disk."""
 
+import ctypes
+import mmap
+import os
+import re
 import secrets
-from collections.abc import Callable, Hashable, Iterator, MutableMapping
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
-from workbench.checkpoint import safetensors_file
-from workbench.checkpoint.lazy import LazyTensor, Spec, Tensors, in_file, in_memory
-from workbench.checkpoint.shards import read_shard
-from workbench.errors import ModelError
-from workbench.models.mapped import read_in_passing
-from workbench.models.scratch import ScratchFolder
+from workbench.errors import CheckpointError, ModelError, some
+from workbench.storage import safetensors_file
+from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_file, in_memory
+from workbench.storage.shards import read_shard
+
+_LEAST_BYTES = 1 << 18
+_MADV_PAGEOUT = 21
+
+
+def read_in_passing(tensor: LazyTensor) -> LazyTensor:
+    """The same values. On Linux, pages that only this read brings into memory are handed back after it."""
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        found = tensor.rows(start, stop)
+        if found.nbytes < _LEAST_BYTES or not found.is_contiguous() or _is_resident(found):
+            return found
+        copy = found.clone()
+        # This advice never loses data, and a kernel that does not take it leaves the pages where they are.
+        lead = found.data_ptr() % mmap.PAGESIZE
+        span = ctypes.c_void_p(found.data_ptr() - lead), ctypes.c_size_t(found.nbytes + lead)
+        ctypes.CDLL(None).madvise(*span, _MADV_PAGEOUT)
+        return copy
+
+    return replace(tensor, rows=rows) if sys.platform == "linux" else tensor
+
+
+def _is_resident(rows: torch.Tensor) -> bool:
+    """Judged by the middle and the end, as reading what lies before a slice may map its start."""
+    try:
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as pages:
+            for offset in (rows.nbytes // 2, rows.nbytes - 1):
+                pages.seek((rows.data_ptr() + offset) // mmap.PAGESIZE * 8)
+                if not int.from_bytes(pages.read(8), sys.byteorder) >> 62:  # Neither present nor swapped out.
+                    return False
+    except OSError:
+        pass
+    return True
+
+
+class ScratchFolder:
+    """A new folder inside `parent`, or among the temporary files. It is removed once nothing refers to this object."""
+
+    def __init__(self, parent: str | os.PathLike[str] | None) -> None:
+        try:
+            if parent is not None:
+                Path(parent).mkdir(parents=True, exist_ok=True)
+            self.path = Path(tempfile.mkdtemp(prefix="workbench-offload-", dir=parent)).absolute()
+        except OSError as error:
+            place = parent or tempfile.gettempdir()
+            raise CheckpointError(
+                f"Cannot offload to {place}: {error.strerror}. Pass another offload_folder."
+            ) from None
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of the model reads the same files, so it keeps them too."""
+        return self
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker must leave its parent's weights alone.
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -232,3 +296,60 @@ def copy_into(tensor: torch.Tensor, values: LazyTensor) -> None:
         else:
             once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())  # An expanded view repeats.
             tensor[once].copy_(values.read()[once])
+
+
+def with_ties(tensors: Tensors, ties: Iterable[Sequence[str]]) -> Tensors:
+    """`tensors`, and the names that a tie gives a value to."""
+    found = dict(tensors)
+    for names in ties:
+        if stored := [name for name in names if name in tensors]:
+            found |= {name: tensors[stored[0]] for name in names if name not in tensors}
+    return found
+
+
+def require_tensors(
+    model: nn.Module, wanted: Mapping[str, Spec], tensors: Tensors, source: str, optional: Collection[str] = ()
+) -> None:
+    """Raise unless `tensors` has every name in `wanted`, in its shape."""
+    patterns = getattr(model, "_keys_to_ignore_on_load_missing", None) or ()
+    missing = [
+        name
+        for name in wanted
+        if name not in tensors and name not in optional and not any(re.search(p, name) for p in patterns)
+    ]
+    remedy = "Check that the checkpoint is complete and belongs to this model."
+    if missing:
+        raise CheckpointError(f"{source} lacks {some(missing)}, which {type(model).__name__} needs. {remedy}")
+    misfits = [
+        f"{name} is {list(tensors[name].shape)} instead of {list(spec.shape)}"
+        for name, spec in wanted.items()
+        if name in tensors and tensors[name].shape != spec.shape
+    ]
+    if misfits:
+        raise CheckpointError(f"{source} does not fit {type(model).__name__}: {some(misfits)}. {remedy}")
+
+
+def fill(
+    slots: Mapping[str, Slot], tensors: Tensors, ties: Iterable[Sequence[str]], changed: Iterable[str] = ()
+) -> None:
+    """Write one tensor at a time. Each group in `ties` ends up as one tensor, where its members live together."""
+    first_of = {name: names[0] for names in ties for name in names[1:]}
+    changed = list(changed)
+    try:
+        for name, slot in slots.items():
+            if name in tensors:
+                changed.append(name)
+                if name not in first_of or not slot.tie_to(slots[first_of[name]]):
+                    slot.write(tensors[name])
+    except BaseException as error:
+        blocks = dict.fromkeys(map(_block, changed))
+        error.add_note(
+            f"The model is partly changed. These parts have new weights, or some of them: {', '.join(blocks)}. "
+            "The rest is as it was. Load the model again before using it."
+        )
+        raise
+
+
+def _block(name: str) -> str:
+    numbered = re.match(r"(.*?\.)??\d+(?=\.)", name)
+    return numbered[0] if numbered else name.rpartition(".")[0] or name

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from workbench.models.experts import Experts
 from workbench.models.layers import matrix
+from workbench.models.runner import Batch, Walk
 
 Run = Callable[[], Any]
 """Runs a loaded block on a few tokens, and returns its output."""
@@ -224,3 +225,32 @@ def _rank(module: nn.Module) -> int:
 
 def _outputs_first(module: Any) -> torch.Tensor:
     return matrix(module) if module.weight.dim() == 2 else module.weight
+
+
+def pairs_by_block(walk: Walk) -> list[list[Pair]]:
+    """With the modules' full names."""
+    known: dict[object, list[Pair]] = {}
+    probe, found = walk.probe(), []
+    for index, name in enumerate(walk.blocks):
+        if (build := _build_of(walk, index, probe)) not in known:
+            with walk.residency.loaded(name, torch.float32) as block:
+                known[build] = find_pairs(block, partial(walk.peek, index, probe, torch.float32))
+        found.append([_within(name, pair) for pair in known[build]])
+    return found
+
+
+def _within(block: str, pair: Pair) -> Pair:
+    consumers = tuple(f"{block}.{consumer}" for consumer in pair.consumers)
+    return replace(pair, producer=f"{block}.{pair.producer}", consumers=consumers)
+
+
+def _build_of(walk: Walk, index: int, probe: Batch) -> object:
+    """Equal for blocks that are wired alike. Those that hold a list of modules may each use others from it."""
+    name = walk.blocks[index]
+    block = walk.model.get_submodule(name)
+    modules = tuple((inner, type(module)) for inner, module in block.named_modules())
+    used: list[str] = []
+    if any(kind is nn.ModuleList and not inner.endswith("experts") for inner, kind in modules):
+        with walk.residency.loaded(name):
+            used += observe_inputs(block, partial(walk.peek, index, probe))
+    return modules, tuple(parameter.shape for parameter in block.parameters()), tuple(used)

@@ -1,22 +1,98 @@
-"""How far a checkpoint's predictions lie from the original's. Both models are walked one block at a time."""
+"""How far a checkpoint's predictions lie from the original's. Both models run one block at a time."""
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 
 from workbench.data.options import DataOptions
-from workbench.data.prepare import Needs, prepare
+from workbench.data.prepare import Needs, batches, prepare
 from workbench.display import Summarised, Summary
 from workbench.errors import DataError, ModelError, WorkbenchError, suggest
-from workbench.models.devices import exact_products, pick_device
-from workbench.models.opening import load_tokenizer, open_model
+from workbench.formats.dense import activation_args, activation_tensors, quantization_config
+from workbench.models.activations import install_hooks, make_hooks
+from workbench.models.devices import exact_products, pick_device, release_heap
+from workbench.models.experts import Experts
+from workbench.models.runner import Batch, Walk, overflow_error, walk_of
 from workbench.models.skeleton import Skeleton
-from workbench.models.walk import Walk, overflow_error, walk_of
-from workbench.quality.held_out import HeldOut
+from workbench.models.source import load_tokenizer, open_model
+
+BATCH_TOKENS = 1024
+MOST_BYTES_ON_A_DEVICE = 1 << 28
+"""Of one model's hidden states. More than that wait in RAM."""
+_LARGE_BLOCK_BYTES = 300_000_000
+
+
+class HeldOut:
+    def __init__(self, walk: Walk, ids: Sequence[torch.Tensor]) -> None:
+        self.walk, self.ids = walk, ids
+        self.at = 0
+        """The block before which the rows stand."""
+        width = walk.model.config.get_text_config().hidden_size
+        size = sum(batch.numel() for batch in ids) * width * walk.residency.dtype.itemsize
+        self._place = walk.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
+
+    @classmethod
+    def of(cls, walk: Walk, rows: Sequence[torch.Tensor]) -> Self:
+        return cls(walk, batches(rows, None, BATCH_TOKENS))
+
+    @property
+    def can_go_along(self) -> bool:
+        """With calibration, which saves sending each block to an accelerator again, but rounds no activations."""
+        quantization = quantization_config(self.walk.residency.skeleton.checkpoint.config)
+        return self._place.type != "cpu" and not (quantization and activation_args(quantization))
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        found = []
+        for ids in self.ids:
+            found.append(batch := self.walk.start(ids))
+            batch.hidden = batch.hidden.to(self._place)
+        return found
+
+    def through_next_block(self) -> None:
+        """It is loaded."""
+        for batch in self.batches:
+            batch.hidden = self.walk.run_on_device(self.at, batch).to(self._place)
+        self.at += 1
+
+    def through_the_rest(self) -> Iterator[int]:
+        """Yields each block's index before it is loaded."""
+        round_activations(self.walk.residency.skeleton)
+        while self.at < len(self.walk.blocks):
+            yield self.at
+            with _resident(self.walk, self.at):
+                self.through_next_block()
+            release_heap()
+
+
+def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
+    """On a CPU, reading a layer again for each batch costs little beside multiplying by it."""
+    return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
+
+
+def _resident(walk: Walk, index: int) -> AbstractContextManager[object]:
+    name, residency = walk.blocks[index], walk.residency
+    weights = sum(parameter.numel() for parameter in walk.model.get_submodule(name).parameters())
+    if is_read_by_turns(weights * residency.dtype.itemsize, walk.device):
+        with residency.loaded_by_turns(name), suppress(RuntimeError):
+            if walk.peek(index, walk.probe()).isfinite().all():
+                return residency.loaded_by_turns(name)
+    return residency.loaded(name)
+
+
+def round_activations(skeleton: Skeleton) -> None:
+    """As transformers does, which leaves the activations inside fused experts alone."""
+    checkpoint, model = skeleton.checkpoint, skeleton.model
+    hooks = make_hooks(model, quantization_config(checkpoint.config), activation_tensors(checkpoint))
+    experts = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
+    install_hooks(model, [(name, hook) for name, hook in hooks if not name.startswith(experts)])
+
 
 LOGIT_TOKENS = 128
 
@@ -121,3 +197,60 @@ def predictions(
                 p = walk.logits(before, span).float().log_softmax(-1)
                 yield number, wanted, p, compressed.logits(after, span).float().log_softmax(-1)
     progress(total, total)
+
+
+_ALTERNATIVES = 5
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A token, and the probability that each model gives it at one position."""
+
+    text: str
+    original: float
+    compressed: float
+
+
+@dataclass(frozen=True)
+class TokenScore:
+    token: Choice
+    kl: float
+    """Of the compressed model's whole distribution from the original's, at this position."""
+    same_top: bool
+    """Whether both models find the same token most likely here."""
+    alternatives: tuple[Choice, ...]
+    """The compressed model's likeliest tokens."""
+
+
+def score_tokens(
+    compressed: Walk, original: Walk, rows: Sequence[Sequence[int]], tokenizer: Any
+) -> list[list[TokenScore]]:
+    """For each row, a score for every token but the first, given the tokens before it."""
+    texts = [_pieces(tokenizer, row) for row in rows]
+    scores: list[list[TokenScore]] = [[] for _ in rows]
+    batches = [torch.tensor([row]) for row in rows]
+    for number, wanted, p, q in predictions(compressed, HeldOut(original, batches)):
+        p, q, wanted = p[0], q[0], wanted[0]
+        kl = (p - q).mul_(p.exp()).sum(-1).clamp_(min=0).tolist()
+        same = (p.argmax(-1) == q.argmax(-1)).tolist()
+        shown = torch.cat([wanted, q.topk(min(_ALTERNATIVES, q.shape[-1])).indices], dim=-1)
+        columns = shown.tolist(), p.gather(-1, shown).exp().tolist(), q.gather(-1, shown).exp().tolist()
+        for divergence, agreed, ids, before, after in zip(kl, same, *columns, strict=True):
+            own = texts[number][len(scores[number]) + 1]
+            names = [own, *(own if other == ids[0] else tokenizer.decode([other]) for other in ids[1:])]
+            token, *alternatives = map(Choice, names, before, after)
+            scores[number].append(TokenScore(token, divergence, agreed, tuple(alternatives)))
+    return scores
+
+
+def _pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """What each token adds to the text. Decoded alone, it would lose its leading space, or be half a character."""
+    pieces, context, pending = [], 0, 0
+    for end in range(1, len(ids) + 1):
+        known, text = (tokenizer.decode(ids[context:stop]) for stop in (pending, end))
+        if text.endswith("\ufffd") and end - pending < 4 and end < len(ids):
+            pieces.append("")
+        else:
+            pieces.append(text[len(known) :])
+            context, pending = pending, end
+    return pieces

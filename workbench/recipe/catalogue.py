@@ -1,11 +1,11 @@
 """Every step that a recipe can have, by name, in the order in which the widget offers them."""
 
-from workbench.recipe import pruning, quantization, rotation, smoothing, training
+from workbench.recipe import modifiers
 from workbench.recipe.modifiers import Modifier
 
 MODIFIERS: dict[str, type[Modifier]] = {
     name: found
-    for family in (rotation, smoothing, pruning, quantization, training)
+    for family in (modifiers, modifiers, modifiers, modifiers, modifiers)
     for name, found in vars(family).items()
     if isinstance(found, type) and issubclass(found, Modifier) and "method" in vars(found)
 }

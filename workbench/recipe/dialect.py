@@ -6,13 +6,13 @@ from difflib import get_close_matches
 from typing import Any, Literal, NoReturn
 
 from workbench.errors import RecipeError, suggest
-from workbench.recipe import unavailable
+from workbench.recipe import messages
 from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.explain import shown
 from workbench.recipe.limits import excess
+from workbench.recipe.messages import shown
 from workbench.recipe.modifiers import Modifier, SettingError
-from workbench.recipe.nodes import line_at
 from workbench.recipe.recipe import Recipe, Stage
+from workbench.recipe.yaml_text import line_at
 
 REMARKS = ("metadata", "version", "args")
 _RENAMED = {"vLLMQuantizationModifier": "QuantizationModifier"}
@@ -166,10 +166,10 @@ def _step(group: Mapping[str, Any], name: str) -> _Steps:
 
 def _unknown_step(name: str) -> str:
     available = f"The steps are {', '.join(MODIFIERS)}."
-    if name in unavailable.STEPS:
-        return f"{name} is not available in Workbench. {unavailable.STEPS[name]}"
+    if name in messages.STEPS:
+        return f"{name} is not available in Workbench. {messages.STEPS[name]}"
     # The shared ending would make every step look near every other.
-    stems = {step.removesuffix("Modifier"): step for step in (*MODIFIERS, *unavailable.STEPS)}
+    stems = {step.removesuffix("Modifier"): step for step in (*MODIFIERS, *messages.STEPS)}
     near = get_close_matches(re.sub("_?mod[a-z]*$", "", name.lower()), [stem.lower() for stem in stems], 1, 0.7)
     meant = next((step for stem, step in stems.items() if [stem.lower()] == near), None)
     if meant in MODIFIERS:

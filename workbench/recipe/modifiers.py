@@ -1,16 +1,25 @@
-"""What all steps of a recipe share. Their names and keywords are llm-compressor's, from all its versions."""
+"""The steps of a recipe, as validated settings. Names and keywords are llm-compressor's, from all its versions."""
 
+import re
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from workbench.errors import RecipeError
-from workbench.recipe import unavailable
-from workbench.recipe.explain import KeyProblem, SettingPath, explain
+from workbench.recipe import messages
 from workbench.recipe.limits import excess
-from workbench.recipe.matching import Patterns
+from workbench.recipe.matching import Pattern, Patterns
+from workbench.recipe.messages import KeyProblem, SettingPath, explain, shown
 from workbench.recipe.schemes import (
+    USUAL_SCHEMES,
+    ActivationOrder,
+    ConfigGroup,
+    Effort,
+    Observer,
+    QuantizationArgs,
+    Scheme,
     Settings,
+    check_scheme_name,
 )
 
 if TYPE_CHECKING:
@@ -58,9 +67,9 @@ class Modifier(Settings):
     @classmethod
     def _modernise(cls, settings: dict[str, Any]) -> dict[str, Any]:
         current = {key: value for key, value in settings.items() if key not in cls.without_effect}
-        for key in [key for key in unavailable.SETTINGS if key in current and key not in cls.model_fields]:
+        for key in [key for key in messages.SETTINGS if key in current and key not in cls.model_fields]:
             if (value := current.pop(key)) is not None and value is not False:
-                raise KeyProblem(key, f"{key} is not available in Workbench. {unavailable.SETTINGS[key]}")
+                raise KeyProblem(key, f"{key} is not available in Workbench. {messages.SETTINGS[key]}")
         for old, new in cls.old_spellings.items():
             if old in current and new in cls.model_fields:
                 if new in current:
@@ -102,3 +111,488 @@ class TimedModifier(Modifier):
         if self.end is not None and 0 <= self.end < (self.start or 0):
             raise KeyProblem("end", f"end ({self.end:g}) lies before start ({self.start:g}); swap them")
         return self
+
+
+class SpinQuantModifier(Modifier):
+    """Rotate the hidden states and the attention's values, to spread their outliers. Any reader loads the result."""
+
+    family = "transform"
+    method = "spinquant"
+    without_effect = Modifier.without_effect | {"precision"}
+
+    rotations: tuple[Literal["R1", "R2"], ...] = Field(default=("R1", "R2"), min_length=1, examples=[["R2"]])
+    """R1 turns the hidden states, which gives a tied head a table of its own. R2 turns each head's values."""
+    transform_type: Literal["hadamard", "random-hadamard"] = "hadamard"
+    """'random-hadamard' first gives the channels random signs, from a fixed seed."""
+    transform_block_size: int | None = Field(default=None, ge=2)
+    """Turn runs of so many channels, instead of all of them together."""
+    ignore: None = None
+    """A rotation cannot leave a layer out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _foldable(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(settings)
+        for key in ("mappings", "norm_mappings"):
+            if settings.pop(key, None):
+                raise KeyProblem(key, f"{key} is not available: the wiring is found by observing the model; remove it")
+        if settings.pop("ignore", None):
+            raise KeyProblem("ignore", "a rotation that left a layer out would change the model; remove 'ignore'")
+        if isinstance(names := settings.get("rotations"), str | list | tuple):
+            names = [str(name).upper() for name in ([names] if isinstance(names, str) else names)]
+            if online := sorted({"R3", "R4"}.intersection(names)):
+                reason = "cannot be folded into the weights, so it is not available; keep R1 and R2"
+                raise KeyProblem("rotations", f"{online[0]} {reason}")
+            settings["rotations"] = list(dict.fromkeys(names))
+        return settings
+
+
+SchemeName = Annotated[str, AfterValidator(check_scheme_name)]
+
+
+class QuantizingModifier(Modifier):
+    """The settings of every step that can carry a quantization scheme."""
+
+    scheme: SchemeName | dict[SchemeName, Patterns] | None = Field(default=None, examples=list(USUAL_SCHEMES))
+    """A preset scheme such as W4A16 or FP8_DYNAMIC, whose group size adapts to the model; or presets with targets."""
+    config_groups: dict[str, ConfigGroup] | None = None
+    """Schemes written out, each with its own targets."""
+    targets: Patterns | None = Field(default=None, examples=[["Linear"]])
+    """The layers to work on: class names, module names, block names or `re:` patterns. Left out, every Linear."""
+    kv_cache_scheme: QuantizationArgs | None = None
+    """Calibrate scales for a quantized key-value cache."""
+    weight_observer: Observer | None = None
+    """How weight scales are chosen, in every scheme of this step."""
+    input_observer: Observer | None = None
+    """How static input scales are chosen."""
+    output_observer: Observer | None = None
+    """How static output scales are chosen."""
+    signed_scales: bool = True
+    """Let scales be negative, so that symmetric weight-only integer grids use every level."""
+    keep_tied: bool = False
+    """Where a targeted embedding table is the head too, quantize it once for both. If not, they become two tensors."""
+    runtime: Literal["transformers", "vllm", "sglang", "workbench"] | None = Field(default=None, examples=["vllm"])
+    """The program that must read the output rightly; if not set, stock transformers, even where that costs size."""
+    tensor_parallel_size: int | None = Field(default=None, ge=1, le=1024)
+    """The ranks among which a server will split the model. A preset's groups then divide each rank's share."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spread_observers(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """Read `observer: {weights: ..., input: ..., output: ...}`, and a bare name as the weights' observer."""
+        settings = dict(settings)
+        observers = settings.pop("observer", None)
+        if observers is None:
+            return settings
+        keys = {"weights": "weight_observer", "input": "input_observer", "output": "output_observer"}
+        for kind, name in (observers if isinstance(observers, dict) else {"weights": observers}).items():
+            if kind not in keys or keys[kind] in settings:
+                message = f"observer.{kind} is unknown or set twice; the kinds are {', '.join(keys)}"
+                raise KeyProblem("observer", message)
+            settings[keys[kind]] = name
+        return settings
+
+    @field_validator("scheme", mode="before")
+    @classmethod
+    def _names_presets(cls, scheme: Any) -> Any:
+        if isinstance(scheme, dict) and not scheme.keys().isdisjoint(Scheme.model_fields):
+            raise ValueError("a scheme written out here is not available; move it to a group under 'config_groups'")
+        return scheme
+
+    @model_validator(mode="after")
+    def _one_kind_of_scheme(self) -> "QuantizingModifier":
+        if self.scheme and self.config_groups:
+            raise KeyProblem("scheme", "give either 'scheme' or 'config_groups', not both")
+        return self
+
+    @property
+    def has_scheme(self) -> bool:
+        return bool(self.scheme or self.config_groups)
+
+
+class QuantizationModifier(QuantizingModifier):
+    """Round weights to the nearest grid point. Before a GPTQModifier that has no scheme, only declare that scheme."""
+
+    family = "quantization"
+    method = "rtn"
+    starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W8A16", "ignore": ["lm_head"]}
+    without_effect = Modifier.without_effect | {"actorder"}  # Plain rounding gives the same in any order.
+
+    @model_validator(mode="after")
+    def _quantizes_something(self) -> "QuantizationModifier":
+        if not self.has_scheme and not self.kv_cache_scheme:
+            raise ValueError("there is nothing to quantize; add 'scheme' (such as W4A16) or 'config_groups'")
+        return self
+
+
+class GPTQModifier(QuantizingModifier):
+    """Round weights column by column, and let the later columns make up for each error. Needs calibration data."""
+
+    family = "quantization"
+    method = "gptq"
+    starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
+
+    effort: Effort = Field(default="default", examples=["best"])
+    """'best' loses least, and takes several times as long. Each layer then makes up for those before it, and errors
+    count by their effect on the model's predictions. 'fast' reads fewer rows, and skips the polish."""
+    dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
+    """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
+    block_size: int = Field(default=128, ge=1)
+    """Accepted for llm-compressor's recipes. It does not change the result."""
+    actorder: ActivationOrder = "weight"
+    """Round the most active inputs first; null rounds from left to right."""
+    quantize: Literal[True] = True
+    """Kept for old recipes: GPTQ always quantizes."""
+
+
+class AutoRoundModifier(QuantizingModifier):
+    """Tune the rounding and the ranges of a whole block by gradient descent. Needs calibration data, and much time."""
+
+    family = "quantization"
+    method = "autoround"
+    starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
+    without_effect = Modifier.without_effect | {"enable_torch_compile", "device_ids", "disable_opt_rtn", "actorder"}
+
+    iters: int = Field(default=200, ge=0, le=100_000, examples=[200])
+    """Steps of descent for each block."""
+    batch_size: int = Field(default=8, ge=1)
+    """Calibration rows in each step."""
+    lr: float | None = Field(default=None, gt=0, le=1)
+    """The size of the first step, from where it falls to zero. Left out, 1 / iters."""
+
+    @model_validator(mode="after")
+    def _has_grid(self) -> "AutoRoundModifier":
+        if not self.has_scheme:
+            raise ValueError("there is no grid to round to; add 'scheme' (such as W4A16) or 'config_groups'")
+        return self
+
+
+class Mapping(Settings):
+    """A layer whose outputs are scaled down, and the layers whose inputs are scaled up to match."""
+
+    smooth_layer: Pattern
+    balance_layers: Patterns
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and len(value) == 2:
+            return {"balance_layers": value[0], "smooth_layer": value[1]}
+        if hasattr(value, "smooth_layer"):
+            return {"balance_layers": getattr(value, "balance_layers", None), "smooth_layer": value.smooth_layer}
+        if isinstance(value, dict):
+            # It says where llm-compressor hooks the inputs; we observe the balance layers' own.
+            return {key: part for key, part in value.items() if key != "activation_hook_target"}
+        return value
+
+
+class SmoothingModifier(Modifier):
+    """The settings of every step that moves scale between neighbouring layers without changing the model's output."""
+
+    family = "smoothing"
+
+    mappings: tuple[Mapping, ...] | None = None
+    """What is smoothed into what. Left out, every such pair is found by observing the model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_algorithm(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """llm-compressor saves the step's method as `algorithm`."""
+        settings = dict(settings)
+        algorithm = settings.pop("algorithm", cls.method)
+        if str(algorithm).replace("_", "-") != cls.method:
+            remedy = "SmoothQuantModifier runs 'smoothquant', and LogarithmicEqualizationModifier 'log_equalization'"
+            raise KeyProblem("algorithm", f"algorithm {shown(algorithm)} is not this step's: {remedy}")
+        return settings
+
+    @field_validator("mappings")
+    @classmethod
+    def _not_empty(cls, mappings: tuple[Mapping, ...] | None) -> tuple[Mapping, ...] | None:
+        if mappings == ():
+            raise ValueError("the list is empty; leave it out to have the mappings found")
+        return mappings
+
+
+class SmoothQuantModifier(SmoothingModifier):
+    """Move activation outliers into the weights, so that activations can be quantized. Needs calibration data."""
+
+    method = "smoothquant"
+
+    smoothing_strength: float = Field(default=0.5, ge=0, le=1, examples=[0.7])
+    """0 evens out the weights' columns, 1 evens out the activations' channels."""
+
+
+class LogarithmicEqualizationModifier(SmoothingModifier):
+    """Shrink each activation channel's range to its logarithm. Needs calibration data."""
+
+    method = "log-equalization"
+    without_effect = Modifier.without_effect | {"smoothing_strength"}
+
+
+class AWQModifier(SmoothingModifier, QuantizingModifier):
+    """Scale up the weights that meet large activations, so that rounding hurts them less. Needs calibration data.
+
+    It uses the scheme of the quantization step that follows. Given a scheme of its own, it also rounds to it.
+    """
+
+    method = "awq"
+    # Early llm-compressor restated the grid of the step that follows, which is the one that we search against.
+    without_effect = Modifier.without_effect.union(
+        ["bits", "num_bits", "symmetric", "group_size", "actorder", "max_chunk_memory"]
+    )
+
+    duo_scaling: bool | Literal["both"] = True
+    """Let the weights' sizes shape the scales, as well as the activations'; 'both' tries each way."""
+    n_grid: int = Field(default=20, ge=2, le=200)
+    """How many strengths to try."""
+
+
+def _mask_structure(value: Any) -> str:
+    if isinstance(value, int) and 0 < value // 60 < value % 60:
+        raise ValueError(f"{value} is what other YAML readers make of an unquoted {value // 60}:{value % 60}; quote it")
+    text = str(value).replace(" ", "").lower()
+    if text in ("unstructured", "0:0"):
+        return "0:0"
+    match = re.fullmatch(r"(\d{1,3}):(\d{1,3})", text)
+    if not match or not 0 < int(match[1]) < int(match[2]):
+        raise ValueError(f"{shown(value)} is not 'unstructured', or N:M with N below M, as in '2:4'")
+    return f"{int(match[1])}:{int(match[2])}"
+
+
+class PruningModifier(Modifier):
+    """The settings of every step that sets weights to zero."""
+
+    family = "pruning"
+    starting_settings: ClassVar[dict[str, Any]] = {"sparsity": 0.5}
+
+    targets: Patterns | None = Field(default=None, examples=[["Linear"]])
+    """The layers to prune: class names, module names, block names or `re:` patterns. Left out, all in the blocks."""
+    sparsity: Fraction | tuple[Fraction, ...] | dict[Pattern, Fraction] | None = Field(default=None, examples=[0.5])
+    """The share of zeros: one number, one per target or block, or a map from layer patterns to numbers."""
+    mask_structure: Annotated[str, BeforeValidator(_mask_structure)] = Field(default="0:0", examples=["2:4", "4:8"])
+    """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
+    effort: Effort = Field(default="default", examples=["best"])
+    """'best' loses least, and takes several times as long. It fits the remaining weights to the original model's
+    outputs, which needs calibration data. SparseGPT then chooses its mask by ADMM; 'fast' reads fewer rows."""
+    preserve_sparsity_mask: bool = True
+    """Keep the zeros that the source checkpoint has, and add to them."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _join_n_and_m(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(settings)
+        if "prunen" in settings or "prunem" in settings:
+            if "mask_structure" in settings:
+                message = "'prunen' and 'prunem' are the old spelling of 'mask_structure'; keep one of them"
+                raise KeyProblem("mask_structure", message)
+            settings["mask_structure"] = f"{settings.pop('prunen', 0)}:{settings.pop('prunem', 0)}"
+        return settings
+
+    @model_validator(mode="after")
+    def _has_amount(self) -> "PruningModifier":
+        if self.pattern is None:
+            if self.sparsity in (None, (), {}):
+                raise ValueError("say how much to prune: add 'sparsity' (such as 0.5) or 'mask_structure' ('2:4')")
+            return self
+        share = self.pattern[0] / self.pattern[1]
+        if self.sparsity is not None and not (isinstance(self.sparsity, float) and abs(self.sparsity - share) < 0.01):
+            raise KeyProblem(
+                "sparsity",
+                f"mask_structure {self.mask_structure} makes {share:.0%} of the weights zero, but sparsity is "
+                f"{self.sparsity}; remove one of them",
+            )
+        return self
+
+    @property
+    def pattern(self) -> tuple[int, int] | None:
+        """(zeros, out of every so many), or None for unstructured pruning."""
+        zeros, span = map(int, self.mask_structure.split(":"))
+        return (zeros, span) if span else None
+
+
+class SparseGPTModifier(PruningModifier):
+    """Prune column by column, and let the remaining weights make up for each loss. Needs calibration data."""
+
+    method = "sparsegpt"
+
+    dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
+    """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
+    block_size: int = Field(default=128, ge=1)
+    """Columns whose unstructured mask is chosen together."""
+    quantize: bool = False
+    """Old recipes: also run GPTQ, with the scheme that a QuantizationModifier before this step declares."""
+
+
+class WandaPruningModifier(PruningModifier):
+    """In each row, drop the weights whose size times their input's size is least. Needs calibration data."""
+
+    method = "wanda"
+
+
+class SchedulerArgs(Settings):
+    exponent: float = Field(default=2.0, gt=0, le=100)
+    """Of the two polynomial schedules."""
+    steps: tuple[tuple[float, Fraction], ...] = ()
+    """For multi_step: pairs of a time and the sparsity from then on."""
+
+
+class MagnitudePruningModifier(PruningModifier, TimedModifier):
+    """Drop each layer's smallest weights. Needs no data. With a schedule, a training drops them little by little."""
+
+    method = "magnitude"
+    old_spellings: ClassVar[dict[str, str]] = {"final_sparsity": "sparsity", "update_frequency": "update"}
+    without_effect = TimedModifier.without_effect - {"update"} | {"leave_enabled"}
+
+    init_sparsity: Fraction | None = None
+    """In a training, the share of zeros at `start`, from where it grows to `sparsity` at `end`."""
+    update: float | None = Field(default=None, ge=-1, le=1e8)
+    """The time between two changes of the mask. Left out, one step."""
+    update_scheduler: Literal["cubic", "linear", "polynomial", "polynomial_decay", "multi_step"] = "cubic"
+    """How the share of zeros grows. 'cubic' prunes fast at first, and slowly at the end."""
+    scheduler_args: SchedulerArgs | None = None
+    """The `exponent` of a polynomial schedule, or the `steps` of multi_step."""
+    apply_globally: Literal[False] = False
+    """Ranking weights across layers is not available."""
+
+    @model_validator(mode="after")
+    def _grows(self) -> "MagnitudePruningModifier":
+        steps = self.scheduler_args.steps if self.scheduler_args else ()
+        if bool(steps) != (self.update_scheduler == "multi_step"):
+            message = "multi_step, and no other schedule, takes scheduler_args: {steps: [[time, sparsity], ...]}"
+            raise KeyProblem("update_scheduler", message)
+        shares = [self.init_sparsity or 0.0, *(share for _, share in sorted(steps))]
+        shares += [self.sparsity] if isinstance(self.sparsity, float) else []
+        if shares != sorted(shares):
+            raise KeyProblem("init_sparsity", f"pruned weights never come back, so the sparsity cannot go {shares}")
+        return self
+
+    @property
+    def is_gradual(self) -> bool:
+        is_timed = (self.start or 0) > 0 or (self.end or 0) > 0
+        return is_timed or self.init_sparsity is not None or self.update_scheduler == "multi_step"
+
+
+class ConstantPruningModifier(TimedModifier):
+    """Keep the zeros that are there through every other step."""
+
+    family = "pruning"
+    method = "constant"
+
+    targets: Patterns | None = Field(default=None, examples=[["Linear"]])
+    """The layers whose zeros stay. Left out, all in the blocks."""
+
+
+_OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw"}
+
+
+def _optimizer_name(value: Any) -> Any:
+    return _OPTIMIZERS.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+class TrainingModifier(Modifier):
+    """The settings of the descent. Steps that train together share them, and keywords of `train` go before them."""
+
+    family = "training"
+    starting_settings: ClassVar[dict[str, Any]] = {"max_steps": 100}
+    without_effect = Modifier.without_effect | {"sequential_update"}
+
+    ignore: Patterns | None = None
+    """Modules whose weights are not trained."""
+    sequential_update: None = None
+    """Training calibrates nothing."""
+    max_steps: int | None = Field(default=None, ge=1, le=10**8, examples=[100, 1000])
+    """Updates of the weights; block by block, of each block's. Left out, one pass over the data, up to 1,000."""
+    num_train_epochs: float | None = Field(default=None, gt=0, le=10**4)
+    """Passes over the data, where max_steps is left out."""
+    learning_rate: float | None = Field(default=None, ge=0, examples=[1e-4])
+    """The highest rate. Left out, each tensor gets one in proportion to the size of its weights."""
+    per_device_train_batch_size: int = Field(default=1, ge=1, le=10**5)
+    """Rows in one forward pass."""
+    gradient_accumulation_steps: int = Field(default=1, ge=1, le=10**5)
+    """Forward passes for one update."""
+    blockwise: bool | None = None
+    """Fit one block at a time to the teacher's, in little memory. Left out, only if the whole model does not fit."""
+    optim: Annotated[Literal["adamw", "adafactor", "sgd"] | None, BeforeValidator(_optimizer_name)] = None
+    """Left out, AdamW; or block by block Adafactor, which takes next to no memory."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    """How the rate goes on after the warm-up."""
+    warmup_ratio: float = Field(default=0.1, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    warmup_steps: Annotated[int, Field(ge=0)] | Fraction | None = None
+    """Their number, or below 1 their share, in place of warmup_ratio."""
+    weight_decay: float = Field(default=0.0, ge=0)
+    """Of the matrices. Norms, biases and scales have none."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Longer gradients are shortened to this. 0 leaves them as they are."""
+    adam_beta1: Fraction = 0.9
+    """The momentum of AdamW and of SGD."""
+    adam_beta2: Fraction = 0.99
+    """How long AdamW remembers the gradients' sizes."""
+    adam_epsilon: float = Field(default=1e-12, gt=0)
+    """Keeps AdamW from dividing by zero."""
+    eval_steps: int | None = Field(default=None, ge=1)
+    """Steps between measurements on held-out text. Left out, as few as keep their cost under a tenth."""
+    keep_best: bool = True
+    """If the held-out figure ends worse than it began, save the best state that was measured instead of the last."""
+
+
+DESCENT_SETTINGS = tuple(name for name in TrainingModifier.model_fields if name not in Modifier.model_fields)
+
+
+class FineTuningModifier(TrainingModifier):
+    """Train the model to predict the text itself, with no teacher. Zeros and quantization stay. Needs data."""
+
+    method = "finetune"
+
+
+class DistillingModifier(TrainingModifier, TimedModifier):
+    """The settings of every step that trains against a teacher."""
+
+    without_effect = TrainingModifier.without_effect - {"start", "end"} | {"offload_layer_output"}
+
+    orig_scale: float = Field(default=1.0, ge=0)
+    """The weight of the loss on the text itself."""
+    distill_scale: float = Field(default=1.0, ge=0)
+    """The weight of the loss against the teacher."""
+
+    @model_validator(mode="after")
+    def _has_loss(self) -> "DistillingModifier":
+        if not self.orig_scale and not self.distill_scale:
+            raise KeyProblem("distill_scale", "with orig_scale and distill_scale both 0, there is nothing to learn")
+        return self
+
+
+class LogitDistillationModifier(DistillingModifier):
+    """Train the model to predict what the original predicts, which wins back most quality. Needs data, and time."""
+
+    method = "distill-logits"
+
+    orig_scale: float = Field(default=0.0, ge=0)
+    """The weight of the loss on the text itself."""
+    temperature: float = Field(default=1.0, ge=0.01, le=100)
+    """Above 1, unlikely tokens count for more."""
+
+
+class OutputDistillationModifier(DistillingModifier):
+    """Train the model on the text, and its layers to give what the original's give. Needs data, and time."""
+
+    method = "distill-outputs"
+
+    targets: Patterns | None = Field(default=None, examples=[["re:.*mlp$"]])
+    """The modules whose outputs are compared. Left out, the blocks."""
+    comparison: Literal["square_head", "relative", "l1_distance", "l2_distance", "kl_divergence"] = "square_head"
+    """square_head is the squared error over the teacher's square, for a row; 'relative' is the same for each token.
+    kl_divergence is of the outputs' softmaxes."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _compares_outputs_as_they_are(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = dict(settings)
+        transforms = settings.pop("transforms", None)
+        implied = "softmax" if settings.get("comparison") == "kl_divergence" else "identity"
+        if transforms not in (None, "identity", ["identity"], implied, [implied]):
+            raise KeyProblem("transforms", f"the transform {shown(transforms)} is not available; remove it")
+        for key in ("projection", "projection_args", "transforms_args", "comparison_args"):
+            if settings.pop(key, None):
+                raise KeyProblem(key, f"{key} is not available: outputs are compared as they are; remove it")
+        return settings

@@ -62,7 +62,7 @@ class Recipe(Summarised):
     def to_yaml(self) -> str:
         """The recipe in llm-compressor's dialect, with only the settings that were given. It loads back equal."""
         from workbench.recipe.dialect import to_data
-        from workbench.recipe.nodes import dump
+        from workbench.recipe.yaml_text import dump
 
         return dump(to_data(self))
 

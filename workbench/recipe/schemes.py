@@ -16,9 +16,9 @@ from pydantic import (
 )
 
 from workbench.errors import suggest
-from workbench.recipe import unavailable
-from workbench.recipe.explain import KeyProblem, alternatives, shown
+from workbench.recipe import messages
 from workbench.recipe.matching import Patterns
+from workbench.recipe.messages import KeyProblem, alternatives, shown
 
 USUAL_SCHEMES = (
     *("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8"),
@@ -31,7 +31,7 @@ def _observer_name(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     name = value.lower().replace("-", "_")
-    if name in unavailable.OBSERVERS:
+    if name in messages.OBSERVERS:
         raise ValueError(f"the observer {name} is not available in Workbench. The nearest are mse and imatrix_mse")
     return "memoryless_minmax" if name == "memoryless" else name
 
@@ -98,10 +98,10 @@ class SearchSettings(Settings):
     def _searchable(cls, settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
-        for key, (idle, remedy) in unavailable.OBSERVER_SETTINGS.items():
+        for key, (idle, remedy) in messages.OBSERVER_SETTINGS.items():
             if settings.get(key, idle) != idle:
                 raise KeyProblem(key, f"{key} is not available in Workbench. {remedy}")
-        without_effect = {"chunk_size", "strict", *unavailable.OBSERVER_SETTINGS}
+        without_effect = {"chunk_size", "strict", *messages.OBSERVER_SETTINGS}
         return {key: value for key, value in settings.items() if key not in without_effect}
 
 

@@ -1,9 +1,11 @@
-"""Tell a preset's name, a path and YAML text apart, and read the recipe from each."""
+"""Telling a preset's name, a path and YAML text apart, and reading the recipe from each."""
 
 import os
 import re
 from collections.abc import Mapping
-from itertools import islice
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,48 @@ from workbench.errors import RecipeError, WorkbenchError, suggest
 from workbench.recipe.dialect import from_data
 from workbench.recipe.limits import MAX_BYTES, TOO_LARGE
 from workbench.recipe.modifiers import Modifier
-from workbench.recipe.nodes import parse
-from workbench.recipe.pasted import mixed_indentation, readings
-from workbench.recipe.preset_files import preset_named, presets
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.yaml_text import mixed_indentation, parse, readings
 from workbench.text import decode
+
+_FIRST = ("w4a16", "w4a16-awq", "w8a16", "w8a8", "fp8", "nvfp4", "sparse-50")
+"""The order in which to offer them; the others follow by name."""
+
+
+@dataclass(frozen=True)
+class Preset:
+    """A recipe file. `title` is its first comment line, and `advice` the next ones, on when to pick it."""
+
+    name: str
+    title: str
+    advice: str
+    text: str
+
+
+def presets() -> dict[str, Preset]:
+    """Every preset by name, the usual choice first."""
+    return {preset.name: preset for preset in _read_all()}
+
+
+def preset_named(name: str) -> Preset | None:
+    return presets().get(name.strip().lower().replace("_", "-"))
+
+
+@cache
+def _read_all() -> tuple[Preset, ...]:
+    here = Path(__file__).resolve().parent
+    # A wheel carries the files in the package; a checkout keeps them at its root.
+    folder = here / "presets" if (here / "presets").is_dir() else here.parents[1] / "recipes"
+    paths = {path.stem: path for path in folder.glob("*.yaml")}
+    return tuple(_read(paths[name]) for name in dict.fromkeys([*_FIRST, *sorted(paths)]))
+
+
+def _read(path: Path) -> Preset:
+    text = path.read_text(encoding="utf-8")
+    comments = takewhile(lambda line: line.startswith("#"), text.splitlines())
+    title, *advice = (line.removeprefix("#").strip() for line in comments)
+    return Preset(path.stem, title, " ".join(advice), text)
+
 
 _SAVED_NAME = "recipe.yaml"
 _SUFFIXES = (".yaml", ".yml", ".json")

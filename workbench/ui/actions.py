@@ -1,25 +1,28 @@
-"""What the buttons that need the child process do."""
+"""What the buttons do: running and saving, listing and comparing runs, and fitting a size."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import workbench as wb
 from workbench.display import Summary
-from workbench.engine.events import Progress
-from workbench.engine.runs import new_run_folder, remove_run
+from workbench.engine.events import Event, Progress
 from workbench.errors import CheckpointError, WorkbenchError
+from workbench.storage import runs
+from workbench.storage.runs import RUNS, new_run_folder, remove_run
 from workbench.ui import tasks
 from workbench.ui.child import Child
-from workbench.ui.code import output_name
+from workbench.ui.code import ModelInFiles, located, output_name, short_name
+from workbench.ui.editor import RecipeEditor
+from workbench.ui.failures import as_failure
 from workbench.ui.jobs import Jobs
 from workbench.ui.libraries import libraries
-from workbench.ui.original import ModelInFiles, located, short_name
-from workbench.ui.run_log import RunLog
-from workbench.ui.state import STORAGE, Settings, State, Status, Unfinished, whole_number
+from workbench.ui.planner import Latest, Publish
+from workbench.ui.state import STORAGE, Listing, RunLog, Settings, State, Status, Unfinished, whole_number
 
 
 class Actions:
@@ -115,7 +118,7 @@ class Actions:
             raise
         self._stopped_original = state.unfinished = None
         with libraries():
-            from workbench.engine.preview import free_for_models
+            from workbench.api.preview import free_for_models
 
             result = wb.Result(folder, **settings.only("device", "trust_remote_code"))
             free = free_for_models(**settings.only("device", "max_memory"))
@@ -137,7 +140,7 @@ class Actions:
     def _drop_unfinished(self) -> None:
         if unfinished := self._state.unfinished:
             with libraries():
-                from workbench.engine.running.journal import discard_journal
+                from workbench.engine.resume import discard_journal
 
             discard_journal(Path(unfinished.point.folder))
         if self._stopped_original:
@@ -244,7 +247,234 @@ def _output(name: str, child: Child) -> Iterator[Path]:
 def _discard_partial(folder: Path) -> None:
     """Remove what a killed child leaves beside the folder that it was writing."""
     with libraries():
-        from workbench.checkpoint.staging import discard_abandoned
+        from workbench.storage.staging import discard_abandoned
 
     with suppress(CheckpointError):  # What ended the work is the error to show.
         discard_abandoned(folder)
+
+
+class Shelf:
+    """It reads the disk only once `refresh` has been called, and from then on after every run."""
+
+    def __init__(self, state: State, jobs: Jobs) -> None:
+        self._state, self._jobs, self._listings = state, jobs, Latest(state)
+        self._earlier, self._is_open = runs.kept_runs(), False
+        state.observe(lambda _: self.refresh() if self._is_open else None, "runs")
+        state.observe(lambda _: state.update(run_answers={}), "picked")
+
+    def results(self) -> list[Any]:
+        """Those that were there when the workbench was made, and its own."""
+        own, earlier = [x for x in self._state.runs if x.folder.is_dir()], [x for x in self._earlier if x.is_dir()]
+        if not earlier:
+            return own
+        with libraries():
+            from workbench.api.result import opened
+
+        return [*opened(earlier), *own]
+
+    @property
+    def table(self) -> Any:
+        """The Comparison on show, if there is one."""
+        return self._state.listing.table if self._state.listing else None
+
+    def refresh(self) -> None:
+        self._is_open = True
+        self._listings.request(self._list)
+
+    def wait(self) -> None:
+        self._listings.wait()
+
+    def add(self, checkpoint: str) -> None:
+        """A checkpoint from elsewhere. Unless its own record names its original, that is the workbench's model."""
+        state = self._state
+        if not checkpoint.strip():
+            raise WorkbenchError("Name a checkpoint: a folder or a Hub id.")
+        base = located(state.model.strip()) if isinstance(state.model, str) and state.has_model else ""
+
+        def work(child: Child) -> str:
+            folder = child.call(tasks.admit, lambda _: None, source=located(checkpoint.strip()), has_base=bool(base))
+            runs.set_others(runs.others() | {folder: base})
+            self.refresh()
+            return self._measure(child)
+
+        self._start("Opening the checkpoint…", work)
+
+    def measure(self) -> None:
+        self._start("Measuring…", self._measure)
+
+    def answer(self) -> None:
+        """The picked runs and their original answer the prompts."""
+        state = self._state
+        prompts = [prompt for prompt in state.prompts if prompt.strip()]
+        keywords: dict[str, Any] = state.settings().only("device", "trust_remote_code")
+        keywords |= {"sources": self.table.sources(state.picked), "prompts": prompts, "chat": state.chat}
+        if (new_tokens := whole_number(state.new_tokens, "New tokens")) is not None:
+            keywords["max_new_tokens"] = new_tokens
+
+        def show(answers: tuple[str, list[str]]) -> None:
+            state.run_answers = state.run_answers | {answers[0]: list(zip(prompts, answers[1], strict=True))}
+
+        state.run_answers = {}
+        self._start("Generating, one model at a time…", lambda child: child.call(tasks.answer, show, **keywords) or "")
+
+    def delete(self, folders: list[Path]) -> None:
+        """A checkpoint from elsewhere only leaves the list."""
+        state = self._state
+        self._jobs.require_idle()
+        try:
+            for folder in folders:
+                if str(folder) in (listed := runs.others()):
+                    runs.set_others({name: base for name, base in listed.items() if name != str(folder)})
+                    continue
+                with libraries():
+                    for notice in runs.delete_run(folder):
+                        state.compare_status = Status("done", notice.message)
+        finally:
+            if state.runs and not state.runs[-1].folder.is_dir():
+                # The panels for the latest run cannot go back to an earlier one, whose original may be gone.
+                self._earlier += [result.folder for result in state.runs]
+                state.update(runs=(), answers=())
+            self.refresh()
+
+    def delete_unfinished(self) -> None:
+        self._jobs.require_idle()
+        with libraries():
+            from workbench.engine.resume import discard_journal
+
+        for folder in (folder for folder in runs.unfinished_runs() if not folder.suffix):
+            discard_journal(folder)
+        self._state.unfinished = None
+        self.refresh()
+
+    def _start(self, doing: str, work: Callable[[Child], str]) -> None:
+        state = self._state
+        with state.lock:
+            self._jobs.require_idle()
+            state.compare_status = Status("working", doing)
+            self._jobs.start("compare", lambda child: state.update(compare_status=Status("done", work(child))))
+
+    def _measure(self, child: Child) -> str:
+        def show(event: Event) -> None:
+            if isinstance(event, Progress):
+                self._state.compare_status = Status("working", f"Measuring {event.detail}…")
+
+        try:
+            child.call(
+                tasks.measure, show, where=Path.cwd(), **self._state.settings().only("device", "trust_remote_code")
+            )
+        finally:
+            self.refresh()
+        return ""
+
+    def _list(self, publish: Publish) -> None:
+        try:
+            if len(present := {x: base for x, base in runs.others().items() if Path(x).exists()}) < len(runs.others()):
+                runs.set_others(present)
+            with libraries():
+                from workbench.api.compare import kept_entries, tabulate
+
+                entries, problems = kept_entries()
+                table = tabulate(entries, None, {}, None) if entries else None
+        except Exception as error:
+            table, problems = None, [str(as_failure(error))]
+        picked = tuple(name for name in self._state.picked if table is not None and name in table.entries)
+        unfinished = sum(map(runs.used_bytes, runs.unfinished_runs()))
+        publish(listing=Listing(table, problems, unfinished), picked=picked)
+
+
+_FIRST_BITS = 4.5
+
+
+class Sizing:
+    def __init__(self, state: State, jobs: Jobs, editor: RecipeEditor) -> None:
+        self._state, self._jobs, self._editor = state, jobs, editor
+        self._curves = Latest(state)
+        self._weighed: Settings | None = None
+        state.observe(lambda _: self._forget_if_stale(), ["model", "dataset", "rows", "length", "options"])
+        state.observe(lambda _: self._trace(), ["sensitivity", "runtime", "quantize_table", "fit_effort"])
+        state.observe(lambda _: state.update(trial=None), "recipe_text")
+
+    def weigh(self) -> None:
+        state = self._state
+        if not state.has_model:
+            raise WorkbenchError("There is no model to weigh. Type a Hub id or a folder, or set `.model`.")
+        with state.lock:
+            self._jobs.require_idle()
+            state.fit_status = Status("working", "Opening the model…")
+            self._jobs.start("fit", partial(self._weigh, state.settings()))
+
+    def forget(self) -> None:
+        self._weighed = None
+        self._state.update(sensitivity=None, fit_status=Status())
+
+    def try_size(self, size: int | str | None = None, bits: float | None = None) -> None:
+        """Show the fit on the map. The recipe stays as it is."""
+        if self._state.curve is None:
+            raise WorkbenchError(self._state.fit_status.message or "The layers are not weighed yet. Call `.weigh()`.")
+        self._state.trial = self._state.curve.at(size, bits=bits)
+
+    def adopt(self) -> None:
+        self._editor.load(self._state.trial.recipe)
+        self._state.trial = None
+
+    def wait(self) -> None:
+        self._curves.wait()
+
+    def _weigh(self, settings: Settings, child: Child) -> None:
+        state, original = self._state, ModelInFiles(settings.model, RUNS.absolute())
+
+        def show(event: Event) -> None:
+            if isinstance(event, Progress):
+                state.fit_status = Status("working", f"Weighing the layers: {event.done / event.total:.0%}")
+
+        try:
+            estimates, data = child.call(tasks.weigh, show, model=original.source, **_keywords(settings))
+        finally:
+            original.discard()
+        with libraries():
+            from workbench.api.fit import Sensitivity
+
+            survey = wb.inspect(settings.model, **settings.only("revision", "trust_remote_code"))
+        with state.lock:
+            self._weighed = settings
+            state.sensitivity = Sensitivity(survey, estimates, data)
+            self._forget_if_stale()
+
+    def _forget_if_stale(self) -> None:
+        if self._weighed and _inputs(self._weighed) != _inputs(self._state.settings()):
+            self.forget()
+
+    def _trace(self) -> None:
+        state = self._state
+        found, earlier = state.sensitivity, state.trial
+        choices = {"runtime": state.runtime, "quantize_table": state.quantize_table, "effort": state.fit_effort}
+
+        def work(publish: Publish) -> None:
+            try:
+                with libraries():
+                    curve = found.curve(**choices)
+                (least, _), *_, (most, _) = curve.points
+                size = earlier.bytes if earlier else curve.menu.bytes_at(_FIRST_BITS)
+                publish(curve=curve, trial=curve.at(min(max(size, least), most)), fit_status=Status("done"))
+            except Exception as error:
+                failure = as_failure(error)
+                publish(fit_status=Status("error", str(failure), failure.details))
+
+        self._curves.cancel()
+        state.update(trial=None, curve=None)
+        if found is not None:
+            state.fit_status = Status("working", "Finding the best recipe for every size…")
+            self._curves.request(work)
+
+
+def _keywords(settings: Settings) -> Mapping[str, Any]:
+    with libraries():
+        from workbench.api.fit import weighing_keywords
+
+    return weighing_keywords(settings.keywords())
+
+
+def _inputs(settings: Settings) -> Settings:
+    """Without what cannot change a sensitivity."""
+    idle = ("device", "max_memory", "evaluate", "evaluation_tokens", "effort", "runtime", "tensor_parallel_size")
+    return replace(settings, recipe_text="", options={k: x for k, x in settings.options.items() if k not in idle})

@@ -1,19 +1,68 @@
-"""The widget's settings as code that does the same."""
+"""The widget's model and settings in forms that leave the kernel: for a child process, and as code."""
 
 import os
 import shlex
+import tempfile
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import workbench as wb
 from workbench.cli.flags import flags_for
-from workbench.errors import RecipeError
-from workbench.hub_errors import TOKEN_KEYWORDS
+from workbench.errors import TOKEN_KEYWORDS, RecipeError
 from workbench.recipe.draft import Draft
-from workbench.recipe.legs import asks_for_training
-from workbench.ui.original import short_name
-from workbench.ui.recipe_text import preset_of
+from workbench.recipe.stages import asks_for_training
+from workbench.storage.runs import MODEL_COPY, remove_run
+from workbench.ui.editor import preset_of
+from workbench.ui.libraries import libraries
 from workbench.ui.state import Settings
+
+
+class ModelInFiles:
+    """`source` is a Hub id or an absolute folder. A loaded model is copied to files, which go when this does."""
+
+    def __init__(self, model: Any, scratch_parent: Path) -> None:
+        self._remove_copy: weakref.finalize | None = None
+        if isinstance(model, str):
+            self.source = located(model)
+            return
+        # Not in the system's temporary folder, which is often small and often kept in memory.
+        scratch_parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=MODEL_COPY, dir=scratch_parent))
+        self._remove_copy = weakref.finalize(self, remove_run, scratch)
+        self.source = str(scratch / short_name(model))
+        try:
+            with libraries():
+                wb.save(model, self.source)
+        except BaseException:
+            self.discard()
+            raise
+
+    def discard(self) -> None:
+        if self._remove_copy:
+            self._remove_copy()
+
+
+def located(name: str) -> str:
+    """A folder's absolute path, since the kernel may have moved since the child began; or else a Hub id as it is."""
+    folder = os.path.expanduser(name)  # noqa: PTH111 (These never raise.)
+    return str(Path(folder).absolute()) if os.path.exists(folder) else name  # noqa: PTH110
+
+
+def is_from(result: Any, model: Any) -> bool:
+    """Whether a run of this workbench compressed that model."""
+    if isinstance(model, str):
+        return bool(result.source == located(model.strip()))
+    return Path(result.source).parent.name.startswith(MODEL_COPY) and Path(result.source).name == short_name(model)
+
+
+def short_name(model: Any) -> str:
+    """The last part of a model's id or path."""
+    name = model if isinstance(model, str) else getattr(model, "name_or_path", "")
+    return Path(name).name.strip(".") or "model"
+
 
 _SECRET = ("raw_kwargs", *TOKEN_KEYWORDS)
 """The keywords that may hold an access token, which must not end up in a notebook."""

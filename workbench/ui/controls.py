@@ -17,7 +17,7 @@ def styled(widget: Any, *classes: str) -> Any:
 
 
 def stylesheet() -> widgets.HTML:
-    sheets = ("style.css", "figures/figures.css")
+    sheets = ("style.css", "figures.css")
     css = "".join(files("workbench.ui").joinpath(name).read_text(encoding="utf-8") for name in sheets)
     return widgets.HTML(f"<style>{css}</style>", layout={"display": "none"})
 

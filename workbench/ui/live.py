@@ -10,14 +10,14 @@ import ipywidgets as widgets
 from traitlets import Unicode
 
 from workbench.engine.events import Phase
-from workbench.ui import markup
+from workbench.ui import figures
 from workbench.ui.controls import html, styled
-from workbench.ui.figures.bars import portrait_html
-from workbench.ui.run_log import PHASE_NAMES, RunLog
+from workbench.ui.figures import portrait_html
+from workbench.ui.state import PHASE_NAMES, RunLog
 from workbench.units import format_duration
 
 if TYPE_CHECKING:
-    from workbench.ui.figures.plots import RunFigure
+    from workbench.ui.plots import RunFigure
 
 _DOING: dict[Phase, str] = {
     "prepare": "Fetching the model and preparing the data",
@@ -72,7 +72,7 @@ class LiveView(widgets.VBox):
             self._draw_portrait()
             # At once, so that the browser loads plotly while the child process is still importing on one core.
             if self._figure is None:
-                from workbench.ui.figures.plots import RunFigure
+                from workbench.ui.plots import RunFigure
 
                 self._figure = RunFigure(on_select=lambda name: self.set_trait("selected", name))
                 self._plots.children = (self._figure,)
@@ -95,12 +95,12 @@ class LiveView(widgets.VBox):
         if finished := self._log.finished(self.selected):
             self._portrait.value = portrait_html(*finished)
         elif any(layer.name == self.selected for layer in self._log.layers):
-            self._portrait.value = markup.hint(
+            self._portrait.value = figures.hint(
                 f"{self.selected} was finished before the run resumed, so it has no picture."
             )
         else:
             advice = "Click a layer's point to see its weights before and after."
-            self._portrait.value = markup.hint(advice) if self._log.layers else ""
+            self._portrait.value = figures.hint(advice) if self._log.layers else ""
 
 
 def drawing_pause(elapsed: float, cost: float, crowded: bool) -> float:

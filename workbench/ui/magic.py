@@ -15,11 +15,11 @@ from IPython.display import display
 import workbench as wb
 from workbench.cli import flags
 from workbench.errors import RecipeError, WorkbenchError, in_full
-from workbench.recipe.legs import call_for
+from workbench.recipe.stages import call_for
 from workbench.ui.controls import panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
 from workbench.ui.live import LiveView
-from workbench.ui.run_log import Outcome, RunLog
+from workbench.ui.state import Outcome, RunLog
 
 
 class Interrupted(KeyboardInterrupt):

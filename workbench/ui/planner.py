@@ -1,17 +1,63 @@
-"""Keeps the state's survey, plan and shard layout in step with its settings, from background threads."""
+"""Keeping the state's model info, plan and shard layout current, from background threads."""
 
 import sys
+import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import workbench as wb
 from workbench.errors import DataError, RecipeError, WorkbenchError
+from workbench.ui import libraries
+from workbench.ui.editor import preset_of
 from workbench.ui.failures import as_failure
-from workbench.ui.latest import Latest, Publish
-from workbench.ui.libraries import libraries
-from workbench.ui.recipe_text import preset_of
 from workbench.ui.state import SETTINGS, STORAGE, Fault, Problem, Settings, State, Status
+
+Publish = Callable[..., None]
+
+
+class Latest:
+    """Runs one request at a time, skips those that a newer one has overtaken, and drops what they still publish."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._wanted: object = None
+        self._working = threading.Lock()
+        self._settled = threading.Event()
+        self._settled.set()
+
+    def request(self, work: Callable[[Publish], None]) -> None:
+        """`work` gets a function that sets traits of the state."""
+        with self._state.lock:
+            self._wanted = ticket = object()
+            self._settled.clear()
+        threading.Thread(target=self._serve, args=(ticket, work), daemon=True).start()
+
+    def cancel(self) -> None:
+        with self._state.lock:
+            self._wanted = None
+            self._settled.set()
+
+    def wait(self) -> None:
+        libraries.load()
+        self._settled.wait()
+
+    def _serve(self, ticket: object, work: Callable[[Publish], None]) -> None:
+        def publish(**values: Any) -> None:
+            with self._state.lock:
+                if ticket is self._wanted:
+                    self._state.update(**values)
+
+        try:
+            with self._working:
+                if ticket is self._wanted:
+                    work(publish)
+        finally:
+            with self._state.lock:
+                if ticket is self._wanted:
+                    self._settled.set()
+
 
 _PAINT_SECONDS = 0.5
 """Lets the widget reach the browser before torch's import competes with it."""
@@ -58,7 +104,7 @@ class Planner:
             time.sleep(_PAINT_SECONDS)
         fault: Fault = "model"
         try:
-            with libraries():
+            with libraries.libraries():
                 self._measure_capacities()
                 survey = self._survey(settings) if has_model else None
                 publish(survey=survey)
@@ -83,7 +129,7 @@ class Planner:
         return self._surveyed[1]
 
     def _measure_capacities(self) -> None:
-        from workbench.models.capacity import capacities
+        from workbench.models.devices import capacities
 
         if time.monotonic() >= self._capacities_due:
             self._state.capacities = tuple(capacities())

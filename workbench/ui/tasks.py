@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.checkpoint.names import RECORD
 from workbench.errors import ModelError, Notice, WorkbenchWarning
-from workbench.recipe.legs import call_for
+from workbench.recipe.stages import call_for
+from workbench.storage.side_files import RECORD
 
 Report = Callable[[Any], None]
 
@@ -30,7 +30,7 @@ def weigh(report: Report, *, model: str, **keywords: Any) -> Any:
 
 def admit(report: Report, *, source: str, has_base: bool) -> str:
     """The folder of a checkpoint that can join the runs."""
-    from workbench.engine.comparing.entries import read_entry
+    from workbench.api.compare import read_entry
 
     if not (entry := read_entry(source)).original and not has_base:
         raise ModelError(f"{source} does not say what it was made from. Put that model's id or folder in Model first.")
@@ -44,7 +44,7 @@ def measure(report: Report, *, where: Path, **keywords: Any) -> None:
 
 
 def answer(report: Report, **keywords: Any) -> None:
-    from workbench.engine.comparing.answering import answer_in_turn
+    from workbench.api.compare import answer_in_turn
 
     for answers in answer_in_turn(**keywords):
         report(answers)

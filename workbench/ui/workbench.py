@@ -2,46 +2,59 @@
 
 import os
 from collections.abc import Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import anywidget
 import ipywidgets as widgets
 
 import workbench as wb
-from workbench.engine.budget.runtimes import require_runtime
 from workbench.errors import WorkbenchError
+from workbench.planning.runtimes import require_runtime
 from workbench.ui import libraries
-from workbench.ui.actions import Actions
-from workbench.ui.clicks import clicks
+from workbench.ui.actions import Actions, Shelf, Sizing
 from workbench.ui.code import FORMS
 from workbench.ui.controls import close_all, row, show, styled, stylesheet
-from workbench.ui.editor import RecipeEditor
-from workbench.ui.panels.checkpoint import checkpoint_panel
-from workbench.ui.panels.data import data_panel
-from workbench.ui.panels.fit import fit_view
-from workbench.ui.panels.model import model_panel
-from workbench.ui.panels.plan import plan_panel
-from workbench.ui.panels.preview import preview_panel
+from workbench.ui.editor import RecipeEditor, Selected
+from workbench.ui.panels.plan import data_panel, fit_view, model_panel, plan_panel
 from workbench.ui.panels.recipe import recipe_panel
-from workbench.ui.panels.result import result_panel
-from workbench.ui.panels.run import run_panel
-from workbench.ui.panels.runs import runs_panel
-from workbench.ui.panels.save import save_panel
+from workbench.ui.panels.runs import checkpoint_panel, preview_panel, result_panel, run_panel, runs_panel, save_panel
 from workbench.ui.planner import Planner
-from workbench.ui.selection import Selected
-from workbench.ui.shelf import Shelf
-from workbench.ui.sizing import Sizing
 from workbench.ui.state import State, storage_named, whole_number
 from workbench.units import SHARD_SIZE
 
 if TYPE_CHECKING:
-    from workbench.engine.answers import Answers
-    from workbench.engine.budget.curve import Fit
-    from workbench.engine.comparing.table import Comparison
+    from workbench.api.answers import Answers
+    from workbench.api.compare import Comparison
+    from workbench.api.result import Result
+    from workbench.budget.search import Fit
     from workbench.engine.events import LayerPortrait
-    from workbench.engine.planning.plan import Plan
-    from workbench.engine.result import Result
+    from workbench.planning.plan import Plan
     from workbench.recipe.recipe import Recipe
+
+
+class Clicks(anywidget.AnyWidget):
+    _esm = files("workbench.ui").joinpath("clicks.js").read_text(encoding="utf-8")
+
+
+def clicks(state: State) -> widgets.Box:
+    listener = Clicks()
+    listener.on_msg(lambda _, content, __: follow(state, content))
+    box = widgets.Box(layout={"display": "none"})
+    box.children = (listener,)  # ipywidgets 7 draws nothing around a box that starts with a child that cannot load.
+    return box
+
+
+def follow(state: State, clicked: dict[str, str]) -> None:
+    match clicked:
+        case {"select": layers}:
+            state.selected = layers
+        case {"sort": column}:
+            state.sorted_by = column, state.sorted_by != (column, True)
+        case {"pick": name}:
+            others = tuple(other for other in state.picked if other != name)
+            state.picked = others if name in state.picked else (*others[-1:], name)
 
 
 class Workbench(widgets.VBox):

@@ -15,11 +15,11 @@ from tests.engine.training.on_ranks import RECIPE
 from tests.runs import run, train
 from tests.second_device import DEVICE, SecondDevice, traffic
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.checkpoint.dense import dense_tensors
-from workbench.checkpoint.source import open_checkpoint
 from workbench.engine.events import Progress
+from workbench.formats.dense import dense_tensors
 from workbench.methods.kernels import choice, on_cpu
-from workbench.recipe.preset_files import presets
+from workbench.recipe.sources import presets
+from workbench.storage.source import open_checkpoint
 
 
 def check_the_stand_in():

@@ -3,7 +3,7 @@ import pytest
 import workbench as wb
 from tests.runs import distance, group, has_pattern, logits, run, stock, stock_weights
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.models.walk import Walk
+from workbench.models.runner import Walk
 
 PEERS_FORM = """
 quant_stage:

@@ -8,13 +8,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tests.engine.running.on_device import CASES, assert_as_on_the_cpu, compare
 from tests.runs import distance, in_block, logits, run, stock, stock_kl, stop, weights_of
 from tests.tiny import tiny_checkpoint
-from workbench.checkpoint.dense import dense_tensors
-from workbench.checkpoint.source import open_checkpoint
-from workbench.engine.running.passes import Passes
-from workbench.engine.running.team import local_team
-from workbench.methods.products import sums_in_fp32
-from workbench.methods.statistics import InputStatistics
-from workbench.recipe.preset_files import presets
+from workbench.engine.calibration import Passes
+from workbench.engine.distributed import local_team
+from workbench.formats.dense import dense_tensors
+from workbench.methods.hessian import InputStatistics, sums_in_fp32
+from workbench.recipe.sources import presets
+from workbench.storage.source import open_checkpoint
 
 
 @pytest.mark.gpu

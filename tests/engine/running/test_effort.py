@@ -6,9 +6,9 @@ import torch
 import workbench as wb
 from tests.runs import distance, group, has_pattern, logits, run, stock, stock_weights, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
+from workbench.engine import fisher
 from workbench.engine.events import Progress
-from workbench.engine.running import couplings
-from workbench.models.walk import Walk
+from workbench.models.runner import Walk
 
 ROWS = token_rows(48)
 INT3 = group(weights={"num_bits": 3, "strategy": "group", "group_size": 32})
@@ -104,8 +104,8 @@ def test_best_on_other_wirings(tmp_path, family):
 
 
 def test_the_couplings_are_those_of_the_whole_models_gradients(deep, out, monkeypatch):
-    found, of = {}, couplings.Couplings.of
-    monkeypatch.setattr(couplings.Couplings, "of", lambda *args: found.update(given := of(*args)) or given)
+    found, of = {}, fisher.Couplings.of
+    monkeypatch.setattr(fisher.Couplings, "of", lambda *args: found.update(given := of(*args)) or given)
     run(deep, GPTQ, out, dataset=ROWS, effort="best")
 
     model, name, outputs = stock(deep), "model.layers.0.mlp.down_proj", []

@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from tests.runs import run, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.models.attention import RepeatedKeys
-from workbench.models.walk import Walk
+from workbench.models.devices import RepeatedKeys
+from workbench.models.runner import Walk
 
 RARE_TOKEN = 270
 
@@ -23,7 +23,7 @@ def dtypes(monkeypatch):
         return call(self, index, batch)
 
     monkeypatch.setattr(Walk, "run_on_device", watched)
-    monkeypatch.setattr("workbench.engine.planning.workload.is_before_ampere", lambda device: True)
+    monkeypatch.setattr("workbench.planning.estimate.is_before_ampere", lambda device: True)
     for units in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
         monkeypatch.setattr(torch.cpu, units, lambda: False)
     return found
@@ -38,7 +38,7 @@ def source_with(folder, change, dtype=torch.bfloat16):
 
 def in_fp32(monkeypatch, *arguments, **keywords):
     with monkeypatch.context() as patch:
-        patch.setattr("workbench.engine.planning.workload.is_before_ampere", lambda device: False)
+        patch.setattr("workbench.planning.estimate.is_before_ampere", lambda device: False)
         return run(*arguments, **keywords)
 
 
@@ -85,7 +85,7 @@ def test_gradients_are_never_taken_in_fp16(tmp_path, dtypes):
 @pytest.mark.parametrize("recipe", ["w4a16", "fp8"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=["as on a GPU", "as on a CPU"])
 def test_a_source_that_overflows_in_its_own_dtype_is_refused(tmp_path, monkeypatch, recipe, dtype):
-    monkeypatch.setattr("workbench.models.walk.compute_dtype", lambda device, stored: dtype)
+    monkeypatch.setattr("workbench.models.runner.compute_dtype", lambda device, stored: dtype)
     source = source_with(
         tmp_path / "source", lambda x: x["model.layers.1.mlp.down_proj.weight"].mul_(1e5), torch.float16
     )

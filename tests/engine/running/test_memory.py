@@ -6,12 +6,12 @@ import torch
 import workbench as wb
 from tests.runs import STATIC_RECIPE, distance, group, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.engine.planning import forecast, limits, slabs
-from workbench.engine.running import finishing
-from workbench.engine.running.activation_cache import ActivationCache
-from workbench.models.capacity import Capacity
-from workbench.models.walk import Walk
-from workbench.quality import held_out
+from workbench.engine import layers
+from workbench.engine.activations import ActivationCache
+from workbench.models.devices import Capacity
+from workbench.models.runner import Walk
+from workbench.planning import estimate, layer_plan
+from workbench.quality import evaluate as held_out
 
 
 def rounding(**weights):
@@ -40,10 +40,10 @@ def source(tmp_path_factory):
 
 @pytest.mark.parametrize("case", IN_SLABS)
 def test_slabs_give_what_whole_layers_give(source, tmp_path, monkeypatch, case):
-    whole, heights, cut = run(source, IN_SLABS[case], tmp_path / "whole"), set(), finishing._slabs
+    whole, heights, cut = run(source, IN_SLABS[case], tmp_path / "whole"), set(), layers._slabs
     for limit in ("_ROUNDED_WEIGHTS", "_SOLVED_WEIGHTS"):
-        monkeypatch.setattr(slabs, limit, 1)
-    monkeypatch.setattr(finishing, "_slabs", lambda plan, height: heights.add(height) or cut(plan, height))
+        monkeypatch.setattr(layer_plan, limit, 1)
+    monkeypatch.setattr(layers, "_slabs", lambda plan, height: heights.add(height) or cut(plan, height))
     sliced = run(source, IN_SLABS[case], tmp_path / "sliced")
     assert heights == {128}
     assert list(sliced.layers.error) == pytest.approx(list(whole.layers.error), rel=0.01)
@@ -81,7 +81,7 @@ def test_a_run_that_cannot_fit_is_refused_at_the_start_with_what_to_change(tmp_p
     source = tiny_checkpoint(tmp_path / "source", intermediate_size=4096)
     with pytest.raises(wb.WorkbenchError, match=r"over max_memory's 600.0 MB.*a recipe that needs no data"):
         run(source, "w4a16", tmp_path / "out", max_memory="600MB")
-    for module in (limits, forecast):
+    for module in (estimate, estimate):
         monkeypatch.setattr(module, "capacity", lambda device: Capacity("cpu", "RAM", 200_000_000, 10**9))
     with pytest.raises(wb.WorkbenchError, match=r"of RAM, and can have.*a recipe that needs no data"):
         run(source, "w4a16", tmp_path / "out")

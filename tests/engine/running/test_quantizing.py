@@ -5,8 +5,8 @@ from safetensors.torch import load_file
 import workbench as wb
 from tests.runs import PROMPT, distance, group, logits, run, stock, stock_weights
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.recipe.preset_files import presets
 from workbench.recipe.schemes import scheme_names
+from workbench.recipe.sources import presets
 
 Q = "model.layers.0.self_attn.q_proj"
 GRIDS = {

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 import workbench as wb
 from benchmarks.phases import bytes_written
 from tests.runs import has_pattern, stock
-from workbench.engine.running import loop
+from workbench.engine import loop
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub

@@ -12,9 +12,9 @@ import pytest
 import workbench as wb
 from tests.runs import STATIC_RECIPE, finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
-from workbench.checkpoint.writer import ShardWriter
+from workbench.engine import resume as journal
 from workbench.engine.events import Progress
-from workbench.engine.running import journal
+from workbench.storage.writer import ShardWriter
 
 BLOCKS = 3
 RECIPES = {

@@ -10,8 +10,9 @@ import torch
 import workbench as wb
 from tests.runs import finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.engine.running import activation_cache, loop
-from workbench.models.walk import Walk
+from workbench.engine import activations as activation_cache
+from workbench.engine import loop
+from workbench.models.runner import Walk
 
 BLOCKS = 6
 IN_SEQUENCE = wb.GPTQModifier(scheme="W4A16", sequential_update=True)

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.engine.running.on_device import CASES, ROWS_BYTES, assert_as_on_the_cpu
-from workbench.recipe.preset_files import presets
+from workbench.recipe.sources import presets
 
 
 @pytest.fixture(scope="module")

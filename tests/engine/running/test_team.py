@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import distributed
 
-from workbench.engine.running import team as teams
+from workbench.engine import distributed as teams
 
 
 class OnAGpu(torch.Tensor):

@@ -10,7 +10,7 @@ import workbench as wb
 from tests.runs import has_pattern, stock_kl, stock_weights, train, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
 from workbench.engine.events import Progress, StageStart, TrainingPoint
-from workbench.recipe.legs import legs_of
+from workbench.recipe.stages import legs_of
 
 LOGITS, PRUNE, ROUND = (
     wb.LogitDistillationModifier(),
@@ -194,7 +194,7 @@ def test_other_settings_start_over(pruned, tmp_path, out, change):
 
 
 def test_block_by_block_wins_quality_back_with_one_block_loaded(dense, pruned, out, monkeypatch):
-    from workbench.engine.training.descent import Descent
+    from workbench.training.state import Descent
 
     loaded, step = set(), Descent.step
 

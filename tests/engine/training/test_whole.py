@@ -167,7 +167,7 @@ def test_other_families_are_pruned_quantized_and_distilled(tmp_path, out, family
 
 @pytest.mark.parametrize("pattern", ["0:0", "2:4"])
 def test_magnitude_pruning_follows_its_schedule(dense, out, pattern, monkeypatch):
-    from workbench.engine.training.descent import Descent
+    from workbench.training.state import Descent
 
     seen, step = [], Descent.step
 

@@ -1,0 +1,1 @@
+"""The public calls, and the result and record of a run."""

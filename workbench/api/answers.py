@@ -1,0 +1,62 @@
+"""What a preview gives. It needs no torch, so views can import it at once."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from workbench.display import Summarised, Summary
+
+if TYPE_CHECKING:
+    from workbench.quality.evaluate import TokenScore
+
+Loading = Literal["both", "one", "neither"]
+
+NEW_TOKENS = 48
+_HEADROOM, _WORKING_BYTES = 1.15, 150_000_000
+
+
+@dataclass(frozen=True, repr=False)
+class Answers(Summarised):
+    """The two models' continuations of one prompt; None until a model has begun, or if it does not fit in memory."""
+
+    prompt: str
+    chat: bool = False
+    original: str | None = None
+    compressed: str | None = None
+    tokens: "tuple[TokenScore, ...]" = ()
+    """Of the original's answer; of the prompt if there is none."""
+    unscored: str = ""
+    """The first token of a prompt that is scored itself: nothing comes before it to predict it from."""
+
+    @property
+    def first_difference(self) -> int | None:
+        """Where in both answers the first word that differs begins; None if they are the same."""
+        if self.original is None or self.compressed is None or self.original == self.compressed:
+            return None
+        shared = os.path.commonprefix([self.original, self.compressed])  # noqa: RUF071 (They are not paths.)
+        goes_on = any(text[len(shared) :][:1].isalnum() for text in (self.original, self.compressed))
+        return len(re.sub(r"\w{1,20}\Z", "", shared) if goes_on else shared)
+
+    @property
+    def agreement(self) -> str:
+        """The scores in a sentence; empty without any."""
+        if not self.tokens:
+            return ""
+        kl, same = sum(score.kl for score in self.tokens), sum(score.same_top for score in self.tokens)
+        return f"KL {kl / len(self.tokens):.3g}; the same first choice at {same} of {len(self.tokens)} tokens"
+
+    def summary(self) -> Summary:
+        facts = [("Original", self.original), ("Compressed", self.compressed), ("Agreement", self.agreement)]
+        return Summary(self.prompt, [(label, text) for label, text in facts if text])
+
+
+def bytes_to_generate(loaded_bytes: int) -> int:
+    return int(loaded_bytes * _HEADROOM) + _WORKING_BYTES
+
+
+def loading_for(loaded_bytes: int, free_bytes: int) -> Loading:
+    """How many models of that size fit at once."""
+    if bytes_to_generate(2 * loaded_bytes) <= free_bytes:
+        return "both"
+    return "one" if bytes_to_generate(loaded_bytes) <= free_bytes else "neither"

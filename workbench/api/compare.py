@@ -1,0 +1,449 @@
+"""Finished checkpoints in one table, with their differences and their answers."""
+
+import difflib
+import gc
+import math
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
+from html import escape
+from pathlib import Path
+from typing import Any
+
+import pandas
+from pydantic import TypeAdapter, ValidationError
+
+from workbench.api.answers import NEW_TOKENS, bytes_to_generate
+from workbench.api.load import load
+from workbench.api.preview import checked_prompts, device_map_for, free_for_models, generate
+from workbench.api.record import Record, read_record
+from workbench.api.result import Result
+from workbench.display import Point, Summary, size_against_kl
+from workbench.engine.events import Listener, Progress
+from workbench.engine.outputs import Original
+from workbench.engine.reporter import listening
+from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, suggest
+from workbench.formats.forms import plain_bytes
+from workbench.models.source import load_tokenizer
+from workbench.planning.model_info import inspect
+from workbench.quality.evaluate import Quality, evaluate
+from workbench.recipe.recipe import Recipe
+from workbench.storage.cache import digest, library_versions, recall, remember, weights_identity
+from workbench.storage.runs import RUNS, kept_runs, others, used_bytes
+from workbench.storage.shards import weight_bytes
+from workbench.storage.side_files import RECIPE, RECORD
+from workbench.storage.source import as_path, open_checkpoint
+from workbench.units import counted, format_duration, format_size
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    bytes: int
+    disk_bytes: int
+    description: str
+    recipe_text: str
+    original: Original | None
+    original_bytes: int | None = None
+    quality: Quality | None = None
+    """Against `original`."""
+    seconds: float | None = None
+    peak_bytes: int | None = None
+    layers: dict[str, str] = field(default_factory=dict)
+    """What was done to each, where a run record says."""
+
+
+def read_entry(run: Any) -> Entry:
+    """Of a Result, a folder or a Hub id."""
+    if not isinstance(run, Result | str | os.PathLike):
+        raise WorkbenchError(f"Only results and folders can be compared, not a {type(run).__name__}. Save it first.")
+    checkpoint = open_checkpoint(run.folder if isinstance(run, Result) else run)
+    folder = checkpoint.folder
+    assert folder
+    known = folder, weight_bytes(folder), used_bytes(folder)
+    if not (folder / RECORD).is_file():
+        description = "; ".join(inspect(folder).compression) or "not quantized"
+        return Entry(*known, description, _recipe_text(folder), None)
+
+    result, record = Result(folder), read_record(folder)
+    source = None if record.source.is_changed else record.source.name
+    found = record.original or (Original(source) if source else None)
+    layers = {layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers}
+    return Entry(
+        *known,
+        description=_description(record),
+        recipe_text=_recipe_text(folder),
+        original=found and Original.named(found.name, found.revision),
+        original_bytes=result.source_bytes if found and found.name == source else None,
+        quality=result.quality if not found or found.name == (record.measured_against or source) else None,
+        seconds=result.seconds,
+        peak_bytes=result.peak_bytes,
+        layers=layers,
+    )
+
+
+def are_alike(first: Quality, second: Quality) -> bool:
+    """Whether both were measured on the same text. The original's perplexity tells texts apart that share a name."""
+    is_same_size = (first.text, first.tokens) == (second.text, second.tokens)
+    return is_same_size and math.isclose(first.base_perplexity, second.base_perplexity, rel_tol=2e-3)
+
+
+def _description(record: Record) -> str:
+    layers = record.layers
+    methods = Counter(layer.method for layer in layers).most_common(1)
+    schemes = list(dict.fromkeys(layer.scheme for layer in layers if layer.scheme))
+    if len(schemes) > 2:
+        low, *_, high = sorted(layer.bits for layer in layers if layer.scheme)
+        schemes = [f"{len(schemes)} schemes of {low} " + f"to {high} " * (high > low) + "bits"]
+    zeros = {x.pattern or f"{x.sparsity:.0%} zeros" for x in record.plan.layers if x.sparsity}
+    return ", ".join([*(method for method, _ in methods), *(zeros if len(zeros) == 1 else ()), *schemes])
+
+
+def _recipe_text(folder: Path) -> str:
+    """In our own spelling if it can be read, so that recipes differ only where their meanings do."""
+    with suppress(WorkbenchError):
+        return Recipe.load(folder / RECIPE).to_yaml()
+    with suppress(OSError):
+        return (folder / RECIPE).read_text(encoding="utf-8", errors="replace")
+    return ""
+
+
+PLACING = ("device", "trust_remote_code")
+"""The keywords that do not change the text."""
+
+
+def on_one_text(
+    entries: Sequence[Entry], keywords: Mapping[str, Any], on_measure: Callable[[Entry], None] | None
+) -> list[Entry]:
+    """Recorded figures stand if they agree in their text. Without `on_measure`, nothing new is measured."""
+    is_usual_text = all(key in PLACING for key in keywords)
+    first = entries[0].quality
+    if is_usual_text and first and all(x.quality and are_alike(x.quality, first) for x in entries):
+        return list(entries)
+    found: dict[Path, Quality | None] = {}
+    for entry in sorted(entries, key=lambda entry: entry.quality is not None):
+        reference = next(filter(None, found.values()), None)
+        if reference and entry.quality and are_alike(entry.quality, reference):
+            found[entry.folder] = entry.quality
+        elif entry.original:
+            found[entry.folder] = _measured(entry, entry.original, keywords, is_usual_text, on_measure)
+    return [replace(entry, quality=found.get(entry.folder) or entry.quality) for entry in entries]
+
+
+def _measured(
+    entry: Entry,
+    original: Original,
+    keywords: Mapping[str, Any],
+    is_cached: bool,
+    on_measure: Callable[[Entry], None] | None,
+) -> Quality | None:
+    folders: list[Path | str] = [entry.folder, *([original.name] if original.is_folder else [])]
+    files = [(weights_identity(found, True), found.config) for found in map(open_checkpoint, folders)]
+    name = f"quality-{digest([files, asdict(original), library_versions()])}"
+    with suppress(ValidationError):
+        return TypeAdapter(Quality).validate_python(recall(name) if is_cached else None)
+    if on_measure is None:
+        return None
+    on_measure(entry)
+    quality = evaluate(entry.folder, files_of(original), **keywords)
+    if is_cached:
+        remember(name, asdict(quality))
+    return quality
+
+
+def files_of(original: Original) -> Path:
+    try:
+        folder = open_checkpoint(original.name, revision=original.revision).folder
+    except WorkbenchError as error:
+        raise CheckpointError(f"The original cannot be opened: {error} Name it with base=.") from error
+    assert folder
+    return folder
+
+
+_TINTS = {"-": "rgba(213,94,0,0.16)", "+": "rgba(0,158,115,0.16)"}
+_SHOWN_CHANGES = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Difference:
+    names: tuple[str, str]
+    lines: list[str]
+    """A unified diff of the recipes; empty if they are the same."""
+    layers: dict[str, tuple[str, str]]
+    """What each run did, for the layers where that differs. Empty unless both have a run record."""
+
+    @classmethod
+    def of(cls, names: tuple[str, str], first: Entry, second: Entry) -> "Difference":
+        texts = [(entry.recipe_text or "# It has no recipe.yaml.").splitlines() for entry in (first, second)]
+        lines = list(difflib.unified_diff(texts[0], texts[1], lineterm="", n=4))[2:]
+        touched = first.layers | second.layers if first.layers and second.layers else {}
+        pairs = {
+            name: (first.layers.get(name, "left alone"), second.layers.get(name, "left alone")) for name in touched
+        }
+        return cls(names, lines, {name: pair for name, pair in pairs.items() if pair[0] != pair[1]})
+
+    def _summary(self) -> Summary:
+        changes = Counter(self.layers.values()).most_common()
+        facts = [(counted(count, "layer"), " → ".join(pair)) for pair, count in changes[:_SHOWN_CHANGES]]
+        if rest := sum(count for _, count in changes[_SHOWN_CHANGES:]):
+            facts.append((f"{rest} more", "differ in other ways"))
+        if not self.lines:
+            facts.append(("Recipes", "the same"))
+        return Summary("From {} to {}".format(*self.names), facts)
+
+    def __repr__(self) -> str:
+        return "\n".join([self._summary().text(), *self.lines])
+
+    def _repr_html_(self) -> str:
+        lines = "".join(
+            f'<div style="background:{_TINTS.get(line[:1], "none")}">{"⋯" if line[:1] == "@" else escape(line)}</div>'
+            for line in self.lines
+        )
+        style = "max-height:22em;overflow:auto;margin:4px 0;font:12px/1.45 monospace;white-space:pre"
+        return f'{self._summary().html()}<div class="wb-diff" style="{style}">{lines}</div>'
+
+
+def answer_in_turn(
+    sources: dict[str, Original | Path],
+    prompts: Sequence[str],
+    device: Any = "auto",
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> Iterator[tuple[str, list[str]]]:
+    prompts = checked_prompts(prompts, settings.get("max_new_tokens", NEW_TOKENS))
+    for name, source in sources.items():
+        checkpoint = open_checkpoint(folder := files_of(source) if isinstance(source, Original) else source)
+        if (needed := bytes_to_generate(plain_bytes(checkpoint))) > (free := free_for_models(device)):
+            raise WorkbenchError(
+                f"To answer, {name} takes {format_size(needed)}, and {format_size(free)} is free. "
+                "wb.preview scores a text at any size."
+            )
+        model = load(folder, device_map_for(device), trust_remote_code=trust_remote_code)
+        tokenizer = load_tokenizer(checkpoint, trust_remote_code)
+        yield name, [generate(model, tokenizer, prompt, **settings) for prompt in prompts]
+        del model
+        gc.collect()
+
+
+ORIGINAL = "original"
+SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "name": ("Run", str),
+    "recipe": ("Recipe", str),
+    "bytes": ("Size", format_size),
+    "kl": ("KL", "{:.3g}".format),
+    "perplexity": ("Perplexity", "{:,.2f}".format),
+    "seconds": ("Time", format_duration),
+    "peak_bytes": ("Peak RAM", format_size),
+    "disk_bytes": ("On disk", format_size),
+}
+"""The title and the format of each column that a person is shown."""
+_COLUMNS = [*SHOWN, "top1", "frontier", "original", "text", "folder"]
+_TYPES = {
+    **dict.fromkeys(("bytes", "peak_bytes", "disk_bytes"), "Int64"),
+    **dict.fromkeys(("kl", "perplexity", "seconds", "top1"), "float64"),
+}
+
+
+class Comparison(pandas.DataFrame):
+    """A row for each checkpoint and each original, the least KL first. What is made from it is a plain DataFrame."""
+
+    _metadata = ["entries", "originals", "loading"]  # noqa: RUF012 (pandas defines it.)
+
+    @classmethod
+    def of(cls, groups: Sequence[Sequence[Entry]], loading: dict[str, Any]) -> "Comparison":
+        """Each group has one original. `loading` has the `device` and `trust_remote_code` for answers."""
+        folders = [entry.folder for group in groups for entry in group]
+        names = [folder.name for folder in folders]
+        name_of = {x: x.name if names.count(x.name) == 1 and x.name != ORIGINAL else str(x) for x in folders}
+        rows, originals = [], {}
+        for group in groups:
+            if original := group[0].original:
+                originals[name := ORIGINAL if len(groups) == 1 else f"{ORIGINAL} {original.identity[0]}"] = original
+                rows.append(_baseline(name, original, group))
+            ranked = sorted(group, key=lambda entry: entry.quality.kl if entry.quality else float("inf"))
+            rows += [_row(name_of[entry.folder], entry, group) for entry in ranked]
+        table = cls(pandas.DataFrame(rows, columns=_COLUMNS).astype(_TYPES))
+        table.entries = {name_of[entry.folder]: entry for group in groups for entry in group}
+        table.originals, table.loading = originals, loading
+        return table
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether the checkpoints of each original are all measured, and on one text."""
+        first: dict[object, Any] = {}
+        return all(
+            x.original and x.quality and are_alike(x.quality, first.setdefault(x.original.identity, x.quality))
+            for x in self.entries.values()
+        )
+
+    def difference(self, first: Any, second: Any) -> Difference:
+        """Between two runs, each given by its name, its folder or its Result."""
+        names = self._name(first), self._name(second)
+        return Difference.of(names, self.entries[names[0]], self.entries[names[1]])
+
+    def answers(
+        self,
+        prompts: str | Sequence[str],
+        runs: Sequence[Any] | None = None,
+        *,
+        chat: bool = False,
+        max_new_tokens: int = NEW_TOKENS,
+    ) -> pandas.DataFrame:
+        """A row for each prompt, and a column for the original and each of `runs`. One model is loaded at a time."""
+        prompts = checked_prompts(prompts, max_new_tokens)
+        found = answer_in_turn(self.sources(runs), prompts, chat=chat, max_new_tokens=max_new_tokens, **self.loading)
+        return pandas.DataFrame(dict(found), index=pandas.Index(prompts, name="prompt"))
+
+    def sources(self, runs: Sequence[Any] | None = None) -> dict[str, Original | Path]:
+        """Those runs, or all, and before them their originals."""
+        chosen = {name: self.entries[name] for name in (self.entries if runs is None else map(self._name, runs))}
+        wanted = {entry.original.identity for entry in chosen.values() if entry.original}
+        originals = {name: original for name, original in self.originals.items() if original.identity in wanted}
+        return {**originals, **{name: entry.folder for name, entry in chosen.items()}}
+
+    def points(self, chosen: Sequence[str] = ()) -> list[Point]:
+        """Each is labelled with its place among the runs of the table."""
+        runs = enumerate(self[self["folder"].notna()].itertuples(), 1)
+        return [
+            Point(int(x.bytes), x.kl, str(place), x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
+            for place, x in runs
+            if pandas.notna(x.kl)
+        ]
+
+    def text(self) -> str:
+        """For a terminal. A star marks the frontier."""
+        rows = [["*" * row["frontier"], *_cells(row)] for row in self.to_dict("records")]
+        return str(pandas.DataFrame(rows, columns=["", *(title for title, _ in SHOWN.values())]).to_string(index=False))
+
+    def _repr_html_(self) -> str:
+        places = iter(range(1, len(self) + 1))
+        titles = "".join(f"<th>{title}</th>" for title, _ in SHOWN.values())
+        rows = "".join(
+            f"<tr><td>{next(places) if pandas.notna(row['folder']) else ''}</td>{cells_html(row)}</tr>"
+            for row in self.to_dict("records")
+        )
+        return f"<div><table><tr><th></th>{titles}</tr>{rows}</table>{size_against_kl(self.points())}</div>"
+
+    def _name(self, run: Any) -> str:
+        given = str(getattr(run, "folder", run))
+        if given in self.entries:
+            return given
+        if found := [name for name, entry in self.entries.items() if entry.folder == Path(given).resolve()]:
+            return str(found[0])
+        raise WorkbenchError(
+            f"{given!r} is not a run of this table.{suggest(given, self.entries) or ' See its names.'}"
+        )
+
+
+def cells_html(row: dict[str, Any]) -> str:
+    return "".join(f"<td>{escape(text)}</td>" for text in _cells(row))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return ["" if pandas.isna(row[column]) else shown(row[column]) for column, (_, shown) in SHOWN.items()]
+
+
+def _baseline(name: str, original: Original, group: Sequence[Entry]) -> dict[str, Any]:
+    row = {"name": name, "recipe": "", "kl": 0.0, "top1": 1.0, "frontier": False, "original": original.identity[0]}
+    row["bytes"] = next((entry.original_bytes for entry in group if entry.original_bytes), None)
+    if quality := next((entry.quality for entry in group if entry.quality), None):
+        row |= {"perplexity": quality.base_perplexity, "text": quality.text}
+    return row
+
+
+def _row(name: str, entry: Entry, group: Sequence[Entry]) -> dict[str, Any]:
+    row = {key: getattr(entry, key) for key in ("bytes", "seconds", "peak_bytes", "disk_bytes")}
+    row |= {"name": name, "recipe": entry.description, "folder": str(entry.folder), "frontier": False}
+    row["original"] = entry.original and entry.original.identity[0]
+    if quality := entry.quality:
+        own = entry.bytes, quality.kl
+        rivals = [(x.bytes, x.quality.kl) for x in group if x.quality and are_alike(x.quality, quality)]
+        is_beaten = any(other != own and other[0] <= own[0] and other[1] <= own[1] for other in rivals)
+        row |= {key: getattr(quality, key) for key in ("kl", "perplexity", "top1", "text")} | {
+            "frontier": not is_beaten
+        }
+    return row
+
+
+def compare(
+    runs: Iterable[Any] | None = None,
+    base: str | os.PathLike[str] | None = None,
+    dataset: Any = None,
+    *,
+    measure: bool = True,
+    on_event: Listener | None = None,
+    **keywords: Any,
+) -> Comparison:
+    """A DataFrame of size, KL, perplexity, time and memory, with the original as a baseline.
+
+    Args:
+        runs: results, folders or Hub ids, also of other tools. Left out, what ./workbench-runs keeps.
+        base: the original. Left out, the one that each run record names; other tools' checkpoints share that.
+        dataset: the text to measure on. Left out, the recorded figures stand if all are from one text. Otherwise the
+            built-in held-out text is used, and its figures are cached.
+        measure: False shows only the figures that are at hand.
+        keywords: those of `evaluate`.
+    """
+    keywords |= {} if dataset is None else {"dataset": dataset}
+    if runs is None:
+        entries, problems = kept_entries()
+        for problem in problems:
+            warnings.warn(problem, WorkbenchWarning, stacklevel=2)
+    else:
+        is_one = isinstance(runs, Result | str | os.PathLike) or not isinstance(runs, Iterable)
+        entries = [read_entry(run) for run in ([runs] if is_one else runs)]
+    if not entries:
+        raise WorkbenchError(f"There is nothing to compare. Pass results or folders, or make runs in ./{RUNS}.")
+    with listening(on_event) if measure else nullcontext() as listener:
+        return tabulate(entries, base, keywords, listener)
+
+
+def kept_entries() -> tuple[list[Entry], list[str]]:
+    """With a sentence for each that cannot be read."""
+    entries, problems = [], []
+    for folder, base in {**dict.fromkeys(map(str, kept_runs()), ""), **others()}.items():
+        try:
+            entry = read_entry(as_path(folder))
+            entries.append(entry if entry.original or not base else _against(entry, Original.named(base)))
+        except WorkbenchError as error:
+            problems.append(f"{folder} is left out: {error}")
+    return entries, problems
+
+
+def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener: Listener | None) -> Comparison:
+    """Without a `listener`, nothing is measured."""
+    entries = list({entry.folder: entry for entry in entries}.values())
+    known = {entry.original.identity: entry.original for entry in entries if entry.original}
+    if base is not None:
+        entries = [
+            _against(entry, Original.named(base if isinstance(base, str) else as_path(base))) for entry in entries
+        ]
+    elif len(known) == 1:
+        # Only another tool's checkpoint may be taken to share it. Of ours, the record would have named it.
+        shared = next(iter(known.values()))
+        entries = [_against(x, x.original or shared) if x.original or x.seconds is None else x for x in entries]
+    groups: dict[object, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.original and entry.original.identity, []).append(entry)
+    if listener and None in groups:
+        raise WorkbenchError(
+            f"{groups[None][0].folder} does not say what it was made from. Name the original with base=."
+        )
+
+    def tell(entry: Entry) -> None:
+        assert listener
+        order = [entry.folder for entry in entries]
+        listener(Progress("evaluate", order.index(entry.folder), len(order), entry.folder.name, 0.0))
+
+    measured = [on_one_text(group, keywords, tell if listener else None) for group in groups.values()]
+    return Comparison.of(measured, {key: keywords[key] for key in PLACING if key in keywords})
+
+
+def _against(entry: Entry, original: Original) -> Entry:
+    if not entry.original or entry.original.identity != original.identity:
+        entry = replace(entry, original=original, original_bytes=None, quality=None)
+    # A checkpoint unpacks to the size of its original.
+    return replace(entry, original_bytes=entry.original_bytes or plain_bytes(open_checkpoint(entry.folder)))

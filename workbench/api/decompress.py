@@ -1,0 +1,67 @@
+"""From a compressed checkpoint to dense weights: in a folder, streaming, or in a model."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.engine.outputs import Inputs, new_output
+from workbench.engine.saving import write_tensors
+from workbench.errors import Notice, WorkbenchError, warn
+from workbench.formats.dense import activation_args, dense_config, quantization_config
+from workbench.formats.forms import plain_tensors
+from workbench.quality.verify import verify
+from workbench.storage.side_files import BASE_CARD, CARD, RECORD, RUN_FILES, write_config
+from workbench.storage.source import open_checkpoint
+from workbench.units import SHARD_SIZE, parse_size
+
+_MOST_THREADS = 4
+_ACTIVATIONS_DROPPED = Notice(
+    "warning",
+    "This checkpoint also quantizes activations or the KV cache. The dense one has the same weights but not that "
+    "rounding, so its outputs differ a little. Use wb.load on the compressed checkpoint to keep it.",
+)
+
+
+def decompress(
+    folder: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str] | None = None,
+    model: Any = None,
+    *,
+    overwrite: bool = False,
+    max_shard_size: int | str = SHARD_SIZE,
+) -> Any:
+    """Turn a checkpoint (a folder or a Hub id) into its effective weights.
+
+    With `output_dir`, writes a plain checkpoint there and returns its path. With `model`, a loaded model of the same
+    architecture, puts the weights into it and returns it.
+    """
+    if (output_dir is None) == (model is None):
+        raise WorkbenchError("Pass either output_dir, to write a dense checkpoint, or model, to fill a loaded model.")
+    if output_dir is None:
+        from workbench.api.load import decompress_into
+
+        return decompress_into(model, folder)
+    limit = parse_size(max_shard_size, "max_shard_size")
+    checkpoint = open_checkpoint(folder)
+    tensors, inputs = plain_tensors(checkpoint), _without_run(Inputs.of_folder(checkpoint.folder))
+    with new_output(output_dir, inputs, overwrite=overwrite) as staging:
+        notices = write_tensors(tensors, staging, limit, threads=min(max(torch.get_num_threads(), 2), _MOST_THREADS))
+        if checkpoint.config:
+            write_config(staging, dense_config(checkpoint.config))
+        verify(staging, architecture=False, values=False).require()
+    if activation_args(quantization_config(checkpoint.config)):
+        notices.append(_ACTIVATIONS_DROPPED)
+    warn([*notices, *inputs.notices])
+    return Path(output_dir).expanduser()
+
+
+def _without_run(inputs: Inputs) -> Inputs:
+    """A run's record and card describe the compressed files. The base model's card takes their place."""
+    outdated = (*RUN_FILES, CARD) if any((source / RECORD).exists() for source in inputs.folders) else RUN_FILES
+    files = {name: file for name, file in inputs.files.items() if name not in outdated}
+    if BASE_CARD in files:
+        files[CARD] = files.pop(BASE_CARD)
+    return replace(inputs, files=files)

@@ -1,0 +1,191 @@
+"""A finished run. Everything about it is read from its folder."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import fields
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.api.answers import NEW_TOKENS
+from workbench.api.load import load
+from workbench.api.preview import device_map_for, generate
+from workbench.api.record import read_record
+from workbench.display import Summarised, Summary, Table
+from workbench.engine.events import LayerResult
+from workbench.engine.outputs import left_out_notices
+from workbench.engine.saving import repack, shard_layout
+from workbench.errors import WorkbenchError, WorkbenchWarning, warn
+from workbench.formats.forms import plain_bytes
+from workbench.models.source import load_tokenizer
+from workbench.recipe.recipe import Recipe
+from workbench.storage.runs import delete_run, kept_runs
+from workbench.storage.shards import weight_bytes
+from workbench.storage.side_files import RECIPE
+from workbench.storage.source import as_path, open_checkpoint
+from workbench.storage.writer import Shard
+from workbench.training.stages import StageResult
+from workbench.units import SHARD_SIZE, counted, format_duration, format_size
+
+if TYPE_CHECKING:
+    import pandas
+
+_COLUMNS = [field.name for field in fields(LayerResult)]
+_COUNTS = {"block": "Int64", "routed_tokens": "Int64"}
+
+
+class Result(Summarised):
+    """`Result(folder)` opens an earlier run. `device` and `trust_remote_code` are for loading its model."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], *, device: Any = "auto", trust_remote_code: bool = False
+    ) -> None:
+        self.folder = as_path(folder).absolute()
+        self._record = record = read_record(self.folder)
+        self._device, self._trust_remote_code = device, trust_remote_code
+        self.notices = (*record.notices, *left_out_notices(record.left_out))
+        self.quality = record.quality
+        """Against the original, or a training's teacher, on held-out text. None if it was not measured."""
+        self.data = record.data
+        self.seconds: float = record.seconds
+        self.peak_bytes: int = record.peak_bytes
+        """The most RAM that the process held during the run."""
+        self.peak_device_bytes: int | None = record.peak_device_bytes
+        self.source = record.source.name
+        """The Hub id or the folder that the run was given."""
+        self.source_bytes: int = record.source.bytes
+        self.output_bytes = weight_bytes(self.folder)
+        self.is_identical: bool | None = None
+        """For the result of `rerun`, whether it has the bytes of the run that it repeats."""
+
+    @cached_property
+    def layers(self) -> "pandas.DataFrame":
+        """What was really done, with a row for each layer that the recipe touched; see `LayerResult`."""
+        import pandas
+
+        return pandas.DataFrame(map(vars, self._record.layers), columns=_COLUMNS).astype(_COUNTS)
+
+    @cached_property
+    def experts(self) -> "pandas.DataFrame":
+        """A row for each expert that calibration reached, with the tokens that the router sent to it."""
+        found = self.layers.dropna(subset="routed_tokens")[["name", "block", "routed_tokens"]]
+        return found.assign(name=[name.rpartition(".")[0] for name in found.name]).drop_duplicates(ignore_index=True)
+
+    @cached_property
+    def stages(self) -> "pandas.DataFrame":
+        """For a recipe that trains, a row for each stage that ran, with the quality after it."""
+        import pandas
+
+        rows = [(vars(stage.quality) if stage.quality else {}) | vars(stage) for stage in self._record.stages]
+        return pandas.DataFrame(rows, columns=["name", "description", "kl", "perplexity", "top1", "seconds"])
+
+    @cached_property
+    def history(self) -> "pandas.DataFrame":
+        """A row for each step of training; see `TrainingPoint`."""
+        import pandas
+
+        columns = ["stage", "step", "loss", "held_out_loss", "kl"]
+        found = pandas.DataFrame(map(vars, self._record.history), columns=columns)
+        return found.astype(dict.fromkeys(columns[2:], float))
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The size of the weights once they are loaded, and so unpacked."""
+        return plain_bytes(open_checkpoint(self.folder))
+
+    @property
+    def warnings(self) -> list[str]:
+        return [notice.message for notice in self.notices if notice.level == "warning"]
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return Recipe.load(self.folder / RECIPE)
+
+    @cached_property
+    def model(self) -> Any:
+        """The saved files, loaded on first use; or the loaded model that was compressed in place."""
+        return load(self.folder, device_map_for(self._device), trust_remote_code=self._trust_remote_code)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(open_checkpoint(self.folder), self._trust_remote_code)
+
+    def generate(self, prompt: str, max_new_tokens: int = NEW_TOKENS, chat: bool = False, **more: Any) -> str:
+        """The compressed model's greedy continuation. `more` are keywords of transformers' `generate`."""
+        return generate(self.model, self.tokenizer, prompt, max_new_tokens=max_new_tokens, chat=chat, **more)
+
+    def save(
+        self,
+        folder: str | os.PathLike[str],
+        max_shard_size: int | str = SHARD_SIZE,
+        save_compressed: bool = True,
+        safe_serialization: bool = True,
+        *,
+        sparse_format: str | None = None,
+        overwrite: bool = False,
+        skip_compression_stats: bool = True,
+    ) -> Path:
+        """Link or repack the run's files into `folder`, as `wb.save` would write them. Nothing is calibrated again."""
+        return repack(
+            self.folder,
+            folder,
+            overwrite=overwrite,
+            max_shard_size=max_shard_size,
+            save_compressed=save_compressed,
+            sparse_format=sparse_format,
+            safe_serialization=safe_serialization,
+        )
+
+    def shards(
+        self, max_shard_size: int | str = SHARD_SIZE, save_compressed: bool = True, *, sparse_format: str | None = None
+    ) -> list[Shard]:
+        """The weight files that `save` would write. Only bitmasks make this read the weights, to count their zeros."""
+        return shard_layout(self.folder, max_shard_size, save_compressed, sparse_format)
+
+    def delete(self) -> None:
+        """Remove a run from ./workbench-runs. What was saved from it stays, and so do files that you put there."""
+        warn(delete_run(self.folder))
+
+    def summary(self) -> Summary:
+        layers, stages = self._record.layers, self._record.stages
+        kinds = Counter(", ".join(filter(None, (layer.method, layer.scheme))) for layer in layers)
+        cost = f"{format_duration(self.seconds)} on {self._record.device}, {format_size(self.peak_bytes)} of RAM"
+        if self.peak_device_bytes:
+            cost += f", {format_size(self.peak_device_bytes)} of GPU memory"
+        facts = [
+            ("Folder", str(self.folder)),
+            *((f"{number}. {stage.name}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
+            *((counted(count, "layer"), kind) for kind, count in kinds.most_common()),
+            *([("Training data" if stages else "Calibration", self.data.line())] if self.data else []),
+            ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
+            *(self.quality.summary().facts if self.quality else ()),
+            ("Run", cost),
+        ]
+        if routed := [layer.routed_tokens for layer in layers if layer.routed_tokens is not None]:
+            facts.insert(-1, ("Tokens routed to an expert", f"{min(routed):,} to {max(routed):,}"))
+        columns = [column for column in _COLUMNS if routed or column != "routed_tokens"]
+        tables = [Table("Layers", columns, [[getattr(layer, column) for column in columns] for layer in layers])]
+        tables += self.data.summary().tables if self.data else []
+        return Summary(f"Compressed {self.source}", facts, self.notices, tables)
+
+
+def runs() -> list[Result]:
+    """Those that ./workbench-runs keeps, oldest first."""
+    return opened(kept_runs())
+
+
+def opened(folders: Iterable[Path]) -> list[Result]:
+    """One that is damaged does not hide the others."""
+    found = []
+    for folder in folders:
+        try:
+            found.append(Result(folder))
+        except WorkbenchError as error:
+            warnings.warn(f"{folder.name} is left out: {error}", WorkbenchWarning, stacklevel=3)
+    return found
+
+
+def _stage_line(stage: StageResult) -> str:
+    return stage.description + (f": KL {stage.quality.kl:.4f}" if stage.quality else "")

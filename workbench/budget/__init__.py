@@ -1,0 +1,1 @@
+"""Choosing a scheme for each layer so that a model fits a size."""

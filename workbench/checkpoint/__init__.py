@@ -1,1 +1,0 @@
-"""Reading and writing shards, packed formats and config files. No methods."""

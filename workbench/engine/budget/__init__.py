@@ -1,1 +1,0 @@
-"""Choosing a scheme for each layer, to lose least within a size."""

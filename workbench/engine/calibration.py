@@ -1,0 +1,280 @@
+"""Calibration passes through a block, and the statistics that they gather."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from workbench.engine.activations import ActivationCache, Stream
+from workbench.engine.distributed import Team
+from workbench.engine.reporter import Reporter
+from workbench.errors import ModelError, Notice
+from workbench.methods.fisher import Coupling
+from workbench.methods.gptaq import Drift
+from workbench.methods.grid import Grid
+from workbench.methods.hessian import InputStatistics, ValueRange
+from workbench.methods.scales import find_scales, global_scale, search_for
+from workbench.models.devices import release_cache
+from workbench.models.experts import counting_routes
+from workbench.models.runner import Walk, overflow_error
+from workbench.models.wiring import every_expert, observe_inputs, shared_inputs
+from workbench.planning.layer_plan import CacheQuantization, LayerPlan
+from workbench.planning.plan import Plan
+from workbench.recipe.schemes import QuantizationArgs
+
+
+def new_statistics(run: Plan, plans: Sequence[LayerPlan], leaders: dict[str, str]) -> dict[str, InputStatistics]:
+    """By layer. Layers with one leader have one input, and share one object."""
+    followers: dict[str, list[LayerPlan]] = {}
+    for plan in plans:
+        followers.setdefault(leaders.get(plan.layer.name, plan.layer.name), []).append(plan)
+    found: dict[str, InputStatistics] = {}
+    for group in followers.values():
+        stride = min(plan.token_stride(run.work.tokens * run.options.ranks) for plan in group)
+        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride)
+        found |= {plan.layer.name: statistics for plan in group}
+    return found
+
+
+@contextmanager
+def watching_inputs(model: nn.Module, plans: Sequence[LayerPlan], inputs: dict[str, InputStatistics]) -> Iterator[None]:
+    groups: dict[InputStatistics, list[LayerPlan]] = {}
+    for plan in plans:
+        groups.setdefault(inputs[plan.layer.name], []).append(plan)
+    with ExitStack() as hooks:
+        for statistics, group in groups.items():
+            count = partial(_count, statistics, any(plan.smoothings for plan in group))
+            hooks.enter_context(model.get_submodule(group[0].reader or "").register_forward_pre_hook(count))
+        yield
+
+
+def _count(statistics: InputStatistics, ranges: bool, _: nn.Module, args: tuple[Any, ...]) -> None:
+    statistics.add(args[0], ranges)
+
+
+class StaticScales:
+    """The activation and KV-cache scales that some layers and attention modules need."""
+
+    def __init__(self, plans: Sequence[LayerPlan], cache: CacheQuantization | None, attention: Sequence[str]) -> None:
+        self._wanted: dict[tuple[str, str], QuantizationArgs] = {}
+        for plan in plans:
+            if plan.quantization and plan.quantization.calibrates_activations:
+                scheme = plan.quantization.scheme
+                for kind, args in (("input", scheme.input_activations), ("output", scheme.output_activations)):
+                    if args and args.dynamic is not True:
+                        self._wanted[plan.layer.name, kind] = args
+        if cache and cache.needs_inputs:
+            self._wanted |= {(name, kind): cache.args for name in attention for kind in "kv"}
+        self._ranges = {key: ValueRange("mse" in (args.observer or "")) for key, args in self._wanted.items()}
+
+    def __bool__(self) -> bool:
+        return bool(self._wanted)
+
+    @contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, kind in self._wanted:
+                module = model.get_submodule(name)
+                if kind == "input":
+                    hooks.enter_context(module.register_forward_pre_hook(partial(self._see_input, name)))
+                elif kind == "output":
+                    hooks.enter_context(module.register_forward_hook(partial(self._see_output, name)))
+                elif kind == "k":
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(self._see_cache, name), with_kwargs=True)
+                    )
+            yield
+
+    def pool(self, team: Team) -> None:
+        for seen in self._ranges.values():
+            seen.pool(team.from_all)
+
+    def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
+        """Each module's name with some of its tensors, by the last part of theirs."""
+        for (name, kind), args in self._wanted.items():
+            seen = self._ranges[name, kind].weighted_values()
+            if seen is None or not seen[0].isfinite().all():
+                fault = "never reaches" if seen is None else "gives NaN or infinite values in"
+                raise ModelError(
+                    f"Calibration text {fault} {name}, so {kind}_scale cannot be set. "
+                    "Ignore that module, or use a scheme with dynamic scales."
+                )
+            (values, counts), grid = seen, Grid.of(args.stored(), dtype)
+            if args.dynamic == "local":
+                yield name, {f"{kind}_global_scale": global_scale(values.abs().max(), grid)}
+                continue
+            scales = find_scales(values, grid, search_for(args.observer, args.observer_kwargs, grid, False), counts)
+            zero_point = {} if scales.zero_point is None else {f"{kind}_zero_point": scales.zero_point}
+            yield name, {f"{kind}_scale": scales.scale, **zero_point}
+
+    def see(self, name: str, kind: str, values: torch.Tensor) -> None:
+        by_head = self._wanted[name, kind].strategy == "attn_head"
+        self._ranges[name, kind].add(values.transpose(0, 1).flatten(1) if by_head else values.reshape(1, -1))
+
+    def _see_input(self, name: str, _: nn.Module, args: tuple[Any, ...]) -> None:
+        self.see(name, "input", args[0])
+
+    def _see_output(self, name: str, _: nn.Module, args: tuple[Any, ...], output: torch.Tensor) -> None:
+        self.see(name, "output", output)
+
+    def _see_cache(self, name: str, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        from compressed_tensors.modeling.cache_kwargs import get_kv_cache_kwarg_name
+
+        return args, {**kwargs, get_kv_cache_kwarg_name(module): _WatchedCache(self, name)}
+
+
+@dataclass
+class Observations:
+    """What a pass has shown of some layers."""
+
+    inputs: dict[str, InputStatistics] = field(default_factory=dict)
+    routed: dict[str, int] = field(default_factory=dict)
+    """Tokens by expert."""
+    scales: StaticScales = field(default_factory=lambda: StaticScales((), None, ()))
+    drifts: dict[str, Drift] = field(default_factory=dict)
+    couplings: dict[str, Coupling] = field(default_factory=dict)
+
+    def release(self, layer: str) -> None:
+        for found in (self.inputs, self.drifts, self.couplings):
+            found.pop(layer, None)
+
+    def pool(self, team: Team) -> None:
+        """Take in what the other ranks have seen."""
+        if team.size == 1:
+            return
+        for statistics in dict.fromkeys(self.inputs.values()):
+            statistics.pool(team.sum_, team.from_all)
+        for drift in dict.fromkeys(self.drifts.values()):
+            team.sum_(drift.products)
+        everyones = team.from_all(self.routed)
+        self.routed = {name: sum(other.get(name, 0) for other in everyones) for own in everyones for name in own}
+        self.scales.pool(team)
+
+
+class _WatchedCache:
+    """Stands in for the cache of an attention module, and keeps nothing."""
+
+    def __init__(self, scales: StaticScales, name: str) -> None:
+        self._see = partial(scales.see, name)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        self._see("k", keys)
+        self._see("v", values)
+        return keys, values
+
+
+T = TypeVar("T")
+
+NO_SCALES = partial(StaticScales, (), None, ())
+
+
+class Passes:
+    """`original` holds the rows as the original model has them, if the plan needs those beside its own."""
+
+    def __init__(self, plan: Plan, walk: Walk, folder: Path, reporter: Reporter, team: Team) -> None:
+        self.plan, self.walk, self.reporter, self.team, self.probe = plan, walk, reporter, team, walk.probe()
+        steps, ids = plan.steps, plan.batches(team.rank, team.size)
+        names = ["", "original-"][: 1 + steps.follows_original]
+        room = plan.forecast.rows_on_device // len(names), plan.forecast.rows_in_ram // len(names)
+        in_place = not plan.work.rereads_rows
+        self.streams = [Stream(walk, ids, ActivationCache(folder, *room, name), in_place) for name in names]
+        self.stream, self.original = self.streams[0], self.streams[1] if steps.follows_original else None
+        self.can_recompute = not (steps.in_sequence or steps.follows_original)
+        """Whether the rows go through the source's weights alone, so that any block's activations can be had again."""
+        self.saved_at = 0
+        """The last block whose activations are all on the disk."""
+
+    def observe(
+        self,
+        run: Callable[[], Iterable[object]],
+        block: str | None = None,
+        watched: Sequence[LayerPlan] = (),
+        leaders: dict[str, str] | None = None,
+        new_scales: Callable[[], StaticScales] = NO_SCALES,
+    ) -> Observations:
+        """What all ranks see in one pass."""
+        model, at = self.walk.model, self.stream.at
+        module = model.get_submodule(block) if block else torch.nn.Module()
+
+        def attempt() -> Observations:
+            self._recompute(at)
+            scales, inputs = new_scales(), new_statistics(self.plan, watched, leaders or {})
+            wanted = self._shows_every_expert(at) if self.can_recompute else bool(watched or scales)
+            with (
+                every_expert(module, wanted),
+                watching_inputs(model, watched, inputs),
+                counting_routes(module, block or "") as routed,
+                scales.watching(model),
+            ):
+                for _ in run():
+                    self.reporter.tick()
+            return Observations(inputs, routed, scales)
+
+        seen = self.shrinking_to_fit(attempt)
+        if not all(self.team.from_all(all(stream.is_finite for stream in self.streams))):
+            raise overflow_error(self.walk)
+        seen.pool(self.team)
+        return seen
+
+    def catch_up(self, block: int) -> None:
+        """In a run that resumes, bring the rows from where they were saved to this block."""
+        if self.stream.at < block:
+            self.shrinking_to_fit(partial(self._recompute, block))
+
+    def save(self) -> None:
+        for stream in self.streams:
+            stream.cache.save(stream.at)
+        self.saved_at = self.stream.at
+
+    @property
+    def unsaved_bytes(self) -> int:
+        return sum(stream.cache.unsaved_bytes(stream.at) for stream in self.streams)
+
+    def _recompute(self, block: int) -> None:
+        stream, residency = self.stream, self.walk.residency
+        if stream.is_overwritten:
+            stream.go_back_to(self.saved_at)
+        while (index := stream.at) < block:
+            with (
+                residency.loaded(self.plan.blocks[index]) as module,
+                every_expert(module, self._shows_every_expert(index)),
+            ):
+                for _ in stream.through(index, keep=True):
+                    self.reporter.tick()
+            stream.move_on()
+
+    def _shows_every_expert(self, index: int) -> bool:
+        """The same in every pass through a block, since products of other sizes round differently."""
+        return any(plan.needs_inputs for plan in self.plan.steps.in_block(index))
+
+    def shrinking_to_fit(self, attempt: Callable[[], T]) -> T:
+        """A pass that fails starts again."""
+        device = self.plan.options.device
+        while True:
+            try:
+                return attempt()
+            except torch.OutOfMemoryError:
+                if (change := self._shrink()) is None:
+                    raise
+            gc.collect()
+            release_cache(device)
+            self.reporter.notice(Notice("note", f"{device} ran out of memory, so {change}."))
+
+    def leaders(self, index: int) -> dict[str, str]:
+        """For each layer of a loaded block, in the order in which they run, the first one that has the same input."""
+        name = self.plan.blocks[index]
+        block = self.walk.model.get_submodule(name)
+        groups = shared_inputs(block, observe_inputs(block, partial(self.walk.peek, index, self.probe)))
+        return {f"{name}.{member}": f"{name}.{group[0]}" for group in groups for member in group}
+
+    def _shrink(self) -> str | None:
+        if any([stream.cache.leave_device() for stream in self.streams]):  # noqa: C419 (All of them leave.)
+            return "the calibration rows no longer stay on it"
+        change, *_ = [stream.halve() for stream in self.streams]
+        return change

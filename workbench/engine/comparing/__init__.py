@@ -1,1 +1,0 @@
-"""Finished checkpoints side by side, whoever made them."""

@@ -1,1 +1,0 @@
-"""Holding a recipe against a model: what happens to each layer, and what that will take."""

@@ -1,0 +1,174 @@
+"""Telling a listener what a run does and how much memory it takes. The default listener is a progress bar."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Self
+
+import psutil
+import torch
+
+from workbench.engine.events import (
+    Event,
+    LayerPortrait,
+    LayerResult,
+    Listener,
+    MemorySample,
+    Phase,
+    Progress,
+    ResumePoint,
+    TrainingPoint,
+)
+from workbench.engine.resume import Journal
+from workbench.errors import Notice
+from workbench.models.devices import device_bytes
+
+
+def listening(on_event: Listener | None) -> AbstractContextManager[Listener]:
+    return nullcontext(on_event) if on_event else progress_bar()
+
+
+@contextmanager
+def progress_bar() -> Iterator[Listener]:
+    """A listener that draws one bar on stderr, or in the notebook, and prints each warning as it comes."""
+    from tqdm.auto import tqdm
+
+    layout = "{desc:<9}{percentage:3.0f}% {bar} {n_fmt}/{total_fmt} [{elapsed}<{remaining}]"
+    with tqdm(total=1, desc="prepare", bar_format=layout, leave=False, mininterval=0.5) as bar:
+
+        def draw(event: Event) -> None:
+            if isinstance(event, Progress) and not bar.disable:  # TQDM_DISABLE leaves a bar without its state.
+                if event.phase != bar.desc:
+                    bar.set_description_str(event.phase, refresh=False)
+                    bar.reset(event.total)
+                bar.update(event.done - bar.n)
+            elif isinstance(event, Notice) and event.level == "warning":
+                bar.write(str(event), file=sys.stderr)
+
+        yield draw
+
+
+_SAMPLE_SECONDS = 0.05
+_REPORT_SECONDS = 0.25
+
+
+class Reporter:
+    """Memory is sampled from a thread, but the listener is only ever called from the run's own.
+
+    Without a listener, as on every rank but the leader, layers and notices wait in an outbox.
+    """
+
+    def __init__(self, listener: Listener | None, device: torch.device) -> None:
+        self.layers: list[LayerResult] = []
+        self.notices: list[Notice] = []
+        self.points: list[TrainingPoint] = []
+        self.last_resume_point: ResumePoint | None = None
+        self.phase_seconds: dict[str, float] = {}
+        self.peak_bytes = 0
+        self.peak_device_bytes = device_bytes(device)
+        self._outbox: list[Event] = []
+        self._listener, self._device = listener or self._hold, device
+        self._process = psutil.Process()
+        self._began = time.monotonic()
+        self._latest: Progress | None = None
+        self._unreported: deque[MemorySample] = deque()
+        self._ended = threading.Event()
+        self._sampler = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._keep([self._sample()])
+        self._sampler.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
+        self._sampler.join()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def progress(self, phase: Phase, done: int, total: int, detail: str = "") -> None:
+        last, self._latest = self._latest, Progress(phase, done, total, detail, self.seconds)
+        if last:
+            self.phase_seconds[last.phase] = self.phase_seconds.get(last.phase, 0) + self._latest.seconds - last.seconds
+        self._sample()
+        self._listener(self._latest)
+        self.tick()
+
+    def layer(self, result: LayerResult, portrait: LayerPortrait) -> None:
+        self.layers.append(result)
+        self._listener(portrait)
+        self._listener(result)
+        self._sample()  # A small model's layer can come and go between two of the thread's samples.
+        self.tick()
+
+    def notice(self, notice: Notice) -> None:
+        if notice not in self.notices:
+            self.notices.append(notice)
+            self._listener(notice)
+
+    def point(self, point: TrainingPoint) -> None:
+        self.points.append(point)
+        self._listener(point)
+
+    def resume_point(self, folder: Path, done: int, total: int, unit: str = "blocks") -> None:
+        self.last_resume_point = ResumePoint(str(folder), done, total, unit)
+        self._listener(self.last_resume_point)
+
+    def restore(self, journal: Journal, blocks: int) -> None:
+        """Tell again what an earlier attempt committed."""
+        last, done = journal.entries[-1], min(journal.done, blocks)
+        layers = [LayerResult(**layer) for entry in journal.entries for layer in entry.layers]
+        self.deliver([*layers, *(Notice(**notice) for notice in last.notices)])
+        self._outbox.clear()
+        for point in (point for entry in journal.entries for point in entry.points):
+            self.point(TrainingPoint(**point))
+        self.notice(Notice("note", f"Resumed after {done} of {blocks} blocks."))
+        self.resume_point(journal.folder, done, blocks)
+
+    def take_outbox(self) -> list[Event]:
+        events, self._outbox = self._outbox, []
+        return events
+
+    def deliver(self, events: list[Event]) -> None:
+        for event in events:
+            if isinstance(event, Notice):
+                self.notice(event)
+            elif isinstance(event, TrainingPoint):
+                self.point(event)
+            else:
+                self.layers += [event] if isinstance(event, LayerResult) else []
+                self._listener(event)
+
+    def tick(self) -> None:
+        """Report the memory samples that have gathered."""
+        while self._unreported:
+            self._listener(self._unreported.popleft())
+
+    def _hold(self, event: Event) -> None:
+        if isinstance(event, LayerResult | LayerPortrait | Notice):
+            self._outbox.append(event)
+
+    def _watch(self) -> None:
+        recent = []
+        while not self._ended.wait(_SAMPLE_SECONDS):
+            recent.append(self._sample())
+            if len(recent) * _SAMPLE_SECONDS >= _REPORT_SECONDS:
+                self._keep(recent)
+                recent = []
+
+    def _keep(self, recent: list[tuple[int, int]]) -> None:
+        ram, on_device = map(max, zip(*recent, strict=True))
+        self._unreported.append(MemorySample(ram, None if self.peak_device_bytes is None else on_device, self.seconds))
+
+    def _sample(self) -> tuple[int, int]:
+        ram, on_device = self._process.memory_info().rss, device_bytes(self._device) or 0
+        self.peak_bytes = max(self.peak_bytes, ram)
+        if self.peak_device_bytes is not None:
+            self.peak_device_bytes = max(self.peak_device_bytes, on_device)
+        return ram, on_device

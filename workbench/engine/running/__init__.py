@@ -1,1 +1,0 @@
-"""Carrying a plan out, one block at a time."""

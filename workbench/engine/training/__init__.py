@@ -1,1 +1,0 @@
-"""Carrying out a recipe that trains."""

@@ -1,0 +1,1 @@
+"""How compressed weights are laid out in files."""

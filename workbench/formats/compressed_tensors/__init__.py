@@ -1,0 +1,1 @@
+"""The compressed-tensors format, which transformers, vLLM and SGLang read."""

@@ -1,0 +1,66 @@
+"""How errors in a layer's outputs add up in the model's loss, and letting some outputs make up for others.
+
+The loss is taken to be tr(G Δ H Δᵀ) for a change Δ of the weights, where G sums the products of the gradients at the
+layer's outputs. Tseng et al., "Model-Preserving Adaptive Rounding" (2025), arXiv:2505.22988.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+
+from workbench.methods.hessian import factorise
+
+Coupling = Sequence[torch.Tensor]
+"""The squares along the diagonal of G. Outputs in different squares count as independent."""
+
+DAMPENING, SHRINKAGE = 0.1, 0.3
+"""G comes from few tokens, so it is trusted less than H."""
+WIDEST = 1024
+_STAGES = 8
+
+
+def square_sizes(outputs: int) -> list[int]:
+    count = -(-outputs // WIDEST)
+    return [outputs * (number + 1) // count - outputs * number // count for number in range(count)]
+
+
+def rescaled(coupling: Coupling, factors: torch.Tensor) -> Coupling:
+    """For the same layer once its outputs are multiplied by `factors`."""
+    parts = factors.split([len(square) for square in coupling])
+    return [square / part / part[:, None] for square, part in zip(coupling, parts, strict=True)]
+
+
+def in_stages(
+    W: torch.Tensor,
+    Q: torch.Tensor,
+    heights: Sequence[int],
+    couplings: Sequence[Coupling | None],
+    decide: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+) -> None:
+    """Fill `Q` with `decide(rows, targets)`, a share of the rows at a time. Later rows make up for earlier ones.
+
+    `W`, which is used up, and `Q` are transposed: matrices of `heights` rows stand side by side in them.
+    """
+    free, coupled = [torch.empty(0, dtype=torch.int64, device=W.device)], []
+    for first, height, coupling in zip(accumulate(heights, initial=0), heights, couplings, strict=False):
+        sizes = [len(square) for square in coupling] if coupling else [height]
+        for number, rows in enumerate(torch.arange(first, first + height, device=W.device).split(sizes)):
+            G = coupling[number] if coupling else None
+            factor = None if G is None else factorise(G, DAMPENING, G.diagonal().argsort(descending=True), SHRINKAGE)
+            if factor:
+                coupled.append((rows[factor.order], factor.U))
+            else:
+                free.append(rows)
+
+    for stage in range(_STAGES):
+        spans = [slice(len(rows) * stage // _STAGES, len(rows) * (stage + 1) // _STAGES) for rows, _ in coupled]
+        due = torch.cat([*free, *(rows[span] for (rows, _), span in zip(coupled, spans, strict=True))])
+        free = [due[:0]]
+        if len(due):
+            Q[:, due] = decide(due, W[:, due])
+        for (rows, U), span in zip(coupled, spans, strict=True):
+            errors = W[:, rows[span]] - Q[:, rows[span]]
+            W[:, rows[span.stop :]] -= errors @ torch.linalg.solve_triangular(
+                U[span, span], U[span, span.stop :], upper=True
+            )

@@ -1,0 +1,89 @@
+"""From what the user calls a model (a Hub id, a folder or a loaded one) to a skeleton and a tokenizer."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from workbench.errors import DataError, ModelError
+from workbench.models.loaded import checkpoint_of, source_folders
+from workbench.models.offload import is_pretrained, unwrapped
+from workbench.models.sharing import same_values
+from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied
+from workbench.storage.side_files import read_tokenizer
+from workbench.storage.source import Checkpoint, open_checkpoint
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
+
+
+def open_model(
+    model: Any, revision: str | None = None, trust_remote_code: bool = False, weights: bool = True
+) -> Skeleton:
+    """Without `weights`, nothing large is downloaded and the tensors may not be readable."""
+    if isinstance(model, nn.Module) and is_pretrained(unwrapped(model)):
+        require_decoder(unwrapped(model))
+        return _of_one_width(build_skeleton(checkpoint_of(model), like=unwrapped(model)))
+    if not isinstance(model, str | os.PathLike):
+        raise ModelError(f"Expected a Hub id, a folder or a transformers model, not {type(model).__name__}.")
+    checkpoint = open_checkpoint(model, revision=revision, download=weights)
+    skeleton = _of_one_width(build_skeleton(checkpoint, trust_remote_code))
+    stored = skeleton.weights
+    if weights and any(key in stored and not same_values(stored[key], stored[to]) for key, to in skeleton.ties.items()):
+        # The config says tied and the files differ. transformers believes the files.
+        return build_skeleton(replace(checkpoint, config=untied(checkpoint.config)), trust_remote_code)
+    return skeleton
+
+
+@dataclass(frozen=True)
+class Opener:
+    """A model that is opened more than once: whatever fills a skeleton needs one to itself."""
+
+    source: Any
+    revision: str | None = None
+    trust_remote_code: bool = False
+    like: Any = None
+    """A loaded model, whose class the files are opened with."""
+
+    def open(self) -> Skeleton:
+        if self.like is not None:
+            return build_skeleton(open_checkpoint(self.source), like=unwrapped(self.like))
+        return open_model(self.source, self.revision, self.trust_remote_code)
+
+    def of_folder(self, folder: Path) -> "Opener":
+        """A checkpoint that was made from this model."""
+        return Opener(folder, None, self.trust_remote_code, self.source if self.is_loaded else self.like)
+
+    @property
+    def is_loaded(self) -> bool:
+        return isinstance(self.source, nn.Module)
+
+    def folders(self) -> list[Path]:
+        """Those that it reads, which an output must never replace."""
+        if self.is_loaded:
+            return source_folders(self.source)
+        return list(filter(None, [open_checkpoint(self.source, revision=self.revision).folder]))
+
+
+def _of_one_width(skeleton: Skeleton) -> Skeleton:
+    config = skeleton.model.config.get_text_config()
+    if absent := [name for name in ("hidden_size", "vocab_size") if not getattr(config, name, None)]:
+        raise ModelError(
+            f"{type(skeleton.model).__name__} is not one stack of blocks over one vocabulary (its config has no "
+            f"{absent[0]}), so it cannot be compressed."
+        )
+    return skeleton
+
+
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
+    """The tokenizer beside the weights; None if there is none."""
+    folder = checkpoint.folder
+    if folder is None or not any(any(folder.glob(name)) for name in (*_TOKENIZER_FILES, "tokenizer_config.json")):
+        return None
+    try:
+        return read_tokenizer(folder, trust_remote_code)
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        raise DataError(
+            f"The tokenizer of {checkpoint.name} cannot be loaded ({error}). Repair its files, or pass tokenizer=."
+        ) from error

@@ -1,0 +1,1 @@
+"""Resolving a recipe against a model: what happens to each layer, and what that will take."""

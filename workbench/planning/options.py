@@ -1,0 +1,204 @@
+"""The keywords of `plan`, `oneshot` and `train`, checked once."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import torch
+from torch import distributed
+
+from workbench.data.options import DataOptions
+from workbench.errors import SIGN_IN, TOKEN_KEYWORDS, WorkbenchError, suggest
+from workbench.formats.forms import check_options
+from workbench.models.devices import named_devices, pick_device
+from workbench.planning.runtimes import require_runtime
+from workbench.recipe.modifiers import DESCENT_SETTINGS
+from workbench.units import SHARD_SIZE, parse_size
+
+# llm-compressor's keywords for tracing, logging and memory. Streaming makes them needless; none changes a result.
+_WITHOUT_EFFECT = frozenset(
+    {"pipeline", "sequential_targets", "tracing_ignore", "sequential_offload_device", "sequential_prefetch"}
+    | {"log_dir", "clear_sparse_session", "skip_compression_stats", "skip_sparsity_compression_stats"}
+    | {"sequential_targets_per_subgraph", "log_sequential_error", "stage_weights_in_pinned_memory"}
+    | {"layerwise_compression", "layerwise_decompression", "min_tokens_per_module"}
+)
+_IN_SEQUENCE = "To calibrate each block on the compressed ones before it, set sequential_update in the recipe."
+# llm-compressor's keywords that would change a result: the one value that says what we do, and the remedy for others.
+_FIXED = {
+    "moe_calibrate_all_experts": (True, "Every expert always sees every token. Remove it."),
+    "propagate_error": (False, _IN_SEQUENCE),
+    "quantization_aware_calibration": (False, _IN_SEQUENCE),
+    "use_loss_mask": (False, "Every token counts in calibration. Remove it."),
+    "precision": ("auto", "The output has the source's dtype. To change that, pass wb.load(source, dtype=...)."),
+    "recipe_args": (None, "Write the values into the recipe."),
+}
+_OLD_SPELLINGS = {
+    "overwrite_output_dir": "overwrite",
+    "oneshot_device": "device",
+    "model_revision": "revision",
+    "trust_remote_code_model": "trust_remote_code",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    data: DataOptions
+    device: torch.device
+    """This process's."""
+    devices: tuple[torch.device, ...]
+    """Those that the call names. With several, it starts a rank for each."""
+    max_shard_size: int
+    limits: Mapping[str, int]
+    """From `max_memory`, by device."""
+    asked_device: Any = "auto"
+    """As the call gives it. Left to choose, a model that is loaded may spread over several."""
+    launched: int = 1
+    """The ranks that a launcher has started, if they share the run."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    """torch's, when the call began."""
+    resume: bool = True
+    evaluate: bool = True
+    overwrite: bool = False
+    save_compressed: bool = True
+    sparse_format: str | None = None
+    stage: str | None = None
+    effort: str | None = None
+    runtime: str | None = None
+    tensor_parallel_size: int | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    teacher: Any = None
+    """This and the rest are for a training."""
+    descent: Mapping[str, Any] = field(default_factory=dict)
+    """Settings that go before those of the recipe's steps."""
+    mixed_precision: str | None = None
+    gradient_checkpointing: bool = False
+    save_steps: int | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.launched * len(self.devices)
+
+    @property
+    def ranks_here(self) -> int:
+        """On this machine."""
+        return len(self.devices) if self.launched == 1 else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+    @property
+    def max_ram(self) -> int | None:
+        """This process's share."""
+        return self.limits["cpu"] // self.ranks_here if "cpu" in self.limits else None
+
+    @property
+    def max_device_memory(self) -> int | None:
+        if self.device.type == "cpu":
+            return None
+        return self.limits.get(str(self.device.index), self.limits.get(str(self.device)))
+
+    @property
+    def is_repacked(self) -> bool:
+        """The loop writes the packed form, whose sizes are known beforehand. The other forms are made from that."""
+        return bool(self.sparse_format) or not self.save_compressed
+
+
+_SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
+_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "runtime", "tensor_parallel_size")
+
+
+_TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *DESCENT_SETTINGS)
+# Those of transformers' Trainer for its logs and its files. None changes a result.
+_TRAINER = frozenset(
+    {"logging_steps", "logging_dir", "logging_strategy", "report_to", "run_name", "disable_tqdm", "save_total_limit"}
+    | {"save_strategy", "eval_strategy", "evaluation_strategy", "per_device_eval_batch_size", "save_safetensors"}
+    | {"do_train", "do_eval", "do_oneshot", "run_stages", "remove_unused_columns"}
+)
+
+
+def parse_training_options(keywords: Mapping[str, Any]) -> Options:
+    given = {key: value for key, value in keywords.items() if key not in _TRAINER}
+    if (resumed := given.pop("resume_from_checkpoint", None)) is not None:
+        if not isinstance(resumed, bool):
+            raise WorkbenchError("resume_from_checkpoint takes no path: the same call finds its own. Leave it out.")
+        given["resume"] = resumed
+    switched = [name for name in ("bf16", "fp16") if given.pop(name, False)]
+    own = {key: value for key in _TRAINING if (value := given.pop(key, None)) is not None}
+    if own.get("max_steps") == -1:  # Trainer's way to leave it out.
+        del own["max_steps"]
+    precision, *others = {*switched, own.get("mixed_precision")} - {None} or [_launchers_precision()]
+    if others or precision not in (None, "no", "bf16", "fp16"):
+        raise WorkbenchError("mixed_precision must be one of 'no', 'bf16' and 'fp16', and agree with bf16 and fp16.")
+    if type(every := own.get("save_steps", 1)) is not int or every < 1:
+        raise WorkbenchError(f"save_steps={every!r} must be a whole number, 1 or more.")
+    if own.get("gradient_checkpointing", False) not in (True, False):
+        raise WorkbenchError(f"gradient_checkpointing={own['gradient_checkpointing']!r} must be True or False.")
+    return replace(
+        parse_options(given, also_known=_TRAINING),
+        teacher=own.get("distill_teacher"),
+        descent={name: own[name] for name in DESCENT_SETTINGS if name in own},
+        mixed_precision=precision,
+        gradient_checkpointing=own.get("gradient_checkpointing", False),
+        save_steps=own.get("save_steps"),
+    )
+
+
+def _launchers_precision() -> str | None:
+    return os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() or None
+
+
+def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Options:
+    given = {key: value for key, value in keywords.items() if key not in _WITHOUT_EFFECT}
+    given |= {new: given.pop(old) for old, new in _OLD_SPELLINGS.items() if old in given}
+    for key, (only, remedy) in _FIXED.items():
+        if (value := given.pop(key, None)) not in (None, only):
+            raise WorkbenchError(f"{key}={value!r} is not available. {remedy}")
+    data_keys = [each.name for each in fields(DataOptions)]
+    known = [*data_keys, *_PLAIN, "device", "distributed", "max_memory", "max_shard_size"]
+    for key in given:
+        if key in _TRAINING:
+            raise WorkbenchError(f"{key} is a keyword for training. Remove it, or use wb.train.")
+        if key in TOKEN_KEYWORDS:
+            raise WorkbenchError(f"A token in a call would be saved with the notebook. Remove it, and {SIGN_IN}.")
+        if key not in known:
+            raise WorkbenchError(f"There is no keyword {key!r}.{suggest(key, [*known, *also_known]) or ' Remove it.'}")
+        if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):
+            raise WorkbenchError(f"{key}={given[key]!r} must be True or False.")
+    check_options(given.get("save_compressed", True), given.get("sparse_format"))
+    if given.get("runtime") is not None:
+        require_runtime(given["runtime"])
+    if (size := given.get("tensor_parallel_size")) is not None and (type(size) is not int or not 0 < size <= 1024):
+        raise WorkbenchError(f"tensor_parallel_size={size!r} must be a whole number from 1 to 1,024.")
+    launched = launched_ranks() if given.get("distributed", True) else 1
+    devices = _devices(given.get("device", "auto"), launched)
+    limits = given.get("max_memory")
+    limits = limits if isinstance(limits, Mapping) else {"cpu": limits}
+    sizes = {str(place): parse_size(size, "max_memory") for place, size in limits.items() if size is not None}
+    return Options(
+        data=DataOptions(**{key: given[key] for key in data_keys if key in given}),
+        device=devices[0],
+        devices=devices,
+        asked_device=given.get("device", "auto"),
+        launched=launched,
+        max_shard_size=parse_size(given.get("max_shard_size", SHARD_SIZE), "max_shard_size"),
+        limits=sizes,
+        **{key: given[key] for key in _PLAIN if key in given},
+    )
+
+
+def _devices(wanted: Any, launched: int) -> tuple[torch.device, ...]:
+    devices = tuple(map(pick_device, named_devices(wanted)))
+    if len({device.type for device in devices}) > 1:
+        raise WorkbenchError(f"device={wanted!r} mixes kinds of device. Name GPUs alone, or 'cpu' once for each rank.")
+    if launched > 1 and len(devices) > 1:
+        raise WorkbenchError("A launcher has started the ranks already. Give each one device, or leave device out.")
+    if launched > 1 and wanted in ("auto", "cuda") and devices[0].type == "cuda":
+        return (torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count()),)
+    return devices
+
+
+def launched_ranks() -> int:
+    """How many processes `torchrun`, `accelerate launch` or the script itself has started."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ and "MASTER_ADDR" in os.environ else 1

@@ -1,0 +1,211 @@
+"""A plan: what a recipe will do to one model, known before any weight is read."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from workbench.data.options import HELD_OUT_TOKENS
+from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
+from workbench.data.report import DataReport
+from workbench.display import Summarised, Summary, Table
+from workbench.errors import Notice
+from workbench.models.skeleton import Skeleton
+from workbench.planning.estimate import Forecast, Workload, check_limits, duration, forecast, saved_specs, workload
+from workbench.planning.layer_plan import Steps
+from workbench.planning.model_info import Survey
+from workbench.planning.options import Options
+from workbench.planning.output import Output, Readers, choose_form, lay_out
+from workbench.planning.resolve import advise, resolve
+from workbench.planning.selection import Selection
+from workbench.quality.evaluate import data_needs
+from workbench.recipe.recipe import Recipe
+from workbench.units import counted, format_estimate, format_size
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def chosen_recipe(source: Any, options: Options) -> Recipe:
+    """With the call's `stage`, `effort`, `runtime` and `tensor_parallel_size`."""
+    recipe = Recipe.load(source)
+    recipe = recipe if options.stage is None else recipe.only(options.stage)
+    is_usual = options.runtime in (_runtime_of(recipe, options), recipe.reader_setting("runtime") or "transformers")
+    recipe = recipe.for_reader(
+        runtime=None if is_usual else options.runtime, tensor_parallel_size=options.tensor_parallel_size
+    )
+    return recipe if options.effort is None else recipe.with_effort(options.effort)
+
+
+def selection_of(survey: Survey, recipe: Recipe, options: Options) -> Selection:
+    runtime = options.runtime or _runtime_of(recipe, options)
+    size = options.tensor_parallel_size or recipe.reader_setting("tensor_parallel_size") or 1
+    return Selection(recipe, survey.blocks, survey.layers, survey.modules, runtime, size)
+
+
+def _runtime_of(recipe: Recipe, options: Options) -> str:
+    """A call that chooses a form of its own gets that form, for no runtime in particular."""
+    return recipe.reader_setting("runtime") or ("workbench" if options.is_repacked else "transformers")
+
+
+def make_plan(
+    survey: Survey, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
+) -> "Plan":
+    """`rows` are prepared already, for another rank or another leg."""
+    skeleton, blocks = survey.skeleton, survey.blocks
+    selection = selection_of(survey, recipe, options)
+    steps = resolve(selection, skeleton)
+    output = lay_out(selection, steps, survey)
+    options, readers = choose_form(selection, steps, survey, output, options)
+    notices = [*selection.notices, *advise(steps, skeleton, options)]
+
+    widest = max((plan.layer.columns for plan in steps.layers.values() if plan.needs_inputs), default=0)
+    needs = data_needs(skeleton, steps.needs_data, options.evaluate, widest)
+    length = options.data.max_seq_length or DEFAULT_LENGTH
+    tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
+    if read_data:
+        rows = rows or survey.rows(options.data, needs)
+        notices += rows.notices
+        tokens = rows.report.tokens
+    batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
+    held_out = (
+        rows.report.held_out_tokens if rows else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
+    )
+    row_tokens = tokens // len(rows.calibration) if rows and rows.calibration else length
+    if (stride := steps.row_stride(tokens)) > 1:
+        notices.append(Notice("note", f"effort: fast calibrates on one in {stride} of the rows."))
+    longest = length, min(length, held_out)
+    if rows:
+        longest = max(map(len, rows.calibration), default=0), max(map(len, rows.held_out), default=0)
+    work = workload(survey, steps, options, tokens // stride, row_tokens, batch, held_out, longest)
+    found = forecast(work, steps, output, options)
+    check_limits(found, options)
+    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found, readers)
+
+
+def _batch_tokens(device: torch.device) -> int:
+    """Enough to keep the device busy; more only costs memory."""
+    return 1024 if device.type == "cpu" else 8192
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan(Summarised):
+    recipe: Recipe
+    notices: tuple[Notice, ...]
+    options: Options
+    skeleton: Skeleton
+    blocks: list[str]
+    steps: Steps
+    output: Output
+    rows: Data | None
+    row_stride: int
+    work: Workload
+    forecast: Forecast
+    readers: Readers
+
+    @cached_property
+    def layers(self) -> "pandas.DataFrame":
+        """A row for each layer. Those that are left alone have an empty `method`."""
+        import pandas
+
+        return pandas.DataFrame(self.layer_records()).astype({"block": "Int64"})
+
+    @property
+    def warnings(self) -> list[str]:
+        return [notice.message for notice in self.notices if notice.level == "warning"]
+
+    @property
+    def runtimes(self) -> list[str]:
+        """Those of "transformers", "vllm", "sglang" and "workbench" that read the output rightly."""
+        return self.readers.runtimes
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        """The usual numbers of ranks among which a server can split the output."""
+        return self.readers.tensor_parallel_sizes
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.skeleton.checkpoint.tensors.values())
+
+    @property
+    def output_bytes(self) -> int:
+        return self.forecast.output_bytes
+
+    @property
+    def peak_bytes(self) -> int:
+        """An estimate of the RAM that the process will need."""
+        return self.forecast.ram_bytes
+
+    @property
+    def peak_device_bytes(self) -> int | None:
+        """The same of GPU memory; None on the CPU."""
+        return self.forecast.device_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most that the run will have on the output's disk, with what it keeps to resume from."""
+        return self.forecast.disk_bytes
+
+    @cached_property
+    def seconds(self) -> float:
+        """A rough estimate of the run's time, without any download."""
+        return duration(self.work, self.steps, self.options, self.forecast)
+
+    @property
+    def device(self) -> str:
+        return str(self.options.device)
+
+    @property
+    def data(self) -> DataReport | None:
+        return self.rows.report if self.rows else None
+
+    def batches(self, rank: int = 0, ranks: int = 1) -> list[torch.Tensor]:
+        rows = self.rows.calibration[:: self.row_stride][rank::ranks] if self.rows else ()
+        return batches(rows, self.options.data.batch_size, _batch_tokens(self.options.device))
+
+    def treatments(self) -> list[tuple[str, int]]:
+        """Each thing that happens to layers, with their number, the commonest first."""
+        return Counter(plan.description for plan in self.steps.layers.values()).most_common()
+
+    def layer_records(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": plan.layer.name,
+                "block": plan.layer.block,
+                "kind": plan.layer.kind,
+                "rows": plan.layer.rows,
+                "columns": plan.layer.columns,
+                "method": plan.method,
+                "scheme": plan.quantization.label if plan.quantization else None,
+                "bits": plan.bits,
+                "sparsity": plan.sparsity,
+                "pattern": "{}:{}".format(*plan.pattern) if plan.pattern else None,
+                "bytes": sum(spec.nbytes for spec in saved_specs(plan, self.options).values()),
+                "key": plan.layer.key,
+            }
+            for plan in self.steps.layers.values()
+        ]
+
+    def summary(self) -> Summary:
+        records = self.layer_records()
+        memory = f"about {format_size(self.peak_bytes)} of RAM"
+        if self.forecast.device_bytes:
+            memory += f" and {format_size(self.forecast.device_bytes)} on {self.device}"
+        facts = [
+            *((counted(count, "layer"), kind) for kind, count in self.treatments()),
+            *([("KV cache", f"{self.steps.cache.args.num_bits} bits")] if self.steps.cache else []),
+            *([("Calibration", self.data.line())] if self.data else []),
+            *self.readers.facts(),
+            ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
+            ("Memory", memory + f", for each of {self.options.ranks} ranks" * (self.options.ranks > 1)),
+            ("Disk", f"{format_size(self.disk_bytes)} while it runs"),
+            ("Time", f"roughly {format_estimate(self.seconds)}"),
+        ]
+        shown = ["name", "rows", "columns", "method", "scheme", "sparsity", "bytes"]
+        tables = [Table("Layers", shown, [[record[column] for column in shown] for record in records])]
+        if self.data and self.data.example:
+            facts.insert(-4 - len(self.readers.facts()), ("First row", dict(self.data.summary().facts)["First row"]))
+        return Summary(f"Plan for {self.skeleton.checkpoint.name}", facts, self.notices, tables)

@@ -1,0 +1,117 @@
+"""The folder in which runs are kept when they are given no other."""
+
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from workbench.errors import CheckpointError, Notice, some
+from workbench.storage.side_files import RECORD
+
+RUNS = Path("workbench-runs")
+UNFINISHED, MODEL_COPY = "unfinished-", ".model-"
+"""How the names begin of a stopped run's folder, and of the widget's copy of a loaded model."""
+_OTHERS = "others.json"
+
+
+def new_run_folder(hidden: bool = False) -> Path:
+    """A name that sorts by time. The folder is not made."""
+    return RUNS / f"{'.' * hidden}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+
+
+def remove_run(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.parent.rmdir()
+
+
+def remove_written(folder: Path) -> list[str]:
+    """Remove the files that Workbench wrote there, unless they have been changed. Returns the names of those left."""
+    from workbench.storage.manifest import all_files, unchanged_files
+
+    names = list(all_files(folder)) if folder.is_dir() else []
+    ours = unchanged_files(folder, names)
+    for name in sorted(ours, key=lambda name: name == RECORD):  # The record goes last, so that a second try works.
+        (folder / name).unlink()
+    for path in (*sorted(folder.rglob("*"), reverse=True), folder, folder.parent):
+        with suppress(OSError):
+            path.rmdir()
+    return [name for name in names if name not in ours]
+
+
+def delete_run(folder: Path) -> list[Notice]:
+    """Only one that was given no folder. The notice names the user's own files, which stay."""
+    from workbench.storage.manifest import read_manifest
+
+    if folder.parent.name != RUNS.name or folder.is_symlink() or not (folder / RECORD).is_file():
+        raise CheckpointError(f"{folder} is not a run in {RUNS}, and no other folder is deleted here. Do so yourself.")
+    if not read_manifest(folder).is_unchanged:
+        raise CheckpointError(
+            f"The record in {folder} has been edited or lists no hashes, so Workbench cannot tell its own files from "
+            "yours. Look through the folder, and delete it yourself."
+        )
+    try:
+        left = remove_written(folder)
+    except OSError as error:
+        raise CheckpointError(f"Cannot delete {folder}: {error.strerror}. Check its permissions.") from None
+    message = f"The run is deleted. {folder} stays, with the files that you added or changed: {some(left)}."
+    return [Notice("warning", message)] if left else []
+
+
+def kept_runs() -> list[Path]:
+    """The finished ones, oldest first."""
+    return sorted(path.parent.resolve() for path in RUNS.glob(f"[!.]*/{RECORD}"))
+
+
+def unfinished_runs() -> list[Path]:
+    return sorted(path.absolute() for path in RUNS.glob(f"{UNFINISHED}*"))
+
+
+def others() -> dict[str, str]:
+    """The checkpoints from elsewhere that have joined the runs, each with its original."""
+    with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
+        listed = json.loads((RUNS / _OTHERS).read_bytes())["checkpoints"]
+        return {folder: base for folder, base in listed.items() if isinstance(base, str)}
+    return {}
+
+
+def set_others(listed: Mapping[str, str]) -> None:
+    try:
+        RUNS.mkdir(exist_ok=True)
+        (draft := RUNS / f".{_OTHERS}").write_text(json.dumps({"checkpoints": dict(listed)}, indent=2), "utf-8")
+        draft.replace(RUNS / _OTHERS)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {RUNS / _OTHERS}: {error.strerror}. Check its permissions.") from None
+
+
+def used_bytes(folder: Path) -> int:
+    """Of the disk. A link into a cache counts as the file that it names."""
+    total = 0
+    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+        with suppress(OSError):
+            total += path.stat().st_blocks * 512
+    return total
+
+
+@contextmanager
+def scratch_folder(purpose: str) -> Iterator[Path]:
+    """Not among the system's temporary files, which are often kept in memory. What killed processes left is cleared."""
+    for left in RUNS.glob(f".{purpose}-*"):
+        with suppress(Timeout, OSError), FileLock(left / "lock", timeout=0):
+            shutil.rmtree(left)
+    folder = (RUNS / f".{purpose}-{secrets.token_hex(4)}").absolute()
+    try:
+        folder.mkdir(parents=True)
+        with FileLock(folder / "lock"):
+            yield folder
+    except OSError as error:
+        message = f"Cannot write to {folder.parent}: {error.strerror}. Free some space, or work in another folder."
+        raise CheckpointError(message) from error
+    finally:
+        remove_run(folder)

@@ -1,0 +1,94 @@
+"""The weight files of a folder, held against their index."""
+
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
+
+from workbench.errors import CheckpointError, some
+from workbench.storage import pickle_file, safetensors_file
+from workbench.storage.lazy import Tensors
+from workbench.storage.side_files import ENTRY_POINTS, INDEX, PICKLE, SAFETENSORS, is_shard_or_index, read_json
+
+_AGAIN = "Download, copy or save the checkpoint again."
+_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def entry_point(names: Iterable[str], where: object) -> str:
+    """Which of a checkpoint's files its weights are opened through."""
+    names = sorted(names)
+    # Where peft is installed, transformers adds an adapter to the weights beside it, even if they have it merged.
+    if "adapter_config.json" in names and set(ENTRY_POINTS) & {*names} and set(_ADAPTERS) & {*names}:
+        raise CheckpointError(
+            f"{where} holds an adapter beside its weights, and nothing says whether they include it. If they do, move "
+            "the adapter's files away. If not, merge it with peft, and pass the merged model."
+        )
+    for name in ENTRY_POINTS:
+        if name in names:
+            return name
+    if any(is_shard_or_index(name) for name in names):
+        raise CheckpointError(f"{where} has shards but not their index ({SAFETENSORS}{INDEX}). {_AGAIN}")
+    if "adapter_config.json" in names:
+        raise CheckpointError(f"{where} is an adapter. Merge it into its base model, save that, and pass the result.")
+    if any(name.endswith(".gguf") for name in names):
+        raise CheckpointError(f"{where} holds GGUF files, which cannot be read. Use the model they were made from.")
+    raise CheckpointError(
+        f"{where} has no weights: no {SAFETENSORS}, {PICKLE} or index of shards. "
+        "Pass a folder that `save_pretrained` wrote."
+    )
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The entry point, followed by its shards if it is an index."""
+    entry = entry_point((path.name for path in folder.iterdir()), folder)
+    return [entry, *sorted(set(read_index(folder / entry).values()))] if entry.endswith(INDEX) else [entry]
+
+
+def weight_bytes(folder: Path) -> int:
+    """Of the shards, with their headers."""
+    try:
+        return sum((folder / name).stat().st_size for name in weight_files(folder) if not name.endswith(INDEX))
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {error.filename}: {error.strerror}. {_AGAIN}") from None
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Each tensor's shard."""
+    shard_of = read_json(path).get("weight_map")
+    if not shard_of or not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
+        raise CheckpointError(f"{path} has no weight_map from tensors to shards. {_AGAIN}")
+    for name in set(shard_of.values()):
+        if name in ("", "..") or not name.isprintable() or PureWindowsPath(name).name != name:
+            raise CheckpointError(f"{path} names the shard {name!r}, which is not a file in its folder. {_AGAIN}")
+    return shard_of
+
+
+def read_weights(folder: Path) -> Tensors:
+    entry, *shards = weight_files(folder)
+    if not shards:
+        return read_shard(folder / entry)
+    tensors: Tensors = {}
+    found_in: dict[str, str] = {}
+    for shard in shards:
+        for name, tensor in read_shard(folder / shard).items():
+            if name in tensors:
+                raise CheckpointError(f"{name} is stored twice in {folder}: in {found_in[name]} and {shard}. {_AGAIN}")
+            tensors[name], found_in[name] = tensor, shard
+    listed_in = read_index(folder / entry)
+    if missing := [f"{name} ({shard})" for name, shard in listed_in.items() if found_in.get(name) != shard]:
+        raise CheckpointError(f"{folder / entry} lists tensors that their shards lack: {some(missing)}. {_AGAIN}")
+    if unlisted := [name for name in found_in if name not in listed_in]:
+        raise CheckpointError(f"{folder / entry} leaves out tensors that the shards hold: {some(unlisted)}. {_AGAIN}")
+    return tensors
+
+
+def read_shard(path: Path) -> Tensors:
+    try:
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise CheckpointError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` there.")
+        return (safetensors_file if path.suffix == ".safetensors" else pickle_file).read(path)
+    except FileNotFoundError:
+        raise CheckpointError(f"The shard {path} is missing. {_AGAIN}") from None
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the file and its permissions.") from None
+    except ValueError as error:
+        raise CheckpointError(f"{path} {error}. {_AGAIN}") from None

@@ -1,0 +1,1 @@
+"""Recipes that train: distillation, fine-tuning and gradual pruning."""

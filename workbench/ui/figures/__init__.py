@@ -1,1 +1,0 @@
-"""Pictures. All but the plots are plain HTML, which draws wherever widgets do."""
