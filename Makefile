@@ -18,12 +18,13 @@ PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
 endif
 
-.PHONY: help lab lint test bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
+.PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
 	bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
 	@echo "make test               lint, check types and run the tests"
+	@echo "make test-quick         run the tests that are not marked slow"
 	@echo "make lock               write constraints.txt from pyproject.toml (ARGS=--upgrade moves the pins)"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
@@ -51,6 +52,9 @@ lint: $(READY)
 
 test: lint
 	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
+
+test-quick: $(READY)
+	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) -m 'not (slow or hub or index or gpu or peer or serve or install)' $(ARGS)
 
 # uv has an environment of its own, since .venv cannot be installed while the lock is out of date.
 .PHONY: lock

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 import workbench as wb
-from workbench.engine.calibration import Passes
+from workbench.engine.calibration import Calibrator
 from workbench.engine.events import Progress
 from workbench.engine.layers import Finisher
 
@@ -44,7 +44,7 @@ def main(model: str, preset: str, output: str, device: str, samples: str, length
     wb.Recipe.load(preset)  # It imports the last of the libraries.
     oneshot, began = wb.oneshot, time.time()
     with (
-        patch.object(Passes, "observe", timed("  of which forward passes and Hessians", Passes.observe)),
+        patch.object(Calibrator, "observe", timed("  of which forward passes and Hessians", Calibrator.observe)),
         patch.object(Finisher, "solve", timed("  of which solving, packing and writing", Finisher.solve)),
     ):
         result = oneshot(model, preset, output_dir=output, on_event=watch, **keywords)

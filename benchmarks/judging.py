@@ -8,7 +8,7 @@ import torch
 
 import workbench as wb
 from workbench.engine.events import Event, LayerResult
-from workbench.models.runner import walk_of
+from workbench.models.runner import runner_for
 from workbench.models.source import open_model
 
 PROMPT = torch.randint(6, 262, (2, 24), generator=torch.Generator().manual_seed(7))
@@ -72,10 +72,10 @@ def logits(model: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def walked_logits(folder: Path, ids: torch.Tensor = PROMPT) -> torch.Tensor:
-    walk = walk_of(open_model(folder), torch.device("cpu"))
+    walk = runner_for(open_model(folder), torch.device("cpu"))
     batch = walk.start(ids)
     for index, name in enumerate(walk.blocks):
-        with walk.residency.loaded(name):
+        with walk.module_loader.loaded(name):
             batch.hidden = walk.run(index, batch)
     return torch.cat([walk.logits(batch, part) for part in (slice(0, 9), slice(9, None))], dim=1).float()
 

@@ -20,7 +20,7 @@ import workbench as wb
 from benchmarks import texts
 from benchmarks.cases import MODEL
 from benchmarks.measure import machine, positive, print_table
-from workbench.engine.calibration import Passes
+from workbench.engine.calibration import Calibrator
 from workbench.engine.layers import Finisher
 from workbench.engine.loop import Loop
 from workbench.methods.hessian import InputStatistics
@@ -28,7 +28,7 @@ from workbench.models.devices import compute_dtype
 
 _RESUMING = "the journal and saved activations"
 _TIMED = {
-    "passes": (Passes, "observe"),
+    "passes": (Calibrator, "observe"),
     "Hessians": (InputStatistics, "add"),
     "solves": (Finisher, "solve"),
     _RESUMING: (Loop, "_commit_with_rows"),

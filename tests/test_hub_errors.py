@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 import workbench as wb
-from tests.engine.stand_in_hub import running_hub
+from tests.stand_in_hub import running_hub
 from tests.tiny import tiny_checkpoint
 from workbench.ui.failures import as_failure
 

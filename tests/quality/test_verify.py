@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import workbench as wb
-from tests.checkpoint.samples import DOWN_PROJ, Q_PROJ, TABLE, linears, plain, pruned, quantized, with_bitmasks
+from tests.formats.samples import DOWN_PROJ, Q_PROJ, TABLE, linears, plain, pruned, quantized, with_bitmasks
 from tests.tiny import tiny_checkpoint
 from workbench.cli import main
 

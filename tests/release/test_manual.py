@@ -14,8 +14,8 @@ import torch
 from huggingface_hub import constants
 
 import workbench as wb
-from tests.engine.stand_in_hub import TOKEN, running_hub
 from tests.runs import has_pattern, launch, stock_weights
+from tests.stand_in_hub import TOKEN, running_hub
 from tests.tiny import tiny_checkpoint
 from tests.ui.conftest import here, shell  # noqa: F401
 from workbench import cli

@@ -176,7 +176,7 @@ RECIPES = [
 
 
 @pytest.fixture(scope="module")
-def survey(model):
+def info(model):
     return wb.inspect(model)
 
 
@@ -191,17 +191,17 @@ def survey(model):
         max_size=4,
     )
 )
-def test_any_sequence_of_overrides_changes_the_selected_layers_and_no_others(survey, recipe, changes):
+def test_any_sequence_of_overrides_changes_the_selected_layers_and_no_others(info, recipe, changes):
     def planned(steps):
-        return treatments(wb.plan(survey, Draft(tuple(steps)).text(), read_data=False))
+        return treatments(wb.plan(info, Draft(tuple(steps)).text(), read_data=False))
 
     steps = list(Draft.read(wb.Recipe.load(recipe).to_yaml()).steps)
     usual = now = planned(steps)
     for pattern, change in changes:
-        overrides = Overrides(steps, survey.layers, pattern)
+        overrides = Overrides(steps, info.layers, pattern)
         steps = getattr(overrides, change)() if change.islower() else overrides.give(change, "QuantizationModifier")
         before, now = now, planned(steps)
-        for layer in survey.layers:
+        for layer in info.layers:
             found = now[layer.name]
             if not layer.address.match(pattern):
                 assert found.replace(" g64", " g128") == before[layer.name].replace(" g64", " g128")

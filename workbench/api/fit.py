@@ -19,7 +19,7 @@ from workbench.engine.reporter import Reporter, listening
 from workbench.engine.run import working
 from workbench.errors import Notice, WorkbenchError, WorkbenchWarning, some
 from workbench.planning.estimate import require_memory
-from workbench.planning.model_info import Survey, inspect, open_survey
+from workbench.planning.model_info import ModelInfo, inspect, open_model_info
 from workbench.planning.options import Options, parse_options
 from workbench.planning.plan import Plan
 from workbench.recipe.recipe import Recipe
@@ -37,9 +37,9 @@ _SHOWN_SCHEME_BITS = 4
 class Sensitivity(Summarised):
     """What each scheme, on each layer alone, is predicted to add to a model's KL."""
 
-    def __init__(self, survey: Survey, estimates: Estimates, data: DataReport) -> None:
-        self.survey, self.estimates, self.data = survey, estimates, data
-        eligible = Eligible.of(survey)
+    def __init__(self, info: ModelInfo, estimates: Estimates, data: DataReport) -> None:
+        self.info, self.estimates, self.data = info, estimates, data
+        eligible = Eligible.of(info)
         layers = [layer for layer in (*eligible.inside, *eligible.outside) if layer.role != "expert"]
         self.unweighed = [layer.name for layer in layers if layer.name not in estimates]
         """Layers that the text never reached. A fit leaves them as they are."""
@@ -50,7 +50,7 @@ class Sensitivity(Summarised):
         """A row for each layer, and a column for each scheme."""
         import pandas
 
-        names = [layer.name for layer in self.survey.layers if layer.name in self.estimates]
+        names = [layer.name for layer in self.info.layers if layer.name in self.estimates]
         return pandas.DataFrame([self.estimates[name] for name in names], index=pandas.Index(names, name="name"))
 
     def curve(
@@ -64,7 +64,7 @@ class Sensitivity(Summarised):
         """The least KL at every size. `curve.at(size)` has the recipe and its predicted KL."""
         require_effort(effort)
         if (key := repr((runtime, widths, quantize_table, effort))) not in self._curves:
-            menu = Menu(self.survey, runtime, widths, quantize_table, self.unweighed)
+            menu = Menu(self.info, runtime, widths, quantize_table, self.unweighed)
             self._curves[key] = Curve(menu, self.estimates, effort)
         return self._curves[key]
 
@@ -73,7 +73,7 @@ class Sensitivity(Summarised):
         kl = {name: found[scheme] for name, found in self.estimates.items()}
         facts = [(name, f"KL {kl[name]:.3g} as {scheme}") for name in sorted(kl, key=kl.__getitem__, reverse=True)[:5]]
         notices = [Notice("note", f"Text never reaches {some(self.unweighed)}, so a fit leaves them as they are.")]
-        title = f"The most sensitive of {len(kl)} layers in {self.survey.skeleton.checkpoint.name}"
+        title = f"The most sensitive of {len(kl)} layers in {self.info.skeleton.checkpoint.name}"
         return Summary(title, [*facts, ("Calibration", self.data.line())], notices if self.unweighed else ())
 
 
@@ -84,18 +84,18 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
     `keywords` are those of `oneshot` for the data, and `device`, `max_memory`, `revision` and `trust_remote_code`.
     """
     options = _options(keywords)
-    survey = open_survey(model, options.revision, options.trust_remote_code)
-    eligible = Eligible.of(survey)
-    plan = weighing_plan(survey, eligible, options)
+    info = open_model_info(model, options.revision, options.trust_remote_code)
+    eligible = Eligible.of(info)
+    plan = weighing_plan(info, eligible, options)
     assert plan.rows
-    checkpoint = survey.skeleton.checkpoint
+    checkpoint = info.skeleton.checkpoint
     weights = weights_identity(checkpoint, in_files=not isinstance(model, nn.Module))
     name = f"sensitivity-{digest([weights, checkpoint.config, plan.rows.report.fingerprint, library_versions()])}"
-    if not cache or not _is_whole(estimates := recall(name), survey):
+    if not cache or not _is_whole(estimates := recall(name), info):
         estimates = _weigh(plan, eligible, on_event)
         if cache:
             remember(name, estimates)
-    return Sensitivity(survey, estimates, plan.rows.report)
+    return Sensitivity(info, estimates, plan.rows.report)
 
 
 def fit(
@@ -139,8 +139,8 @@ def best_fit(
     require_effort(effort)
     if not isinstance(model, Sensitivity):
         # From the shapes alone, before anything is downloaded or weighed.
-        survey = inspect(model, **{key: keywords[key] for key in ("revision", "trust_remote_code") if key in keywords})
-        budget_of(Menu(survey, runtime, widths, quantize_table), size, bits)
+        info = inspect(model, **{key: keywords[key] for key in ("revision", "trust_remote_code") if key in keywords})
+        budget_of(Menu(info, runtime, widths, quantize_table), size, bits)
         model = sensitivity(model, **keywords)
     elif keywords:
         raise WorkbenchError(f"{some(keywords)} cannot change a Sensitivity. Pass the model itself, or leave them out.")
@@ -180,9 +180,9 @@ def _weigh(plan: Plan, eligible: Eligible, on_event: Listener | None) -> Estimat
         return Weighing(plan, eligible, folder, reporter).run()
 
 
-def _is_whole(estimates: Any, survey: Survey) -> bool:
+def _is_whole(estimates: Any, info: ModelInfo) -> bool:
     """Whether something from the cache is what `Weighing` gives."""
-    labels = {layer.name: {x.label for x in candidates_for(layer)} for layer in survey.layers}
+    labels = {layer.name: {x.label for x in candidates_for(layer)} for layer in info.layers}
     return (
         bool(estimates)
         and isinstance(estimates, dict)

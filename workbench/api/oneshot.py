@@ -13,17 +13,17 @@ from workbench.api.load import updated
 from workbench.api.record import described_by, inputs_of_run, write_card, write_record
 from workbench.api.result import Result
 from workbench.data.report import DataReport
-from workbench.engine.distributed import Team, launched_team
+from workbench.engine.distributed import ProcessGroup, launched_group
 from workbench.engine.events import Listener
 from workbench.engine.outputs import new_output
 from workbench.engine.reporter import Reporter, listening
-from workbench.engine.resume import Journal
+from workbench.engine.resume import ResumeStore
 from workbench.engine.run import compressed, follow, working
 from workbench.engine.saving import write_checkpoint
 from workbench.errors import Notice, warn
-from workbench.models.runner import walk_of
+from workbench.models.runner import runner_for
 from workbench.models.skeleton import build_skeleton
-from workbench.planning.model_info import Survey, inspect, open_survey
+from workbench.planning.model_info import ModelInfo, inspect, open_model_info
 from workbench.planning.options import Options, parse_options, parse_training_options
 from workbench.planning.plan import Plan, chosen_recipe, make_plan
 from workbench.planning.resolve import refuse_training
@@ -47,7 +47,7 @@ def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) ->
     trains = is_training(recipe, keywords)
     options = (parse_training_options if trains else parse_options)(keywords)
     recipe = chosen_recipe(recipe, options)
-    if not isinstance(model, Survey):
+    if not isinstance(model, ModelInfo):
         model = inspect(model, revision=options.revision, trust_remote_code=options.trust_remote_code)
     return (make_course if trains else make_plan)(model, recipe, options, read_data)
 
@@ -81,38 +81,38 @@ def oneshot(
     refuse_training(recipe := chosen_recipe(recipe, options))
     in_place = isinstance(model, nn.Module)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
-    with launched_team() if options.launched > 1 else nullcontext(Team()) as team:
+    with launched_group() if options.launched > 1 else nullcontext(ProcessGroup()) as world:
         data = None
         try:
-            if team.leads:
-                data = _lead(model, recipe, options, output, team, on_event)
+            if world.is_main:
+                data = _lead(model, recipe, options, output, world, on_event)
             else:
                 follow(
-                    make_plan(open_survey(model, options.revision, options.trust_remote_code), recipe, options),
+                    make_plan(open_model_info(model, options.revision, options.trust_remote_code), recipe, options),
                     model,
                     output,
-                    team,
+                    world,
                 )
         except BaseException as error:
             if in_place:
                 error.add_note("No block of the model has changed.")
             raise
         result: Any = None
-        if folder := _leaders_output(output, team):
+        if folder := _leaders_output(output, world):
             result = Result(folder, device=options.asked_device, trust_remote_code=options.trust_remote_code)
             result.data = data or result.data  # With its first row, which no file holds.
             if in_place:
                 result.model = updated(model, folder)
         elif in_place:
-            warn([Notice("warning", f"Rank {team.rank} cannot see the output, so its model stays as it was.")])
-        team.from_all(None)
-    if in_place and output_dir is None and team.leads:
+            warn([Notice("warning", f"Rank {world.rank} cannot see the output, so its model stays as it was.")])
+        world.all_gather(None)
+    if in_place and output_dir is None and world.is_main:
         weakref.finalize(result, remove_written, output)
     return result
 
 
 def _lead(
-    model: Any, recipe: Recipe, options: Options, output: Path, team: Team, on_event: Listener | None
+    model: Any, recipe: Recipe, options: Options, output: Path, world: ProcessGroup, on_event: Listener | None
 ) -> DataReport | None:
     with (
         listening(on_event) as listener,
@@ -120,40 +120,40 @@ def _lead(
         working(options.device),
     ):
         reporter.progress("prepare", 0, 1)
-        survey = open_survey(model, options.revision, options.trust_remote_code)
-        inputs = inputs_of_run(model, survey.skeleton.checkpoint, options)
+        info = open_model_info(model, options.revision, options.trust_remote_code)
+        inputs = inputs_of_run(model, info.skeleton.checkpoint, options)
         with new_output(output, inputs, overwrite=options.overwrite, to_come=described_by(inputs)) as folder:
-            plan = make_plan(survey, recipe, options)
+            plan = make_plan(info, recipe, options)
             for notice in plan.notices:
                 reporter.notice(notice)
-            with compressed(plan, model, output, reporter, team, scratch=folder) as (journal, original):
-                _put_weights(plan, journal, folder, reporter)
+            with compressed(plan, model, output, reporter, world, scratch=folder) as (resume_store, original):
+                _put_weights(plan, resume_store, folder, reporter)
                 quality = _measure(plan, original, folder, reporter) if original else None
                 reporter.progress("verify", 0, 1)
                 write_card(folder, plan, quality)
                 write_record(folder, plan, inputs, reporter, quality)
                 if not (verification := verify(folder)):
-                    journal.forget()
+                    resume_store.forget()
                 verification.require()
                 reporter.progress("verify", 1, 1)
     return plan.data
 
 
-def _leaders_output(output: Path, team: Team) -> Path | None:
+def _leaders_output(output: Path, world: ProcessGroup) -> Path | None:
     """None on another machine, which may well have an older run at the same path."""
 
     def record(folder: Path) -> bytes | None:
         return (folder / RECORD).read_bytes() if (folder / RECORD).is_file() else None
 
-    folder, written = team.from_all((output, record(output)))[0]
+    folder, written = world.all_gather((output, record(output)))[0]
     return Path(folder) if record(folder) == written else None
 
 
-def _put_weights(plan: Plan, journal: Journal, folder: Path, reporter: Reporter) -> None:
+def _put_weights(plan: Plan, resume_store: ResumeStore, folder: Path, reporter: Reporter) -> None:
     options = plan.options
     if options.is_repacked:
         for notice in write_checkpoint(
-            open_checkpoint(journal.weights),
+            open_checkpoint(resume_store.weights),
             folder,
             max_shard_size=options.max_shard_size,
             save_compressed=options.save_compressed,
@@ -161,7 +161,7 @@ def _put_weights(plan: Plan, journal: Journal, folder: Path, reporter: Reporter)
         ):
             reporter.notice(notice)
     else:
-        journal.hand_over(folder)
+        resume_store.hand_over(folder)
 
 
 def _measure(plan: Plan, original: HeldOut, folder: Path, reporter: Reporter) -> Quality:
@@ -170,4 +170,4 @@ def _measure(plan: Plan, original: HeldOut, folder: Path, reporter: Reporter) ->
     saved = build_skeleton(open_checkpoint(folder), like=plan.skeleton.model)
     progress = partial(reporter.progress, "evaluate")
     text = plan.rows.report.held_out_source
-    return measure_quality(walk_of(saved, plan.options.device), original, text, progress)
+    return measure_quality(runner_for(saved, plan.options.device), original, text, progress)

@@ -16,9 +16,9 @@ from workbench.api.load import load
 from workbench.errors import WorkbenchError
 from workbench.formats.forms import plain_bytes
 from workbench.models.devices import capacities, exact_products, pick_device, release_cache
-from workbench.models.runner import walk_of
+from workbench.models.runner import runner_for
 from workbench.planning.estimate import LIBRARY_BYTES
-from workbench.planning.model_info import Survey, open_survey
+from workbench.planning.model_info import ModelInfo, open_model_info
 from workbench.planning.options import parse_options
 from workbench.quality.evaluate import data_needs, score_tokens
 from workbench.storage.source import Checkpoint
@@ -133,8 +133,8 @@ def preview(
     `on_update` is called after each token, with what is going on and the answers so far.
     """
     prompts, place = checked_prompts(prompts, max_new_tokens), pick_device(device)
-    original = open_survey(base, revision, trust_remote_code)
-    compressed = open_survey(folder, None, trust_remote_code)
+    original = open_model_info(base, revision, trust_remote_code)
+    compressed = open_model_info(folder, None, trust_remote_code)
     tokenizer = compressed.tokenizer
     rows = [encode_prompt(tokenizer, prompt, chat) for prompt in prompts]
     loading = loading_for(plain_bytes(compressed.skeleton.checkpoint), free_for_models(device, max_memory))
@@ -154,7 +154,9 @@ def preview(
     session.tell("Scoring each token…")
     texts = [prompt + answer for prompt, answer in zip(rows, session.tokens["original"], strict=True)]
     with torch.no_grad(), exact_products():
-        scores = score_tokens(walk_of(compressed.skeleton, place), walk_of(original.skeleton, place), texts, tokenizer)
+        scores = score_tokens(
+            runner_for(compressed.skeleton, place), runner_for(original.skeleton, place), texts, tokenizer
+        )
     if loading != "neither":
         scores = [found[len(prompt) - 1 :] for found, prompt in zip(scores, rows, strict=True)]
     opening = [tokenizer.decode(row[:1]) if loading == "neither" else "" for row in rows]
@@ -180,8 +182,8 @@ def _turns(loading: Loading) -> list[list[str]]:
     return {"both": [["original", "compressed"]], "one": [["original"], ["compressed"]], "neither": []}[loading]
 
 
-def _require_positions(survey: Survey, rows: list[list[int]], new_tokens: int) -> None:
-    most, longest = data_needs(survey.skeleton, False, False).max_positions, max(map(len, rows))
+def _require_positions(info: ModelInfo, rows: list[list[int]], new_tokens: int) -> None:
+    most, longest = data_needs(info.skeleton, False, False).max_positions, max(map(len, rows))
     if most and longest + new_tokens > most:
         raise WorkbenchError(
             f"A prompt of {longest:,} tokens and {new_tokens:,} new ones exceed the model's {most:,} positions. "

@@ -32,7 +32,7 @@ from workbench.models.provenance import is_its_folder
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan
 from workbench.quality.evaluate import Quality
-from workbench.recipe.modifiers import DESCENT_SETTINGS
+from workbench.recipe.modifiers import OPTIMIZER_SETTINGS
 from workbench.storage.cache import library_versions, weights_fingerprint
 from workbench.storage.side_files import (
     BASE_CARD,
@@ -57,7 +57,7 @@ DATA_KEYWORDS = (
     *("concatenate_data", "text_column", "shuffle_calibration_samples", "seed", "remove_columns"),
 )
 _RUN_KEYWORDS = ("evaluate", "max_shard_size", "save_compressed", "sparse_format", "runtime", "tensor_parallel_size")
-_OTHER_KEYWORDS = ("device", "max_memory", "mixed_precision", "gradient_checkpointing", *DESCENT_SETTINGS)
+_OTHER_KEYWORDS = ("device", "max_memory", "mixed_precision", "gradient_checkpointing", *OPTIMIZER_SETTINGS)
 Unrecorded = Literal["model", "dataset", "preprocessing_func", "raw_kwargs"]
 
 

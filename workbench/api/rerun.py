@@ -18,7 +18,7 @@ from workbench.api.train import train
 from workbench.data.sources import BUILT_IN
 from workbench.engine.events import Listener
 from workbench.errors import CheckpointError, DataError, ModelError, Notice, some
-from workbench.planning.model_info import open_survey
+from workbench.planning.model_info import open_model_info
 from workbench.planning.options import launched_ranks
 from workbench.recipe.recipe import Recipe
 from workbench.storage.cache import library_versions, weights_fingerprint
@@ -61,8 +61,8 @@ def rerun(
     if settings.loaded_dtype and not isinstance(model, nn.Module):
         model = load(model, dtype=settings.loaded_dtype, revision=revision, trust_remote_code=trusts)
 
-    survey = open_survey(model, revision, trusts)
-    if record.source.fingerprint not in (None, weights_fingerprint(source := survey.skeleton.checkpoint)):
+    info = open_model_info(model, revision, trusts)
+    if record.source.fingerprint not in (None, weights_fingerprint(source := info.skeleton.checkpoint)):
         raise ModelError(
             f"The weights of {source.name} are not those that this run compressed: they were changed before the run "
             "or since. Name the model as it was with model= (--model)."
@@ -70,7 +70,7 @@ def rerun(
     planned = dict(keywords)
     if isinstance(keywords.get("dataset"), Iterator):
         planned["dataset"], keywords["dataset"] = tee(keywords["dataset"])
-    rows = plan(survey, recipe, **planned).data
+    rows = plan(info, recipe, **planned).data
     if record.data and record.data.fingerprint != (rows.fingerprint if rows else ""):
         raise DataError(
             f"{rows.source if rows else 'The data'} does not give the rows that this run had from "

@@ -16,7 +16,7 @@ from torch import nn
 from workbench.api.load import updated
 from workbench.api.record import described_by, inputs_of_run, write_card, write_record
 from workbench.api.result import Result
-from workbench.engine.distributed import Team, launched_team
+from workbench.engine.distributed import ProcessGroup, launched_group
 from workbench.engine.events import Listener
 from workbench.engine.fingerprint import fingerprint, require_same_work
 from workbench.engine.outputs import Inputs, new_output
@@ -25,9 +25,9 @@ from workbench.engine.resume import leftovers, work_folder
 from workbench.engine.saving import save, write_checkpoint
 from workbench.errors import Notice, RankError, TrainingError
 from workbench.models.offload import slots_of, unwrapped
-from workbench.models.source import Opener
+from workbench.models.source import ModelSource
 from workbench.planning.estimate import require_disk, require_memory
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options, parse_training_options
 from workbench.planning.plan import chosen_recipe
 from workbench.quality.verify import verify
@@ -64,68 +64,70 @@ def train(
     in_place = isinstance(model, nn.Module) and not _shares_weights(model, distill_teacher)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     with (
-        launched_team() if options.launched > 1 else nullcontext(Team()) as team,
-        listening(on_event) if team.leads else nullcontext() as listener,
+        launched_group() if options.launched > 1 else nullcontext(ProcessGroup()) as world,
+        listening(on_event) if world.is_main else nullcontext() as listener,
         Reporter(listener, options.device) as reporter,
     ):
         reporter.progress("prepare", 0, 1)
-        source = Opener(model, options.revision, options.trust_remote_code)
-        course = make_course(Survey(source.open(), options.trust_remote_code), recipe, options)
+        source = ModelSource(model, options.revision, options.trust_remote_code)
+        course = make_course(ModelInfo(source.open(), options.trust_remote_code), recipe, options)
         for notice in course.notices:
             reporter.notice(notice)
         if isinstance(model, nn.Module) and not in_place:
             message = "The model and its teacher share their weights, so both stay as they are. Use result.model."
             reporter.notice(Notice("warning", message))
-        output = team.from_all(output)[0]
-        _run(course, source, output, reporter, team)
-        team.from_all(None)
+        output = world.all_gather(output)[0]
+        _run(course, source, output, reporter, world)
+        world.all_gather(None)
         result = Result(output, device=options.asked_device, trust_remote_code=options.trust_remote_code)
         result.data = course.data  # With its first row, which no file holds.
         if in_place:
             result.model = updated(model, output)
-        team.from_all(None)
-    if in_place and output_dir is None and team.leads:
+        world.all_gather(None)
+    if in_place and output_dir is None and world.is_main:
         weakref.finalize(result, remove_written, output)
     return result
 
 
-def _run(course: Course, source: Opener, output: Path, reporter: Reporter, team: Team) -> None:
+def _run(course: Course, source: ModelSource, output: Path, reporter: Reporter, world: ProcessGroup) -> None:
     options, found = course.options, course.teacher
-    teacher = source if found.source is None else Opener(found.source, found.revision, options.trust_remote_code)
+    teacher = source if found.source is None else ModelSource(found.source, found.revision, options.trust_remote_code)
     require_memory(course.forecast, options)
-    require_same_work(course, team)
-    course.lessons.update(team.from_all(course.lessons)[0])  # Each rank has chosen by the memory that it finds free.
+    require_same_work(course, world)
+    course.lessons.update(world.all_gather(course.lessons)[0])  # Each rank has chosen by the memory that it finds free.
     with ExitStack() as stack:
-        if team.leads:
+        if world.is_main:
             inputs = inputs_of_run(source.source, course.skeleton.checkpoint, options).also_from(teacher.folders())
             writing = partial(new_output, inputs=inputs, to_come=described_by(inputs))
             draft = stack.enter_context(writing(output, overwrite=options.overwrite))
             folder = stack.enter_context(_workspace(course, source, teacher, output, reporter))
-        folder = team.from_all(folder if team.leads else None)[0]
-        if not all(team.from_all(folder.is_dir())):
+        folder = world.all_gather(folder if world.is_main else None)[0]
+        if not all(world.all_gather(folder.is_dir())):
             raise RankError(f"Some rank cannot see {folder.parent}. To train on several machines, use a common disk.")
         student = _in_files(source, folder / "model", options)
         teacher = student if teacher is source else _in_files(teacher, folder / "teacher", options)
-        run = CourseRun(course, student, teacher, folder, reporter, team)
+        run = CourseRun(course, student, teacher, folder, reporter, world)
         last = run.run()
         if run.diverged is None:
-            return _finish(course, inputs, run, last, draft, reporter) if team.leads else None
+            return _finish(course, inputs, run, last, draft, reporter) if world.is_main else None
         rescue = output.with_name(f"{output.name}-last-good")
-        rescue = team.from_all(
+        rescue = world.all_gather(
             rescue.with_name(f"{rescue.name}-{secrets.token_hex(3)}") if rescue.exists() else rescue
         )[0]
         message = f"The loss or its gradient stopped being finite at step {run.diverged:,}, so training ended there."
-        if team.leads:
+        if world.is_main:
             reporter.notice(Notice("warning", message))
             with writing(rescue, overwrite=False) as other:
                 _finish(course, inputs, run, last, other, reporter)
-        team.from_all(None)
+        world.all_gather(None)
         remedy = "Lower learning_rate, or use mixed_precision='no'."
         raise TrainingError(f"{message} The last good state is saved in {rescue}. {remedy}", rescue)
 
 
 @contextmanager
-def _workspace(course: Course, source: Opener, teacher: Opener, output: Path, reporter: Reporter) -> Iterator[Path]:
+def _workspace(
+    course: Course, source: ModelSource, teacher: ModelSource, output: Path, reporter: Reporter
+) -> Iterator[Path]:
     """It stays if the run ends early with some work finished."""
     identity = course_fingerprint(course, not source.is_loaded, teacher.open().checkpoint, not teacher.is_loaded)
     with work_folder(output, identity) as folder:
@@ -146,11 +148,11 @@ def _workspace(course: Course, source: Opener, teacher: Opener, output: Path, re
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _in_files(model: Opener, folder: Path, options: Options) -> Opener:
+def _in_files(model: ModelSource, folder: Path, options: Options) -> ModelSource:
     """The ranks that we start cannot read a loaded model."""
     if len(options.devices) == 1 or not model.is_loaded:
         return model
-    return Opener(folder if folder.exists() else save(model.source, folder), None, model.trust_remote_code)
+    return ModelSource(folder if folder.exists() else save(model.source, folder), None, model.trust_remote_code)
 
 
 def _finish(course: Course, inputs: Inputs, run: CourseRun, last: Path, folder: Path, reporter: Reporter) -> None:
@@ -194,4 +196,4 @@ def course_fingerprint(course: Course, in_files: bool, teacher: Checkpoint, teac
         precision_of(options),
         weights_identity(teacher, teacher_in_files),
     ]
-    return digest([fingerprint(course, Team(), in_files), training])
+    return digest([fingerprint(course, ProcessGroup(), in_files), training])

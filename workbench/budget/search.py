@@ -148,7 +148,7 @@ class Fit(Summarised):
 
     @cached_property
     def recipe(self) -> Recipe:
-        recipe = recipe_for(self.schemes, self.menu.eligible, self.menu.survey.blocks, self.effort)
+        recipe = recipe_for(self.schemes, self.menu.eligible, self.menu.info.blocks, self.effort)
         return recipe.for_reader(runtime=self.menu.runtime)
 
     def layer_plans(self) -> dict[str, LayerPlan]:
@@ -162,7 +162,7 @@ class Fit(Summarised):
             ("Effort", self.effort + " (effort='default' runs several times as fast)" * (self.effort == "best")),
             ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
         ]
-        return Summary(f"Fit of {self.menu.survey.skeleton.checkpoint.name} for {self.menu.runtime}", facts)
+        return Summary(f"Fit of {self.menu.info.skeleton.checkpoint.name} for {self.menu.runtime}", facts)
 
 
 class Curve(Summarised):
@@ -240,10 +240,10 @@ def budget_of(menu: Menu, size: int | str | None, bits: float | None) -> int:
         return budget
     least_bits = math.ceil(100 * menu.bits_at(menu.smallest)) / 100
     message = (
-        f"{menu.survey.skeleton.checkpoint.name} cannot fit in {asked} for {menu.runtime}. The smallest possible size "
+        f"{menu.info.skeleton.checkpoint.name} cannot fit in {asked} for {menu.runtime}. The smallest possible size "
         f"is {menu.smallest:,} bytes ({format_size(menu.smallest)}, {least_bits:g} bits a weight)."
     )
-    if (anywhere := Menu(menu.survey, "workbench", None, True).smallest) < menu.smallest:
+    if (anywhere := Menu(menu.info, "workbench", None, True).smallest) < menu.smallest:
         message += f" With runtime='workbench' and no other limits it is {format_size(anywhere)}."
     raise BudgetError(message, menu.smallest)
 

@@ -8,7 +8,7 @@ from workbench.errors import ModelError, WorkbenchError
 from workbench.models.layers import Layer, tied_layers
 from workbench.planning import schemes
 from workbench.planning.layer_plan import LayerPlan, Quantization, Steps, fused_siblings
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.output import layer_specs
 from workbench.planning.quantization import for_layer
 from workbench.planning.readers import server_obstacles, stock_obstacles
@@ -61,13 +61,13 @@ class Eligible:
     is_tied: bool
 
     @classmethod
-    def of(cls, survey: Survey) -> "Eligible":
-        skeleton, name = survey.skeleton, survey.skeleton.checkpoint.name
+    def of(cls, info: ModelInfo) -> "Eligible":
+        skeleton, name = info.skeleton, info.skeleton.checkpoint.name
         if "quantization_config" in skeleton.checkpoint.config:
             raise ModelError(f"{name} is quantized already, and would be rounded a second time. Fit its original.")
-        tied = tied_layers(skeleton, survey.layers)
+        tied = tied_layers(skeleton, info.layers)
         shared = {key for pair in skeleton.ties.items() for key in pair}
-        free = [x for x in survey.layers if x in (tied or ()) or f"{x.key}.weight" not in shared]
+        free = [x for x in info.layers if x in (tied or ()) or f"{x.key}.weight" not in shared]
         inside = [x for x in free if x.block is not None and x.role in ("linear", "expert") and x.columns >= _GROUPS[0]]
         if not inside:
             raise ModelError(
@@ -123,16 +123,16 @@ class Arrangement:
 class Menu:
     def __init__(
         self,
-        survey: Survey,
+        info: ModelInfo,
         runtime: str,
         widths: Collection[int] | None,
         quantize_table: bool,
         unweighed: Collection[str] = (),
     ) -> None:
         """The layers that are named in `unweighed` stay as they are."""
-        self.survey, self.eligible, self.runtime = survey, Eligible.of(survey), runtime
-        self._widths, self._most = _checked_widths(runtime, widths), 2 * survey.stored_bytes
-        stored = {key: x for key, x in survey.skeleton.weights.items() if key not in survey.skeleton.ties}
+        self.info, self.eligible, self.runtime = info, Eligible.of(info), runtime
+        self._widths, self._most = _checked_widths(runtime, widths), 2 * info.stored_bytes
+        stored = {key: x for key, x in info.skeleton.weights.items() if key not in info.skeleton.ties}
         self.dense_bytes = self._in_files(stored) + EMPTY_BYTES * (1 + self._most // _LEAST_SHARD)
 
         inside = [layer for layer in self.eligible.inside if layer.name not in unweighed]
@@ -160,7 +160,7 @@ class Menu:
 
     def steps(self, schemes: Mapping[Layer, Candidate]) -> Steps:
         """As the recipe for these schemes will resolve."""
-        plans = {layer.name: LayerPlan(layer) for layer in self.survey.layers}
+        plans = {layer.name: LayerPlan(layer) for layer in self.info.layers}
         for layer, candidate in schemes.items():
             plans[layer.name] = planned(layer, candidate, head := self.eligible.partner(layer))
             plans |= {head.name: LayerPlan(head, tied_to=layer)} if head else {}
@@ -212,7 +212,7 @@ class Menu:
         steps = self.steps(arrangement.schemes(chosen))
         if self.runtime in SERVERS:
             return next((found.what for found in server_obstacles(steps, self.runtime, True)), None)
-        obstacles = stock_obstacles(steps, self.survey.skeleton) if self.runtime == "transformers" else iter(())
+        obstacles = stock_obstacles(steps, self.info.skeleton) if self.runtime == "transformers" else iter(())
         return next((found.what for found in obstacles), None)
 
     def _size(self, layer: Layer, candidate: Candidate | None) -> int:

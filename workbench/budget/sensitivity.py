@@ -11,20 +11,20 @@ import torch
 from safetensors.torch import save_file
 
 from workbench.budget.search_space import Eligible, candidates_for, planned
-from workbench.engine.calibration import Observations, Passes
-from workbench.engine.distributed import Team
+from workbench.engine.calibration import Calibrator, Observations
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.fisher import Backward, spread_rows
 from workbench.engine.reporter import Reporter
 from workbench.errors import ModelError
-from workbench.methods.effort import SPENDING
+from workbench.methods.effort import EFFORT_LEVELS
 from workbench.methods.gptq import Stack, gptq, rounding_factor
 from workbench.methods.grid import Grid, Scales, round_to_grid
 from workbench.methods.hessian import Factor, InputStatistics
 from workbench.methods.scales import find_scales, search_for
 from workbench.models.devices import release_heap
 from workbench.models.layers import Layer, matrix
-from workbench.models.runner import walk_of
-from workbench.planning.model_info import Survey
+from workbench.models.runner import runner_for
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
 from workbench.recipe.modifiers import GPTQModifier
@@ -97,12 +97,12 @@ def _gptq_errors(
     widths = [grid.tile[1] or W.shape[1] for grid in grids]
     finest, scales = replace(grids[0], tile=(1, math.gcd(*widths))), []
     for grid, width in zip(grids, widths, strict=True):
-        search = search_for(None, SearchSettings(), grid, True, SPENDING["default"].scale_candidates)
+        search = search_for(None, SearchSettings(), grid, True, EFFORT_LEVELS["default"].scale_candidates)
         scale = find_scales(W, grid, search, importance).scale
         scales.append(Scales(finest, scale.repeat_interleave(width // math.gcd(*widths), 1)))
     zeros = W == 0
     stack = Stack([W] * len(grids), scales, [zeros if zeros.any() else None] * len(grids), factor)
-    (rounded,) = gptq([stack], SPENDING["default"].descent_passes)
+    (rounded,) = gptq([stack], EFFORT_LEVELS["default"].descent_passes)
     changes = torch.cat([W - Q for Q in rounded])[:, factor.order]
     return list(torch.linalg.solve_triangular(factor.U, changes, upper=True, left=False).split(len(W)))
 
@@ -114,11 +114,11 @@ _ROWS, _ROWS_OF_AN_EXPERT, _NUMBERS_OF_A_TABLE = 48, 4, 1 << 20
 """How much of a layer is sampled."""
 
 
-def weighing_plan(survey: Survey, eligible: Eligible, options: Options) -> Plan:
+def weighing_plan(info: ModelInfo, eligible: Eligible, options: Options) -> Plan:
     """That of a run that needs the same Hessians, and so the same data and memory."""
     targets = ["Linear", *([eligible.head.name] if eligible.head else [])]
     groups: dict[str, Any] = {"all": {"targets": targets, "weights": {"num_bits": 4, "strategy": "channel"}}}
-    return make_plan(survey, Recipe([GPTQModifier(config_groups=groups, effort="fast")]), options)
+    return make_plan(info, Recipe([GPTQModifier(config_groups=groups, effort="fast")]), options)
 
 
 class Weighing:
@@ -132,24 +132,29 @@ class Weighing:
         self._plan = replace(plan, rows=replace(plan.rows, calibration=others), row_stride=stride)
         self._rows, self._backward_rows = rows, [rows[place] for place in places]
         self._eligible, self._folder, self._reporter = eligible, folder, reporter
-        self._walk = walk_of(plan.skeleton, plan.options.device)
+        self._runner = runner_for(plan.skeleton, plan.options.device)
         self._steps = 3 * len(plan.blocks) + 1
 
     def run(self) -> Estimates:
         self._go_backward()
         (self._folder / "forward").mkdir()
-        passes, found = Passes(self._plan, self._walk, self._folder / "forward", self._reporter, Team()), Estimates()
+        calibrator, found = (
+            Calibrator(self._plan, self._runner, self._folder / "forward", self._reporter, ProcessGroup()),
+            Estimates(),
+        )
         for index, name in enumerate(self._plan.blocks):
             self._reporter.progress("weigh", 2 * len(self._plan.blocks) + index, self._steps, name)
             layers = self._in_block(index)
-            with self._walk.residency.loaded(name):
+            with self._runner.module_loader.loaded(name):
                 watched = [self._plan.steps.layers[layer.name] for layer in layers]
-                seen = passes.observe(partial(passes.stream.through, index, True), name, watched, passes.leaders(index))
-            passes.stream.move_on()
+                seen = calibrator.observe(
+                    partial(calibrator.stream.through, index, True), name, watched, calibrator.leaders(index)
+                )
+            calibrator.stream.move_on()
             found |= self._estimates(index, layers, seen)
         self._reporter.progress("weigh", self._steps - 1, self._steps)
         head = [self._plan.steps.layers[self._eligible.head.name]] if self._eligible.head else []
-        seen = passes.observe(lambda: map(self._walk.run_outside, passes.stream.batches()), None, head)
+        seen = calibrator.observe(lambda: map(self._runner.run_outside, calibrator.stream.batches()), None, head)
         found |= self._estimates(None, self._eligible.outside, seen)
         self._reporter.progress("weigh", self._steps, self._steps)
         return found
@@ -158,8 +163,8 @@ class Weighing:
         return [layer for layer in self._eligible.inside if layer.block == index]
 
     def _go_backward(self) -> None:
-        eligible, model = self._eligible, self._walk.model
-        backward = Backward(self._walk, self._backward_rows, self._folder / "backward", self._reporter, self._steps)
+        eligible, model = self._eligible, self._runner.model
+        backward = Backward(self._runner, self._backward_rows, self._folder / "backward", self._reporter, self._steps)
         outside = {layer: self._sample_tokens(layer) for layer in eligible.outside}
         table, head = (outside.get(x) if x else None for x in (eligible.table, eligible.head))
         head = table if eligible.is_tied else head
@@ -179,7 +184,7 @@ class Weighing:
         backward.close()
 
     def _sample_tokens(self, layer: Layer) -> Sample:
-        counts = torch.cat(self._rows).bincount(minlength=layer.rows)[: layer.rows].to(self._walk.device)
+        counts = torch.cat(self._rows).bincount(minlength=layer.rows)[: layer.rows].to(self._runner.device)
         return Sample.draw(counts, _NUMBERS_OF_A_TABLE // layer.columns, layer.columns)
 
     def _see_layer(
@@ -188,7 +193,7 @@ class Weighing:
         if not gradients.numel():
             return
         if layer not in samples:
-            sizes = matrix(self._walk.model.get_submodule(layer.name)).norm(dim=1).float()
+            sizes = matrix(self._runner.model.get_submodule(layer.name)).norm(dim=1).float()
             importance = (gradients.flatten(0, -2).float().norm(dim=0) * sizes).square()
             count = _ROWS_OF_AN_EXPERT if layer.role == "expert" else _ROWS
             samples[layer] = Sample.draw(importance, count, layer.columns)
@@ -201,7 +206,7 @@ class Weighing:
 
     def _estimates(self, index: int | None, layers: Sequence[Layer], seen: Observations) -> Estimates:
         """`seen` is used up."""
-        stored, device = safetensors_file.read(self._folder / f"{index}.safetensors"), self._walk.device
+        stored, device = safetensors_file.read(self._folder / f"{index}.safetensors"), self._runner.device
         by_input: dict[InputStatistics | Layer, dict[Layer, Sample]] = {}
         for layer in (layer for layer in layers if f"{layer.name}:rows" in stored):
             parts = (stored[f"{layer.name}:{part}"].read().to(device) for part in Sample.__annotations__)
@@ -236,7 +241,7 @@ class Weighing:
     def _weights(self, layer: Layer, rows: list[int]) -> torch.Tensor:
         stored = self._plan.skeleton.tensor(f"{layer.name}.weight")
         chosen = stored.read().T[rows] if layer.transposed else torch.cat([stored.rows(row, row + 1) for row in rows])
-        return chosen.to(self._walk.device, torch.float32)
+        return chosen.to(self._runner.device, torch.float32)
 
 
 def _see_outputs(sample: Sample, batch: int, inputs: torch.Tensor, gradients: torch.Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from workbench.models.runner import Batch, Passed, Walk
+from workbench.models.runner import Batch, Passed, SequentialRunner
 from workbench.storage import safetensors_file
 from workbench.storage.lazy import Spec
 from workbench.storage.writer import Background, flattened
@@ -111,7 +111,7 @@ def _write(file: Path, activations: Activations) -> None:
 
 
 @dataclass(frozen=True)
-class Piece:
+class BatchSlice:
     """Some rows of the batch with this number."""
 
     number: int
@@ -119,10 +119,12 @@ class Piece:
     stop: int
 
 
-class Stream:
+class ActivationStream:
     """`in_place` lets a block's outputs take the memory of its inputs, which then cannot be read again."""
 
-    def __init__(self, walk: Walk, ids: Sequence[torch.Tensor], cache: ActivationCache, in_place: bool = False) -> None:
+    def __init__(
+        self, runner: SequentialRunner, ids: Sequence[torch.Tensor], cache: ActivationCache, in_place: bool = False
+    ) -> None:
         self.at = 0
         """The block before which the rows stand."""
         self.pieces = 1
@@ -131,29 +133,29 @@ class Stream:
         """Whether a pass has replaced some of the activations at that block with those at the next."""
         self.is_finite = True
         """Whether the outputs of the last pass were."""
-        self._walk, self._ids, self._in_place = walk, ids, in_place
-        self._calls: dict[Piece, Any] = {}
+        self._runner, self._ids, self._in_place = runner, ids, in_place
+        self._calls: dict[BatchSlice, Any] = {}
         self._calls_by_shape: dict[torch.Size, Any] = {}
 
-    def cut(self, most_rows: int | None = None) -> list[Piece]:
+    def cut(self, most_rows: int | None = None) -> list[BatchSlice]:
         """What is run at once. With `most_rows`, pieces are of a size that adds up to that, if the model allows."""
         found = []
         for number, ids in enumerate(self._ids):
             height = -(-len(ids) // self.pieces)
-            while most_rows and most_rows % height and self._walk.splits_by_row:
+            while most_rows and most_rows % height and self._runner.splits_by_row:
                 height -= 1
-            found += [Piece(number, start, min(start + height, len(ids))) for start in range(0, len(ids), height)]
+            found += [BatchSlice(number, start, min(start + height, len(ids))) for start in range(0, len(ids), height)]
         return found
 
     def batches(self) -> Iterator[Batch]:
         return map(self.batch, self.cut())
 
-    def batch(self, piece: Piece, ahead: bool = False) -> Batch:
+    def batch(self, piece: BatchSlice, ahead: bool = False) -> Batch:
         """With `ahead`, as the last pass that kept its outputs left it."""
         at, whole = self.at + ahead, self._ids[piece.number]
         ids = whole[piece.start : piece.stop]
         if not at or piece not in self._calls:
-            started = self._walk.start(ids)
+            started = self._runner.start(ids)
             self._calls[piece] = self._shared(ids.shape, started.calls)
             if not at:
                 return started
@@ -165,11 +167,11 @@ class Stream:
         """Run a loaded block on each batch. With `keep`, its outputs become the rows once `move_on` is called."""
         outputs, unstarted = [], (piece for piece in self.cut() if not index or piece not in self._calls)
         tokens = sum(self._ids[piece.number][piece.start : piece.stop].numel() for piece in unstarted)
-        total = torch.zeros((), device=self._walk.device)
-        with self._walk.keeping_table(tokens), Background() as writing:
+        total = torch.zeros((), device=self._runner.device)
+        with self._runner.keeping_embedding(tokens), Background() as writing:
             for piece in self.cut():
                 batch = self.batch(piece)
-                outputs.append(self._walk.run_on_device(index, batch))
+                outputs.append(self._runner.run_on_device(index, batch))
                 total += outputs[-1].sum(dtype=torch.float32)
                 if piece.stop == len(self._ids[piece.number]):
                     if keep:
@@ -193,7 +195,7 @@ class Stream:
     def halve(self) -> str | None:
         """Run fewer rows at once, and say how many; None if that cannot be done."""
         tallest = max(map(len, self._ids), default=1)
-        if self.pieces >= tallest or not self._walk.splits_by_row:
+        if self.pieces >= tallest or not self._runner.splits_by_row:
             return None
         self.pieces, self._calls = 2 * self.pieces, {}
         return f"batches now have at most {-(-tallest // self.pieces)} of {tallest} rows"

@@ -6,14 +6,14 @@ from functools import partial
 
 import torch
 
-from workbench.engine.calibration import NO_SCALES, Observations, Passes, StaticScales, new_statistics
-from workbench.engine.distributed import Team
-from workbench.engine.fisher import Couplings
+from workbench.engine.calibration import NO_SCALES, Calibrator, Observations, StaticScales, new_statistics
+from workbench.engine.distributed import ProcessGroup
+from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import Finisher
 from workbench.engine.shards import Shards
 from workbench.engine.smoothing import Smoother
 from workbench.engine.tuning import tune
-from workbench.methods.gptaq import Drift
+from workbench.methods.gptaq import Residual
 from workbench.models.experts import counting_routes
 from workbench.models.wiring import OUTPUT, Sum, every_expert, find_sum, inputs_of
 from workbench.planning.layer_plan import LayerPlan, fused_siblings
@@ -22,25 +22,25 @@ from workbench.quality.evaluate import HeldOut
 
 
 def follow_original(
-    passes: Passes, finisher: Finisher, index: int, leaders: dict[str, str], couplings: Couplings
+    calibrator: Calibrator, finisher: Finisher, index: int, leaders: dict[str, str], fishers: OutputFishers
 ) -> None:
     """The block is loaded, and is left with its finished weights."""
-    assert passes.original
-    plans, weights = passes.plan.steps.in_block(index), finisher.weights
+    assert calibrator.original
+    plans, weights = calibrator.plan.steps.in_block(index), finisher.weights
     for plan in plans:
         if plan.weight in weights.changed:
             weights.install(plan.weight, weights.reference(plan.weight), exact=True)
-    passes.observe(partial(passes.original.through, index, True))
+    calibrator.observe(partial(calibrator.original.through, index, True))
 
     originals: dict[torch.Tensor, torch.Tensor] = {}
     for stage in _stages(plans, leaders):
-        watch = _Watch(passes, index, stage, leaders, originals)
-        seen = passes.shrinking_to_fit(watch.run)
-        seen.pool(passes.team)
-        seen.couplings = couplings.of(index, stage)
+        watch = _Watch(calibrator, index, stage, leaders, originals)
+        seen = calibrator.shrinking_to_fit(watch.run)
+        seen.pool(calibrator.world)
+        seen.fishers = fishers.of(index, stage)
         originals |= {held: held.data.clone() for held in (weights.held(plan.weight) for plan in stage)}
         if any(plan.tunes for plan in stage):
-            finisher.tune(stage, seen, partial(tune, passes, weights, index))
+            finisher.tune(stage, seen, partial(tune, calibrator, weights, index))
         finisher.solve(stage, seen)
 
 
@@ -62,15 +62,15 @@ class _Watch:
 
     def __init__(
         self,
-        passes: Passes,
+        calibrator: Calibrator,
         index: int,
         stage: list[LayerPlan],
         leaders: dict[str, str],
         originals: dict[torch.Tensor, torch.Tensor],
     ) -> None:
-        self._passes, self._index, self._leaders, self._originals = passes, index, leaders, originals
-        self._name = passes.plan.blocks[index]
-        self._block = passes.walk.model.get_submodule(self._name)
+        self._calibrator, self._index, self._leaders, self._originals = calibrator, index, leaders, originals
+        self._name = calibrator.plan.blocks[index]
+        self._block = calibrator.runner.model.get_submodule(self._name)
         self._watched = [plan for plan in stage if plan.needs_statistics]
         self._readers: dict[str, list[LayerPlan]] = {}
         """By the name, within the block, of the layer whose input they share."""
@@ -80,26 +80,38 @@ class _Watch:
         self._aimed = [leader for leader, plans in self._readers.items() if any(plan.aims for plan in plans)]
         self._sums: dict[str, Sum] = {}
         if len(self._watched) == 1 and self._aimed and self._watched[0].layer.role != "expert":
-            found = find_sum(self._block, self._watched[0].layer.kind, partial(passes.walk.peek, index, passes.probe))
+            found = find_sum(
+                self._block, self._watched[0].layer.kind, partial(calibrator.runner.peek, index, calibrator.probe)
+            )
             self._sums = {self._aimed[0]: found} if found else {}
 
     def run(self) -> Observations:
-        passes, walk, points = self._passes, self._passes.walk, [found.point for found in self._sums.values()]
-        assert passes.original
-        seen = Observations(new_statistics(passes.plan, self._watched, self._leaders))
+        calibrator, runner, points = (
+            self._calibrator,
+            self._calibrator.runner,
+            [found.point for found in self._sums.values()],
+        )
+        assert calibrator.original
+        seen = Observations(new_statistics(calibrator.plan, self._watched, self._leaders))
         layers = {leader: self._readers[leader][0].layer for leader in self._aimed}
-        drifts = {name: Drift(x.columns, x.rows if self._sums else None, walk.device) for name, x in layers.items()}
-        for piece in passes.stream.cut() if self._watched else ():
-            batch, wanted = passes.stream.batch(piece), {}
+        drifts = {
+            name: Residual(x.columns, x.rows if self._sums else None, runner.device) for name, x in layers.items()
+        }
+        for piece in calibrator.stream.cut() if self._watched else ():
+            batch, wanted = calibrator.stream.batch(piece), {}
             with every_expert(self._block):
                 if points == [OUTPUT]:
-                    wanted = {OUTPUT: passes.original.batch(piece, ahead=True).hidden.to(walk.device).flatten(0, -2)}
+                    wanted = {
+                        OUTPUT: calibrator.original.batch(piece, ahead=True).hidden.to(runner.device).flatten(0, -2)
+                    }
                 elif self._aimed:
                     with _swapped(self._originals):
-                        run = partial(walk.output, self._index, passes.original.batch(piece))
+                        run = partial(runner.output, self._index, calibrator.original.batch(piece))
                         wanted = inputs_of(self._block, points or self._aimed, run)
                 with counting_routes(self._block, self._name) as routed:
-                    found = inputs_of(self._block, [*self._readers, *points], partial(walk.output, self._index, batch))
+                    found = inputs_of(
+                        self._block, [*self._readers, *points], partial(runner.output, self._index, batch)
+                    )
             seen.routed = {expert: seen.routed.get(expert, 0) + count for expert, count in routed.items()}
             for leader in self._readers.keys() & found.keys():
                 inputs, (point, weight) = found[leader], self._sums.get(leader, (leader, 1.0))
@@ -107,7 +119,7 @@ class _Watch:
                 # Where a router chooses the tokens, the two models' are not the same ones.
                 if leader in drifts and point in wanted and len(inputs) == len(wanted[point]) == batch.ids.numel():
                     drifts[leader].add(inputs, (wanted[point].float() - found[point]).div_(weight))
-            passes.reporter.tick()
+            calibrator.reporter.tick()
         seen.drifts = {plan.layer.name: drifts[x] for x in drifts for plan in self._readers[x] if plan.aims}
         return seen
 
@@ -128,28 +140,30 @@ def _swapped(others: dict[torch.Tensor, torch.Tensor]) -> Iterator[None]:
 class Visitor:
     """For a plan that needs data."""
 
-    def __init__(self, passes: Passes, shards: Shards, couplings: Couplings, held_out: HeldOut | None) -> None:
+    def __init__(
+        self, calibrator: Calibrator, shards: Shards, fishers: OutputFishers, held_out: HeldOut | None
+    ) -> None:
         """`held_out` goes through each block while that is still the original."""
-        self._passes, self._shards, self._couplings, self._held_out = passes, shards, couplings, held_out
-        self._plan, self._walk, self._steps = passes.plan, passes.walk, passes.plan.steps
+        self._calibrator, self._shards, self._fishers, self._held_out = calibrator, shards, fishers, held_out
+        self._plan, self._runner, self._steps = calibrator.plan, calibrator.runner, calibrator.plan.steps
         self._smoother = None
         if self._steps.smoothings:
-            self._smoother = Smoother(self._walk, self._steps, passes.reporter.notice, passes.team)
+            self._smoother = Smoother(self._runner, self._steps, calibrator.reporter.notice, calibrator.world)
 
     def block(self, index: int) -> None:
-        blocks, residency, loader = self._plan.blocks, self._walk.residency, self._walk.residency.loader
+        blocks, module_loader, loader = self._plan.blocks, self._runner.module_loader, self._runner.module_loader.loader
         goes_on = self._steps.needs_rows_after(index, len(blocks))
-        self._passes.catch_up(index)
+        self._calibrator.catch_up(index)
         with loader.keeping(loader.inside([blocks[index]])), ExitStack() as loaded:
-            loaded.enter_context(residency.loaded(blocks[index], read_only=not self._plan.work.rereads_rows))
+            loaded.enter_context(module_loader.loaded(blocks[index], read_only=not self._plan.work.rereads_rows))
             with loader.prefetching(blocks[index + 1 : index + 2]):
                 if self._held_out and self._held_out.at == index:
                     self._held_out.through_next_block()
-                if self._passes.original:
+                if self._calibrator.original:
                     scales = self._beside_original(index, goes_on)
                 else:
                     scales = self._at_once(index, goes_on, unload=loaded.close)
-        for stream in self._passes.streams if goes_on else ():
+        for stream in self._calibrator.streams if goes_on else ():
             stream.move_on()
         self._write_scales(scales)
 
@@ -172,22 +186,22 @@ class Visitor:
 
     def _beside_original(self, index: int, goes_on: bool) -> StaticScales:
         plans, finisher = self._steps.in_block(index), self._finisher(install=True)
-        leaders = self._passes.leaders(index)
+        leaders = self._calibrator.leaders(index)
         if self._smoother:
             finisher.smooth(self._smoother, index, plans, self._pass(index, False, NO_SCALES, plans))
-        follow_original(self._passes, finisher, index, leaders, self._couplings)
+        follow_original(self._calibrator, finisher, index, leaders, self._fishers)
         return self._pass(index, goes_on, self._scales(index)).scales
 
     def _pass(
         self, index: int, keep: bool, scales: Callable[[], StaticScales], plans: Sequence[LayerPlan] = ()
     ) -> Observations:
         """For the statistics of `plans`, for `scales`, or to `keep` the rows. If none is wanted, nothing runs."""
-        passes, watched = self._passes, [plan for plan in plans if plan.needs_statistics]
+        calibrator, watched = self._calibrator, [plan for plan in plans if plan.needs_statistics]
         if not (watched or keep or scales()):
             return Observations()
-        leaders = passes.leaders(index) if len(watched) > 1 else {}
-        run = partial(passes.stream.through, index, keep)
-        return passes.observe(run, self._plan.blocks[index], watched, leaders, scales)
+        leaders = calibrator.leaders(index) if len(watched) > 1 else {}
+        run = partial(calibrator.stream.through, index, keep)
+        return calibrator.observe(run, self._plan.blocks[index], watched, leaders, scales)
 
     def _scales(self, index: int) -> Callable[[], StaticScales]:
         cache, within = self._steps.cache, f"{self._plan.blocks[index]}."
@@ -195,27 +209,31 @@ class Visitor:
         return partial(StaticScales, self._steps.in_block(index), cache, attention)
 
     def _finisher(self, install: bool) -> Finisher:
-        passes = self._passes
-        return Finisher(self._plan, self._walk.residency.loader, self._shards, passes.reporter, passes.team, install)
+        calibrator = self._calibrator
+        return Finisher(
+            self._plan, self._runner.module_loader.loader, self._shards, calibrator.reporter, calibrator.world, install
+        )
 
     def outside(self) -> None:
         """The head, the embeddings and whatever else lies outside the blocks. The leader solves them all."""
-        passes, plans = self._passes, self._steps.in_block(None)
+        calibrator, plans = self._calibrator, self._steps.in_block(None)
         watched = [plan for plan in plans if plan.needs_statistics and plan.reader]
         scales = partial(StaticScales, plans, None, ())
         seen = Observations()
         if watched or scales():
-            passes.catch_up(len(self._plan.blocks))
+            calibrator.catch_up(len(self._plan.blocks))
             needs_logits = any(map(_quantizes_outputs, plans))
-            run = self._walk.logits if needs_logits else self._walk.run_outside
-            with self._walk.keeping_head() if needs_logits else nullcontext():
-                seen = passes.observe(lambda: map(run, passes.stream.batches()), None, watched, {}, scales)
-        if passes.team.leads:
-            Finisher(self._plan, self._walk.residency.loader, self._shards, passes.reporter, Team()).solve(plans, seen)
+            run = self._runner.logits if needs_logits else self._runner.run_outside
+            with self._runner.keeping_head() if needs_logits else nullcontext():
+                seen = calibrator.observe(lambda: map(run, calibrator.stream.batches()), None, watched, {}, scales)
+        if calibrator.world.is_main:
+            Finisher(
+                self._plan, self._runner.module_loader.loader, self._shards, calibrator.reporter, ProcessGroup()
+            ).solve(plans, seen)
         self._write_scales(seen.scales)
 
     def _write_scales(self, scales: StaticScales) -> None:
-        for module, tensors in scales.tensors(self._plan.skeleton.dtype) if self._passes.team.leads else ():
+        for module, tensors in scales.tensors(self._plan.skeleton.dtype) if self._calibrator.world.is_main else ():
             self._shards.parts(module, tensors)
 
 

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from workbench.engine.activations import ActivationCache, Stream
-from workbench.engine.distributed import Team
+from workbench.engine.activations import ActivationCache, ActivationStream
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.reporter import Reporter
 from workbench.errors import ModelError, Notice
-from workbench.methods.fisher import Coupling
-from workbench.methods.gptaq import Drift
+from workbench.methods.fisher import OutputFisher
+from workbench.methods.gptaq import Residual
 from workbench.methods.grid import Grid
 from workbench.methods.hessian import InputStatistics, ValueRange
 from workbench.methods.scales import find_scales, global_scale, search_for
 from workbench.models.devices import release_cache
 from workbench.models.experts import counting_routes
-from workbench.models.runner import Walk, overflow_error
+from workbench.models.runner import SequentialRunner, overflow_error
 from workbench.models.wiring import every_expert, observe_inputs, shared_inputs
 from workbench.planning.layer_plan import CacheQuantization, LayerPlan
 from workbench.planning.plan import Plan
@@ -91,9 +91,9 @@ class StaticScales:
                     )
             yield
 
-    def pool(self, team: Team) -> None:
+    def pool(self, world: ProcessGroup) -> None:
         for seen in self._ranges.values():
-            seen.pool(team.from_all)
+            seen.pool(world.all_gather)
 
     def tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
         """Each module's name with some of its tensors, by the last part of theirs."""
@@ -137,24 +137,24 @@ class Observations:
     routed: dict[str, int] = field(default_factory=dict)
     """Tokens by expert."""
     scales: StaticScales = field(default_factory=lambda: StaticScales((), None, ()))
-    drifts: dict[str, Drift] = field(default_factory=dict)
-    couplings: dict[str, Coupling] = field(default_factory=dict)
+    drifts: dict[str, Residual] = field(default_factory=dict)
+    fishers: dict[str, OutputFisher] = field(default_factory=dict)
 
     def release(self, layer: str) -> None:
-        for found in (self.inputs, self.drifts, self.couplings):
+        for found in (self.inputs, self.drifts, self.fishers):
             found.pop(layer, None)
 
-    def pool(self, team: Team) -> None:
+    def pool(self, world: ProcessGroup) -> None:
         """Take in what the other ranks have seen."""
-        if team.size == 1:
+        if world.size == 1:
             return
         for statistics in dict.fromkeys(self.inputs.values()):
-            statistics.pool(team.sum_, team.from_all)
+            statistics.pool(world.all_reduce_, world.all_gather)
         for drift in dict.fromkeys(self.drifts.values()):
-            team.sum_(drift.products)
-        everyones = team.from_all(self.routed)
+            world.all_reduce_(drift.products)
+        everyones = world.all_gather(self.routed)
         self.routed = {name: sum(other.get(name, 0) for other in everyones) for own in everyones for name in own}
-        self.scales.pool(team)
+        self.scales.pool(world)
 
 
 class _WatchedCache:
@@ -174,16 +174,18 @@ T = TypeVar("T")
 NO_SCALES = partial(StaticScales, (), None, ())
 
 
-class Passes:
+class Calibrator:
     """`original` holds the rows as the original model has them, if the plan needs those beside its own."""
 
-    def __init__(self, plan: Plan, walk: Walk, folder: Path, reporter: Reporter, team: Team) -> None:
-        self.plan, self.walk, self.reporter, self.team, self.probe = plan, walk, reporter, team, walk.probe()
-        steps, ids = plan.steps, plan.batches(team.rank, team.size)
+    def __init__(
+        self, plan: Plan, runner: SequentialRunner, folder: Path, reporter: Reporter, world: ProcessGroup
+    ) -> None:
+        self.plan, self.runner, self.reporter, self.world, self.probe = plan, runner, reporter, world, runner.probe()
+        steps, ids = plan.steps, plan.batches(world.rank, world.size)
         names = ["", "original-"][: 1 + steps.follows_original]
         room = plan.forecast.rows_on_device // len(names), plan.forecast.rows_in_ram // len(names)
         in_place = not plan.work.rereads_rows
-        self.streams = [Stream(walk, ids, ActivationCache(folder, *room, name), in_place) for name in names]
+        self.streams = [ActivationStream(runner, ids, ActivationCache(folder, *room, name), in_place) for name in names]
         self.stream, self.original = self.streams[0], self.streams[1] if steps.follows_original else None
         self.can_recompute = not (steps.in_sequence or steps.follows_original)
         """Whether the rows go through the source's weights alone, so that any block's activations can be had again."""
@@ -199,7 +201,7 @@ class Passes:
         new_scales: Callable[[], StaticScales] = NO_SCALES,
     ) -> Observations:
         """What all ranks see in one pass."""
-        model, at = self.walk.model, self.stream.at
+        model, at = self.runner.model, self.stream.at
         module = model.get_submodule(block) if block else torch.nn.Module()
 
         def attempt() -> Observations:
@@ -217,9 +219,9 @@ class Passes:
             return Observations(inputs, routed, scales)
 
         seen = self.shrinking_to_fit(attempt)
-        if not all(self.team.from_all(all(stream.is_finite for stream in self.streams))):
-            raise overflow_error(self.walk)
-        seen.pool(self.team)
+        if not all(self.world.all_gather(all(stream.is_finite for stream in self.streams))):
+            raise overflow_error(self.runner)
+        seen.pool(self.world)
         return seen
 
     def catch_up(self, block: int) -> None:
@@ -237,12 +239,12 @@ class Passes:
         return sum(stream.cache.unsaved_bytes(stream.at) for stream in self.streams)
 
     def _recompute(self, block: int) -> None:
-        stream, residency = self.stream, self.walk.residency
+        stream, module_loader = self.stream, self.runner.module_loader
         if stream.is_overwritten:
             stream.go_back_to(self.saved_at)
         while (index := stream.at) < block:
             with (
-                residency.loaded(self.plan.blocks[index]) as module,
+                module_loader.loaded(self.plan.blocks[index]) as module,
                 every_expert(module, self._shows_every_expert(index)),
             ):
                 for _ in stream.through(index, keep=True):
@@ -269,8 +271,8 @@ class Passes:
     def leaders(self, index: int) -> dict[str, str]:
         """For each layer of a loaded block, in the order in which they run, the first one that has the same input."""
         name = self.plan.blocks[index]
-        block = self.walk.model.get_submodule(name)
-        groups = shared_inputs(block, observe_inputs(block, partial(self.walk.peek, index, self.probe)))
+        block = self.runner.model.get_submodule(name)
+        groups = shared_inputs(block, observe_inputs(block, partial(self.runner.peek, index, self.probe)))
         return {f"{name}.{member}": f"{name}.{group[0]}" for group in groups for member in group}
 
     def _shrink(self) -> str | None:

@@ -21,7 +21,7 @@ PATIENCE = timedelta(hours=6)
 _RUNS_JOINED = itertools.count()
 
 
-class Team:
+class ProcessGroup:
     """Without a `group` it is one process alone. What NCCL does not carry travels through RAM and gloo."""
 
     def __init__(self, group: Any = None, store: Any = None, is_local: bool = False) -> None:
@@ -32,21 +32,21 @@ class Team:
         self.size: int = group.size() if group else 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def connect(self, device: torch.device) -> None:
         """Let tensors go straight between the ranks' GPUs, if each has one of its own."""
-        if not self._group or self._nccl or not _are_distinct(self.from_all(_nccl_identity(device))):
+        if not self._group or self._nccl or not _are_distinct(self.all_gather(_nccl_identity(device))):
             return
         with patch.dict(os.environ, {"NCCL_SOCKET_IFNAME": "lo"} if self._is_local else {}):
             self._nccl = distributed.ProcessGroupNCCL(self.new_store(), self.rank, self.size, PATIENCE)  # type: ignore[arg-type]
-            self.sum_(torch.zeros(1, device=device))  # It opens its connections at the first exchange.
+            self.all_reduce_(torch.zeros(1, device=device))  # It opens its connections at the first exchange.
 
-    def sum_(self, tensor: torch.Tensor) -> None:
+    def all_reduce_(self, tensor: torch.Tensor) -> None:
         self._exchange_(tensor, lambda group, held: group.allreduce([held]))
 
-    def share_(self, tensor: torch.Tensor, source: int = 0) -> None:
+    def broadcast_(self, tensor: torch.Tensor, source: int = 0) -> None:
         """Give every rank the values that `source` has."""
 
         def broadcast(group: Any, held: torch.Tensor) -> Any:
@@ -56,18 +56,18 @@ class Team:
 
         self._exchange_(tensor, broadcast)
 
-    def from_all(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Each rank's value, on every rank. None of them goes on until all have got here."""
-        values = [value, *self.to_leader(value)]
-        if not self.leads:
+        values = [value, *self.gather(value)]
+        if not self.is_main:
             return list(self._receive(0))
         for rank in range(1, self.size):
             self._send(values, rank)
         return values
 
-    def to_leader(self, value: Any) -> Iterator[Any]:
+    def gather(self, value: Any) -> Iterator[Any]:
         """On the leader, the others' values, one at a time."""
-        if not self.leads:
+        if not self.is_main:
             self._send(value, 0)
             return iter(())
         return map(self._receive, range(1, self.size))
@@ -130,7 +130,7 @@ def _are_distinct(identities: list[str | None]) -> bool:
 
 
 @contextmanager
-def launched_team() -> Iterator[Team]:
+def launched_group() -> Iterator[ProcessGroup]:
     """A group of our own, so that the script's process group, or its lack of one, stays as it is."""
     if distributed.is_initialized():
         store = distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
@@ -139,20 +139,20 @@ def launched_team() -> Iterator[Team]:
         store, rank, size = _rendezvous()
     prefix = f"workbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_RUNS_JOINED)}"
     store = distributed.PrefixStore(prefix, store)
-    team = Team(distributed.ProcessGroupGloo(store, rank, size, PATIENCE), store)
+    world = ProcessGroup(distributed.ProcessGroupGloo(store, rank, size, PATIENCE), store)
     try:
-        yield team
+        yield world
     finally:
-        team.leave()
+        world.leave()
 
 
-def local_team(meeting_file: str, rank: int, size: int) -> Team:
+def local_group(meeting_file: str, rank: int, size: int) -> ProcessGroup:
     """Of processes on this machine, which talk over loopback."""
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE
     store = distributed.FileStore(meeting_file, size)
-    return Team(gloo(store, rank, size, options), store, is_local=True)
+    return ProcessGroup(gloo(store, rank, size, options), store, is_local=True)
 
 
 @cache

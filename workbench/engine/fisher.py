@@ -17,13 +17,13 @@ from safetensors.torch import save_file
 from torch import nn
 
 from workbench.data.prepare import batches
-from workbench.engine.activations import ActivationCache, Stream
-from workbench.engine.calibration import Passes
+from workbench.engine.activations import ActivationCache, ActivationStream
+from workbench.engine.calibration import Calibrator
 from workbench.engine.reporter import Reporter
 from workbench.errors import Notice, first_line
-from workbench.methods.fisher import Coupling, square_sizes
+from workbench.methods.fisher import OutputFisher, square_sizes
 from workbench.methods.hessian import InputStatistics
-from workbench.models.runner import Batch, Walk
+from workbench.models.runner import Batch, SequentialRunner
 from workbench.planning.estimate import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE
 from workbench.planning.layer_plan import LayerPlan
 from workbench.storage import safetensors_file
@@ -47,31 +47,33 @@ def spread_rows(rows: Sequence[torch.Tensor], least_step: int = 1) -> range:
 class Backward:
     """The rows go forward through every block, and wait in `folder` at each one for the way back."""
 
-    def __init__(self, walk: Walk, rows: Sequence[torch.Tensor], folder: Path, reporter: Reporter, steps: int) -> None:
+    def __init__(
+        self, runner: SequentialRunner, rows: Sequence[torch.Tensor], folder: Path, reporter: Reporter, steps: int
+    ) -> None:
         """Each block is a step of the progress in either direction, out of `steps`."""
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        self._walk, self._folder, self._reporter, self._steps = walk, folder, reporter, steps
+        self._runner, self._folder, self._reporter, self._steps = runner, folder, reporter, steps
         self._ids = batches(rows, None, BACKWARD_BATCH_TOKENS)
-        self._stream = Stream(walk, self._ids, ActivationCache(folder, 0, 0))
+        self._stream = ActivationStream(runner, self._ids, ActivationCache(folder, 0, 0))
         self._gradients: list[torch.Tensor] = []
 
     def to_head(self, watch_head: Watcher | None = None) -> None:
-        walk, stream = self._walk, self._stream
-        for index, name in enumerate(walk.blocks):
+        runner, stream = self._runner, self._stream
+        for index, name in enumerate(runner.blocks):
             self._reporter.progress("weigh", index, self._steps, name)
-            with walk.residency.loaded(name):
+            with runner.module_loader.loaded(name):
                 for _ in stream.through(index, keep=True):
                     self._reporter.tick()
             stream.move_on()
-        with walk.keeping_head():
+        with runner.keeping_head():
             self._gradients = [self._from_head(*numbered, watch_head) for numbered in enumerate(stream.batches())]
 
     def through(self, index: int, watchers: Mapping[str, Watcher]) -> str | None:
         """Back through a block, from the last to the first. If it gives no gradients, returns why."""
-        walk, name, self._stream.at = self._walk, self._walk.blocks[index], index
-        self._reporter.progress("weigh", 2 * len(walk.blocks) - 1 - index, self._steps, name)
-        with walk.residency.loaded(name):
+        runner, name, self._stream.at = self._runner, self._runner.blocks[index], index
+        self._reporter.progress("weigh", 2 * len(runner.blocks) - 1 - index, self._steps, name)
+        with runner.module_loader.loaded(name):
             try:
                 self._gradients = [self._back(index, *x, watchers) for x in enumerate(self._stream.batches())]
             except torch.OutOfMemoryError:
@@ -82,7 +84,7 @@ class Backward:
 
     def to_table(self, watch_table: Watcher) -> None:
         """After the first block. A table's inputs are token ids."""
-        table, looked_up = self._walk.model.get_input_embeddings(), list[torch.Tensor]()
+        table, looked_up = self._runner.model.get_input_embeddings(), list[torch.Tensor]()
 
         def keep(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
             looked_up[:] = [output.requires_grad_()]
@@ -90,7 +92,7 @@ class Backward:
 
         for number, (ids, later) in enumerate(zip(self._ids, self._gradients, strict=True)):
             with table.register_forward_hook(keep), torch.enable_grad():
-                hidden = self._walk.start(ids).hidden
+                hidden = self._runner.start(ids).hidden
             (gradient,) = torch.autograd.grad(hidden, looked_up, later.to(hidden))
             watch_table(number, ids, gradient * float(getattr(table, "embed_scale", 1.0)))
 
@@ -98,9 +100,9 @@ class Backward:
         shutil.rmtree(self._folder)
 
     def _from_head(self, number: int, batch: Batch, watch_head: Watcher | None) -> torch.Tensor:
-        hidden, (height, length) = batch.hidden.to(self._walk.device).requires_grad_(), batch.ids.shape
+        hidden, (height, length) = batch.hidden.to(self._runner.device).requires_grad_(), batch.ids.shape
         batch = replace(batch, hidden=hidden)
-        vocabulary = self._walk.model.config.get_text_config().vocab_size
+        vocabulary = self._runner.model.config.get_text_config().vocab_size
         step, total = max(LOGITS_AT_ONCE // vocabulary // height, 1), torch.zeros_like(hidden, dtype=torch.float32)
         # Seeded by the row, so that it draws the same on any rank and in any batch.
         generators = [torch.Generator().manual_seed(int(row.sum())) for row in batch.ids]
@@ -125,17 +127,17 @@ class Backward:
     def _logits(self, batch: Batch, span: slice) -> tuple[torch.Tensor, list[torch.Tensor]]:
         """With the head's input and output, if it was called. Some models scale or cap that output."""
         seen: list[torch.Tensor] = []
-        head = self._walk.model.get_output_embeddings() or nn.Identity()
+        head = self._runner.model.get_output_embeddings() or nn.Identity()
         with head.register_forward_hook(lambda _, args, output: seen.extend((args[0], output))), torch.enable_grad():
-            return self._walk.logits(batch, span), seen
+            return self._runner.logits(batch, span), seen
 
     def _back(self, index: int, number: int, batch: Batch, watchers: Mapping[str, Watcher]) -> torch.Tensor:
-        hidden = batch.hidden.to(self._walk.device).detach().requires_grad_()
+        hidden = batch.hidden.to(self._runner.device).detach().requires_grad_()
         with ExitStack() as hooks, torch.enable_grad():
             for name, watcher in watchers.items():
-                layer = self._walk.model.get_submodule(name)
+                layer = self._runner.model.get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(partial(_watch, partial(watcher, number))))
-            output = self._walk.output(index, replace(batch, hidden=hidden))
+            output = self._runner.output(index, replace(batch, hidden=hidden))
         self._reporter.tick()
         return torch.autograd.grad(output, hidden, self._gradients[number].to(output.device, output.dtype))[0]
 
@@ -145,53 +147,55 @@ def _watch(see: Callable[..., None], _: nn.Module, args: tuple[Any, ...], output
         output.register_hook(partial(see, args[0].detach()))
 
 
-class Couplings:
+class OutputFishers:
     """Those of the layers that ask for them, kept in `folder` until their blocks' turns."""
 
-    def __init__(self, passes: Passes, folder: Path) -> None:
-        self._passes, self._walk, self._folder = passes, passes.walk, folder
+    def __init__(self, calibrator: Calibrator, folder: Path) -> None:
+        self._calibrator, self._runner, self._folder = calibrator, calibrator.runner, folder
 
-    def of(self, index: int, plans: Sequence[LayerPlan]) -> dict[str, Coupling]:
+    def of(self, index: int, plans: Sequence[LayerPlan]) -> dict[str, OutputFisher]:
         file = self._folder / f"{index}.safetensors"
         stored = safetensors_file.read(file) if file.exists() else {}
-        found: dict[str, Coupling] = {}
+        found: dict[str, OutputFisher] = {}
         for plan in plans:
             keys = [f"{plan.layer.name}.{number}" for number in range(len(square_sizes(plan.layer.rows)))]
             if keys[0] in stored:
-                found[plan.layer.name] = [stored[key].read().to(self._walk.device, torch.float32) for key in keys]
+                found[plan.layer.name] = [stored[key].read().to(self._runner.device, torch.float32) for key in keys]
         return found
 
     def measure(self) -> None:
         """Before the first block. A run that resumes finds the files."""
-        plan, team = self._passes.plan, self._passes.team
+        plan, world = self._calibrator.plan, self._calibrator.world
         first = min((x.layer.block or 0 for x in plan.steps.active if x.couples), default=None)
         if first is None:
             return
         shutil.rmtree(self._folder, ignore_errors=True)
         rows, count = plan.rows.calibration if plan.rows else (), len(plan.blocks)
-        own = [rows[place] for place in spread_rows(rows)[team.rank :: team.size]]
-        backward = Backward(self._walk, own, self._folder / "rows", self._passes.reporter, 2 * count - first)
+        own = [rows[place] for place in spread_rows(rows)[world.rank :: world.size]]
+        backward = Backward(self._runner, own, self._folder / "rows", self._calibrator.reporter, 2 * count - first)
         backward.to_head()
         for index in reversed(range(first, count)):
             self._measure_block(backward, index)
         backward.close()
 
     def _measure_block(self, backward: Backward, index: int) -> None:
-        passes = self._passes
+        calibrator = self._calibrator
         squares = {
-            plan.layer.name: [InputStatistics(size, self._walk.device) for size in square_sizes(plan.layer.rows)]
-            for plan in passes.plan.steps.in_block(index)
+            plan.layer.name: [InputStatistics(size, self._runner.device) for size in square_sizes(plan.layer.rows)]
+            for plan in calibrator.plan.steps.in_block(index)
             if plan.couples
         }
         fault = backward.through(index, {layer: partial(_count, parts) for layer, parts in squares.items()})
-        if any(passes.team.from_all(fault)):
-            message = f"Blocks of {type(self._walk.model).__name__} give no gradients, so all their outputs count alike"
-            passes.reporter.notice(Notice("note", f"{message} under effort='best'."))
+        if any(calibrator.world.all_gather(fault)):
+            message = (
+                f"Blocks of {type(self._runner.model).__name__} give no gradients, so all their outputs count alike"
+            )
+            calibrator.reporter.notice(Notice("note", f"{message} under effort='best'."))
             return
         tensors: dict[str, torch.Tensor] = {}
         for layer, parts in squares.items():
-            for part in parts if passes.team.size > 1 else ():
-                part.pool(passes.team.sum_, passes.team.from_all)
+            for part in parts if calibrator.world.size > 1 else ():
+                part.pool(calibrator.world.all_reduce_, calibrator.world.all_gather)
             if all(part.is_usable for part in parts):
                 tensors |= {f"{layer}.{number}": part.hessian.bfloat16().cpu() for number, part in enumerate(parts)}
         save_file(tensors, self._folder / f"{index}.safetensors")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from workbench.engine.calibration import Observations
-from workbench.engine.distributed import Team
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.events import LayerPortrait
 from workbench.engine.pruning import Pruner
 from workbench.engine.reporter import Reporter
@@ -16,7 +16,7 @@ from workbench.engine.weights import InHand, Weights
 from workbench.methods.autoround import Tunable
 from workbench.methods.grid import Scales
 from workbench.models.weight_loader import WeightLoader
-from workbench.planning.layer_plan import LayerPlan, batch_size, fused_siblings, shares_scale, slab_height
+from workbench.planning.layer_plan import LayerPlan, batch_size, chunk_height, fused_siblings, shares_scale
 from workbench.planning.plan import Plan
 
 Groups = list[list[LayerPlan]]
@@ -25,13 +25,19 @@ Tune = Callable[[list[LayerPlan], list[Tunable]], list[tuple[torch.Tensor, Scale
 
 
 class Finisher:
-    """Every rank of `team` smooths and tunes, and they share out the solves. With `install`, the block is loaded, and
+    """Every rank of `world` smooths and tunes, and they share out the solves. With `install`, the block is loaded, and
     gets the finished weights too."""
 
     def __init__(
-        self, plan: Plan, loader: WeightLoader, shards: Shards, reporter: Reporter, team: Team, install: bool = False
+        self,
+        plan: Plan,
+        loader: WeightLoader,
+        shards: Shards,
+        reporter: Reporter,
+        world: ProcessGroup,
+        install: bool = False,
     ) -> None:
-        self._plan, self._shards, self._reporter, self._team, self._install = plan, shards, reporter, team, install
+        self._plan, self._shards, self._reporter, self._world, self._install = plan, shards, reporter, world, install
         self._loader, self.weights = loader, Weights(loader)
         self._hand = InHand(self.weights)
         self._pruner = Pruner(self._hand)
@@ -47,7 +53,7 @@ class Finisher:
             values = weights.changed.pop(parameter)
             if self._install:
                 weights.install(parameter, values)
-            if self._team.leads:
+            if self._world.is_main:
                 self._shards.parameter(parameter, weights.stored(parameter, values))
 
     def tune(self, plans: Sequence[LayerPlan], seen: Observations, tune: Tune) -> None:
@@ -66,15 +72,15 @@ class Finisher:
     def solve(self, plans: Sequence[LayerPlan], seen: Observations) -> None:
         """`seen` is used up."""
         self._hand.seen, groups = seen, fused_siblings(list(plans))
-        owners = _share_out(groups, self._team.size)
-        self._release([siblings for siblings, owner in zip(groups, owners, strict=True) if owner != self._team.rank])
-        for batch in self._batches([x for x, owner in zip(groups, owners, strict=True) if owner == self._team.rank]):
+        owners = _share_out(groups, self._world.size)
+        self._release([siblings for siblings, owner in zip(groups, owners, strict=True) if owner != self._world.rank])
+        for batch in self._batches([x for x, owner in zip(groups, owners, strict=True) if owner == self._world.rank]):
             self._solve(batch)
             self._release(batch)
         self._hand.forget()
         for siblings, owner in zip(groups, owners, strict=True):
             for plan in siblings if self._install else ():
-                self._team.share_(self.weights.held(plan.weight), owner)
+                self._world.broadcast_(self.weights.held(plan.weight), owner)
 
     def _batches(self, groups: Groups) -> Iterator[Groups]:
         """Experts of one shape go together, and everything else alone."""
@@ -89,7 +95,7 @@ class Finisher:
 
     def _solve(self, batch: Groups) -> None:
         plans = [plan for siblings in batch for plan in siblings]
-        height = slab_height(batch[0], self._plan.steps, self._plan.options.device)
+        height = chunk_height(batch[0], self._plan.steps, self._plan.options.device)
         if height is None:
             with self._loader.keeping(plan.weight for plan in plans):
                 portraits = self._finish(batch, self.weights)

@@ -5,17 +5,17 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 
 from workbench.engine.block import Visitor
-from workbench.engine.calibration import Observations, Passes
-from workbench.engine.distributed import Team
-from workbench.engine.fisher import Couplings
+from workbench.engine.calibration import Calibrator, Observations
+from workbench.engine.distributed import ProcessGroup
+from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import Finisher
 from workbench.engine.reporter import Reporter
-from workbench.engine.resume import Commit, Journal
+from workbench.engine.resume import Commit, ResumeStore
 from workbench.engine.shards import Shards
 from workbench.errors import Notice, some
 from workbench.methods.kernels.choice import kernel_for
 from workbench.models.devices import release_heap
-from workbench.models.runner import Walk
+from workbench.models.runner import SequentialRunner
 from workbench.models.weight_loader import WeightLoader
 from workbench.planning.estimate import DISK_BYTES_PER_SECOND
 from workbench.planning.plan import Plan
@@ -27,20 +27,26 @@ _SHARE_FOR_SAVING = 0.025
 
 
 class Loop:
-    """Writes the plan's shards and config.json into the leader's journal. A plan that needs no data needs no `walk`."""
+    """Writes the shards and config.json into rank 0's resume store. A plan that needs no data needs no `runner`."""
 
     def __init__(
-        self, plan: Plan, walk: Walk | None, journal: Journal, reporter: Reporter, team: Team, held_out: HeldOut | None
+        self,
+        plan: Plan,
+        runner: SequentialRunner | None,
+        resume_store: ResumeStore,
+        reporter: Reporter,
+        world: ProcessGroup,
+        held_out: HeldOut | None,
     ) -> None:
         self._saved, self._saving_pace = time.monotonic(), DISK_BYTES_PER_SECOND
-        self._plan, self._journal, self._reporter, self._team = plan, journal, reporter, team
-        written = {key for entry in journal.entries for key in entry.written} if journal.entries else None
-        self._shards = Shards(plan, journal.weights if team.leads else None, written)
-        self._passes = self._visitor = self._couplings = None
-        if walk and plan.steps.needs_data:
-            self._passes = Passes(plan, walk, journal.rows, reporter, team)
-            self._couplings = Couplings(self._passes, journal.couplings)
-            self._visitor = Visitor(self._passes, self._shards, self._couplings, held_out)
+        self._plan, self._resume_store, self._reporter, self._world = plan, resume_store, reporter, world
+        written = {key for entry in resume_store.entries for key in entry.written} if resume_store.entries else None
+        self._shards = Shards(plan, resume_store.weights if world.is_main else None, written)
+        self._calibrator = self._visitor = self._fishers = None
+        if runner and plan.steps.needs_data:
+            self._calibrator = Calibrator(plan, runner, resume_store.rows, reporter, world)
+            self._fishers = OutputFishers(self._calibrator, resume_store.fishers)
+            self._visitor = Visitor(self._calibrator, self._shards, self._fishers, held_out)
         if any(layer.quantization and layer.quantization.solver for layer in plan.steps.active):
             self._check_kernel()
         self._restore()
@@ -53,37 +59,37 @@ class Loop:
             with suppress(OSError, RuntimeError):  # The disk or the device may be what has failed.
                 self._save_for_resuming()
             raise
-        if self._team.leads:
+        if self._world.is_main:
             self._close()
 
     def _run(self) -> None:
-        blocks, journal, team = self._plan.blocks, self._journal, self._team
+        blocks, resume_store, world = self._plan.blocks, self._resume_store, self._world
         calibrated = self._plan.steps.calibrated_blocks(len(blocks))
-        if team.leads:
+        if world.is_main:
             self._shards.carry_over()
-        if not journal.done and self._couplings:
-            self._couplings.measure()
-        while (index := journal.done) < len(blocks):
+        if not resume_store.done and self._fishers:
+            self._fishers.measure()
+        while (index := resume_store.done) < len(blocks):
             self._reporter.progress("compress", index, len(blocks), blocks[index])
             if self._visitor and index < calibrated:
                 self._visitor.block(index)
                 self._commit(index + 1)
             else:
                 # Without data, each rank takes a block of its own.
-                if index + team.rank < len(blocks):
-                    self._finish_alone(index + team.rank)
-                self._commit(min(index + team.size, len(blocks)))
-        if journal.done == len(blocks):
+                if index + world.rank < len(blocks):
+                    self._finish_alone(index + world.rank)
+                self._commit(min(index + world.size, len(blocks)))
+        if resume_store.done == len(blocks):
             if self._visitor:
                 self._visitor.outside()
-            elif team.leads:
+            elif world.is_main:
                 self._finish_alone(None)
             self._commit(len(blocks) + 1)
         self._reporter.progress("compress", len(blocks), len(blocks))
 
     def _finish_alone(self, index: int | None) -> None:
         loader = WeightLoader(self._plan.skeleton, self._plan.options.device)
-        finisher = Finisher(self._plan, loader, self._shards, self._reporter, Team())
+        finisher = Finisher(self._plan, loader, self._shards, self._reporter, ProcessGroup())
         finisher.solve(self._plan.steps.in_block(index), Observations())
 
     def _check_kernel(self) -> None:
@@ -92,53 +98,57 @@ class Loop:
             self._reporter.notice(Notice("note", message))
 
     def _commit(self, done: int) -> None:
-        journal, reporter, passes = self._journal, self._reporter, self._passes
-        for writes, events in self._team.to_leader((self._shards.take_outbox(), reporter.take_outbox())):
+        resume_store, reporter, calibrator = self._resume_store, self._reporter, self._calibrator
+        for writes, events in self._world.gather((self._shards.take_outbox(), reporter.take_outbox())):
             self._shards.deliver(writes)
             reporter.deliver(events)
-        recorded = sum(len(entry.layers) for entry in journal.entries)
+        recorded = sum(len(entry.layers) for entry in resume_store.entries)
         layers, notices = ([asdict(x) for x in found] for found in (reporter.layers[recorded:], reporter.notices))
-        entry = Commit(journal.done, done, 0, 1, self._shards.take_written(), layers, notices)
-        if passes and passes.stream.at == done:
-            self._commit_with_rows(entry, passes)
-            needed = [passes.saved_at, done]
+        entry = Commit(resume_store.done, done, 0, 1, self._shards.take_written(), layers, notices)
+        if calibrator and calibrator.stream.at == done:
+            self._commit_with_rows(entry, calibrator)
+            needed = [calibrator.saved_at, done]
         else:
-            journal.commit(entry)
+            resume_store.commit(entry)
             needed = []
-        self._team.from_all(None)
-        journal.drop_rows_but(*needed)
-        reporter.resume_point(journal.folder, min(done, len(self._plan.blocks)), len(self._plan.blocks))
+        self._world.all_gather(None)
+        resume_store.drop_rows_but(*needed)
+        reporter.resume_point(resume_store.folder, min(done, len(self._plan.blocks)), len(self._plan.blocks))
         release_heap()
 
-    def _commit_with_rows(self, entry: Commit, passes: Passes) -> None:
+    def _commit_with_rows(self, entry: Commit, calibrator: Calibrator) -> None:
         """Activations are saved only as often as costs next to nothing. The ranks do so at the same blocks."""
-        began, size = time.monotonic(), passes.unsaved_bytes
+        began, size = time.monotonic(), calibrator.unsaved_bytes
         interval = max(_LEAST_SAVING_INTERVAL, size / self._saving_pace / _SHARE_FOR_SAVING)
         is_late = began - self._saved >= interval
-        if is_due := all(self._team.from_all(is_late or not size)):
-            passes.save()
-        rows_at = passes.saved_at if is_due or passes.can_recompute else None
-        self._journal.commit(replace(entry, rows_at=rows_at, pieces=passes.stream.pieces), is_due and is_late)
+        if is_due := all(self._world.all_gather(is_late or not size)):
+            calibrator.save()
+        rows_at = calibrator.saved_at if is_due or calibrator.can_recompute else None
+        self._resume_store.commit(replace(entry, rows_at=rows_at, pieces=calibrator.stream.pieces), is_due and is_late)
         if is_due and is_late:
             self._saved = time.monotonic()
             self._saving_pace = size / max(self._saved - began, 1e-3) or self._saving_pace
 
     def _save_for_resuming(self) -> None:
         """A run that is stopped, and not killed, keeps its last block even if its activations cannot be recomputed."""
-        journal, passes = self._journal, self._passes
-        if passes and journal.resumable < journal.done and all(x.at == journal.done for x in passes.streams):
-            passes.save()
-            journal.commit(replace(journal.entries[-1], rows_at=passes.saved_at))
+        resume_store, calibrator = self._resume_store, self._calibrator
+        if (
+            calibrator
+            and resume_store.resumable < resume_store.done
+            and all(x.at == resume_store.done for x in calibrator.streams)
+        ):
+            calibrator.save()
+            resume_store.commit(replace(resume_store.entries[-1], rows_at=calibrator.saved_at))
 
     def _restore(self) -> None:
-        if not self._journal.entries:
+        if not self._resume_store.entries:
             return
-        last = self._journal.entries[-1]
-        if passes := self._passes:
-            passes.saved_at = last.rows_at or 0
-            for stream in passes.streams:
-                stream.at, stream.pieces = passes.saved_at, last.pieces
-        self._reporter.restore(self._journal, len(self._plan.blocks))
+        last = self._resume_store.entries[-1]
+        if calibrator := self._calibrator:
+            calibrator.saved_at = last.rows_at or 0
+            for stream in calibrator.streams:
+                stream.at, stream.pieces = calibrator.saved_at, last.pieces
+        self._reporter.restore(self._resume_store, len(self._plan.blocks))
 
     def _close(self) -> None:
         reporter, order = self._reporter, {name: place for place, name in enumerate(self._plan.steps.layers)}

@@ -6,7 +6,7 @@ import torch
 
 from workbench.engine.weights import InHand
 from workbench.methods import pruning, rules
-from workbench.methods.effort import SPENDING
+from workbench.methods.effort import EFFORT_LEVELS
 from workbench.methods.gptaq import aimed, ridge_factor
 from workbench.methods.gptq import activation_order
 from workbench.methods.hessian import PRUNING_SHRINKAGE, Factor, factorise
@@ -77,7 +77,7 @@ class Pruner:
         self._hand.note_factor([plan], factor, modifier.dampening_frac, "sparsegpt", "magnitude")
         if factor is None:
             return None
-        steps = SPENDING[modifier.effort].refit_steps
+        steps = EFFORT_LEVELS[modifier.effort].refit_steps
         return pruning.sparsegpt(self._hand.weights[plan.weight], factor, amount, zeros, modifier.block_size, steps)
 
     def _admm(
@@ -92,7 +92,7 @@ class Pruner:
             return None
         self._hand.ledger.dampened(plan, dampening, dampening)
         self._behind.discard(plan.layer.name)
-        admm = Admm(self._hand.weights.reference(plan.weight), spectrum, self._hand.coupling(plan), amount, zeros)
+        admm = Admm(self._hand.weights.reference(plan.weight), spectrum, self._hand.fisher(plan), amount, zeros)
         if plan.is_joint:
             self.joint[plan.layer.name] = admm
         return admm.prune()
@@ -108,6 +108,6 @@ class Pruner:
             if factor is None:
                 self._hand.ledger.instead(plan, "refit", "no refit", self._hand.why_blind(plan))
                 return
-            target = pruning.refitted(target, factor, zeros, SPENDING["best"].refit_steps)
+            target = pruning.refitted(target, factor, zeros, EFFORT_LEVELS["best"].refit_steps)
             self._hand.weights.pruned[plan.layer.name] = zeros
         self._hand.weights.changed[plan.weight] = target

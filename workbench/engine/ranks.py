@@ -19,7 +19,7 @@ from typing import IO, Any
 import torch
 
 from workbench import processes
-from workbench.engine.distributed import Team, local_team
+from workbench.engine.distributed import ProcessGroup, local_group
 from workbench.errors import RankError, WorkbenchError, with_notes_of
 
 _LAST_WORDS_SECONDS = 5
@@ -27,7 +27,7 @@ _LAST_WORDS_SECONDS = 5
 
 @dataclass(frozen=True)
 class Assignment:
-    work: Callable[[Callable[[], Team]], None]
+    work: Callable[[Callable[[], ProcessGroup]], None]
     """It calls its argument to join the team, once nothing is left that could fail before the first exchange."""
     meeting_file: str
     rank: int
@@ -36,7 +36,7 @@ class Assignment:
 
 
 @contextmanager
-def started_team(works: Sequence[Callable[[Callable[[], Team]], None]]) -> Iterator[Team]:
+def started_group(works: Sequence[Callable[[Callable[[], ProcessGroup]], None]]) -> Iterator[ProcessGroup]:
     """This process as the leader of one more for each of `works`. They end when this does."""
     size, threads = len(works) + 1, torch.get_num_threads()
     with ExitStack() as stack:
@@ -46,11 +46,11 @@ def started_team(works: Sequence[Callable[[Callable[[], Team]], None]]) -> Itera
         ranks = [_Rank(Assignment(work, meeting_file, rank, size, share), stack) for rank, work in enumerate(works, 1)]
         for rank in ranks:
             rank.wait_until_ready()
-        stack.callback((team := local_team(meeting_file, 0, size)).leave)
+        stack.callback((world := local_group(meeting_file, 0, size)).leave)
         try:
-            yield team
+            yield world
         except RankError as lost:
-            team.leave()
+            world.leave()
             causes = [cause for rank in ranks if (cause := rank.failure())]
             raise with_notes_of(lost, RankError(" ".join(causes) or str(lost))) from None
 
@@ -99,9 +99,9 @@ def _serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         pickle.dump(error, replies)
         replies.flush()
 
-    def join() -> Team:
+    def join() -> ProcessGroup:
         reply(None)
-        return local_team(assignment.meeting_file, assignment.rank, assignment.size)
+        return local_group(assignment.meeting_file, assignment.rank, assignment.size)
 
     threading.Thread(target=_end_with_leader, daemon=True).start()
     assignment = pickle.load(requests)

@@ -23,7 +23,7 @@ from workbench.engine.events import (
     ResumePoint,
     TrainingPoint,
 )
-from workbench.engine.resume import Journal
+from workbench.engine.resume import ResumeStore
 from workbench.errors import Notice
 from workbench.models.devices import device_bytes
 
@@ -120,16 +120,16 @@ class Reporter:
         self.last_resume_point = ResumePoint(str(folder), done, total, unit)
         self._listener(self.last_resume_point)
 
-    def restore(self, journal: Journal, blocks: int) -> None:
+    def restore(self, resume_store: ResumeStore, blocks: int) -> None:
         """Tell again what an earlier attempt committed."""
-        last, done = journal.entries[-1], min(journal.done, blocks)
-        layers = [LayerResult(**layer) for entry in journal.entries for layer in entry.layers]
+        last, done = resume_store.entries[-1], min(resume_store.done, blocks)
+        layers = [LayerResult(**layer) for entry in resume_store.entries for layer in entry.layers]
         self.deliver([*layers, *(Notice(**notice) for notice in last.notices)])
         self._outbox.clear()
-        for point in (point for entry in journal.entries for point in entry.points):
+        for point in (point for entry in resume_store.entries for point in entry.points):
             self.point(TrainingPoint(**point))
         self.notice(Notice("note", f"Resumed after {done} of {blocks} blocks."))
-        self.resume_point(journal.folder, done, blocks)
+        self.resume_point(resume_store.folder, done, blocks)
 
     def take_outbox(self) -> list[Event]:
         events, self._outbox = self._outbox, []

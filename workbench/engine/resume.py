@@ -42,10 +42,10 @@ class Commit:
     """Of a training block by block."""
 
 
-class Journal:
+class ResumeStore:
     def __init__(self, folder: Path) -> None:
         self.folder, self.weights, self.rows = folder, folder / "weights", folder / "rows"
-        self.couplings = folder / "couplings"
+        self.fishers = folder / "couplings"
         self.avoids_fp16 = folder / "avoids-fp16"
         """An empty file, which is there once an activation has overflowed."""
         self.entries: list[Commit] = []
@@ -120,14 +120,14 @@ class Journal:
 
 
 @contextmanager
-def open_journal(output: Path, fingerprint: str, rank: int) -> Iterator[Journal]:
+def open_resume_store(output: Path, fingerprint: str, rank: int) -> Iterator[ResumeStore]:
     """The folder stays only if it holds finished work when the run ends."""
     with work_folder(output, fingerprint + f".{rank}" * bool(rank)) as folder:
-        journal = Journal(folder)
+        resume_store = ResumeStore(folder)
         try:
-            yield journal
+            yield resume_store
         finally:
-            if not journal.resumable:
+            if not resume_store.resumable:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -158,7 +158,7 @@ def leftovers(output: Path, own: Path, tell: Callable[[Notice], None]) -> list[P
     return found
 
 
-def discard_journal(folder: Path) -> None:
+def discard_resume_store(folder: Path) -> None:
     """With those of its other ranks, unless a run has taken it up."""
     with suppress(Timeout), _lock(folder):
         for part in (*folder.parent.glob(f"{glob.escape(folder.name)}.*"), folder):

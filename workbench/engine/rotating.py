@@ -11,9 +11,9 @@ from torch import nn
 from workbench.errors import ModelError, Notice
 from workbench.methods.rotation import Rotation
 from workbench.models.layers import Layer, is_transposed, tower_modules
-from workbench.models.runner import Walk
+from workbench.models.runner import SequentialRunner
 from workbench.models.skeleton import Skeleton, build_skeleton
-from workbench.models.wiring import Pair, pairs_by_block
+from workbench.models.wiring import SmoothingMapping, mappings_by_block
 from workbench.planning.plan import Plan
 from workbench.storage.lazy import LazyTensor
 
@@ -43,15 +43,18 @@ def rotated(plan: Plan, tell: Callable[[Notice], None]) -> Plan:
     if not (rotating := plan.steps.rotating):
         return plan
     skeleton, device, folds = plan.skeleton, plan.options.device, Folds(_Fold)
-    original = Walk(_fresh(skeleton), device, torch.float32)
-    pairs = [pair for found in pairs_by_block(original) for pair in found]
+    original = SequentialRunner(_fresh(skeleton), device, torch.float32)
+    pairs = [pair for found in mappings_by_block(original) for pair in found]
     seed = 0 if rotating.modifier.transform_type == "random-hadamard" else None
     if "R1" in rotating.sizes:
         _turn_stream(folds, plan, pairs, partial(Rotation, rotating.sizes["R1"], seed))
     if "R2" in rotating.sizes and not _turn_values(folds, skeleton, pairs, Rotation(rotating.sizes["R2"], seed)):
         raise _refusal(plan, "R2 finds no layer of values that feeds an attention's output layer")
 
-    wanted, found = original.probe_logits(), Walk(_view(skeleton, folds, torch.float32), device, torch.float32)
+    wanted, found = (
+        original.probe_logits(),
+        SequentialRunner(_view(skeleton, folds, torch.float32), device, torch.float32),
+    )
     if not (found.probe_logits() - wanted).norm() <= _TOLERANCE * (wanted - wanted.mean()).norm():
         raise _refusal(plan, f"folding {' and '.join(rotating.sizes)} into its weights would change its output")
     for layer in plan.steps.layers.values():
@@ -68,7 +71,7 @@ def _refusal(plan: Plan, reason: str) -> ModelError:
     return ModelError(f"SpinQuantModifier cannot rotate {type(plan.skeleton.model).__name__}: {reason}. {remedy}")
 
 
-def _turn_stream(folds: Folds, plan: Plan, pairs: list[Pair], new: Callable[[bool], Rotation]) -> None:
+def _turn_stream(folds: Folds, plan: Plan, pairs: list[SmoothingMapping], new: Callable[[bool], Rotation]) -> None:
     """R1. A norm's gains move into the layers that read it, since only a norm without gains commutes with R."""
     skeleton, model, layers = plan.skeleton, plan.skeleton.model, [x.layer for x in plan.steps.layers.values()]
     width = model.config.get_text_config().hidden_size
@@ -109,7 +112,7 @@ def _outer_norms(plan: Plan, width: int) -> list[str]:
     ]
 
 
-def _turn_values(folds: Folds, skeleton: Skeleton, pairs: list[Pair], rotation: Rotation) -> bool:
+def _turn_values(folds: Folds, skeleton: Skeleton, pairs: list[SmoothingMapping], rotation: Rotation) -> bool:
     """R2. Attention mixes tokens and never channels, so each head's values may be turned. Says whether any were."""
     turned = False
     for pair in pairs:

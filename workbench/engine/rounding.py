@@ -6,7 +6,7 @@ import torch
 
 from workbench.engine.weights import InHand
 from workbench.methods import rules
-from workbench.methods.effort import SPENDING
+from workbench.methods.effort import EFFORT_LEVELS
 from workbench.methods.gptq import Stack, gptq, rounding_factor
 from workbench.methods.grid import Grid, Scales, round_to_grid
 from workbench.methods.hessian import Factor
@@ -61,14 +61,14 @@ class Rounder:
             matrices, found = [weights[x.weight] for x in plans], [scales[x.layer.name] for x in plans]
             if factor := self._gptq_factor(plans):
                 effort = plans[0].rounding_effort
-                couplings = [hand.coupling(plan) if effort == "best" else None for plan in plans]
-                stack = Stack(matrices, found, list(map(hand.weights.zeros, plans)), factor, couplings)
-                shape = id(stack) if any(couplings) else (sum(map(len, matrices)), len(factor.H))
+                fishers = [hand.fisher(plan) if effort == "best" else None for plan in plans]
+                stack = Stack(matrices, found, list(map(hand.weights.zeros, plans)), factor, fishers)
+                shape = id(stack) if any(fishers) else (sum(map(len, matrices)), len(factor.H))
                 batches.setdefault((shape, found[0].grid, effort), []).append((plans, stack))
             else:
                 weights |= zip((x.weight for x in plans), map(round_to_grid, matrices, found), strict=True)
         for (*_, effort), batch in batches.items():
-            solved = gptq([stack for _, stack in batch], SPENDING[effort].descent_passes)
+            solved = gptq([stack for _, stack in batch], EFFORT_LEVELS[effort].descent_passes)
             for (plans, _), rounded in zip(batch, solved, strict=True):
                 weights |= zip((x.weight for x in plans), rounded, strict=True)
 
@@ -85,7 +85,7 @@ class Rounder:
         if plan.layer.name in self.tuned:
             return self.tuned.pop(plan.layer.name)
         args, hessian = plan.quantization.scheme.weights, self._hand.hessian(plan)
-        candidates = SPENDING[plan.rounding_effort].scale_candidates
+        candidates = EFFORT_LEVELS[plan.rounding_effort].scale_candidates
         search = search_for(args.observer, args.observer_kwargs, plan.grid, hessian is not None, candidates)
         importance = None
         if search.weighted and hessian is not None:

@@ -12,20 +12,20 @@ import torch
 from torch import nn
 
 from workbench.data.options import DataOptions
-from workbench.engine.distributed import Team
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.fingerprint import fingerprint, require_same_work
 from workbench.engine.loop import Loop
-from workbench.engine.ranks import started_team
+from workbench.engine.ranks import started_group
 from workbench.engine.reporter import Reporter
-from workbench.engine.resume import Journal, leftovers, open_journal
+from workbench.engine.resume import ResumeStore, leftovers, open_resume_store
 from workbench.engine.rotating import rotated
 from workbench.engine.saving import save
 from workbench.errors import ActivationOverflow, Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
 from workbench.models.loaded import side_files_of
-from workbench.models.runner import fp16_if_safe, walk_of
+from workbench.models.runner import fp16_if_safe, runner_for
 from workbench.planning.estimate import require_disk, require_memory
-from workbench.planning.model_info import open_survey
+from workbench.planning.model_info import open_model_info
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
 from workbench.quality.evaluate import HeldOut
@@ -54,8 +54,8 @@ def working(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def compressed(
-    plan: Plan, model: Any, output: Path, reporter: Reporter, team: Team, scratch: Path | None = None
-) -> Iterator[tuple[Journal, HeldOut | None]]:
+    plan: Plan, model: Any, output: Path, reporter: Reporter, world: ProcessGroup, scratch: Path | None = None
+) -> Iterator[tuple[ResumeStore, HeldOut | None]]:
     """The journal, whose weights are finished on the leader, and the original's held-out rows if quality is measured.
 
     If the run ends early, here or in the caller's block, the journal stays. A leader with several devices starts
@@ -66,69 +66,73 @@ def compressed(
     require_memory(plan.forecast, options)
     with ExitStack() as stack:
         if scratch and len(options.devices) > 1:
-            team = stack.enter_context(_own_team(plan, model, output, scratch))
-        require_same_work(plan, team)
-        team.connect(options.device)
-        identity = fingerprint(plan, team, in_files=not isinstance(model, nn.Module))
-        journal = stack.enter_context(open_journal(output, identity, team.rank))
-        rewind(journal, options.resume, reporter, team)
-        require_disk(plan.forecast, team.leads, journal.folder, used_bytes(journal.folder))
-        others = leftovers(output, journal.folder, reporter.notice) if team.leads else []
+            world = stack.enter_context(_own_group(plan, model, output, scratch))
+        require_same_work(plan, world)
+        world.connect(options.device)
+        identity = fingerprint(plan, world, in_files=not isinstance(model, nn.Module))
+        resume_store = stack.enter_context(open_resume_store(output, identity, world.rank))
+        rewind(resume_store, options.resume, reporter, world)
+        require_disk(plan.forecast, world.is_main, resume_store.folder, used_bytes(resume_store.folder))
+        others = leftovers(output, resume_store.folder, reporter.notice) if world.is_main else []
         try:
-            original = _compress(plan, rotated(plan, reporter.notice), journal, reporter, team)
-            yield journal, original
-            team.from_all(None)
+            original = _compress(plan, rotated(plan, reporter.notice), resume_store, reporter, world)
+            yield resume_store, original
+            world.all_gather(None)
         except BaseException as error:
-            if journal.resumable and team.leads:
-                done = f"{min(journal.resumable, len(plan.blocks))} of {len(plan.blocks)} blocks"
+            if resume_store.resumable and world.is_main:
+                done = f"{min(resume_store.resumable, len(plan.blocks))} of {len(plan.blocks)} blocks"
                 error.add_note(
-                    f"{done} are finished, and the same call goes on from there. They are in {journal.folder}."
+                    f"{done} are finished, and the same call goes on from there. They are in {resume_store.folder}."
                 )
             raise
-        journal.forget()
+        resume_store.forget()
     for folder in others:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _compress(plan: Plan, start: Plan, journal: Journal, reporter: Reporter, team: Team) -> HeldOut | None:
+def _compress(
+    plan: Plan, start: Plan, resume_store: ResumeStore, reporter: Reporter, world: ProcessGroup
+) -> HeldOut | None:
     """`start` is `plan`, for the model as it is after any rotation."""
-    if plan.work.tries_fp16 and not journal.avoids_fp16.exists():
+    if plan.work.tries_fp16 and not resume_store.avoids_fp16.exists():
         with suppress(ActivationOverflow):
-            return _go_through(plan, start, journal, reporter, team, tries_fp16=True)
+            return _go_through(plan, start, resume_store, reporter, world, tries_fp16=True)
         reporter.notice(Notice("note", "An activation overflowed in float16, so the run started over in float32."))
         reporter.layers.clear()
-        journal.go_back_to(0)
-        journal.avoids_fp16.touch()
-    return _go_through(plan, start, journal, reporter, team, tries_fp16=False)
+        resume_store.go_back_to(0)
+        resume_store.avoids_fp16.touch()
+    return _go_through(plan, start, resume_store, reporter, world, tries_fp16=False)
 
 
 def _go_through(
-    plan: Plan, start: Plan, journal: Journal, reporter: Reporter, team: Team, tries_fp16: bool
+    plan: Plan, start: Plan, resume_store: ResumeStore, reporter: Reporter, world: ProcessGroup, tries_fp16: bool
 ) -> HeldOut | None:
-    device, rows, walk, original = plan.options.device, plan.rows, None, None
+    device, rows, runner, original = plan.options.device, plan.rows, None, None
     if tries_fp16 and rows:
-        walk = fp16_if_safe(start.skeleton, device, [*rows.calibration[:_CHECKED_ROWS], *rows.held_out[:_CHECKED_ROWS]])
-        safety = "is safe" if walk.residency.dtype == torch.float16 else "is not safe, so it runs in float32"
+        runner = fp16_if_safe(
+            start.skeleton, device, [*rows.calibration[:_CHECKED_ROWS], *rows.held_out[:_CHECKED_ROWS]]
+        )
+        safety = "is safe" if runner.module_loader.dtype == torch.float16 else "is not safe, so it runs in float32"
         reporter.notice(
             Notice("note", f"{device} has no bfloat16 units. A check found that for this model float16 {safety}.")
         )
     elif plan.steps.needs_data:
-        walk = walk_of(start.skeleton, device)
-    if team.leads and rows and rows.held_out:
-        original = HeldOut.of(walk if walk and start is plan else walk_of(plan.skeleton, device), rows.held_out)
-    goes_along = original and original.walk is walk and original.can_go_along
-    Loop(start, walk, journal, reporter, team, original if goes_along else None).run()
+        runner = runner_for(start.skeleton, device)
+    if world.is_main and rows and rows.held_out:
+        original = HeldOut.of(runner if runner and start is plan else runner_for(plan.skeleton, device), rows.held_out)
+    goes_along = original and original.runner is runner and original.can_go_along
+    Loop(start, runner, resume_store, reporter, world, original if goes_along else None).run()
     return original
 
 
-def rewind(journal: Journal, resume: bool, reporter: Reporter, team: Team) -> None:
+def rewind(resume_store: ResumeStore, resume: bool, reporter: Reporter, world: ProcessGroup) -> None:
     """To the last stop from which every rank can go on."""
-    stop = max(set.intersection(*team.from_all(journal.stops() if resume else {0})))
-    if resume and journal.done and not stop:
+    stop = max(set.intersection(*world.all_gather(resume_store.stops() if resume else {0})))
+    if resume and resume_store.done and not stop:
         causes = "the machine has restarted before its files were on the disk, or a rank has lost its files"
-        causes = causes if journal.resumable else "it was killed before it first saved its activations"
+        causes = causes if resume_store.resumable else "it was killed before it first saved its activations"
         reporter.notice(Notice("note", f"The stopped run cannot be resumed, and starts over: {causes}."))
-    journal.go_back_to(stop)
+    resume_store.go_back_to(stop)
 
 
 def put_side_files(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
@@ -136,31 +140,37 @@ def put_side_files(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
     write_files(folder, side_files_of(model) if isinstance(model, nn.Module) else side_files(checkpoint.folder))
 
 
-def follow(plan: Plan, model: Any, output: Path, team: Team) -> None:
+def follow(plan: Plan, model: Any, output: Path, world: ProcessGroup) -> None:
     with (
         Reporter(None, plan.options.device) as reporter,
         working(plan.options.device),
-        compressed(plan, model, output, reporter, team),
+        compressed(plan, model, output, reporter, world),
     ):
         pass
 
 
 @contextmanager
-def _own_team(plan: Plan, model: Any, output: Path, scratch: Path) -> Iterator[Team]:
+def _own_group(plan: Plan, model: Any, output: Path, scratch: Path) -> Iterator[ProcessGroup]:
     options, is_loaded = plan.options, isinstance(model, nn.Module)
     source = save(model, scratch / ".source") if is_loaded else plan.skeleton.checkpoint.folder
     assert source
     # The rows are passed on as they are, since the data may be an iterator or hold what cannot be pickled.
     data = DataOptions(batch_size=options.data.batch_size)
     each = [replace(options, data=data, device=device, teacher=None) for device in options.devices[1:]]
-    with started_team([partial(_join, source, is_loaded, plan.recipe, x, plan.rows, output) for x in each]) as team:
-        yield team
+    with started_group([partial(_join, source, is_loaded, plan.recipe, x, plan.rows, output) for x in each]) as world:
+        yield world
     shutil.rmtree(scratch / ".source", ignore_errors=True)
 
 
 def _join(
-    source: Path, is_copy: bool, recipe: Any, options: Options, rows: Any, output: Path, join: Callable[[], Team]
+    source: Path,
+    is_copy: bool,
+    recipe: Any,
+    options: Options,
+    rows: Any,
+    output: Path,
+    join: Callable[[], ProcessGroup],
 ) -> None:
-    plan = make_plan(open_survey(source, None, options.trust_remote_code), recipe, options, rows=rows)
+    plan = make_plan(open_model_info(source, None, options.trust_remote_code), recipe, options, rows=rows)
     # A copy's files are new each time, so it is known by its values, as a loaded model is.
     follow(plan, plan.skeleton.model if is_copy else source, output, join())

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 
 import torch
 
-from workbench.engine.distributed import Team
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.weights import Weights
 from workbench.errors import ModelError, Notice, RecipeError, some
 from workbench.methods import rules
 from workbench.methods.hessian import InputStatistics
-from workbench.models.runner import Walk
-from workbench.models.wiring import Pair, pairs_by_block
+from workbench.models.runner import SequentialRunner
+from workbench.models.wiring import SmoothingMapping, mappings_by_block
 from workbench.planning.layer_plan import LayerPlan, Smoothing, Steps
 
 _TOLERANCE = 1e-3
@@ -20,11 +20,13 @@ _TOLERANCE = 1e-3
 class Smoother:
     """Finds, before any work, what each step can smooth in each block."""
 
-    def __init__(self, walk: Walk, steps: Steps, tell: Callable[[Notice], None], team: Team) -> None:
-        self._walk, self._steps, self._tell, self._team = walk, steps, tell, team
-        self._probe = walk.probe()
-        self._pairs: dict[tuple[int, int], list[Pair]] = {}
-        for index, pairs in enumerate(pairs_by_block(walk)):
+    def __init__(
+        self, runner: SequentialRunner, steps: Steps, tell: Callable[[Notice], None], world: ProcessGroup
+    ) -> None:
+        self._runner, self._steps, self._tell, self._world = runner, steps, tell, world
+        self._probe = runner.probe()
+        self._pairs: dict[tuple[int, int], list[SmoothingMapping]] = {}
+        for index, pairs in enumerate(mappings_by_block(runner)):
             self._pairs |= {(index, step.step): self._chosen(step, index, pairs) for step in steps.smoothings}
         for step in steps.smoothings:
             self._settle(step)
@@ -37,24 +39,24 @@ class Smoother:
                 if not statistics.is_usable:
                     self._tell(Notice("warning", f"{pair.producer} is not smoothed: it gave no usable values."))
                     continue
-                channels = pair.channels.to(self._walk.device)
+                channels = pair.channels.to(self._runner.device)
                 # One rank chooses for all: a search could end differently on other hardware.
                 chosen = torch.empty_like(statistics.peak)
-                if self._team.leads:
+                if self._world.is_main:
                     chosen = rules.factors(
                         step.modifier, statistics, [(weights[x.weight], x.grid) for x in served], channels
                     )
-                self._team.share_(chosen)
+                self._world.broadcast_(chosen)
                 factors = _divide_producer(pair, channels, chosen, weights)
                 for consumer in pair.consumers:
                     weights.multiply(f"{consumer}.weight", factors)
                 statistics.divide_channels(factors)
 
-    def _served(self, step: Smoothing, pair: Pair) -> list[LayerPlan]:
+    def _served(self, step: Smoothing, pair: SmoothingMapping) -> list[LayerPlan]:
         plans = (self._steps.layers.get(name) for name in pair.consumers)
         return [plan for plan in plans if plan and step in plan.smoothings]
 
-    def _chosen(self, step: Smoothing, index: int, pairs: list[Pair]) -> list[Pair]:
+    def _chosen(self, step: Smoothing, index: int, pairs: list[SmoothingMapping]) -> list[SmoothingMapping]:
         if step.mappings is not None:
             pairs = [pair for mapping in step.mappings.get(index, ()) for pair in self._mapped(step, *mapping, pairs)]
             pairs = list({(pair.producer, pair.consumers): pair for pair in pairs}.values())
@@ -64,7 +66,9 @@ class Smoother:
             self._tell(Notice("note", message, step.step, "ignore"))
         return pairs
 
-    def _mapped(self, step: Smoothing, smoothed: list[str], balanced: list[str], pairs: list[Pair]) -> list[Pair]:
+    def _mapped(
+        self, step: Smoothing, smoothed: list[str], balanced: list[str], pairs: list[SmoothingMapping]
+    ) -> list[SmoothingMapping]:
         found = [pair for pair in pairs if pair.producer in smoothed and set(pair.consumers) & set(balanced)]
         if not found:
             possible = some(
@@ -84,7 +88,7 @@ class Smoother:
         pairs = [pair for (_, number), found in self._pairs.items() if number == step.step for pair in found]
         if not pairs:
             raise ModelError(
-                f"{type(step.modifier).__name__} finds nothing in {type(self._walk.model).__name__} that can be "
+                f"{type(step.modifier).__name__} finds nothing in {type(self._runner.model).__name__} that can be "
                 "smoothed without changing its output. Remove that step."
             )
         reached = {name for pair in pairs for name in pair.consumers}
@@ -97,7 +101,7 @@ class Smoother:
 
     def _kinds(self, names: tuple[str, ...] | list[str]) -> str:
         """Names without their blocks', so that a notice reads the same for every block."""
-        blocks = self._walk.blocks[0].rpartition(".")[0] + "."
+        blocks = self._runner.blocks[0].rpartition(".")[0] + "."
         return some(dict.fromkeys(name.removeprefix(blocks).partition(".")[2] for name in names))
 
     @contextmanager
@@ -106,18 +110,20 @@ class Smoother:
         yield
         if not (self._output(index, weights) - before).norm() <= _TOLERANCE * (before - self._probe.hidden).norm():
             raise ModelError(
-                f"Smoothing changes the output of {self._walk.blocks[index]}, which is wired unlike the blocks before "
-                "it. Add that block to the step's ignore."
+                f"Smoothing changes the output of {self._runner.blocks[index]}, which is wired unlike the "
+                "blocks before it. Add that block to the step's ignore."
             )
 
     def _output(self, index: int, weights: Weights) -> torch.Tensor:
-        with self._walk.residency.loaded(self._walk.blocks[index], torch.float32):
+        with self._runner.module_loader.loaded(self._runner.blocks[index], torch.float32):
             for parameter, values in weights.changed.items():
                 weights.install(parameter, values, exact=True)
-            return self._walk.peek(index, self._probe, torch.float32)
+            return self._runner.peek(index, self._probe, torch.float32)
 
 
-def _divide_producer(pair: Pair, channels: torch.Tensor, factors: torch.Tensor, weights: Weights) -> torch.Tensor:
+def _divide_producer(
+    pair: SmoothingMapping, channels: torch.Tensor, factors: torch.Tensor, weights: Weights
+) -> torch.Tensor:
     """Returns the factors that the consumers' inputs are really divided by."""
     name, bias = f"{pair.producer}.weight", f"{pair.producer}.bias"
     weight = weights[name]

@@ -9,7 +9,7 @@ import torch
 
 from workbench.engine.calibration import Observations
 from workbench.engine.events import LayerPortrait, LayerResult
-from workbench.methods.fisher import Coupling, rescaled
+from workbench.methods.fisher import OutputFisher, rescaled
 from workbench.methods.hessian import Factor, output_energy
 from workbench.models.layers import is_transposed
 from workbench.models.weight_loader import WeightLoader
@@ -205,8 +205,8 @@ class InHand:
         statistics = self.seen.inputs.get(plan.layer.name)
         return statistics.hessian if statistics and statistics.is_usable else None
 
-    def coupling(self, plan: LayerPlan) -> Coupling | None:
-        found, factors = self.seen.couplings.get(plan.layer.name), self.weights.output_factors(plan.weight)
+    def fisher(self, plan: LayerPlan) -> OutputFisher | None:
+        found, factors = self.seen.fishers.get(plan.layer.name), self.weights.output_factors(plan.weight)
         return rescaled(found, factors) if found and factors is not None else found
 
     def derive(self, plan: LayerPlan, recipe: object, derive: Callable[[torch.Tensor], T]) -> T | None:

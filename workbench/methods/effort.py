@@ -6,7 +6,7 @@ from workbench.recipe.schemes import Effort
 
 
 @dataclass(frozen=True)
-class Spending:
+class EffortLevel:
     scale_candidates: int
     descent_passes: int
     """After GPTQ's sweep."""
@@ -14,10 +14,10 @@ class Spending:
     """After SparseGPT's."""
 
 
-SPENDING: dict[Effort, Spending] = {
-    "fast": Spending(scale_candidates=8, descent_passes=0, refit_steps=0),
-    "default": Spending(scale_candidates=16, descent_passes=1, refit_steps=6),
-    "best": Spending(scale_candidates=24, descent_passes=2, refit_steps=24),
+EFFORT_LEVELS: dict[Effort, EffortLevel] = {
+    "fast": EffortLevel(scale_candidates=8, descent_passes=0, refit_steps=0),
+    "default": EffortLevel(scale_candidates=16, descent_passes=1, refit_steps=6),
+    "best": EffortLevel(scale_candidates=24, descent_passes=2, refit_steps=24),
 }
 
 _ENOUGH_TOKENS_PER_INPUT, _LONGEST_STRIDE = 5, 4

@@ -11,7 +11,7 @@ import torch
 
 from workbench.methods.hessian import factorise
 
-Coupling = Sequence[torch.Tensor]
+OutputFisher = Sequence[torch.Tensor]
 """The squares along the diagonal of G. Outputs in different squares count as independent."""
 
 DAMPENING, SHRINKAGE = 0.1, 0.3
@@ -25,17 +25,17 @@ def square_sizes(outputs: int) -> list[int]:
     return [outputs * (number + 1) // count - outputs * number // count for number in range(count)]
 
 
-def rescaled(coupling: Coupling, factors: torch.Tensor) -> Coupling:
+def rescaled(fisher: OutputFisher, factors: torch.Tensor) -> OutputFisher:
     """For the same layer once its outputs are multiplied by `factors`."""
-    parts = factors.split([len(square) for square in coupling])
-    return [square / part / part[:, None] for square, part in zip(coupling, parts, strict=True)]
+    parts = factors.split([len(square) for square in fisher])
+    return [square / part / part[:, None] for square, part in zip(fisher, parts, strict=True)]
 
 
 def in_stages(
     W: torch.Tensor,
     Q: torch.Tensor,
     heights: Sequence[int],
-    couplings: Sequence[Coupling | None],
+    fishers: Sequence[OutputFisher | None],
     decide: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
 ) -> None:
     """Fill `Q` with `decide(rows, targets)`, a share of the rows at a time. Later rows make up for earlier ones.
@@ -43,10 +43,10 @@ def in_stages(
     `W`, which is used up, and `Q` are transposed: matrices of `heights` rows stand side by side in them.
     """
     free, coupled = [torch.empty(0, dtype=torch.int64, device=W.device)], []
-    for first, height, coupling in zip(accumulate(heights, initial=0), heights, couplings, strict=False):
-        sizes = [len(square) for square in coupling] if coupling else [height]
+    for first, height, fisher in zip(accumulate(heights, initial=0), heights, fishers, strict=False):
+        sizes = [len(square) for square in fisher] if fisher else [height]
         for number, rows in enumerate(torch.arange(first, first + height, device=W.device).split(sizes)):
-            G = coupling[number] if coupling else None
+            G = fisher[number] if fisher else None
             factor = None if G is None else factorise(G, DAMPENING, G.diagonal().argsort(descending=True), SHRINKAGE)
             if factor:
                 coupled.append((rows[factor.order], factor.U))

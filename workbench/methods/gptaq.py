@@ -11,7 +11,7 @@ _RIDGE, _RIDGE_BY_INPUT, _SHARE = 0.01, 0.2, 0.5
 """These hold the weights near the original ones, or the fit would serve the calibration text alone."""
 
 
-class Drift:
+class Residual:
     """The sum over tokens of a layer's inputs times how far something lies from the original model's.
 
     That is the sum which the layer's outputs are added to, if there is one, and otherwise the inputs themselves.
@@ -34,7 +34,7 @@ def ridge_factor(hessian: torch.Tensor) -> torch.Tensor:
     return torch.linalg.cholesky_ex(H)[0]
 
 
-def aimed(weight: torch.Tensor, drift: Drift, lower: torch.Tensor) -> torch.Tensor:
+def aimed(weight: torch.Tensor, drift: Residual, lower: torch.Tensor) -> torch.Tensor:
     """Weights that close some of the gap, by ridge regression. `lower` is `ridge_factor` of the inputs' Hessian."""
     gap = drift.products if drift.of_outputs else drift.products @ weight.T
     # These two solves are cholesky_solve, which MPS lacks in torch 2.11.

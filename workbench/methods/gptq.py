@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from workbench.methods.fisher import Coupling, in_stages
+from workbench.methods.fisher import OutputFisher, in_stages
 from workbench.methods.grid import Scales
 from workbench.methods.hessian import ROUNDING_SHRINKAGE, Factor, factorise
 from workbench.methods.kernels.choice import BLOCK, kernel_for
@@ -27,7 +27,7 @@ class Stack:
     zeros: Sequence[torch.Tensor | None]
     """The weights that must stay 0."""
     factor: Factor
-    couplings: Sequence[Coupling | None] = ()
+    fishers: Sequence[OutputFisher | None] = ()
 
 
 def activation_order(hessian: torch.Tensor) -> torch.Tensor:
@@ -52,9 +52,9 @@ def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor
         _round_(targets[None], H, U, some, descent_passes)
         return some.rounded[0]
 
-    if any(stacks[0].couplings):
+    if any(stacks[0].fishers):
         (stack,), Q = stacks, columns.rounded
-        in_stages(W[0], Q[0], heights, stack.couplings, round_rows)
+        in_stages(W[0], Q[0], heights, stack.fishers, round_rows)
     else:
         _round_(W, H, U, columns, descent_passes)
     del W

@@ -111,11 +111,11 @@ class InputStatistics:
     def mean_magnitude(self) -> torch.Tensor:
         return self._magnitudes / max(self.tokens, 1)
 
-    def pool(self, sum_: Callable[[torch.Tensor], None], from_all: Callable[[Any], list[Any]]) -> None:
+    def pool(self, all_reduce_: Callable[[torch.Tensor], None], all_gather: Callable[[Any], list[Any]]) -> None:
         """Become the statistics of what several processes have seen, before any reads `hessian`."""
-        sum_(self._products)
-        sum_(self._magnitudes)
-        counts, peaks = zip(*from_all((self.tokens, self.peak.cpu())), strict=True)
+        all_reduce_(self._products)
+        all_reduce_(self._magnitudes)
+        counts, peaks = zip(*all_gather((self.tokens, self.peak.cpu())), strict=True)
         self.tokens, self._mirrored, self._is_usable = sum(counts), False, None
         self.peak.copy_(torch.stack(peaks).amax(0))
 
@@ -158,9 +158,9 @@ class ValueRange:
             ends = ends if self._kept is None else torch.cat([ends, self._kept], dim=1)
             self._kept = torch.stack([ends.amin(1), ends.amax(1)], dim=1)
 
-    def pool(self, from_all: Callable[[Any], list[Any]]) -> None:
+    def pool(self, all_gather: Callable[[Any], list[Any]]) -> None:
         """Become the range of what several processes have seen."""
-        found = [kept for kept in from_all(None if self._kept is None else self._kept.cpu()) if kept is not None]
+        found = [kept for kept in all_gather(None if self._kept is None else self._kept.cpu()) if kept is not None]
         self._kept = torch.stack(found).sum(0) if found and self._histogram else None
         for ends in () if self._histogram else found:
             self.add(ends)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.methods import fisher as couplings
+from workbench.methods import fisher as fishers
 from workbench.methods.grid import Scales, round_to_grid
 from workbench.methods.hessian import Factor, rough_products
 
@@ -171,16 +171,16 @@ class Admm:
         self,
         target: torch.Tensor,
         inputs: Spectrum,
-        coupling: couplings.Coupling | None,
+        fisher: fishers.OutputFisher | None,
         amount: Amount,
         zeros: torch.Tensor,
     ) -> None:
         self._inputs, self._amount, self._zeros = inputs, amount, zeros
-        self._outputs = [Spectrum.of(G, couplings.DAMPENING, couplings.SHRINKAGE) for G in coupling or ()]
+        self._outputs = [Spectrum.of(G, fishers.DAMPENING, fishers.SHRINKAGE) for G in fisher or ()]
         self._sizes, self._curvature = inputs.sizes, inputs.values
-        if coupling:
+        if fisher:
             # Each square is scaled to a mean of 1, but a mask for the whole layer compares them.
-            pairs = zip(self._outputs, coupling, strict=True)
+            pairs = zip(self._outputs, fisher, strict=True)
             rows = torch.cat([square.sizes * G.diagonal().mean().sqrt() for square, G in pairs])
             self._sizes = (rows / rows.mean())[:, None] * inputs.sizes
             self._curvature = torch.cat([square.values for square in self._outputs])[:, None] * inputs.values

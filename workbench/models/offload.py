@@ -245,10 +245,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     """Every parameter and persistent buffer, under each of its names."""
-    return {slot.name: slot for slot in _walk(model, "", (), _Files())}
+    return {slot.name: slot for slot in _runner(model, "", (), _Files())}
 
 
-def _walk(module: nn.Module, prefix: str, around: tuple[tuple[str, Any], ...], files: _Files) -> Iterator[Slot]:
+def _runner(module: nn.Module, prefix: str, around: tuple[tuple[str, Any], ...], files: _Files) -> Iterator[Slot]:
     around = (*((prefix, hook) for hook in _placing_hooks(getattr(module, "_hf_hook", None))), *around)
     hooks = tuple(hook for _, hook in around)
     for held in (module._parameters, module._buffers):
@@ -264,7 +264,7 @@ def _walk(module: nn.Module, prefix: str, around: tuple[tuple[str, Any], ...], f
                 yield _offloaded(slot, around, is_buffer=held is module._buffers)
     for name, child in module._modules.items():
         if child is not None:
-            yield from _walk(child, f"{prefix}{name}.", around, files)
+            yield from _runner(child, f"{prefix}{name}.", around, files)
 
 
 def _placing_hooks(hook: Any) -> Iterator[Any]:

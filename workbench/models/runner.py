@@ -14,7 +14,7 @@ from workbench.errors import ActivationOverflow, CheckpointError, ModelError, Wo
 from workbench.models.devices import compute_dtype, efficient_attention
 from workbench.models.layers import find_blocks, is_layer, tower_modules
 from workbench.models.skeleton import Skeleton
-from workbench.models.weight_loader import Load, Residency
+from workbench.models.weight_loader import Load, ModuleLoader
 
 Arguments = dict[int | str, Any]
 """A block's arguments but for the hidden states, by position or by keyword."""
@@ -103,24 +103,24 @@ class Batch:
     """What blocks gave for later ones. This and `hidden` are all that changes on the way."""
 
 
-class Walk:
+class SequentialRunner:
     """Checks on construction that going block by block gives the model's own logits."""
 
     def __init__(self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> None:
         self.model, self.device = skeleton.model, device
         self.blocks = find_blocks(self.model)
-        self.residency = Residency(skeleton, device, dtype)
+        self.module_loader = ModuleLoader(skeleton, device, dtype)
         self.table: list[str] = []
         self.head: list[str] = []
         """The weights outside the blocks that are read as they are needed, where the model has such."""
         self._fill_outside_blocks()
         try:
             # A few of the weights show the wiring as well as all of them, unless they overflow or give no signal.
-            with self.residency.abridged(_PROBED_LOGITS) as load:
+            with self.module_loader.abridged(_PROBED_LOGITS) as load:
                 self._check(load, slice(_PROBED_LOGITS))
         except ModelError:
             with self.keeping_head():
-                self._check(self.residency.loaded, slice(None))
+                self._check(self.module_loader.loaded, slice(None))
 
     @property
     def splits_by_row(self) -> bool:
@@ -154,18 +154,18 @@ class Walk:
         """Those of the model's own forward, on the CPU."""
 
         def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
-            with self.residency.loaded(self.blocks[index]) as block:
+            with self.module_loader.loaded(self.blocks[index]) as block:
                 return type(block).forward(block, *args, **kwargs)
 
         return self._forward(self._probe_ids(), load_and_run).logits.float().cpu()
 
     def keeping_head(self) -> AbstractContextManager[None]:
         """For many calls of `logits`."""
-        return self.residency.loader.keeping(self.head)
+        return self.module_loader.loader.keeping(self.head)
 
-    def keeping_table(self, tokens: int) -> AbstractContextManager[None]:
+    def keeping_embedding(self, tokens: int) -> AbstractContextManager[None]:
         """For calls of `start` with so many tokens in all. Fewer than the table has rows are looked up one by one."""
-        loader = self.residency.loader
+        loader = self.module_loader.loader
         return loader.keeping(name for name in self.table if tokens > loader.tensor(name).height)
 
     def run(self, index: int, batch: Batch) -> torch.Tensor:
@@ -215,7 +215,7 @@ class Walk:
                     raise overflow_error(self)
 
         with ExitStack() as hooks:
-            if self.residency.skeleton.dtype == torch.float16 != self.residency.dtype:
+            if self.module_loader.skeleton.dtype == torch.float16 != self.module_loader.dtype:
                 block = self.model.get_submodule(self.blocks[index])
                 for module in (block, *filter(is_layer, block.modules())):
                     hooks.enter_context(module.register_forward_hook(check))
@@ -254,15 +254,15 @@ class Walk:
         names = {module: name for name, module in self.model.named_modules()}
         table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if isinstance(table, nn.Embedding):
-            self.residency.stream_table(names[table])
+            self.module_loader.stream_embedding(names[table])
             self.table.append(f"{names[table]}.weight")
         if type(head) is nn.Linear:
-            self.residency.stream_head(names[head])
+            self.module_loader.stream_head(names[head])
             self.head.append(f"{names[head]}.weight")
         elsewhere = tuple(f"{name}." for name in (*self.blocks, *map(names.get, tower_modules(self.model))))
-        for parameter in self.residency.skeleton.keys:
+        for parameter in self.module_loader.skeleton.keys:
             if parameter not in self.table + self.head and not parameter.startswith(elsewhere):
-                self.residency.fill(parameter)
+                self.module_loader.fill(parameter)
 
     def _probe_ids(self) -> torch.Tensor:
         vocabulary = self.model.config.get_text_config().vocab_size
@@ -358,14 +358,17 @@ def _replaced(forwards: Sequence[tuple[nn.Module, _Forward]]) -> Iterator[None]:
                 module.forward = earlier
 
 
-def overflow_error(walk: Walk) -> ActivationOverflow:
-    name, dtype = walk.residency.skeleton.checkpoint.name, str(walk.residency.skeleton.dtype).removeprefix("torch.")
+def overflow_error(runner: SequentialRunner) -> ActivationOverflow:
+    name, dtype = (
+        runner.module_loader.skeleton.checkpoint.name,
+        str(runner.module_loader.skeleton.dtype).removeprefix("torch."),
+    )
     remedy = "Convert it to bfloat16." if dtype == "float16" else "Check that the model itself works."
     return ActivationOverflow(f"{name} gives NaN or infinite activations in {dtype}. {remedy}")
 
 
-def walk_of(skeleton: Skeleton, device: torch.device) -> Walk:
-    return Walk(skeleton, device, compute_dtype(device, skeleton.dtype))
+def runner_for(skeleton: Skeleton, device: torch.device) -> SequentialRunner:
+    return SequentialRunner(skeleton, device, compute_dtype(device, skeleton.dtype))
 
 
 _HEADROOM = 4
@@ -375,33 +378,33 @@ _MOST_KL = 1e-3
 _COMPARED_TOKENS = 64
 
 
-def fp16_if_safe(skeleton: Skeleton, device: torch.device, rows: Sequence[torch.Tensor]) -> Walk:
+def fp16_if_safe(skeleton: Skeleton, device: torch.device, rows: Sequence[torch.Tensor]) -> SequentialRunner:
     """In fp16 if on `rows` no activation comes near its limit and the predictions are fp32's; else in fp32."""
-    wanted, largest = _predictions(exact := Walk(skeleton, device, torch.float32), rows)
+    wanted, largest = _predictions(exact := SequentialRunner(skeleton, device, torch.float32), rows)
     if not _HEADROOM * largest < torch.finfo(torch.float16).max:
         return exact
     with suppress(ModelError, CheckpointError):  # Weights or activations have overflowed.
-        found, _ = _predictions(walk := Walk(skeleton, device, torch.float16), rows)
+        found, _ = _predictions(runner := SequentialRunner(skeleton, device, torch.float16), rows)
         if (wanted.exp() * (wanted - found)).sum(-1).mean() <= _MOST_KL:
-            return walk
-    return Walk(skeleton, device, torch.float32)
+            return runner
+    return SequentialRunner(skeleton, device, torch.float32)
 
 
-def _predictions(walk: Walk, rows: Sequence[torch.Tensor]) -> tuple[torch.Tensor, float]:
+def _predictions(runner: SequentialRunner, rows: Sequence[torch.Tensor]) -> tuple[torch.Tensor, float]:
     """Log-probabilities at the end of each row, and the greatest magnitude that a block's modules take or give."""
-    batches, largest = [walk.start(row[None]) for row in rows], torch.zeros((), device=walk.device)
+    batches, largest = [runner.start(row[None]) for row in rows], torch.zeros((), device=runner.device)
 
     def watch(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         for values in (*args[:1], output[0] if isinstance(output, tuple) else output):
             if torch.is_tensor(values) and values.is_floating_point() and values.numel():
                 largest.copy_(torch.maximum(largest, values.abs().max()))
 
-    for index, name in enumerate(walk.blocks):
-        with walk.residency.loaded(name) as block, ExitStack() as hooks:
+    for index, name in enumerate(runner.blocks):
+        with runner.module_loader.loaded(name) as block, ExitStack() as hooks:
             for module in block.modules():
                 hooks.enter_context(module.register_forward_hook(watch))
             for batch in batches:
-                batch.hidden = walk.run_on_device(index, batch)
-    with walk.keeping_head():
-        logits = [walk.logits(batch, slice(-_COMPARED_TOKENS, None))[0].float() for batch in batches]
+                batch.hidden = runner.run_on_device(index, batch)
+    with runner.keeping_head():
+        logits = [runner.logits(batch, slice(-_COMPARED_TOKENS, None))[0].float() for batch in batches]
     return torch.cat(logits).log_softmax(-1), float(largest)

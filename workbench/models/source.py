@@ -37,7 +37,7 @@ def open_model(
 
 
 @dataclass(frozen=True)
-class Opener:
+class ModelSource:
     """A model that is opened more than once: whatever fills a skeleton needs one to itself."""
 
     source: Any
@@ -51,9 +51,9 @@ class Opener:
             return build_skeleton(open_checkpoint(self.source), like=unwrapped(self.like))
         return open_model(self.source, self.revision, self.trust_remote_code)
 
-    def of_folder(self, folder: Path) -> "Opener":
+    def of_folder(self, folder: Path) -> "ModelSource":
         """A checkpoint that was made from this model."""
-        return Opener(folder, None, self.trust_remote_code, self.source if self.is_loaded else self.like)
+        return ModelSource(folder, None, self.trust_remote_code, self.source if self.is_loaded else self.like)
 
     @property
     def is_loaded(self) -> bool:

@@ -133,7 +133,7 @@ def _finite(tensor: torch.Tensor) -> bool:
 Load = Callable[[str], AbstractContextManager[nn.Module]]
 
 
-class Residency:
+class ModuleLoader:
     """Fills and empties the modules of a skeleton, which it has to itself."""
 
     def __init__(self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> None:
@@ -239,7 +239,7 @@ class Residency:
             else:
                 self._put(parameter, attrgetter(first)(skeleton.model))
 
-    def stream_table(self, name: str) -> None:
+    def stream_embedding(self, name: str) -> None:
         """Make an embedding read only the rows that each call looks up."""
         module, stored = self._without_weight(name)
         module.padding_idx = None

@@ -11,7 +11,7 @@ from torch import nn
 
 from workbench.models.experts import Experts
 from workbench.models.layers import matrix
-from workbench.models.runner import Batch, Walk
+from workbench.models.runner import Batch, SequentialRunner
 
 Run = Callable[[], Any]
 """Runs a loaded block on a few tokens, and returns its output."""
@@ -33,7 +33,7 @@ class Sum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pair:
+class SmoothingMapping:
     """A producer whose output channels can be divided, and the consumers whose inputs must be multiplied to match."""
 
     producer: str
@@ -131,7 +131,7 @@ def shared_inputs(block: nn.Module, inputs: dict[str, torch.Tensor]) -> list[lis
     return list(groups.values())
 
 
-def find_pairs(block: nn.Module, run: Run) -> list[Pair]:
+def find_mappings(block: nn.Module, run: Run) -> list[SmoothingMapping]:
     """Every pair that can be smoothed without changing the output of a block, which must be loaded in fp32."""
     inputs, output = observe_inputs(block, run), run()
     order = list(inputs)
@@ -147,7 +147,7 @@ def find_pairs(block: nn.Module, run: Run) -> list[Pair]:
                 scale_outputs(module, factors, offset)
                 channels = _trace(inputs[group[0]], observe_inputs(block, run).get(group[0]), factors, rows)
                 if channels is not None and _compensates(block, group, factors[channels], run, output):
-                    pairs.append(Pair(producer, tuple(group), channels.cpu(), offset))
+                    pairs.append(SmoothingMapping(producer, tuple(group), channels.cpu(), offset))
                     break
     return pairs
 
@@ -227,30 +227,30 @@ def _outputs_first(module: Any) -> torch.Tensor:
     return matrix(module) if module.weight.dim() == 2 else module.weight
 
 
-def pairs_by_block(walk: Walk) -> list[list[Pair]]:
+def mappings_by_block(runner: SequentialRunner) -> list[list[SmoothingMapping]]:
     """With the modules' full names."""
-    known: dict[object, list[Pair]] = {}
-    probe, found = walk.probe(), []
-    for index, name in enumerate(walk.blocks):
-        if (build := _build_of(walk, index, probe)) not in known:
-            with walk.residency.loaded(name, torch.float32) as block:
-                known[build] = find_pairs(block, partial(walk.peek, index, probe, torch.float32))
+    known: dict[object, list[SmoothingMapping]] = {}
+    probe, found = runner.probe(), []
+    for index, name in enumerate(runner.blocks):
+        if (build := _build_of(runner, index, probe)) not in known:
+            with runner.module_loader.loaded(name, torch.float32) as block:
+                known[build] = find_mappings(block, partial(runner.peek, index, probe, torch.float32))
         found.append([_within(name, pair) for pair in known[build]])
     return found
 
 
-def _within(block: str, pair: Pair) -> Pair:
+def _within(block: str, pair: SmoothingMapping) -> SmoothingMapping:
     consumers = tuple(f"{block}.{consumer}" for consumer in pair.consumers)
     return replace(pair, producer=f"{block}.{pair.producer}", consumers=consumers)
 
 
-def _build_of(walk: Walk, index: int, probe: Batch) -> object:
+def _build_of(runner: SequentialRunner, index: int, probe: Batch) -> object:
     """Equal for blocks that are wired alike. Those that hold a list of modules may each use others from it."""
-    name = walk.blocks[index]
-    block = walk.model.get_submodule(name)
+    name = runner.blocks[index]
+    block = runner.model.get_submodule(name)
     modules = tuple((inner, type(module)) for inner, module in block.named_modules())
     used: list[str] = []
     if any(kind is nn.ModuleList and not inner.endswith("experts") for inner, kind in modules):
-        with walk.residency.loaded(name):
-            used += observe_inputs(block, partial(walk.peek, index, probe))
+        with runner.module_loader.loaded(name):
+            used += observe_inputs(block, partial(runner.peek, index, probe))
     return modules, tuple(parameter.shape for parameter in block.parameters()), tuple(used)

@@ -13,8 +13,8 @@ import torch
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.methods.fisher import WIDEST
 from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
-from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, fused_siblings, slab_height
-from workbench.planning.model_info import Survey
+from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.output import Output, layer_specs
 from workbench.quality.evaluate import BATCH_TOKENS, LOGIT_TOKENS, MOST_BYTES_ON_A_DEVICE, is_read_by_turns
@@ -83,7 +83,7 @@ class Workload:
 
 
 def workload(
-    survey: Survey,
+    info: ModelInfo,
     steps: Steps,
     options: Options,
     tokens: int,
@@ -93,8 +93,8 @@ def workload(
     longest: tuple[int, int],
 ) -> Workload:
     """`longest` are the tokens of the longest calibration row, and of the longest held-out one."""
-    config = survey.skeleton.model.config.get_text_config()
-    by_block: dict[int | None, list[Group]] = {index: [] for index in (*range(len(survey.blocks)), None)}
+    config = info.skeleton.model.config.get_text_config()
+    by_block: dict[int | None, list[Group]] = {index: [] for index in (*range(len(info.blocks)), None)}
     shared: set[int | None] = set()
     for siblings in fused_siblings(steps.active):
         layer = siblings[0].layer
@@ -105,14 +105,14 @@ def workload(
     is_forward_only = steps.needs_data and not steps.follows_original and not any(x.couples for x in steps.active)
     return Workload(
         groups=list(by_block.values()),
-        blocks=len(survey.blocks),
-        block_weights=survey.block_weights,
+        blocks=len(info.blocks),
+        block_weights=info.block_weights,
         width=config.hidden_size,
-        widest=max((layer.columns for layer in survey.layers if layer.block is not None), default=config.hidden_size),
+        widest=max((layer.columns for layer in info.layers if layer.block is not None), default=config.hidden_size),
         vocabulary=config.vocab_size,
-        itemsize=compute_dtype(options.device, survey.skeleton.dtype).itemsize,
-        tries_fp16=survey.skeleton.dtype == torch.bfloat16 and is_before_ampere(options.device) and is_forward_only,
-        score_heads=getattr(config, "num_attention_heads", 0) * holds_scores(survey.skeleton.model, options.device),
+        itemsize=compute_dtype(options.device, info.skeleton.dtype).itemsize,
+        tries_fp16=info.skeleton.dtype == torch.bfloat16 and is_before_ampere(options.device) and is_forward_only,
+        score_heads=getattr(config, "num_attention_heads", 0) * holds_scores(info.skeleton.model, options.device),
         tokens=tokens,
         batch=min(max(batch, longest[0]), tokens),
         longest_row=longest[0],
@@ -126,7 +126,7 @@ def workload(
 def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: int, shares_hessian: bool) -> Group:
     first = siblings[0]
     rows, columns = sum(plan.layer.rows for plan in siblings), first.layer.columns
-    height = slab_height(siblings, steps, options.device)
+    height = chunk_height(siblings, steps, options.device)
     in_hand = columns * (rows if height is None else min(height, max(plan.layer.rows for plan in siblings)))
     has_hessian = first.needs_statistics and bool(first.reader)
     passes = [_SOLVER_PASSES[method] for method in first.methods if method in _SOLVER_PASSES]
@@ -203,8 +203,8 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
 
     at_a_block = work.tokens * hidden * (1 + steps.follows_original)
     rows = at_a_block * (1 + work.rereads_rows)
-    couplings = sum(2 * x.coupled_rows * min(x.coupled_rows, WIDEST) for groups in work.groups for x in groups)
-    weighing = couplings and couplings + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
+    fishers = sum(2 * x.coupled_rows * min(x.coupled_rows, WIDEST) for groups in work.groups for x in groups)
+    weighing = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0
     if rows and not on_cpu:
         on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))
@@ -217,7 +217,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
     return Forecast(
         output_bytes=size,
-        disk_bytes=size + packed_first + max(weighing, couplings + on_disk) * options.ranks_here,
+        disk_bytes=size + packed_first + max(weighing, fishers + on_disk) * options.ranks_here,
         least_ram=least_ram,
         least_on_device=least_on_device,
         dearest=dearest,
@@ -440,9 +440,9 @@ def require_memory(found: Forecast, options: Options) -> None:
             raise _refusal(found, needed, kind, f"and can have {format_size(free)}", "Free some")
 
 
-def require_disk(found: Forecast, leads: bool, folder: Path, used: int) -> None:
+def require_disk(found: Forecast, is_main: bool, folder: Path, used: int) -> None:
     """`used` is what an earlier attempt has written there."""
-    needed, free = (found.disk_bytes if leads else found.rows_on_disk) - used, shutil.disk_usage(folder).free
+    needed, free = (found.disk_bytes if is_main else found.rows_on_disk) - used, shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(
             f"This run needs {format_size(needed)} in {folder.parent}, whose disk has {format_size(free)} free. "

@@ -337,7 +337,7 @@ _ALIGNMENT = 128
 """Zero points are packed down the rows."""
 
 
-def slab_height(siblings: Sequence[LayerPlan], steps: Steps, device: torch.device) -> int | None:
+def chunk_height(siblings: Sequence[LayerPlan], steps: Steps, device: torch.device) -> int | None:
     """For layers that are served as one matrix; None if they are held whole, and together."""
     limit = _SOLVED_WEIGHTS if any(plan.needs_statistics for plan in siblings) else _ROUNDED_WEIGHTS
     limit = limit if device.type == "cpu" else _WEIGHTS_ON_A_DEVICE

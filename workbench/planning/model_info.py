@@ -80,14 +80,14 @@ def _first_names() -> dict[str, str]:
 _OTHER = "norms, biases and the rest"
 
 
-def inspect(model: Any, *, revision: str | None = None, trust_remote_code: bool = False) -> "Survey":
+def inspect(model: Any, *, revision: str | None = None, trust_remote_code: bool = False) -> "ModelInfo":
     """Describe a Hub id, a folder or a loaded model without reading or downloading its weights."""
-    return Survey(open_model(model, revision, trust_remote_code, weights=False), trust_remote_code)
+    return ModelInfo(open_model(model, revision, trust_remote_code, weights=False), trust_remote_code)
 
 
-def open_survey(model: Any, revision: str | None, trust_remote_code: bool) -> "Survey":
+def open_model_info(model: Any, revision: str | None, trust_remote_code: bool) -> "ModelInfo":
     """The same, with weights that can be read."""
-    return Survey(open_model(model, revision, trust_remote_code), trust_remote_code)
+    return ModelInfo(open_model(model, revision, trust_remote_code), trust_remote_code)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Part:
     bytes: int
 
 
-class Survey(Summarised):
+class ModelInfo(Summarised):
     """Give it to `plan` in place of the model to plan many recipes quickly: it keeps the layout and the rows."""
 
     def __init__(self, skeleton: Skeleton, trust_remote_code: bool = False) -> None:

@@ -13,7 +13,7 @@ from workbench.errors import SIGN_IN, TOKEN_KEYWORDS, WorkbenchError, suggest
 from workbench.formats.forms import check_options
 from workbench.models.devices import named_devices, pick_device
 from workbench.planning.runtimes import require_runtime
-from workbench.recipe.modifiers import DESCENT_SETTINGS
+from workbench.recipe.modifiers import OPTIMIZER_SETTINGS
 from workbench.units import SHARD_SIZE, parse_size
 
 # llm-compressor's keywords for tracing, logging and memory. Streaming makes them needless; none changes a result.
@@ -107,7 +107,7 @@ _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "r
 _PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "runtime", "tensor_parallel_size")
 
 
-_TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *DESCENT_SETTINGS)
+_TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *OPTIMIZER_SETTINGS)
 # Those of transformers' Trainer for its logs and its files. None changes a result.
 _TRAINER = frozenset(
     {"logging_steps", "logging_dir", "logging_strategy", "report_to", "run_name", "disable_tqdm", "save_total_limit"}
@@ -136,7 +136,7 @@ def parse_training_options(keywords: Mapping[str, Any]) -> Options:
     return replace(
         parse_options(given, also_known=_TRAINING),
         teacher=own.get("distill_teacher"),
-        descent={name: own[name] for name in DESCENT_SETTINGS if name in own},
+        descent={name: own[name] for name in OPTIMIZER_SETTINGS if name in own},
         mixed_precision=precision,
         gradient_checkpointing=own.get("gradient_checkpointing", False),
         save_steps=own.get("save_steps"),

@@ -12,7 +12,7 @@ from workbench.formats.dense import dense_config
 from workbench.models.skeleton import Skeleton, untied
 from workbench.planning import readers
 from workbench.planning.layer_plan import LayerPlan, Steps
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.quantization_config import Proof, spell
 from workbench.planning.readers import Obstacle, expands_on_load, needs_bfloat16, server_obstacles, stock_obstacles
@@ -31,8 +31,8 @@ class Output:
     """The tensors that keep all their experts in them, because none of those is quantized."""
 
 
-def lay_out(selection: Selection, steps: Steps, survey: Survey) -> Output:
-    skeleton = survey.skeleton
+def lay_out(selection: Selection, steps: Steps, info: ModelInfo) -> Output:
+    skeleton = info.skeleton
     config = dense_config(skeleton.checkpoint.config)
     plans = {f"{plan.layer.key}.weight": plan for plan in steps.layers.values()}
     reshaped = _reshaped(steps, skeleton)
@@ -60,7 +60,7 @@ def lay_out(selection: Selection, steps: Steps, survey: Survey) -> Output:
             found = {f"{skeleton.key_of(module)}.{name}": spec for name, spec in found.items()}
             stored |= _with_source_scales(found, skeleton) if steps.cache.kept else found
     if steps.cache or any(plan.quantization for plan in plans.values()):
-        config = {**config, "quantization_config": spell(steps, survey, stored)}
+        config = {**config, "quantization_config": spell(steps, info, stored)}
         config["quantization_config"] |= {"dequantize": True} if expands_on_load(steps, skeleton) else {}
     if (
         selection.runtime == "transformers"
@@ -128,32 +128,32 @@ class Readers:
 
 
 def choose_form(
-    selection: Selection, steps: Steps, survey: Survey, output: Output, options: Options
+    selection: Selection, steps: Steps, info: ModelInfo, output: Output, options: Options
 ) -> tuple[Options, Readers]:
     """`options` as the run must follow them. Raises if there is no form that its runtime reads."""
-    obstacles = _obstacles(steps, survey, output, options, selection.runtime)
+    obstacles = _obstacles(steps, info, output, options, selection.runtime)
     if selection.runtime == "transformers" and obstacles["transformers"] and not options.sparse_format:
         first, packed = obstacles["transformers"][0], obstacles
         options = replace(options, save_compressed=False)
-        obstacles = _obstacles(steps, survey, output, options, selection.runtime)
+        obstacles = _obstacles(steps, info, output, options, selection.runtime)
         others = " or ".join(repr(x) for x in packed if not any(found.is_certain for found in packed[x]))
-        if readers.replaces_experts(survey.skeleton) and not any(plan.changes for plan in steps.layers.values()):
+        if readers.replaces_experts(info.skeleton) and not any(plan.changes for plan in steps.layers.values()):
             raise ModelError(f"{first.what}, and its dense form would be the source again. Pass runtime={others}.")
-        selection.notices.append(first.warning(_cost_of_dense(survey, output, others)))
+        selection.notices.append(first.warning(_cost_of_dense(info, output, others)))
     elif refusals := [found for found in obstacles[selection.runtime] if found.is_certain]:
         remedy = refusals[0].remedy or "Change that in the recipe"
         raise RecipeError(f"{refusals[0].what}. {remedy}, or name another runtime than {selection.runtime!r}.")
-    selection.notices += _notices(selection, steps, survey, obstacles, options)
+    selection.notices += _notices(selection, steps, info, obstacles, options)
     is_served = any(not any(found.is_certain for found in obstacles[server]) for server in SERVERS)
     return options, Readers(
-        selection.runtime, obstacles, sizes_that_work(steps, survey, options.save_compressed) * is_served
+        selection.runtime, obstacles, sizes_that_work(steps, info, options.save_compressed) * is_served
     )
 
 
 def _obstacles(
-    steps: Steps, survey: Survey, output: Output, options: Options, runtime: str
+    steps: Steps, info: ModelInfo, output: Output, options: Options, runtime: str
 ) -> dict[str, list[Obstacle]]:
-    is_packed, skeleton = options.save_compressed, survey.skeleton
+    is_packed, skeleton = options.save_compressed, info.skeleton
     found = {"transformers": list(readers.stock_obstacles(steps, skeleton)) if is_packed else []}
     if is_packed and runtime != "transformers" and readers.needs_bfloat16(steps, skeleton):
         found["transformers"].append(Obstacle("transformers runs these weights only with dtype='bfloat16'"))
@@ -161,15 +161,15 @@ def _obstacles(
     if options.sparse_format:
         found = {name: [Obstacle(f"{TITLES[name]} does not read bitmasks")] for name in found}
     elif is_packed and (quantization := output.config.get("quantization_config")):
-        proof = Proof(steps, survey, quantization)
+        proof = Proof(steps, info, quantization)
         for name in (name for name in found if not any(x.is_certain for x in found[name])):
             misread = proof.transformers() if name == "transformers" else proof.server(name)
             found[name] += [Obstacle(f"{TITLES[name]} would misread {what}") for what in islice(misread, 1)]
     return found | {"workbench": []}
 
 
-def _cost_of_dense(survey: Survey, output: Output, others: str) -> str:
-    dense = sum(tensor.nbytes for key, tensor in survey.skeleton.weights.items() if key not in survey.skeleton.ties)
+def _cost_of_dense(info: ModelInfo, output: Output, others: str) -> str:
+    dense = sum(tensor.nbytes for key, tensor in info.skeleton.weights.items() if key not in info.skeleton.ties)
     packed = sum(spec.nbytes for spec in output.specs.values())
     return (
         f"So the same weights are saved dense, in {format_size(dense)} in place of {format_size(packed)}. "
@@ -178,7 +178,7 @@ def _cost_of_dense(survey: Survey, output: Output, others: str) -> str:
 
 
 def _notices(
-    selection: Selection, steps: Steps, survey: Survey, obstacles: dict[str, list[Obstacle]], options: Options
+    selection: Selection, steps: Steps, info: ModelInfo, obstacles: dict[str, list[Obstacle]], options: Options
 ) -> Iterator[Notice]:
     """With a runtime named, only what concerns that one is a warning."""
     if not options.sparse_format:
@@ -187,8 +187,8 @@ def _notices(
         opened = "wb.load opens it, and wb.decompress makes a form that transformers loads"
         yield from (replace(found.warning(opened), level="note") for found in obstacles["transformers"][:1])
     is_for_stock = selection.runtime == "transformers" and options.save_compressed
-    if is_for_stock and readers.needs_bfloat16(steps, survey.skeleton):
-        dtype = str(survey.skeleton.dtype).removeprefix("torch.")
+    if is_for_stock and readers.needs_bfloat16(steps, info.skeleton):
+        dtype = str(info.skeleton.dtype).removeprefix("torch.")
         message = f"transformers runs these weights only in bfloat16, so the config asks for that in place of {dtype}."
         yield Notice("note", f"{message} runtime='vllm' keeps the dtype.")
     if any(readers.rounds_activations(plan) and plan.layer.role == "expert" for plan in steps.layers.values()):

@@ -15,7 +15,7 @@ from workbench.errors import Notice
 from workbench.models.skeleton import Skeleton
 from workbench.planning.estimate import Forecast, Workload, check_limits, duration, forecast, saved_specs, workload
 from workbench.planning.layer_plan import Steps
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.output import Output, Readers, choose_form, lay_out
 from workbench.planning.resolve import advise, resolve
@@ -39,10 +39,10 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
     return recipe if options.effort is None else recipe.with_effort(options.effort)
 
 
-def selection_of(survey: Survey, recipe: Recipe, options: Options) -> Selection:
+def selection_of(info: ModelInfo, recipe: Recipe, options: Options) -> Selection:
     runtime = options.runtime or _runtime_of(recipe, options)
     size = options.tensor_parallel_size or recipe.reader_setting("tensor_parallel_size") or 1
-    return Selection(recipe, survey.blocks, survey.layers, survey.modules, runtime, size)
+    return Selection(recipe, info.blocks, info.layers, info.modules, runtime, size)
 
 
 def _runtime_of(recipe: Recipe, options: Options) -> str:
@@ -51,14 +51,14 @@ def _runtime_of(recipe: Recipe, options: Options) -> str:
 
 
 def make_plan(
-    survey: Survey, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
+    info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
 ) -> "Plan":
     """`rows` are prepared already, for another rank or another leg."""
-    skeleton, blocks = survey.skeleton, survey.blocks
-    selection = selection_of(survey, recipe, options)
+    skeleton, blocks = info.skeleton, info.blocks
+    selection = selection_of(info, recipe, options)
     steps = resolve(selection, skeleton)
-    output = lay_out(selection, steps, survey)
-    options, readers = choose_form(selection, steps, survey, output, options)
+    output = lay_out(selection, steps, info)
+    options, readers = choose_form(selection, steps, info, output, options)
     notices = [*selection.notices, *advise(steps, skeleton, options)]
 
     widest = max((plan.layer.columns for plan in steps.layers.values() if plan.needs_inputs), default=0)
@@ -66,7 +66,7 @@ def make_plan(
     length = options.data.max_seq_length or DEFAULT_LENGTH
     tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
     if read_data:
-        rows = rows or survey.rows(options.data, needs)
+        rows = rows or info.rows(options.data, needs)
         notices += rows.notices
         tokens = rows.report.tokens
     batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
@@ -79,7 +79,7 @@ def make_plan(
     longest = length, min(length, held_out)
     if rows:
         longest = max(map(len, rows.calibration), default=0), max(map(len, rows.held_out), default=0)
-    work = workload(survey, steps, options, tokens // stride, row_tokens, batch, held_out, longest)
+    work = workload(info, steps, options, tokens // stride, row_tokens, batch, held_out, longest)
     found = forecast(work, steps, output, options)
     check_limits(found, options)
     return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found, readers)

@@ -9,7 +9,7 @@ from workbench.formats.compressed_tensors.config import PLAIN_EXPERTS, with_plai
 from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton
 from workbench.planning.layer_plan import LayerPlan, Steps, by_scheme
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 
 UNRESOLVED = "no scheme that it can settle on"
 """In place of a group, where the reader would raise."""
@@ -91,11 +91,11 @@ _ANY_PREFIX = r"re:(?:.*\.)?"
 _KNOWN_TO_EVERY_SERVER = ("qkv_proj", "gate_up_proj", "w13")
 
 
-def spell(steps: Steps, survey: Survey, keys: Iterable[str]) -> dict[str, Any]:
+def spell(steps: Steps, info: ModelInfo, keys: Iterable[str]) -> dict[str, Any]:
     """`keys` are those of the tensors that will be written."""
     import compressed_tensors
 
-    groups, speller = by_scheme(steps), _Speller(steps, survey)
+    groups, speller = by_scheme(steps), _Speller(steps, info)
     plain = [plan for plan in steps.layers.values() if not plan.quantization and plan.layer.role != "embedding"]
     # Readers take the closest match, so the main scheme can claim every Linear that nothing else names.
     by_class = bool(groups) and len(groups[0]) >= len(plain)
@@ -105,8 +105,8 @@ def spell(steps: Steps, survey: Survey, keys: Iterable[str]) -> dict[str, Any]:
         targets = speller.main_targets(plans, len(groups)) if by_class and not number else speller.targets(plans)
         written[f"group_{number}"] = {**plans[0].quantization.stored.model_dump(mode="json"), "targets": targets}
     formats = Counter(group["format"] for group in written.values() if group["format"] != "dense")
-    ignore = [*speller.ignored(plain), *routers(survey.skeleton), *_carried(survey.skeleton)]
-    ignore += [name for naming in survey.namings.values() for name in naming.others]
+    ignore = [*speller.ignored(plain), *routers(info.skeleton), *_carried(info.skeleton)]
+    ignore += [name for naming in info.namings.values() for name in naming.others]
     quantization = {
         "quant_method": "compressed-tensors",
         "format": next(iter(formats), "dense") if len(formats) < 2 else "mixed-precision",
@@ -120,10 +120,10 @@ def spell(steps: Steps, survey: Survey, keys: Iterable[str]) -> dict[str, Any]:
 
 
 class _Speller:
-    def __init__(self, steps: Steps, survey: Survey) -> None:
-        self._namings = survey.namings
-        self._fused = survey.fused_names
-        self._experts = Counter(layer.block for layer in survey.layers if layer.role == "expert")
+    def __init__(self, steps: Steps, info: ModelInfo) -> None:
+        self._namings = info.namings
+        self._fused = info.fused_names
+        self._experts = Counter(layer.block for layer in info.layers if layer.role == "expert")
         # A tower's blocks may be called like the language model's, which matters once it is not ignored.
         self._needs_prefixes = any(plan.quantization and plan.layer.role == "tower" for plan in steps.layers.values())
 
@@ -220,34 +220,34 @@ def _carried(skeleton: Skeleton) -> Iterator[str]:
 class Proof:
     """Each method yields what its reader would get wrong."""
 
-    def __init__(self, steps: Steps, survey: Survey, quantization: dict[str, Any]) -> None:
-        self._survey, self._resolver = survey, Resolver(quantization)
+    def __init__(self, steps: Steps, info: ModelInfo, quantization: dict[str, Any]) -> None:
+        self._info, self._resolver = info, Resolver(quantization)
         numbered = enumerate(by_scheme(steps))
         self._groups = {plan.layer.name: f"group_{number}" for number, plans in numbered for plan in plans}
         self._labels = {self._groups[name]: x.quantization.label for name, x in steps.layers.items() if x.quantization}
 
     def transformers(self) -> Iterator[str]:
         """Under each Auto class. It matches neither Conv1D layers nor experts by their names."""
-        for layer in self._survey.layers:
+        for layer in self._info.layers:
             kind = "Embedding" if "Embedding" in layer.address.classes else "Linear"
             if layer.reshaped:
                 continue
             if layer.role == "expert":
                 yield from self._misread(layer.name, layer.name, self._resolver.transformers_experts())
                 continue
-            for auto, naming in self._survey.namings.items():
+            for auto, naming in self._info.namings.items():
                 if name := naming.names.get(layer.name):
                     yield from self._misread(layer.name, f"{name} of {auto}", self._resolver.transformers(name, kind))
-        for auto, naming in self._survey.namings.items():
+        for auto, naming in self._info.namings.items():
             for name in naming.others:
                 yield from self._misread("", f"{name} of {auto}", self._resolver.transformers(name, "Linear"))
 
     def server(self, runtime: str) -> Iterator[str]:
         """It renames prefixes in its modules and in the config alike, so the files' names stand for its own."""
-        resolve, skeleton = getattr(self._resolver, runtime), self._survey.skeleton
-        fused, shards = self._survey.fused_names, dict[str, list[str]]()
+        resolve, skeleton = getattr(self._resolver, runtime), self._info.skeleton
+        fused, shards = self._info.fused_names, dict[str, list[str]]()
         served = []
-        for layer in (layer for layer in self._survey.layers if not layer.stacked):
+        for layer in (layer for layer in self._info.layers if not layer.stacked):
             parent = layer.key.rpartition(".")[0]
             if layer.role == "expert" and not parent.endswith(".0"):  # It asks for the first expert alone.
                 continue

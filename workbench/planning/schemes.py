@@ -8,7 +8,7 @@ from typing import Any
 from workbench.formats.compressed_tensors.encoding import format_of
 from workbench.models.layers import Layer
 from workbench.planning.layer_plan import Steps
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 
 _USUAL_SIZES = (1, 2, 4, 8, 16)
@@ -45,9 +45,9 @@ def misfits(steps: Steps, config: Any, size: int, is_packed: bool = True) -> Ite
             yield reason
 
 
-def sizes_that_work(steps: Steps, survey: Survey, is_packed: bool) -> list[int]:
+def sizes_that_work(steps: Steps, info: ModelInfo, is_packed: bool) -> list[int]:
     """Among the usual ones, and the one that the recipe names."""
-    config = survey.skeleton.model.config.get_text_config()
+    config = info.skeleton.model.config.get_text_config()
     sizes = sorted({*_USUAL_SIZES, steps.tensor_parallel_size})
     return [size for size in sizes if size == 1 or not any(misfits(steps, config, size, is_packed))]
 

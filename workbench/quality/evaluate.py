@@ -18,7 +18,7 @@ from workbench.formats.dense import activation_args, activation_tensors, quantiz
 from workbench.models.activations import install_hooks, make_hooks
 from workbench.models.devices import exact_products, pick_device, release_heap
 from workbench.models.experts import Experts
-from workbench.models.runner import Batch, Walk, overflow_error, walk_of
+from workbench.models.runner import Batch, SequentialRunner, overflow_error, runner_for
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
 
@@ -29,44 +29,44 @@ _LARGE_BLOCK_BYTES = 300_000_000
 
 
 class HeldOut:
-    def __init__(self, walk: Walk, ids: Sequence[torch.Tensor]) -> None:
-        self.walk, self.ids = walk, ids
+    def __init__(self, runner: SequentialRunner, ids: Sequence[torch.Tensor]) -> None:
+        self.runner, self.ids = runner, ids
         self.at = 0
         """The block before which the rows stand."""
-        width = walk.model.config.get_text_config().hidden_size
-        size = sum(batch.numel() for batch in ids) * width * walk.residency.dtype.itemsize
-        self._place = walk.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
+        width = runner.model.config.get_text_config().hidden_size
+        size = sum(batch.numel() for batch in ids) * width * runner.module_loader.dtype.itemsize
+        self._place = runner.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
 
     @classmethod
-    def of(cls, walk: Walk, rows: Sequence[torch.Tensor]) -> Self:
-        return cls(walk, batches(rows, None, BATCH_TOKENS))
+    def of(cls, runner: SequentialRunner, rows: Sequence[torch.Tensor]) -> Self:
+        return cls(runner, batches(rows, None, BATCH_TOKENS))
 
     @property
     def can_go_along(self) -> bool:
         """With calibration, which saves sending each block to an accelerator again, but rounds no activations."""
-        quantization = quantization_config(self.walk.residency.skeleton.checkpoint.config)
+        quantization = quantization_config(self.runner.module_loader.skeleton.checkpoint.config)
         return self._place.type != "cpu" and not (quantization and activation_args(quantization))
 
     @cached_property
     def batches(self) -> list[Batch]:
         found = []
         for ids in self.ids:
-            found.append(batch := self.walk.start(ids))
+            found.append(batch := self.runner.start(ids))
             batch.hidden = batch.hidden.to(self._place)
         return found
 
     def through_next_block(self) -> None:
         """It is loaded."""
         for batch in self.batches:
-            batch.hidden = self.walk.run_on_device(self.at, batch).to(self._place)
+            batch.hidden = self.runner.run_on_device(self.at, batch).to(self._place)
         self.at += 1
 
     def through_the_rest(self) -> Iterator[int]:
         """Yields each block's index before it is loaded."""
-        round_activations(self.walk.residency.skeleton)
-        while self.at < len(self.walk.blocks):
+        round_activations(self.runner.module_loader.skeleton)
+        while self.at < len(self.runner.blocks):
             yield self.at
-            with _resident(self.walk, self.at):
+            with _resident(self.runner, self.at):
                 self.through_next_block()
             release_heap()
 
@@ -76,14 +76,14 @@ def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
     return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
 
 
-def _resident(walk: Walk, index: int) -> AbstractContextManager[object]:
-    name, residency = walk.blocks[index], walk.residency
-    weights = sum(parameter.numel() for parameter in walk.model.get_submodule(name).parameters())
-    if is_read_by_turns(weights * residency.dtype.itemsize, walk.device):
-        with residency.loaded_by_turns(name), suppress(RuntimeError):
-            if walk.peek(index, walk.probe()).isfinite().all():
-                return residency.loaded_by_turns(name)
-    return residency.loaded(name)
+def _resident(runner: SequentialRunner, index: int) -> AbstractContextManager[object]:
+    name, module_loader = runner.blocks[index], runner.module_loader
+    weights = sum(parameter.numel() for parameter in runner.model.get_submodule(name).parameters())
+    if is_read_by_turns(weights * module_loader.dtype.itemsize, runner.device):
+        with module_loader.loaded_by_turns(name), suppress(RuntimeError):
+            if runner.peek(index, runner.probe()).isfinite().all():
+                return module_loader.loaded_by_turns(name)
+    return module_loader.loaded(name)
 
 
 def round_activations(skeleton: Skeleton) -> None:
@@ -151,8 +151,8 @@ def evaluate(
     if not data.held_out:
         raise DataError("There is no text to measure on. Pass a dataset, and a tokenizer if the model has none.")
     with torch.no_grad(), exact_products():
-        held_out = HeldOut.of(walk_of(original, place), data.held_out)
-        return measure_quality(walk_of(compressed, place), held_out, data.report.held_out_source)
+        held_out = HeldOut.of(runner_for(original, place), data.held_out)
+        return measure_quality(runner_for(compressed, place), held_out, data.report.held_out_source)
 
 
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:
@@ -161,7 +161,9 @@ def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_inp
     return Needs(calibration, held_out, config.hidden_size, widest_input, config.vocab_size, positions)
 
 
-def measure_quality(compressed: Walk, original: HeldOut, text: str, progress: OnProgress = _unwatched) -> Quality:
+def measure_quality(
+    compressed: SequentialRunner, original: HeldOut, text: str, progress: OnProgress = _unwatched
+) -> Quality:
     parts, count = [torch.zeros(4, device=compressed.device)], 0
     for _, wanted, p, q in predictions(compressed, original, progress):
         agreed = (p.argmax(-1) == q.argmax(-1)).sum().float()
@@ -170,31 +172,31 @@ def measure_quality(compressed: Walk, original: HeldOut, text: str, progress: On
         count += wanted.numel()
     kl, loss, base_loss, top1 = (torch.stack(parts).cpu().double().sum(0) / max(count, 1)).tolist()
     if not math.isfinite(base_loss):
-        raise overflow_error(original.walk)
+        raise overflow_error(original.runner)
     return Quality(max(kl, 0.0), math.exp(min(loss, 700)), math.exp(min(base_loss, 700)), top1, count, text)
 
 
 def predictions(
-    compressed: Walk, original: HeldOut, progress: OnProgress = _unwatched
+    compressed: SequentialRunner, original: HeldOut, progress: OnProgress = _unwatched
 ) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]]:
     """A few positions at a time: their batch's number, the tokens that follow them, and the log-probabilities of the
     original and of the compressed model."""
-    own, walk = HeldOut(compressed, original.ids), original.walk
-    blocks = len(walk.blocks) + len(compressed.blocks)
+    own, runner = HeldOut(compressed, original.ids), original.runner
+    blocks = len(runner.blocks) + len(compressed.blocks)
     total = blocks + len(original.ids)
-    for done, held_out in ((0, original), (len(walk.blocks), own)):
+    for done, held_out in ((0, original), (len(runner.blocks), own)):
         for index in held_out.through_the_rest():
             progress(done + index, total)
 
-    with walk.keeping_head(), compressed.keeping_head():
+    with runner.keeping_head(), compressed.keeping_head():
         for number, (before, after) in enumerate(zip(original.batches, own.batches, strict=True)):
             progress(blocks + number, total)
-            (height, length), ids = before.ids.shape, before.ids.to(walk.device)
+            (height, length), ids = before.ids.shape, before.ids.to(runner.device)
             step = max(LOGIT_TOKENS // height, 1)
             for start in range(0, length - 1, step):
                 span = slice(start, min(start + step, length - 1))
                 wanted = ids[:, span.start + 1 : span.stop + 1, None]
-                p = walk.logits(before, span).float().log_softmax(-1)
+                p = runner.logits(before, span).float().log_softmax(-1)
                 yield number, wanted, p, compressed.logits(after, span).float().log_softmax(-1)
     progress(total, total)
 
@@ -223,7 +225,7 @@ class TokenScore:
 
 
 def score_tokens(
-    compressed: Walk, original: Walk, rows: Sequence[Sequence[int]], tokenizer: Any
+    compressed: SequentialRunner, original: SequentialRunner, rows: Sequence[Sequence[int]], tokenizer: Any
 ) -> list[list[TokenScore]]:
     """For each row, a score for every token but the first, given the tokens before it."""
     texts = [_pieces(tokenizer, row) for row in rows]

@@ -5,8 +5,7 @@ from workbench.recipe.modifiers import Modifier
 
 MODIFIERS: dict[str, type[Modifier]] = {
     name: found
-    for family in (modifiers, modifiers, modifiers, modifiers, modifiers)
-    for name, found in vars(family).items()
+    for name, found in vars(modifiers).items()
     if isinstance(found, type) and issubclass(found, Modifier) and "method" in vars(found)
 }
 """A class is a step if it names its `method`. The others only hold settings that steps share."""

@@ -536,7 +536,7 @@ class TrainingModifier(Modifier):
     """If the held-out figure ends worse than it began, save the best state that was measured instead of the last."""
 
 
-DESCENT_SETTINGS = tuple(name for name in TrainingModifier.model_fields if name not in Modifier.model_fields)
+OPTIMIZER_SETTINGS = tuple(name for name in TrainingModifier.model_fields if name not in Modifier.model_fields)
 
 
 class FineTuningModifier(TrainingModifier):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from workbench.errors import RecipeError
 from workbench.recipe.modifiers import (
-    DESCENT_SETTINGS,
+    OPTIMIZER_SETTINGS,
     ConstantPruningModifier,
     MagnitudePruningModifier,
     Modifier,
@@ -32,7 +32,7 @@ def is_training(recipe: Recipe, keywords: Mapping[str, Any]) -> bool:
 
 
 def asks_for_training(keywords: Mapping[str, Any]) -> bool:
-    return any(keywords.get(name) is not None for name in ("distill_teacher", *DESCENT_SETTINGS))
+    return any(keywords.get(name) is not None for name in ("distill_teacher", *OPTIMIZER_SETTINGS))
 
 
 def legs_of(recipe: Recipe) -> list[Leg]:

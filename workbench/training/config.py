@@ -9,13 +9,13 @@ from workbench.errors import ModelError, RecipeError, WorkbenchError, some
 from workbench.methods.pruning import Amount, Schedule
 from workbench.models.layers import tower_modules
 from workbench.planning.layer_plan import LayerPlan, Steps
-from workbench.planning.model_info import Survey, inspect
+from workbench.planning.model_info import ModelInfo, inspect
 from workbench.planning.options import Options
 from workbench.planning.resolve import assign_sparsity
 from workbench.planning.selection import Selection
 from workbench.recipe.matching import Address, Match
 from workbench.recipe.modifiers import (
-    DESCENT_SETTINGS,
+    OPTIMIZER_SETTINGS,
     ConstantPruningModifier,
     DistillingModifier,
     FineTuningModifier,
@@ -33,17 +33,17 @@ from workbench.recipe.stages import Leg, legs_of
 
 @dataclass(frozen=True)
 class Teacher:
-    survey: Survey
+    info: ModelInfo
     source: Any = None
     """A Hub id, a folder or a loaded model; None for the model that is being trained, as it was given."""
     revision: str | None = None
 
     @property
     def name(self) -> str:
-        return self.survey.skeleton.checkpoint.name
+        return self.info.skeleton.checkpoint.name
 
 
-def find_teacher(student: Survey, options: Options, distills: bool) -> Teacher:
+def find_teacher(student: ModelInfo, options: Options, distills: bool) -> Teacher:
     """The one that is named; or else, to distil from, the model that the student was compressed from."""
     source, revision = options.teacher, None
     if source is None and distills and (original := original_of(student.skeleton.checkpoint)):
@@ -51,7 +51,7 @@ def find_teacher(student: Survey, options: Options, distills: bool) -> Teacher:
     if source is None or (isinstance(source, str) and source in ("self", "disable")):
         return Teacher(student)
     try:
-        survey = inspect(source, revision=revision, trust_remote_code=options.trust_remote_code)
+        info = inspect(source, revision=revision, trust_remote_code=options.trust_remote_code)
     except WorkbenchError as error:
         if options.teacher is not None:
             raise ModelError(f"distill_teacher: {error}") from error
@@ -59,13 +59,13 @@ def find_teacher(student: Survey, options: Options, distills: bool) -> Teacher:
             f"This model was compressed from {source}, which would be its teacher, but cannot be opened: {error} "
             "Name the original with distill_teacher (--teacher)."
         ) from error
-    teacher = Teacher(survey, source, revision)
+    teacher = Teacher(info, source, revision)
     require_same(student, teacher, "vocab_size", "Choose one with the same tokenizer.")
     return teacher
 
 
-def require_same(student: Survey, teacher: Teacher, size: str, remedy: str) -> None:
-    own, other = (getattr(x.skeleton.model.config.get_text_config(), size) for x in (student, teacher.survey))
+def require_same(student: ModelInfo, teacher: Teacher, size: str, remedy: str) -> None:
+    own, other = (getattr(x.skeleton.model.config.get_text_config(), size) for x in (student, teacher.info))
     if own != other:
         raise ModelError(f"The teacher {teacher.name} has a {size} of {other:,}, and the model {own:,}. {remedy}")
 
@@ -136,7 +136,7 @@ def descent_settings(selection: Selection, leg: Leg, options: Options) -> Traini
     written: dict[str, Any] = {}
     for step, modifier in _steps(selection, leg, TrainingModifier):
         for name, value in modifier.written().items():
-            if name in DESCENT_SETTINGS and written.setdefault(name, value) != value and name not in options.descent:
+            if name in OPTIMIZER_SETTINGS and written.setdefault(name, value) != value and name not in options.descent:
                 raise selection.error(step, f"{name} differs from that of the step it trains with. Set it once.")
     if "num_train_epochs" in options.descent:
         written.pop("max_steps", None)
@@ -177,7 +177,7 @@ def losses_of(selection: Selection, leg: Leg, options: Options) -> list[tuple[in
 
 
 def make_lesson(
-    selection: Selection, leg: Leg, survey: Survey, teacher: Teacher, options: Options, rows: int
+    selection: Selection, leg: Leg, info: ModelInfo, teacher: Teacher, options: Options, rows: int
 ) -> Lesson:
     settings = descent_settings(selection, leg, options)
     per_step = rows_per_step(settings, options)
@@ -187,12 +187,12 @@ def make_lesson(
         steps = USUAL_STEPS
         selection.note(None, f"Training stops after {steps:,} steps. For more, set max_steps or num_train_epochs.")
     clock = _Clock(selection, epoch, steps)
-    terms = [_term(clock, step, x, survey, teacher) for step, x in losses_of(selection, leg, options)]
+    terms = [_term(clock, step, x, info, teacher) for step, x in losses_of(selection, leg, options)]
     for step, modifier in _steps(selection, leg, ConstantPruningModifier):
         if clock.window(modifier) != range(steps):
             selection.warn(step, "Zeros are held from the first step to the last, whatever start and end say.")
-    gradual = [_gradual(clock, step, x, survey) for step, x in _steps(selection, leg, MagnitudePruningModifier)]
-    frozen = _frozen(selection, leg, survey)
+    gradual = [_gradual(clock, step, x, info) for step, x in _steps(selection, leg, MagnitudePruningModifier)]
+    frozen = _frozen(selection, leg, info)
     seed = options.data.seed + legs_of(selection.recipe).index(leg)
     return Lesson(settings, steps, per_step, tuple(terms), tuple(gradual), frozen, seed)
 
@@ -211,7 +211,7 @@ class _Clock:
         return range(self.step_at(modifier, modifier.start), min(end, self.steps))
 
 
-def _term(clock: _Clock, step: int | None, modifier: TrainingModifier, survey: Survey, teacher: Teacher) -> Term:
+def _term(clock: _Clock, step: int | None, modifier: TrainingModifier, info: ModelInfo, teacher: Teacher) -> Term:
     selection = clock.selection
     if step is None or not isinstance(modifier, DistillingModifier):
         return Term(modifier, range(clock.steps))
@@ -220,15 +220,15 @@ def _term(clock: _Clock, step: int | None, modifier: TrainingModifier, survey: S
         raise selection.error(step, f"it would act at none of the {clock.steps:,} steps. {remedy}")
     if not isinstance(modifier, OutputDistillationModifier):
         return Term(modifier, window)
-    targets = modifier.targets or tuple(survey.blocks)
+    targets = modifier.targets or tuple(info.blocks)
     modules = [name for name, x in selection.modules.items() if any(_names(x, pattern) for pattern in targets)]
     for pattern in targets:
         if not any(_names(selection.modules[name], pattern) for name in modules):
             message = f"the target {pattern!r} matches no module.{selection.near(pattern)}"
-            raise selection.error(step, f"{message} Blocks have names such as {survey.blocks[0]}.")
+            raise selection.error(step, f"{message} Blocks have names such as {info.blocks[0]}.")
     remedy = "LogitDistillationModifier learns from a teacher of any shape."
-    require_same(survey, teacher, "hidden_size", remedy)
-    if absent := [name for name in modules if name not in teacher.survey.modules]:
+    require_same(info, teacher, "hidden_size", remedy)
+    if absent := [name for name in modules if name not in teacher.info.modules]:
         raise selection.error(step, f"the teacher {teacher.name} has no {some(absent)}. {remedy}")
     return Term(modifier, window, tuple(modules))
 
@@ -238,7 +238,7 @@ def _names(address: Address, pattern: str) -> bool:
     return address.match(pattern) not in (Match.NONE, Match.ANCESTOR)
 
 
-def _gradual(clock: _Clock, step: int, modifier: MagnitudePruningModifier, survey: Survey) -> Gradual:
+def _gradual(clock: _Clock, step: int, modifier: MagnitudePruningModifier, info: ModelInfo) -> Gradual:
     selection, args = clock.selection, modifier.scheduler_args or SchedulerArgs()
     if modifier.effort == "best":
         raise selection.error(step, "effort: best refits in one shot, and cannot follow a schedule. Remove one.")
@@ -270,13 +270,13 @@ def _gradual(clock: _Clock, step: int, modifier: MagnitudePruningModifier, surve
     )
     alone = Steps({layer.name: LayerPlan(layer) for layer in selection.layers})
     layers = assign_sparsity(selection, alone, step, modifier)
-    if tied := [x.name for x in layers if any(f"{x.key}.weight" in pair for pair in survey.skeleton.ties.items())]:
+    if tied := [x.name for x in layers if any(f"{x.key}.weight" in pair for pair in info.skeleton.ties.items())]:
         raise selection.error(step, f"{some(tied)} is tied to another layer, so it cannot be pruned alone. Ignore it.")
     return Gradual(schedule, {layer.name: alone.layers[layer.name].prunings[0].amount for layer in layers})
 
 
-def _frozen(selection: Selection, leg: Leg, survey: Survey) -> frozenset[str]:
-    model, steps = survey.skeleton.model, _steps(selection, leg, TrainingModifier)
+def _frozen(selection: Selection, leg: Leg, info: ModelInfo) -> frozenset[str]:
+    model, steps = info.skeleton.model, _steps(selection, leg, TrainingModifier)
     for step, _ in steps:
         selection.check_ignore(step)
     towers = tower_modules(model)

@@ -22,7 +22,7 @@ from workbench.planning.estimate import (
     flops,
     free_ram,
 )
-from workbench.planning.model_info import Survey
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan, selection_of
 from workbench.planning.resolve import resolve
@@ -80,19 +80,19 @@ def cost_of(lesson: Lesson, plan: Plan, weights: int, teacher: Teacher, row_toke
     held = in_hand * each + FP32_BYTES * rounded + kept + 2 * FP32_BYTES * largest
     if lesson.blockwise:
         rows = lesson.steps * each_step * work.width * FP32_BYTES
-        disk, passes = 4 * rows * options.ranks_here, 10 * work.blocks * work.block_weights
+        disk, calibrator = 4 * rows * options.ranks_here, 10 * work.blocks * work.block_weights
     else:
-        taught = teacher.survey.parameters * lesson.distills
-        held += taught * compute_dtype(device, teacher.survey.skeleton.dtype).itemsize
+        taught = teacher.info.parameters * lesson.distills
+        held += taught * compute_dtype(device, teacher.info.skeleton.dtype).itemsize
         held += work.blocks * (tokens * work.width * FP32_BYTES if options.gradient_checkpointing else kept)
         held += (2 + lesson.distills) * FP32_BYTES * tokens * work.vocabulary
-        disk, passes = (
+        disk, calibrator = (
             2 * weights * (state + FP32_BYTES),
             (6 + 2 * options.gradient_checkpointing) * weights + 2 * taught,
         )
     on_cpu, base = device.type == "cpu", LIBRARY_BYTES + RUNNING_BYTES
     seconds = lesson.steps * (
-        1.2 * each_step * passes / flops(device, itemsize) + on_cpu * weights * _SECONDS_PER_WEIGHT
+        1.2 * each_step * calibrator / flops(device, itemsize) + on_cpu * weights * _SECONDS_PER_WEIGHT
     )
     return Cost(base + (held if on_cpu else FP32_BYTES * largest), held * (not on_cpu), disk, seconds)
 
@@ -134,33 +134,33 @@ class Course(Plan):
         return f"{lesson.method}, {lesson.steps:,} steps of {rows}{' for each block' * lesson.blockwise}{taught}"
 
 
-def make_course(survey: Survey, recipe: Recipe, options: Options, read_data: bool = True) -> Course:
+def make_course(info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True) -> Course:
     """Every step is held against the model now, so that no leg fails for its recipe after hours of work."""
     if precision_of(options) == "fp16" and options.device.type == "cpu":
         raise WorkbenchError("Training in fp16 needs a GPU. Use mixed_precision='bf16' or 'no'.")
-    selection = selection_of(survey, recipe, options)
+    selection = selection_of(info, recipe, options)
     legs = legs_of(recipe)
     trainings = [leg for leg in legs if leg.trains]
     distills = any(
         isinstance(x, DistillingModifier) for leg in trainings for _, x in losses_of(selection, leg, options)
     )
-    teacher = find_teacher(survey, options, distills)
+    teacher = find_teacher(info, options, distills)
     if teacher.source is not None and options.teacher is None:
         selection.note(None, f"The teacher is {teacher.name}, from which this model was compressed.")
     elif teacher.source is not None and not distills:
         selection.note(None, f"No step distils, so {teacher.name} is only what quality is measured against.")
 
-    rows, calibration = _read(survey, selection, trainings, options) if read_data else (None, None)
-    plan = make_plan(survey, recipe, options, read_data, calibration)
+    rows, calibration = _read(info, selection, trainings, options) if read_data else (None, None)
+    plan = make_plan(info, recipe, options, read_data, calibration)
     count = len(rows.calibration) if rows else USUAL_STEPS
     row_tokens = max(rows.report.lengths) if rows else options.data.max_seq_length or DEFAULT_LENGTH
     lessons, costs = {}, []
     for leg in trainings:
-        lesson = make_lesson(selection, leg, survey, teacher, options, count)
-        whole = cost_of(lesson, plan, survey.parameters, teacher, row_tokens)
+        lesson = make_lesson(selection, leg, info, teacher, options, count)
+        whole = cost_of(lesson, plan, info.parameters, teacher, row_tokens)
         lessons[leg] = lesson = _whole_or_by_block(selection, lesson, whole, options)
-        _check_teacher(selection, legs[: legs.index(leg)], lesson, survey, teacher)
-        cost = cost_of(lesson, plan, survey.parameters, teacher, row_tokens)
+        _check_teacher(selection, legs[: legs.index(leg)], lesson, info, teacher)
+        cost = cost_of(lesson, plan, info.parameters, teacher, row_tokens)
         share = rows.report.tokens / count / row_tokens if rows else 1.0
         costs.append(replace(cost, seconds=cost.seconds * share))
 
@@ -179,22 +179,22 @@ def make_course(survey: Survey, recipe: Recipe, options: Options, read_data: boo
     )
 
 
-def _read(survey: Survey, selection: Selection, trainings: list[Leg], options: Options) -> tuple[Data, Data]:
+def _read(info: ModelInfo, selection: Selection, trainings: list[Leg], options: Options) -> tuple[Data, Data]:
     """The rows to train on, and those to calibrate on."""
-    data, needs = options.data, data_needs(survey.skeleton, calibration=False, held_out=True)
-    calibrates = resolve(replace(selection, notices=[]), survey.skeleton).needs_data
+    data, needs = options.data, data_needs(info.skeleton, calibration=False, held_out=True)
+    calibrates = resolve(replace(selection, notices=[]), info.skeleton).needs_data
     samples = (data.num_calibration_samples or default_samples(needs.width)) * calibrates
     if data.num_calibration_samples and not calibrates:
         selection.note(None, "No step calibrates, so num_calibration_samples is not used. max_steps sets the length.")
     wanted = sum(rows_wanted(selection, x, descent_settings(selection, x, options), options) for x in trainings)
-    rows = survey.rows(data, replace(needs, training_rows=max(wanted, samples)))
+    rows = info.rows(data, replace(needs, training_rows=max(wanted, samples)))
     if not rows.held_out:
         raise DataError(
             "Training needs text to hold out, and there is none to spare. Give it ten different rows or more, a "
             "'validation' key in splits, or a tokenizer for the built-in held-out set."
         )
     if calibrates and (split := split_for("calibration", data.splits)):
-        return rows, survey.rows(replace(data, splits=split), replace(needs, calibration=True, held_out=False))
+        return rows, info.rows(replace(data, splits=split), replace(needs, calibration=True, held_out=False))
     held_out = min(data.evaluation_tokens or HELD_OUT_TOKENS, rows.report.held_out_tokens) * options.evaluate
     calibration = first_rows(rows, samples)
     if len(calibration.calibration) < samples:
@@ -226,7 +226,7 @@ def _whole_or_by_block(selection: Selection, lesson: Lesson, whole: Cost, option
     return replace(lesson, blockwise=True)
 
 
-def _check_teacher(selection: Selection, earlier: list[Leg], lesson: Lesson, survey: Survey, teacher: Teacher) -> None:
+def _check_teacher(selection: Selection, earlier: list[Leg], lesson: Lesson, info: ModelInfo, teacher: Teacher) -> None:
     if lesson.distills and teacher.source is None and not lesson.gradual and not earlier:
         message = "The model is its own teacher, since no stage compresses it first and no run record names an original"
         remedy = "Name the original with distill_teacher (--teacher), or add a step that prunes or quantizes."
@@ -234,8 +234,8 @@ def _check_teacher(selection: Selection, earlier: list[Leg], lesson: Lesson, sur
             raise RecipeError(f"{message}, so there is nothing to learn. {remedy}")
         selection.warn(None, f"{message}, so the teacher only holds it near to where it began. {remedy}")
     if lesson.blockwise:
-        require_same(survey, teacher, "hidden_size", _NO_SHAPE)
-        if len(teacher.survey.blocks) != len(survey.blocks):
+        require_same(info, teacher, "hidden_size", _NO_SHAPE)
+        if len(teacher.info.blocks) != len(info.blocks):
             raise ModelError(f"The teacher {teacher.name} has another number of blocks than the model. {_NO_SHAPE}")
     if lesson.blockwise or any(isinstance(term.modifier, OutputDistillationModifier) for term in lesson.terms):
         for step in (step for other in earlier for step in other.steps):

@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 
 from workbench.data.options import DataOptions
-from workbench.engine.distributed import Team
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.events import Event, LayerResult, MemorySample, Progress, ResumePoint, StageStart, TrainingPoint
-from workbench.engine.ranks import started_team
+from workbench.engine.ranks import started_group
 from workbench.engine.reporter import Reporter
 from workbench.engine.run import compressed, follow, put_side_files, working
 from workbench.errors import Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import release_cache
-from workbench.models.runner import walk_of
-from workbench.models.source import Opener
-from workbench.planning.model_info import Survey
+from workbench.models.runner import runner_for
+from workbench.models.source import ModelSource
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.plan import make_plan
 from workbench.quality.evaluate import HeldOut, Quality, measure_quality
@@ -36,39 +36,39 @@ from workbench.training.trainer import WholeTraining, accelerating
 @dataclass(frozen=True)
 class TrainingLeg:
     material: Material
-    student: Opener
-    teacher: Opener | None
-    unrounded: Opener
+    student: ModelSource
+    teacher: ModelSource | None
+    unrounded: ModelSource
     recipe: Recipe
     """The steps that train, and those that hold zeros."""
     options: Options
 
-    def run(self, output: Path, reporter: Reporter, team: Team) -> int | None:
+    def run(self, output: Path, reporter: Reporter, world: ProcessGroup) -> int | None:
         """The leader writes weights and config.json into `output`. Returns the step at which it diverged, if it did."""
         options, lesson = self.options, self.material.lesson
         with ExitStack() as stack:
-            if len(options.devices) > team.size:
-                team = stack.enter_context(self._own_team(output))
+            if len(options.devices) > world.size:
+                world = stack.enter_context(self._own_group(output))
             stack.enter_context(_training(options.device))
-            plan = make_plan(Survey(self.student.open()), self.recipe, options, read_data=False)
-            room = Classroom(self.material, plan, self.teacher, self.unrounded.open(), reporter, team)
-            accelerator = stack.enter_context(accelerating(options, team, lesson.settings.gradient_accumulation_steps))
+            plan = make_plan(ModelInfo(self.student.open()), self.recipe, options, read_data=False)
+            room = Classroom(self.material, plan, self.teacher, self.unrounded.open(), reporter, world)
+            accelerator = stack.enter_context(accelerating(options, world, lesson.settings.gradient_accumulation_steps))
             if lesson.blockwise:
                 diverged = train_by_block(room, accelerator, self.student, output)
             else:
                 diverged = WholeTraining(room, accelerator).run(output)
-            team.from_all(None)
+            world.all_gather(None)
             return diverged
 
     @contextmanager
-    def _own_team(self, output: Path) -> Iterator[Team]:
+    def _own_group(self, output: Path) -> Iterator[ProcessGroup]:
         """A process for each device but the first. What they are given must pickle, which the user's data may not."""
         portable = replace(self.options, data=DataOptions(), teacher=None)
         others = [replace(self, options=replace(portable, device=device)) for device in portable.devices[1:]]
-        with started_team([partial(other._follow, output) for other in others]) as team:
-            yield team
+        with started_group([partial(other._follow, output) for other in others]) as world:
+            yield world
 
-    def _follow(self, output: Path, join: Callable[[], Team]) -> None:
+    def _follow(self, output: Path, join: Callable[[], ProcessGroup]) -> None:
         with Reporter(None, self.options.device) as reporter:
             self.run(output, reporter, join())
 
@@ -113,9 +113,21 @@ class CourseRun:
     """`reporter` hears of every leg as one run. After `run` it has all their layers, notices and points."""
 
     def __init__(
-        self, course: Course, source: Opener, teacher: Opener, folder: Path, reporter: Reporter, team: Team
+        self,
+        course: Course,
+        source: ModelSource,
+        teacher: ModelSource,
+        folder: Path,
+        reporter: Reporter,
+        world: ProcessGroup,
     ) -> None:
-        self._course, self._teacher, self._folder, self._reporter, self._team = course, teacher, folder, reporter, team
+        self._course, self._teacher, self._folder, self._reporter, self._world = (
+            course,
+            teacher,
+            folder,
+            reporter,
+            world,
+        )
         self._options = replace(
             course.options, evaluate=False, save_compressed=True, sparse_format=None, runtime=course.readers.chosen_for
         )
@@ -131,19 +143,19 @@ class CourseRun:
         for number, leg in enumerate(course.legs):
             place = self._folder / f"leg-{number}"
             reporter.deliver([StageStart(leg.name, number, len(course.legs), leg.trains)])
-            if self._team.from_all(place.exists())[0]:
+            if self._world.all_gather(place.exists())[0]:
                 reporter.notice(Notice("note", f"Resumed after {leg.name}, which was finished."))
                 reporter.deliver([TrainingPoint(**point) for point in read_json(place / _ACCOUNT)["points"]])
             else:
                 self._leg(leg, number, place)
-                self._team.from_all(None)
+                self._world.all_gather(None)
             self._models.append(self._models[0].of_folder(place))
             account = read_json(place / _ACCOUNT)
             self._hear(ResumePoint("", number + 1, len(course.legs), "stages"))
             for event in (Notice(**notice) for notice in account["notices"]):
                 self._hear(event)
             layers |= {x["name"]: _after(layers.get(x["name"]), LayerResult(**x)) for x in account["layers"]}
-            if self._team.leads:
+            if self._world.is_main:
                 self._tidy(number)
                 quality = self._quality(place)
                 self.stages.append(StageResult(leg.name, course.describe(leg), account["seconds"], quality))
@@ -155,7 +167,7 @@ class CourseRun:
 
     def _leg(self, leg: Leg, number: int, place: Path) -> None:
         work = partial(self._train, leg, number) if leg.trains else partial(self._one_shot, leg, place)
-        if not self._team.leads:
+        if not self._world.is_main:
             with Reporter(None, self._options.device) as reporter:
                 work(place, reporter)
             return
@@ -175,15 +187,15 @@ class CourseRun:
 
     def _one_shot(self, leg: Leg, place: Path, draft: Path, reporter: Reporter) -> None:
         course, model, options = self._course, self._models[-1], self._options
-        survey = Survey(model.open(), options.trust_remote_code)
-        plan = make_plan(survey, course.recipe.part(leg.steps), options, rows=course.calibration)
-        if not self._team.leads:
-            return follow(plan, model.source, place, self._team)
+        info = ModelInfo(model.open(), options.trust_remote_code)
+        plan = make_plan(info, course.recipe.part(leg.steps), options, rows=course.calibration)
+        if not self._world.is_main:
+            return follow(plan, model.source, place, self._world)
         with (
             working(options.device),
-            compressed(plan, model.source, place, reporter, self._team, draft) as (journal, _),
+            compressed(plan, model.source, place, reporter, self._world, draft) as (resume_store, _),
         ):
-            journal.hand_over(draft)
+            resume_store.hand_over(draft)
         return None
 
     def _train(self, leg: Leg, number: int, draft: Path, reporter: Reporter) -> int | None:
@@ -204,7 +216,7 @@ class CourseRun:
             unrounded,
             Recipe([*holding, lesson.settings]),
             self._options,
-        ).run(draft, reporter, self._team)
+        ).run(draft, reporter, self._world)
 
     def _quality(self, place: Path) -> Quality | None:
         """From the saved files."""
@@ -213,9 +225,9 @@ class CourseRun:
             return None
         if not file.exists():
             with working(device := course.options.device):
-                walks = (walk_of(model.open(), device) for model in (self._models[-1], self._teacher))
+                runners = (runner_for(model.open(), device) for model in (self._models[-1], self._teacher))
                 progress = partial(self._reporter.progress, "evaluate")
-                student, teacher = next(walks), HeldOut.of(next(walks), course.rows.held_out)
+                student, teacher = next(runners), HeldOut.of(next(runners), course.rows.held_out)
                 found = measure_quality(student, teacher, course.rows.report.held_out_source, progress)
             write_json(draft := file.with_suffix(".partial"), asdict(found))
             draft.replace(file)

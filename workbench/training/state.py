@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
-from workbench.engine.distributed import Team
+from workbench.engine.distributed import ProcessGroup
 from workbench.engine.events import TrainingPoint
 from workbench.engine.reporter import Reporter
 from workbench.engine.shards import Shards
 from workbench.errors import CheckpointError, ModelError, Notice, first_line
 from workbench.models.skeleton import Skeleton
-from workbench.models.source import Opener
+from workbench.models.source import ModelSource
 from workbench.planning.plan import Plan
 from workbench.storage.writer import sync
 from workbench.training.config import Lesson
@@ -44,8 +44,8 @@ class MicroBatch:
 class Curriculum:
     """The rows are dealt into groups of one step each, once. Every epoch takes the groups in another order."""
 
-    def __init__(self, rows: Sequence[torch.Tensor], lesson: Lesson, team: Team) -> None:
-        self._lesson, self._team = lesson, team
+    def __init__(self, rows: Sequence[torch.Tensor], lesson: Lesson, world: ProcessGroup) -> None:
+        self._lesson, self._world = lesson, world
         self._rows = [rows[number] for number in self._shuffled(len(rows), 0)]
         self.groups = min(-(-len(rows) // lesson.rows_per_step), lesson.steps)
 
@@ -57,7 +57,7 @@ class Curriculum:
         """This rank's. The last group is filled up from the first."""
         size, height = self._lesson.rows_per_step, self._lesson.settings.per_device_train_batch_size
         rows = [self._rows[number % len(self._rows)] for number in range(group * size, (group + 1) * size)]
-        own = rows[self._team.rank :: self._team.size]
+        own = rows[self._world.rank :: self._world.size]
         return [MicroBatch.of(own[start : start + height], rows) for start in range(0, len(own), height)]
 
     def _shuffled(self, count: int, epoch: int) -> list[int]:
@@ -200,11 +200,11 @@ class Standing:
 class States:
     """The leader writes, and every rank reads."""
 
-    def __init__(self, folder: Path, team: Team) -> None:
-        self._folder, self._team = folder, team
+    def __init__(self, folder: Path, world: ProcessGroup) -> None:
+        self._folder, self._world = folder, world
 
     def write(self, name: str, state: dict[str, Any]) -> None:
-        if self._team.leads:
+        if self._world.is_main:
             draft = self._folder / "state.partial"
             with draft.open("wb") as file:
                 try:
@@ -214,7 +214,7 @@ class States:
             sync(draft)
             draft.replace(self._folder / f"{name}.pt")
             sync(self._folder)
-        self._team.from_all(None)
+        self._world.all_gather(None)
 
     def read(self, name: str) -> dict[str, Any] | None:
         """None if there is none. It is mapped, so what is not used takes no memory."""
@@ -226,7 +226,7 @@ class States:
             raise CheckpointError(f"{path} is damaged. Pass resume=False (--no-resume) to start over.") from error
 
     def keep_only(self, *names: str) -> None:
-        for path in self._folder.glob("*.pt") if self._team.leads else ():
+        for path in self._folder.glob("*.pt") if self._world.is_main else ():
             if path.stem not in names:
                 path.unlink()
 
@@ -265,11 +265,11 @@ class Classroom:
     material: Material
     plan: Plan
     """Of the checkpoint under training, with no step that changes it."""
-    teacher: Opener | None
+    teacher: ModelSource | None
     unrounded: Skeleton
     """The likeliest to have the weights that quantized layers had before they were rounded."""
     reporter: Reporter
-    team: Team
+    world: ProcessGroup
 
     @property
     def lesson(self) -> Lesson:
@@ -281,8 +281,8 @@ class Classroom:
 
     def shards(self, folder: Path, written: set[str] | None = None) -> Shards:
         """The leader's. Unless some are `written`, they begin as a copy of the checkpoint."""
-        shards = Shards(self.plan, folder if self.team.leads else None, written)
-        if self.team.leads and written is None:
+        shards = Shards(self.plan, folder if self.world.is_main else None, written)
+        if self.world.is_main and written is None:
             shards.carry_over()
         return shards
 
@@ -292,4 +292,4 @@ class Classroom:
 
     @cached_property
     def curriculum(self) -> Curriculum:
-        return Curriculum(self.material.rows, self.lesson, self.team)
+        return Curriculum(self.material.rows, self.lesson, self.world)

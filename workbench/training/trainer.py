@@ -14,13 +14,13 @@ import torch
 from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
-from workbench.engine.distributed import PATIENCE, Team
+from workbench.engine.distributed import PATIENCE, ProcessGroup
 from workbench.engine.events import TrainingPoint
 from workbench.errors import ModelError, Notice
 from workbench.models.devices import compute_dtype
 from workbench.models.layers import tower_modules
 from workbench.models.skeleton import Skeleton
-from workbench.models.weight_loader import Residency
+from workbench.models.weight_loader import ModuleLoader
 from workbench.planning.options import Options
 from workbench.quality.evaluate import round_activations
 from workbench.training.losses import Objective
@@ -42,21 +42,21 @@ _OF_A_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WOR
 
 
 @contextmanager
-def accelerating(options: Options, team: Team, accumulation: int) -> Iterator[Any]:
-    """Its processes are the ranks of `team`, each with a whole copy of what is trained."""
+def accelerating(options: Options, world: ProcessGroup, accumulation: int) -> Iterator[Any]:
+    """Its processes are the ranks of `world`, each with a whole copy of what is trained."""
     from accelerate import Accelerator, DistributedDataParallelKwargs
     from accelerate.state import AcceleratorState, GradientState, PartialState
 
     device = options.device
     with ExitStack() as stack:
-        stack.enter_context(_replaced(os.environ, _environment(options, team)))
+        stack.enter_context(_replaced(os.environ, _environment(options, world)))
         for kind in (PartialState, AcceleratorState, GradientState):
             stack.enter_context(_replaced(kind._shared_state, {}))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
-        if team.size > 1 and not distributed.is_initialized():
+        if world.size > 1 and not distributed.is_initialized():
             backend = distributed.get_default_backend_for_device(device)
-            where = {"store": team.new_store(), "rank": team.rank, "world_size": team.size}
+            where = {"store": world.new_store(), "rank": world.rank, "world_size": world.size}
             distributed.init_process_group(backend, timeout=PATIENCE, **where)
             stack.callback(distributed.destroy_process_group)
         yield Accelerator(
@@ -68,15 +68,15 @@ def accelerating(options: Options, team: Team, accumulation: int) -> Iterator[An
         )
 
 
-def _environment(options: Options, team: Team) -> dict[str, str]:
+def _environment(options: Options, world: ProcessGroup) -> dict[str, str]:
     found = {
         name: value
         for name, value in os.environ.items()
         if name not in _OF_A_LAUNCHER and not name.startswith("ACCELERATE_")
     }
     found["ACCELERATE_TORCH_DEVICE"] = str(options.device)
-    if team.size > 1:
-        numbers = {"RANK": team.rank, "LOCAL_RANK": options.device.index or 0, "WORLD_SIZE": team.size}
+    if world.size > 1:
+        numbers = {"RANK": world.rank, "LOCAL_RANK": options.device.index or 0, "WORLD_SIZE": world.size}
         numbers |= {"LOCAL_WORLD_SIZE": options.ranks_here, "OMP_NUM_THREADS": torch.get_num_threads()}
         found |= {name: str(number) for name, number in numbers.items()}
     if len(options.devices) > 1:  # Our own ranks are all on this machine.
@@ -118,7 +118,7 @@ class WholeTraining:
         self._trainables = room.student.trainables()
         self._objective = Objective(model, teacher, room.lesson)
         self._descent = Descent(accelerator, self._objective, self._trainables, room.lesson)
-        self._states = States(room.material.folder, room.team)
+        self._states = States(room.material.folder, room.world)
         self._saved_best, self._save_due = 0, time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
 
     def run(self, output: Path) -> int | None:
@@ -143,7 +143,7 @@ class WholeTraining:
             room.reporter.notice(standing.warning(lesson.settings.keep_best))
         if diverged or (standing.has_worsened and lesson.settings.keep_best):
             self._load_weights(self._states.read(f"best-{standing.best_step}"))
-        if room.team.leads:
+        if room.world.is_main:
             room.reporter.progress("save", 0, 1)
             room.student.write(self._trainables, shards := room.shards(output))
             shards.close()
@@ -155,9 +155,9 @@ class WholeTraining:
             return room.reporter.point(TrainingPoint(done, loss))
         rows, totals = room.material.held_out, torch.zeros(2, device=room.device)
         with self._accelerator.autocast():
-            for row in rows[room.team.rank :: room.team.size]:
+            for row in rows[room.world.rank :: room.world.size]:
                 totals += self._objective.measure(MicroBatch.of([row], rows), room.device)
-        room.team.sum_(totals)
+        room.world.all_reduce_(totals)
         if not totals.isfinite().all():
             raise Diverged
         held_out_loss, kl = totals.tolist()
@@ -176,11 +176,11 @@ class WholeTraining:
     def _is_time_to_save(self, done: int) -> bool:
         if every := self._room.plan.options.save_steps:
             return done % every == 0
-        return self._room.team.from_all(time.monotonic() >= self._save_due)[0]
+        return self._room.world.all_gather(time.monotonic() >= self._save_due)[0]
 
     def _save(self, done: int) -> None:
         room, began = self._room, time.monotonic()
-        points, luck = [asdict(x) for x in room.reporter.points], room.team.from_all(random_state(room.device))
+        points, luck = [asdict(x) for x in room.reporter.points], room.world.all_gather(random_state(room.device))
         state = {"step": done, "points": points, "random": luck, **self._descent.state(), **self._weights()}
         self._states.write("latest", state)
         self._saved_best = Standing.of(room.reporter.points, self._lesson).best_step
@@ -193,7 +193,7 @@ class WholeTraining:
         """Returns how many steps are done."""
         room, state = self._room, self._states.read("latest")
         if state is None:
-            set_random_state(seeded_state(self._lesson.seed + 7919 * room.team.rank, room.device), room.device)
+            set_random_state(seeded_state(self._lesson.seed + 7919 * room.world.rank, room.device), room.device)
             try:
                 self._report(0, None, measures=True)
             except Diverged:
@@ -204,7 +204,7 @@ class WholeTraining:
             return 0
         self._load_weights(state)
         self._descent.load(state)
-        set_random_state(state["random"][room.team.rank], room.device)
+        set_random_state(state["random"][room.world.rank], room.device)
         for point in state["points"]:
             room.reporter.point(TrainingPoint(**point))
         self._saved_best = Standing.of(room.reporter.points, self._lesson).best_step
@@ -223,8 +223,10 @@ class WholeTraining:
 
 def _loaded(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> nn.Module:
     """Its language model, with copies of the weights."""
-    residency, model = Residency(skeleton, device, dtype), skeleton.model
+    module_loader, model = ModuleLoader(skeleton, device, dtype), skeleton.model
     towers = tower_modules(model)
-    residency.fill_all([name for name in skeleton.keys if model.get_submodule(name.rpartition(".")[0]) not in towers])
+    module_loader.fill_all(
+        [name for name in skeleton.keys if model.get_submodule(name.rpartition(".")[0]) not in towers]
+    )
     round_activations(skeleton)
     return model

@@ -140,9 +140,9 @@ class Actions:
     def _drop_unfinished(self) -> None:
         if unfinished := self._state.unfinished:
             with libraries():
-                from workbench.engine.resume import discard_journal
+                from workbench.engine.resume import discard_resume_store
 
-            discard_journal(Path(unfinished.point.folder))
+            discard_resume_store(Path(unfinished.point.folder))
         if self._stopped_original:
             self._stopped_original.discard()
         self._stopped_original = self._state.unfinished = None
@@ -339,10 +339,10 @@ class Shelf:
     def delete_unfinished(self) -> None:
         self._jobs.require_idle()
         with libraries():
-            from workbench.engine.resume import discard_journal
+            from workbench.engine.resume import discard_resume_store
 
         for folder in (folder for folder in runs.unfinished_runs() if not folder.suffix):
-            discard_journal(folder)
+            discard_resume_store(folder)
         self._state.unfinished = None
         self.refresh()
 
@@ -434,10 +434,10 @@ class Sizing:
         with libraries():
             from workbench.api.fit import Sensitivity
 
-            survey = wb.inspect(settings.model, **settings.only("revision", "trust_remote_code"))
+            info = wb.inspect(settings.model, **settings.only("revision", "trust_remote_code"))
         with state.lock:
             self._weighed = settings
-            state.sensitivity = Sensitivity(survey, estimates, data)
+            state.sensitivity = Sensitivity(info, estimates, data)
             self._forget_if_stale()
 
     def _forget_if_stale(self) -> None:

@@ -283,10 +283,10 @@ class Selected:
     def layers(self) -> list[Any]:
         """In the model's order. Raises RecipeError if the selection names none."""
         state = self._state
-        if state.survey is None or not state.selected.strip():
+        if state.info is None or not state.selected.strip():
             return []
-        named = layers_named(state.survey.layers, state.selected.strip())
-        return [layer for layer in state.survey.layers if layer in named]
+        named = layers_named(state.info.layers, state.selected.strip())
+        return [layer for layer in state.info.layers if layer in named]
 
     def exclude(self) -> None:
         self._editor.put(self._overrides().exclude())
@@ -306,4 +306,4 @@ class Selected:
     def _overrides(self) -> Overrides:
         if not self.layers():
             raise WorkbenchError("No layer is selected. Name a model, then a layer, a block or a pattern.")
-        return Overrides(list(self._editor), self._state.survey.layers, self._state.selected.strip())
+        return Overrides(list(self._editor), self._state.info.layers, self._state.selected.strip())

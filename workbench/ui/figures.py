@@ -203,16 +203,16 @@ _FEW = 4
 _MIXED = "experts that differ"
 
 
-def layer_map(survey: Any, plan: Any, selected: Collection[str], fit: Any = None) -> str:
+def layer_map(info: Any, plan: Any, selected: Collection[str], fit: Any = None) -> str:
     """A `fit` is shown in place of the plan. Without either, cells have no colour. A block's experts share cells."""
     from workbench.planning.model_info import general_kind
 
-    planned = plan.steps.layers if plan and plan.skeleton is survey.skeleton else {}
+    planned = plan.steps.layers if plan and plan.skeleton is info.skeleton else {}
     planned = fit.layer_plans() if fit else planned
-    words = {layer.name: planned[layer.name].description if planned else "" for layer in survey.layers}
+    words = {layer.name: planned[layer.name].description if planned else "" for layer in info.layers}
     looks = _looks(planned.values(), bool(fit))
     cells: dict[str, dict[int | None, list[Any]]] = {}
-    for layer in survey.layers:
+    for layer in info.layers:
         cells.setdefault(general_kind(layer), {}).setdefault(layer.block, []).append(layer)
 
     def cell(layers: list[Any], pattern: str, label: str = "") -> str:
@@ -227,10 +227,10 @@ def layer_map(survey: Any, plan: Any, selected: Collection[str], fit: Any = None
             else f'<i class="{look}" {target}></i>'
         )
 
-    stem, count = survey.blocks[0].rpartition(".")[0], len(survey.blocks)
+    stem, count = info.blocks[0].rpartition(".")[0], len(info.blocks)
     step = 1 if count <= 32 else 5 * math.ceil(count / 100)
     grid = ['<span class="wb-quiet">Block</span>']
-    for index, block in enumerate(map(escape, survey.blocks)):
+    for index, block in enumerate(map(escape, info.blocks)):
         grid.append(f'<u data-select="{block}" title="{block}">{index if index % step == 0 else ""}</u>')
     outside = []
     for kind, by_block in cells.items():
@@ -241,7 +241,7 @@ def layer_map(survey: Any, plan: Any, selected: Collection[str], fit: Any = None
             grid.append(f'<span data-select="{everywhere}" title="{escape(kind)} in every block">{escape(kind)}</span>')
             grid += [
                 cell(by_block[index], _pattern(f"{block}.{kind}")) if index in by_block else "<b></b>"
-                for index, block in enumerate(survey.blocks)
+                for index, block in enumerate(info.blocks)
             ]
     counts = Counter(filter(None, words.values()))
     legend = "".join(

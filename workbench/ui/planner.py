@@ -70,7 +70,7 @@ class Planner:
         self._plans, self._layouts = Latest(state), Latest(state)
         self._surveyed: tuple[object, Any] = (None, None)
         self._capacities_due = 0.0
-        state.observe(lambda _: state.update(survey=None, plan=None, selected=""), "model")
+        state.observe(lambda _: state.update(info=None, plan=None, selected=""), "model")
         state.watch(self._replan, *SETTINGS)
         state.watch(self._lay_out, "runs", "max_shard_size", "storage")
 
@@ -106,23 +106,23 @@ class Planner:
         try:
             with libraries.libraries():
                 self._measure_capacities()
-                survey = self._survey(settings) if has_model else None
-                publish(survey=survey)
+                info = self._info(settings) if has_model else None
+                publish(info=info)
                 fault = "plan"
                 recipe = wb.Recipe.load(settings.recipe_text)
-                plan = wb.plan(survey, recipe, **settings.keywords()) if survey else None
+                plan = wb.plan(info, recipe, **settings.keywords()) if info else None
                 _ = plan and plan.seconds  # Timing the processor is no work for a panel.
         except Exception as error:
             fault = "recipe" if isinstance(error, RecipeError) else "data" if isinstance(error, DataError) else fault
             failure = as_failure(error)
             problem = Problem(fault, error if isinstance(error, WorkbenchError) else failure)
             if fault == "model":
-                publish(survey=None)
+                publish(info=None)
             publish(plan=None, problem=problem, plan_status=Status("error", str(failure), failure.details))
         else:
             publish(plan=plan, problem=None, plan_status=Status("done" if has_model else "idle"))
 
-    def _survey(self, settings: Settings) -> Any:
+    def _info(self, settings: Settings) -> Any:
         keywords = settings.only("revision", "trust_remote_code")
         if self._surveyed[0] != (settings.model, keywords):
             self._surveyed = (settings.model, keywords), wb.inspect(settings.model, **keywords)

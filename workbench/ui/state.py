@@ -181,7 +181,7 @@ class State(HasTraits):
     options = Dict(help="Further keywords of `plan`. Replace the dict to change one.")
 
     recipe_view = Unicode("steps")
-    survey = Anything(None)
+    info = Anything(None)
     capacities = Tuple()
     plan = Anything(None, help="The Plan; the previous one while `plan_status` is working.")
     plan_status = Instance(Status, ())

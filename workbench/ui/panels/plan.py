@@ -54,8 +54,8 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
         model.value = as_text()
         show(again, state.has_model)
 
-    def draw_survey() -> None:
-        about.value = figures.error(state.error_of("model")) or (_survey_html(state.survey) if state.survey else "")
+    def draw_model_info() -> None:
+        about.value = figures.error(state.error_of("model")) or (_model_info_html(state.info) if state.info else "")
 
     def draw_memory() -> None:
         memory.value = _capacities_html(state.capacities) if state.capacities else ""
@@ -72,19 +72,19 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
         return [row(option_field(state, "revision", "Revision", "main"), device, limit), teacher, remote_code]
 
     state.watch(draw_name, "model")
-    state.watch(draw_survey, "survey", "problem")
+    state.watch(draw_model_info, "info", "problem")
     state.watch(draw_memory, "capacities")
     model.observe(edit, "value")
     title = html(figures.heading("Model"))
     return panel("model", title, row(model, again), about, memory, fold("Revision, device and teacher", more))
 
 
-def _survey_html(survey: Any) -> str:
-    parts = [(part.kind, part.bytes) for part in survey.parts]
+def _model_info_html(info: Any) -> str:
+    parts = [(part.kind, part.bytes) for part in info.parts]
     rows = [(kind, size / parts[0][1], format_size(size)) for kind, size in parts]
     rest = rows[_PARTS_SHOWN:]
     return (
-        figures.facts(survey.summary().facts)
+        figures.facts(info.summary().facts)
         + bars(rows[:_PARTS_SHOWN])
         + (figures.folded(f"{len(rest)} smaller kinds of layer", bars(rest)) if rest else "")
     )
@@ -166,18 +166,18 @@ def layers_view(state: State, selected: Selected) -> widgets.VBox:
     view = styled(widgets.VBox([picture, row(name, scheme, exclude, reset), about]), "wb-stack", "wb-layers")
 
     def draw() -> None:
-        show(view, state.survey)
-        if state.survey is None:
+        show(view, state.info)
+        if state.info is None:
             return
         try:
             layers = selected.layers()
             about.value = figures.hint(_described(layers, state.plan) if layers else _LAYERS_ADVICE)
         except WorkbenchError as error:
             layers, about.value = [], figures.error(error)
-        picture.value = layer_map(state.survey, state.plan, {layer.name for layer in layers}, state.trial)
+        picture.value = layer_map(state.info, state.plan, {layer.name for layer in layers}, state.trial)
         scheme.disabled = exclude.disabled = reset.disabled = not layers
 
-    state.watch(draw, "survey", "plan", "selected", "trial")
+    state.watch(draw, "info", "plan", "selected", "trial")
     return view
 
 
@@ -289,7 +289,7 @@ def fit_view(state: State, sizing: Sizing, jobs: Jobs) -> widgets.VBox:
     toggle = view.children[0]
     toggle.observe(lambda change: None if change.new else state.update(trial=None), "value")
     state.watch(lambda: toggle.set_trait("value", toggle.value or state.trial is not None), "trial")
-    state.watch(lambda: show(view, state.survey), "survey")
+    state.watch(lambda: show(view, state.info), "info")
     return styled(view, "wb-fit")
 
 
@@ -343,7 +343,7 @@ def _controls(state: State, sizing: Sizing, jobs: Jobs) -> list[widgets.Widget]:
 
 
 def _picture_html(state: State) -> str:
-    fit, source = state.trial, state.sensitivity.survey
+    fit, source = state.trial, state.sensitivity.info
     own = [(number, x) for number, x in enumerate(state.runs, 1) if x.quality and is_from(x, state.model)]
     points = [Point(x.output_bytes, x.quality.kl, f"run {number}") for number, x in own]
     figures = [("Size", "…", "move the slider"), ("Predicted KL", "…", ""), ("Bits a weight", "…", "")]
