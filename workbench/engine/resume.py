@@ -16,6 +16,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from workbench.errors import Notice
+from workbench.planning.estimate import DISK_BYTES_PER_SECOND
 from workbench.storage.runs import RUNS, UNFINISHED, remove_run
 from workbench.storage.staging import beside
 from workbench.storage.writer import sync
@@ -23,6 +24,34 @@ from workbench.storage.writer import sync
 _WORTH_SYNCING_SECONDS = 10
 """Quicker blocks do not wait for the disk. They survive anything but a restart of the machine."""
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+class SaveSchedule:
+    """Says when to save a large state, such as activations or an optimizer's, so that saving costs little time.
+
+    `size` is the state's size in bytes. It may be left out for a state that always has the same size.
+    """
+
+    MIN_INTERVAL_SECONDS = 60
+    MAX_SHARE_OF_TIME = 0.025
+
+    def __init__(self) -> None:
+        self._saved_at = time.monotonic()
+        self._bytes_per_second: float = DISK_BYTES_PER_SECOND
+
+    def is_due(self, size: int = 1) -> bool:
+        expected_seconds = size / self._bytes_per_second
+        interval = max(self.MIN_INTERVAL_SECONDS, expected_seconds / self.MAX_SHARE_OF_TIME)
+        return time.monotonic() - self._saved_at >= interval
+
+    @contextmanager
+    def saving(self, size: int = 1) -> Iterator[None]:
+        """Times the save within it, and starts the next interval."""
+        began = time.monotonic()
+        yield
+        self._saved_at = time.monotonic()
+        if size:
+            self._bytes_per_second = size / max(self._saved_at - began, 1e-3)
 
 
 @dataclass(frozen=True)

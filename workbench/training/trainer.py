@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from workbench.engine.distributed import PATIENCE, ProcessGroup
 from workbench.engine.events import TrainingPoint
+from workbench.engine.resume import SaveSchedule
 from workbench.errors import ModelError, Notice
 from workbench.models.devices import compute_dtype
 from workbench.models.layers import tower_modules
@@ -100,9 +100,6 @@ def _replaced(held: Any, entries: Mapping[str, Any]) -> Iterator[None]:
         put(before)
 
 
-_LEAST_SECONDS_BETWEEN_SAVES = 60
-_WORK_FOR_EACH_SAVE = 50
-"""So many times as long as the last save took."""
 _TOKENS_FOR_EACH_MEASURED = 5
 _MOST_MEASUREMENTS = 20
 
@@ -119,7 +116,7 @@ class WholeTraining:
         self._objective = Objective(model, teacher, room.lesson)
         self._descent = Descent(accelerator, self._objective, self._trainables, room.lesson)
         self._states = States(room.material.folder, room.world)
-        self._saved_best, self._save_due = 0, time.monotonic() + _LEAST_SECONDS_BETWEEN_SAVES
+        self._saved_best, self._save_schedule = 0, SaveSchedule()
 
     def run(self, output: Path) -> int | None:
         """Train, and write the state that is to be kept. Returns the step at which it diverged, if it did."""
@@ -135,7 +132,8 @@ class WholeTraining:
                 diverged = step + 1
                 break
             if step + 1 < lesson.steps and self._is_time_to_save(step + 1):
-                self._save(step + 1)
+                with self._save_schedule.saving():
+                    self._save(step + 1)
         room.reporter.progress("train", lesson.steps, lesson.steps)
 
         standing = Standing.of(room.reporter.points, lesson)
@@ -176,17 +174,15 @@ class WholeTraining:
     def _is_time_to_save(self, done: int) -> bool:
         if every := self._room.plan.options.save_steps:
             return done % every == 0
-        return self._room.world.all_gather(time.monotonic() >= self._save_due)[0]
+        return self._room.world.all_gather(self._save_schedule.is_due())[0]
 
     def _save(self, done: int) -> None:
-        room, began = self._room, time.monotonic()
+        room = self._room
         points, luck = [asdict(x) for x in room.reporter.points], room.world.all_gather(random_state(room.device))
         state = {"step": done, "points": points, "random": luck, **self._descent.state(), **self._weights()}
         self._states.write("latest", state)
         self._saved_best = Standing.of(room.reporter.points, self._lesson).best_step
         self._states.keep_only("latest", f"best-{self._saved_best}")
-        took = time.monotonic() - began
-        self._save_due = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_SAVES, _WORK_FOR_EACH_SAVE * took)
         room.reporter.resume_point(room.material.folder, done, self._lesson.steps, "steps")
 
     def _restore(self) -> int:
