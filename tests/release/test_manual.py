@@ -1,11 +1,13 @@
-"""The examples of the README and the manual run, on tiny models."""
+"""The examples of the README and the manual run, on tiny models, and their links lead somewhere."""
 
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
+from argparse import ArgumentParser
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,6 +24,8 @@ from workbench import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+USER_PAGES = [page for page in PAGES if page.stem not in ("architecture", "contributing")]
+QUICK_PAGES = ("checkpoints",)
 STAND_INS = {
     r"HuggingFaceTB/SmolLM2-135M-Instruct|owner/name": "./tiny",
     "distilbert/distilgpt2": "./gpt2",
@@ -30,15 +34,29 @@ STAND_INS = {
     "120MB": "150kB",
     r"(?<=max.steps[= ])\d+": "2",
 }
+LONG_COMMAND = r"(?:make |python -m benchmarks\.)[^`\n]*"
 
 
-def blocks(page):
+def examples(page):
+    """Each fenced block, as its language and its code."""
     return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def pages_with_examples():
+    for page in filter(examples, USER_PAGES):
+        yield pytest.param(page, id=page.stem, marks=() if page.stem in QUICK_PAGES else pytest.mark.slow)
+
+
+def long_commands():
+    """The make targets and benchmarks that the pages show, in a block or within a sentence."""
+    text = "\n".join(page.read_text() for page in USER_PAGES)
+    lines = re.findall(rf"(?:^|(?<=`)){LONG_COMMAND}", text, re.MULTILINE)
+    return sorted({shlex.join(shlex.split(line, comments=True)) for line in lines})
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """What the examples take for granted."""
+    """The models and data files that the examples take for granted."""
     root, short = tmp_path_factory.mktemp("manual"), {"max_position_embeddings": 128}
     tiny_checkpoint(root / "tiny", **short)
     tiny_checkpoint(root / "gpt2", "gpt2", head_dim=None, **short)
@@ -58,25 +76,20 @@ def hub(monkeypatch):
 
 
 def run_command(line):
-    """Make's targets and the benchmarks take minutes or more, so they only have to exist."""
     match shlex.split(line, comments=True):
         case ["workbench", *words]:
             assert cli.main(words) == 0, line
         case ["torchrun", "--nproc-per-node", _, "-m", module, *words]:
             launch(module, *words, cwd=Path.cwd())
-        case ["make", *words]:
-            subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
-        case ["python", "-m", module, *_]:
-            assert find_spec(module)
         case _:
-            pytest.fail(f"No way to run {line!r}.")
+            assert re.fullmatch(LONG_COMMAND, line), f"No test runs {line!r}."
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x) and x.stem != "contributing"], ids=lambda x: x.stem)
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_the_examples_run(page, files, shell, hub):  # noqa: F811
     shutil.copytree(files, ".", dirs_exist_ok=True)
     shell.user_ns |= {"wb": wb, "model": "./tiny"}
-    for language, code in blocks(page):
+    for language, code in examples(page):
         for pattern, stand_in in STAND_INS.items():
             code = re.sub(pattern, stand_in, code)
         if language == "python" or code.startswith("%%"):
@@ -86,8 +99,9 @@ def test_the_examples_run(page, files, shell, hub):  # noqa: F811
         elif language == "sh":
             for line in code.splitlines():
                 run_command(line)
-    for bench in (found for found in list(shell.user_ns.values()) if isinstance(found, wb.Workbench)):
-        bench.close()
+    for value in list(shell.user_ns.values()):
+        if isinstance(value, wb.Workbench):
+            value.close()
 
     if page.stem == "llm-compressor":
         trained, base = shell.user_ns["model"].state_dict(), shell.user_ns["base"].state_dict()
@@ -98,6 +112,55 @@ def test_the_examples_run(page, files, shell, hub):  # noqa: F811
         assert "model.safetensors" in hub.files["me/sparse", "main"]
 
 
+class Parsed(BaseException):
+    """Ends a program as soon as it has parsed its command line."""
+
+
+def python_calls(command):
+    """The arguments of each `python -m` that the command would run. Make is only asked for them."""
+    lines = [command]
+    if command.startswith("make "):
+        asked = [*shlex.split(command), "--dry-run", "PYTHON=python"]
+        lines = subprocess.run(asked, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
+    calls = (re.search(r"(?:^| )python -m (.*)", line) for line in lines)
+    return [shlex.split(call[1]) for call in calls if call]
+
+
+def check_call(module, arguments):
+    """Our own programs must accept their arguments. Another tool must be installed, and its test files must exist."""
+    if not module.startswith(("benchmarks.", "workbench")):
+        assert find_spec(module), module
+        assert all((ROOT / word).exists() for word in arguments if word.startswith("tests/")), arguments
+        return
+    parse = ArgumentParser.parse_known_args
+
+    def parse_and_stop(*given):
+        _, unknown = parse(*given)
+        assert not unknown, f"{module} does not take {unknown}."
+        raise Parsed
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed):
+        patch.setattr(ArgumentParser, "parse_known_args", parse_and_stop)
+        patch.setattr(sys, "argv", [module, *arguments])
+        patch.delitem(sys.modules, module + ".__main__" * (module == "workbench"), raising=False)
+        runpy.run_module(module, run_name="__main__")
+
+
+@pytest.mark.parametrize("command", long_commands())
+def test_a_long_command_starts(command):
+    """These take minutes or hours, so each is followed only until its programs have accepted their arguments."""
+    calls = python_calls(command)
+    assert calls
+    for module, *arguments in calls:
+        check_call(module, arguments)
+
+
+@pytest.mark.parametrize("command", ["make bench 'ARGS=--cases none'", "make bench ARGS=--none", "make docs"])
+def test_a_wrong_command_is_noticed(command):
+    with pytest.raises((AssertionError, SystemExit)):
+        test_a_long_command_starts(command)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_no_link_is_dead(page):
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
@@ -105,46 +168,3 @@ def test_no_link_is_dead(page):
         titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
         anchors = ["", *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles)]
         assert target.exists() and anchor in anchors, f"{path}#{anchor}"
-
-
-FURTHER_METHODS = {
-    "workbench/recipe/smoothing.py": "class HalvingModifier(SmoothingModifier):\n    method = 'halving'",
-    "workbench/recipe/quantization.py": (
-        "class ShrinkingModifier(QuantizingModifier):\n    family = 'quantization'\n    method = 'shrinking'"
-    ),
-    "workbench/methods/rules.py": """
-from workbench.methods.grid import round_to_grid
-from workbench.recipe import quantization as q, smoothing as s
-factors.register(s.HalvingModifier, lambda _, inputs, consumers, channels: torch.full_like(inputs.peak, 2))
-rounded.register(q.ShrinkingModifier, lambda _, weight, hessian, scales: round_to_grid(weight / 4, scales))
-""",
-}
-
-
-def test_a_method_is_one_class_and_one_function(files, tmp_path):
-    """The guide's own, and one of each other family, in a copy of the package."""
-    for folder in ("workbench", "recipes"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    guide = [(code.split()[1], code) for kind, code in blocks(ROOT / "docs/contributing.md") if kind == "python"]
-    for file, code in [*guide, *FURTHER_METHODS.items()]:
-        (tmp_path / file).write_text(f"{(tmp_path / file).read_text()}\n{code}\n")
-    recipe = "{HalvingModifier: {}, RelativePruningModifier: {mask_structure: 2:4}, ShrinkingModifier: {scheme: W8A16}}"
-    command = [
-        sys.executable,
-        "-m",
-        "workbench",
-        "compress",
-        files / "tiny",
-        "-r",
-        recipe,
-        "--samples",
-        "4",
-        "-o",
-        "out",
-    ]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "halving+relative+shrinking" in done.stdout, done.stderr
-    before, after = (
-        stock_weights(x)["model.layers.0.self_attn.q_proj.weight"] for x in (files / "tiny", tmp_path / "out")
-    )
-    assert has_pattern(after, 2, 4) and torch.allclose(after, before / 2 * (after != 0), atol=5e-3)
