@@ -16,7 +16,7 @@ from workbench.quality.evaluate import Quality
 from workbench.recipe.sources import presets
 
 PINNED = Path(__file__).with_suffix(".txt")
-API = Path(__file__).parents[2] / "docs/api.md"
+REFERENCE = Path(__file__).parents[2] / "docs/reference.md"
 RETURNED = {
     Sensitivity: ["layers", "curve"],
     Curve: ["at"],
@@ -26,8 +26,8 @@ RETURNED = {
 
 
 def documented(name):
-    """The members that the API's page lists for a class."""
-    return re.findall(r"`\.(\w+)", re.search(rf"^\| `wb\.{name}` \|.*", API.read_text(), re.MULTILINE)[0])
+    """The members that the reference lists for a class."""
+    return re.findall(r"`\.(\w+)", re.search(rf"^\| `wb\.{name}` \|.*", REFERENCE.read_text(), re.MULTILINE)[0])
 
 
 def _signature(function):

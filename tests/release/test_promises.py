@@ -8,7 +8,7 @@ import torch
 
 import workbench as wb
 from tests.release.fuzz import STORED
-from tests.release.public_names import API, PINNED, documented, public_names
+from tests.release.public_names import PINNED, REFERENCE, documented, public_names
 from tests.runs import run, stock
 from tests.tiny import tiny_checkpoint
 
@@ -17,8 +17,8 @@ def test_the_public_names_are_the_pinned_ones():
     assert list(public_names()) == PINNED.read_text().splitlines()
 
 
-def test_the_api_page_has_every_name_and_its_members_exist(tmp_path):
-    assert [name for name in wb.__all__ if f"`wb.{name}" not in API.read_text()] == []
+def test_the_reference_has_every_name_and_its_members_exist(tmp_path):
+    assert [name for name in wb.__all__ if f"`wb.{name}" not in REFERENCE.read_text()] == []
     model = tiny_checkpoint(tmp_path / "tiny")
     for found in (wb.Recipe.load("fp8"), wb.plan(model, "fp8"), run(model, "fp8", tmp_path / "out")):
         assert [name for name in documented(type(found).__name__) if not hasattr(found, name)] == []
