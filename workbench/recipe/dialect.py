@@ -1,209 +1,273 @@
-"""llm-compressor's recipe layout: `*_stage` holds `*_modifiers` groups, which hold steps, which hold settings."""
+"""What llm-compressor's recipes can say, in any of its versions, that Workbench says differently or cannot do.
+
+Old spellings are translated, keys that do not change the result are dropped, and the rest is refused with a remedy.
+A step that llm-compressor does not have needs nothing here.
+"""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from difflib import get_close_matches
-from typing import Any, Literal, NoReturn
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from types import NoneType
+from typing import Any
 
-from workbench.errors import RecipeError, suggest
-from workbench.recipe import messages
-from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.limits import excess
-from workbench.recipe.messages import shown
-from workbench.recipe.modifiers import Modifier, SettingError
-from workbench.recipe.recipe import Recipe, Stage
-from workbench.recipe.yaml_text import line_at
+from pydantic import BaseModel
 
-REMARKS = ("metadata", "version", "args")
-_RENAMED = {"vLLMQuantizationModifier": "QuantizationModifier"}
-_GATHERER = "IMatrixGatherer"
-"""It only asks for input statistics, which calibration gathers anyway."""
-_STEP_NAMES = (*MODIFIERS, *_RENAMED, _GATHERER)
-_SETTING_NAMES = frozenset(name for modifier in MODIFIERS.values() for name in modifier.model_fields)
-_LAYOUT = "Steps go in a group in a stage, as in 'my_stage: {my_modifiers: {GPTQModifier: {scheme: W4A16}}}'."
+from workbench.recipe.messages import KeyProblem, shown
 
-_Steps = Iterator[tuple[Modifier, int | None]]
+# Stages and steps
 
+IGNORED_SECTIONS = ("metadata", "version", "args")
+IGNORED_STEPS = ("IMatrixGatherer",)  # It asks for input statistics, which calibration gathers anyway.
+RENAMED_STEPS = {"vLLMQuantizationModifier": "QuantizationModifier"}
 
-def from_data(data: Any) -> Recipe:
-    """The recipe that plain data in the dialect describes. Errors have lines if the data has."""
-    if problem := excess(data):
-        raise RecipeError(problem)
-    if not isinstance(data, Mapping):
-        raise RecipeError(f"{'The recipe is empty' if data is None else f'{shown(data)} is not a recipe'}. {_LAYOUT}")
-    keys = [key for key in _keys(data) if key not in REMARKS]
-    if any(map(is_stage, keys)):
-        stages = [_named_stage(data, key) for key in keys]
-    else:
-        stages = [_stage("default", data, keys, loose=True)]
-    if not any(stage.modifiers for stage in stages):
-        raise RecipeError(f"The recipe has no step that changes the model. {_LAYOUT}")
-    return Recipe(stage for stage in stages if stage.modifiers)
+_LEGACY = "It belongs to the quantization that preceded compressed-tensors; use 'scheme' or 'config_groups'."
+_ROTATION = "SpinQuantModifier has the rotations that can be folded into the weights."
+_EXPERTS = "Whole experts cannot be removed."
+_RATE = "Set learning_rate and lr_scheduler_type on the step that trains."
+UNAVAILABLE_STEPS = {
+    "QuIPModifier": _ROTATION,
+    "TransformModifier": _ROTATION,
+    "REAPModifier": _EXPERTS,
+    "REAPPruningModifier": _EXPERTS,
+    "MoNePruningModifier": _EXPERTS,
+    "QADModifier": "Write LogitDistillationModifier after a step that quantizes.",
+    "LegacyQuantizationModifier": _LEGACY,
+    "GMPruningModifier": "MagnitudePruningModifier takes the same schedule.",
+    "GlobalMagnitudePruningModifier": "MagnitudePruningModifier prunes each layer by itself.",
+    "OBSPruningModifier": "SparseGPTModifier is the nearest step.",
+    "DistillationModifier": "LogitDistillationModifier and OutputDistillationModifier train against a teacher.",
+    "EpochRangeModifier": "Set num_train_epochs on the step that trains.",
+    "LearningRateFunctionModifier": _RATE,
+    "SetLearningRateModifier": _RATE,
+}
 
 
-def to_data(recipe: Recipe) -> dict[str, Any]:
-    """Plain data in the dialect, with only the settings that were given."""
-    return {f"{stage.name}_stage": _stage_data(stage) for stage in recipe.stages}
+def step_name(written: str, settings: Mapping[str, Any]) -> str:
+    """Return Workbench's name for a step."""
+    if written == "SmoothQuantModifier" and settings.get("algorithm") == "log_equalization":
+        return "LogarithmicEqualizationModifier"
+    return RENAMED_STEPS.get(written, written)
 
 
-def _stage_data(stage: Stage) -> dict[str, Any]:
-    data: dict[str, Any] = {"run_type": stage.run_type} if stage.run_type or run_type_of(stage.name) else {}
-    kinds = [type(modifier).__name__ for modifier in stage.modifiers]
-    keys = group_keys(kinds, [modifier.family for modifier in stage.modifiers])
-    for key, kind, modifier in zip(keys, kinds, stage.modifiers, strict=True):
-        data.setdefault(key, {})[kind] = modifier.written()
-    return data
-
-
-def group_keys(kinds: Sequence[str], families: Sequence[str]) -> list[str]:
-    """The group that each of a stage's steps is written in. Neighbours of one family share one, but no kind twice."""
-    keys: list[str] = []
-    members: list[str] = []
-    for position, (kind, family) in enumerate(zip(kinds, families, strict=True)):
-        if keys and family == families[position - 1] and kind not in members:
-            keys.append(keys[-1])
-        else:
-            members, key = [], f"{family}_modifiers"
-            keys.append(f"{family}_{position + 1}_modifiers" if key in keys else key)
-        members.append(kind)
-    return keys
-
-
-def is_stage(key: str) -> bool:
-    return key.endswith("_stage")
-
-
-def is_group(key: str) -> bool:
-    return key == "modifiers" or key.endswith("_modifiers")
-
-
-def _is_step(key: str) -> bool:
-    return key in _STEP_NAMES or key.endswith("Modifier")
-
-
-def run_type_of(stage_name: str) -> Literal["train"] | None:
+def run_type(stage_name: str, stage_settings: Mapping[str, Any]) -> Any:
+    """Return a stage's `run_type`, unchecked. If none is written, the word "train" in the stage's name gives one."""
     words = re.findall("[a-z]+", re.sub("post.train", "posttrain", stage_name.lower()))
-    return "train" if "train" in words or "training" in words else None
+    implied = "train" if "train" in words or "training" in words else None
+    written = stage_settings.get("run_type", implied)
+    if not isinstance(written, str):
+        return written
+    return "oneshot" if written.lower() == "post_train" else written.lower()
 
 
-def _keys(data: Mapping[Any, Any]) -> list[str]:
-    for key in data:
-        if not isinstance(key, str) or not key.isprintable():
-            raise RecipeError(f"The key {shown(key)} is not a name.", line_at(data, key))
-    return list(data)
+# The keys of each step
 
 
-def _named_stage(data: Mapping[str, Any], key: str) -> Stage:
-    if not is_stage(key):
-        _misplaced(data, key, "stage")
-    body = data[key]
-    keys = _keys(body) if isinstance(body, Mapping) else []
-    if keys in ([], ["run_type"]):
-        raise RecipeError(f"The stage {key!r} is empty. Indent a '*_modifiers' group under it.", line_at(data, key))
-    return _stage(key.removesuffix("_stage"), body, keys, loose=False)
+@dataclass(frozen=True)
+class OtherKeys:
+    """The keys that llm-compressor's version of a step takes beside the settings that Workbench's has.
+
+    A modifier names them in its `other_keys` attribute, and takes those of its base classes too.
+    """
+
+    ignored: tuple[str, ...] = ()
+    """Keys that do not change the result."""
+    unavailable: Mapping[str, str] = field(default_factory=dict)
+    """A remedy for each key. The key is accepted while it is switched off, as llm-compressor saves it."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """The setting that each old spelling stands for."""
+    rewrite: Callable[[dict[str, Any], Any], None] | None = None
+    """Translates the remaining keys in place. It is given the settings and the modifier's class."""
 
 
-def _stage(name: str, body: Mapping[str, Any], keys: list[str], loose: bool) -> Stage:
-    """`loose` is for a recipe with no stages, where steps need no group either."""
-    steps: list[tuple[Modifier, int | None]] = []
-    for key in keys:
-        if is_group(key):
-            steps += _group(body, key)
-        elif loose and _is_step(key):
-            steps += _step(body, key)
-        elif key != "run_type":
-            _misplaced(body, key, "top" if loose else "group")
-    run_type: Any = body.get("run_type", run_type_of(name))
-    if isinstance(run_type, str):
-        run_type = "oneshot" if run_type.lower() == "post_train" else run_type.lower()
-    if run_type is not None and run_type not in ("oneshot", "train"):
-        near = suggest(str(run_type), ["oneshot", "train"])
-        message = f"run_type must be 'oneshot' or 'train', not {shown(run_type)}.{near}"
-        raise RecipeError(message, line_at(body, "run_type"))
-    return Stage(name, tuple(step for step, _ in steps), run_type, tuple(line for _, line in steps))
+def translate(modifier: type[BaseModel], written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a step's settings as Workbench spells them."""
+    settings = dict(written)
+    # A modifier gives the type None to an inherited setting that it does not have.
+    own = {name for name, setting in modifier.model_fields.items() if setting.annotation is not NoneType}
+    for keys in _other_keys(modifier):
+        for key in keys.ignored:
+            if key not in own:
+                settings.pop(key, None)
+        for key, remedy in keys.unavailable.items():
+            if key not in own and settings.pop(key, None):
+                raise KeyProblem(key, f"{key} is not available in Workbench. {remedy}")
+        if keys.rewrite:
+            keys.rewrite(settings, modifier)
+    for old, new in old_spellings(modifier).items():
+        if old in settings:
+            if new in settings:
+                raise KeyProblem(old, f"{old!r} is the old spelling of {new!r}; keep one of them")
+            settings[new] = settings.pop(old)
+    return settings
 
 
-def _group(stage: Mapping[str, Any], key: str) -> _Steps:
-    parts = stage[key] if isinstance(stage[key], list | tuple) else [stage[key]]
-    if not parts or not all(isinstance(part, Mapping) and part for part in parts):
-        message = f"The group {key!r} has no steps. Indent one under it, with a colon, such as 'GPTQModifier:'."
-        raise RecipeError(message, line_at(stage, key))
-    for part in parts:
-        names = _keys(part)
-        # A setting that slipped out of its step is the cause of whatever that step then lacks, so it is named first.
-        for name in names:
-            if not _is_step(name):
-                _misplaced(part, name, "step")
-        for name in names:
-            yield from _step(part, name)
+def old_spellings(modifier: type[BaseModel]) -> dict[str, str]:
+    """Return the old keys that a modifier takes, each with the setting that it stands for."""
+    renamed = {old: new for keys in _other_keys(modifier) for old, new in keys.renamed.items()}
+    return {old: new for old, new in renamed.items() if new in modifier.model_fields}
 
 
-def _step(group: Mapping[str, Any], name: str) -> _Steps:
-    line = line_at(group, name)
-    if name not in _STEP_NAMES:
-        raise RecipeError(_unknown_step(name), line)
-    body = {} if group[name] is None else group[name]
-    if not isinstance(body, Mapping):
-        raise RecipeError(f"{name} takes settings written as 'key: value', not {shown(body)}.", line)
-    for key in _keys(body):
-        if _is_step(key) or is_group(key) or is_stage(key):
-            _misplaced(body, key, "setting")
-    if name == _GATHERER:
+def _other_keys(modifier: type) -> list[OtherKeys]:
+    return [vars(base)["other_keys"] for base in modifier.__mro__ if "other_keys" in vars(base)]
+
+
+def _keep_foldable_rotations(settings: dict[str, Any], _: Any) -> None:
+    written = settings.get("rotations")
+    if isinstance(written, str | list | tuple):
+        names = [str(name).upper() for name in ([written] if isinstance(written, str) else written)]
+        if online := sorted({"R3", "R4"}.intersection(names)):
+            reason = "cannot be folded into the weights, so it is not available; keep R1 and R2"
+            raise KeyProblem("rotations", f"{online[0]} {reason}")
+        settings["rotations"] = list(dict.fromkeys(names))
+
+
+def _spread_observers(settings: dict[str, Any], _: Any) -> None:
+    """Read `observer: {weights: ..., input: ..., output: ...}`, and a bare name as the weights' observer."""
+    observers = settings.pop("observer", None)
+    if observers is None:
         return
-    settings = dict(body)
-    if isinstance(settings.get("quantize"), Mapping):
-        # Old recipes could write the step that declares the scheme in place of `quantize: true`.
-        yield from _group(body, "quantize")
-        settings["quantize"] = True
-    kind = _RENAMED.get(name, name)
-    if kind == "SmoothQuantModifier" and settings.get("algorithm") == "log_equalization":
-        kind = "LogarithmicEqualizationModifier"
-    try:
-        yield MODIFIERS[kind](**settings), line
-    except SettingError as error:
-        raise RecipeError(str(error), line_at(group, name, *error.path)) from None
+    keys = {"weights": "weight_observer", "input": "input_observer", "output": "output_observer"}
+    for kind, name in (observers if isinstance(observers, dict) else {"weights": observers}).items():
+        if kind not in keys or keys[kind] in settings:
+            raise KeyProblem("observer", f"observer.{kind} is unknown or set twice; the kinds are {', '.join(keys)}")
+        settings[keys[kind]] = name
 
 
-def _unknown_step(name: str) -> str:
-    available = f"The steps are {', '.join(MODIFIERS)}."
-    if name in messages.STEPS:
-        return f"{name} is not available in Workbench. {messages.STEPS[name]}"
-    # The shared ending would make every step look near every other.
-    stems = {step.removesuffix("Modifier"): step for step in (*MODIFIERS, *messages.STEPS)}
-    near = get_close_matches(re.sub("_?mod[a-z]*$", "", name.lower()), [stem.lower() for stem in stems], 1, 0.7)
-    meant = next((step for stem, step in stems.items() if [stem.lower()] == near), None)
-    if meant in MODIFIERS:
-        return f"{name!r} is not a step. Did you mean {meant!r}?"
-    if meant:
-        return f"{name!r} is not a step, and {meant} is not available in Workbench. {available}"
-    return f"{name!r} is not available in Workbench. {available}"
+def _drop_own_algorithm(settings: dict[str, Any], modifier: Any) -> None:
+    """llm-compressor saves a smoothing step's method as `algorithm`."""
+    algorithm = settings.pop("algorithm", modifier.method)
+    if str(algorithm).replace("_", "-") != modifier.method:
+        remedy = "SmoothQuantModifier runs 'smoothquant', and LogarithmicEqualizationModifier 'log_equalization'"
+        raise KeyProblem("algorithm", f"algorithm {shown(algorithm)} is not this step's: {remedy}")
 
 
-def _misplaced(data: Mapping[str, Any], key: str, expected: str) -> NoReturn:
-    """Refuse `key`, found where a stage, group, step or setting was `expected`, or at the top of a stageless recipe."""
-    if is_stage(key):
-        message = f"The stage {key!r} is indented too far: stages start at the left margin."
-    elif is_group(key) or key == "run_type":
-        message = f"{key!r} is at the wrong indentation: it belongs directly under a '*_stage'."
-    elif key in _STEP_NAMES:
-        message = f"{key} is at the wrong indentation: steps belong directly under a '*_modifiers' group."
-    elif key in _SETTING_NAMES:
-        message = f"{key!r} is a setting at the wrong indentation: it belongs under its step, such as 'GPTQModifier:'."
-    elif expected == "step" or _is_step(key):
-        message = _unknown_step(key)
-    else:
-        message = _unknown_section(key, data[key], expected)
-    raise RecipeError(message, line_at(data, key))
+def _join_n_and_m(settings: dict[str, Any], _: Any) -> None:
+    if "prunen" in settings or "prunem" in settings:
+        if "mask_structure" in settings:
+            message = "'prunen' and 'prunem' are the old spelling of 'mask_structure'; keep one of them"
+            raise KeyProblem("mask_structure", message)
+        settings["mask_structure"] = f"{settings.pop('prunen', 0)}:{settings.pop('prunem', 0)}"
 
 
-def _unknown_section(key: str, body: Any, expected: str) -> str:
-    inside = [name for name in body if isinstance(name, str)] if isinstance(body, Mapping) else []
-    if not inside:
-        return f"The key {key!r} is unknown.{suggest(key, ['run_type', *REMARKS, *MODIFIERS])} {_LAYOUT}"
-    if expected == "top" and _SETTING_NAMES.intersection(inside):
-        return _unknown_step(key)
-    as_group = expected == "group" or any(map(_is_step, inside))
-    kind, ending = ("group", "modifiers") if as_group else ("stage", "stage")
-    start, _, last = key.rpartition("_")
-    stem = start or "my" if suggest(last, [ending]) else key
-    return f"{key!r} is not a {kind}, whose name ends in '_{ending}'. Did you mean '{stem}_{ending}'?"
+def _drop_implied_transforms(settings: dict[str, Any], _: Any) -> None:
+    transforms = settings.pop("transforms", None)
+    implied = "softmax" if settings.get("comparison") == "kl_divergence" else "identity"
+    if transforms not in (None, "identity", ["identity"], implied, [implied]):
+        raise KeyProblem("transforms", f"the transform {shown(transforms)} is not available; remove it")
+
+
+_SCHEDULING = ("index", "group", "start", "end", "update", "disable_quantization_observer_epoch")
+_TRACING = ("sequential_targets", "target_ids", "layer_prefix", "requires_calibration_data")
+_MEMORY_USE = ("offload_hessians", "offload_device", "batched_quantization")
+_PER_BLOCK = "Give 'sparsity' one number per block instead."
+_OBSERVED = "The wiring is found by observing the model; remove it."
+
+EVERY_STEP = OtherKeys(
+    ignored=(*_SCHEDULING, *_TRACING, *_MEMORY_USE),
+    unavailable={
+        "scheme_overrides": _LEGACY,
+        "post_oneshot_calibration": _LEGACY,
+        "bypass_divisibility_checks": (
+            "A group size that does not divide a layer's width makes a checkpoint that cannot be loaded; "
+            "choose one that divides it, or ignore the layer."
+        ),
+        "num_calibration_steps": "Pass num_calibration_samples to oneshot instead.",
+        "calibration_function": "Calibration uses the model's own forward pass; remove it.",
+        "smooth_layer_quantization": "The search weighs only the rounding of the balance layers; remove it.",
+        "learnable": "Rotations are fixed Hadamard matrices; remove it.",
+        "randomize": "Every block gets the same rotations; remove it.",
+        "transform_config": "Say what to rotate with 'rotations', 'transform_type' and 'transform_block_size'.",
+        "sparsity_profile": _PER_BLOCK,
+        "owl_m": _PER_BLOCK,
+        "owl_lmbda": _PER_BLOCK,
+    },
+    renamed={"percdamp": "dampening_frac", "compress_layers": "targets"},
+)
+SPINQUANT = OtherKeys(
+    ignored=("precision",),
+    unavailable={
+        "mappings": _OBSERVED,
+        "norm_mappings": _OBSERVED,
+        "ignore": "A rotation that left a layer out would change the model; remove it.",
+    },
+    rewrite=_keep_foldable_rotations,
+)
+QUANTIZING = OtherKeys(rewrite=_spread_observers)
+ROUND_TO_NEAREST = OtherKeys(ignored=("actorder",))  # Plain rounding gives the same in any order.
+AUTOROUND = OtherKeys(ignored=("enable_torch_compile", "device_ids", "disable_opt_rtn", "actorder"))
+SMOOTHING = OtherKeys(rewrite=_drop_own_algorithm)
+LOG_EQUALIZATION = OtherKeys(ignored=("smoothing_strength",))
+# Early versions restated the grid of the step that follows, which is the one that AWQ searches against.
+AWQ = OtherKeys(ignored=("bits", "num_bits", "symmetric", "group_size", "actorder", "max_chunk_memory"))
+PRUNING = OtherKeys(rewrite=_join_n_and_m)
+MAGNITUDE = OtherKeys(ignored=("leave_enabled",), renamed={"final_sparsity": "sparsity", "update_frequency": "update"})
+TRAINING = OtherKeys(ignored=("sequential_update",))
+DISTILLING = OtherKeys(ignored=("offload_layer_output",))
+OUTPUT_DISTILLATION = OtherKeys(
+    unavailable=dict.fromkeys(
+        ("projection", "projection_args", "transforms_args", "comparison_args"),
+        "Outputs are compared as they are; remove it.",
+    ),
+    rewrite=_drop_implied_transforms,
+)
+
+
+# Values. Each function runs before pydantic's own check, and leaves what it does not recognise to that.
+
+_UNAVAILABLE_OBSERVERS = ("nvfp4_expanded_mse", "nvfp4_expanded_imatrix", "fouroversix")
+_UNAVAILABLE_OBSERVER_KWARGS = {
+    "averaging_constant": (1, "No observer keeps a moving average; remove it."),
+    "expand": (1, "Ranges are only shrunk; remove it."),
+    "magnitude_normalization": (False, "Errors are weighted by the inputs alone; remove it."),
+    "triton_error_buffer": (1, "The search is the same on every device; remove it."),
+}
+"""Each key has the value at which it does nothing and is accepted, and a remedy."""
+_OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw"}
+
+
+def observer(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    name = value.lower().replace("-", "_")
+    if name in _UNAVAILABLE_OBSERVERS:
+        raise ValueError(f"the observer {name} is not available in Workbench. The nearest are mse and imatrix_mse")
+    return "memoryless_minmax" if name == "memoryless" else name
+
+
+def observer_kwargs(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return {} if value is None else value
+    for key, (switched_off, remedy) in _UNAVAILABLE_OBSERVER_KWARGS.items():
+        if value.get(key, switched_off) != switched_off:
+            raise KeyProblem(key, f"{key} is not available in Workbench. {remedy}")
+    ignored = ("chunk_size", "strict", *_UNAVAILABLE_OBSERVER_KWARGS)
+    return {key: setting for key, setting in value.items() if key not in ignored}
+
+
+def activation_order(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "group" if value else None
+    return value.lower() if isinstance(value, str) else value
+
+
+def optimizer(value: Any) -> Any:
+    return _OPTIMIZERS.get(value.lower(), value.lower()) if isinstance(value, str) else value
+
+
+def smoothing_mapping(value: Any) -> Any:
+    """Read `[balance layers, smooth layer]`, and llm-compressor's own mapping objects."""
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return {"balance_layers": value[0], "smooth_layer": value[1]}
+    if hasattr(value, "smooth_layer"):
+        return {"balance_layers": getattr(value, "balance_layers", None), "smooth_layer": value.smooth_layer}
+    if isinstance(value, dict):
+        # This key says where llm-compressor hooks the inputs. Workbench observes the balance layers' own.
+        return {key: part for key, part in value.items() if key != "activation_hook_target"}
+    return value
+
+
+def library_object(value: Any) -> Any:
+    """Read compressed-tensors' own objects, which scripts written for llm-compressor pass in place of dicts."""
+    if isinstance(value, BaseModel):
+        return {name: getattr(value, name) for name in value.model_fields_set}
+    return value

@@ -1,43 +1,42 @@
-"""A recipe while it is being edited: its steps as written, valid or not, and the form for each step's settings."""
+"""A recipe while it is being edited: its steps as written, valid or not, with their comments; and each step's form.
+
+A step that is switched off is a comment in the YAML, so the text alone holds everything and any reader skips it.
+"""
 
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from workbench.errors import RecipeError
-from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.dialect import REMARKS, group_keys, is_group, is_stage, run_type_of
-from workbench.recipe.limits import excess
+from workbench.recipe import catalogue, dialect, layout
+from workbench.recipe.limits import exceeded_limit
 from workbench.recipe.messages import alternatives
 from workbench.recipe.modifiers import Modifier
-from workbench.recipe.yaml_text import Keyed, comments, dump, dump_line, parse, readings
+from workbench.recipe.yaml_text import Comment, YamlMapping, comments, dump, dump_line, parse, readings
 
-# A recipe while it is being edited: its steps as written, valid or not, with their comments.
-#
-# A step that is switched off is a comment in the YAML, so the text alone holds everything and any reader skips it.
-
-
-_OFF = re.compile(r"# off: (\{.*\})")
-_DEFAULT_STAGE = "default_stage"
+_SWITCHED_OFF = re.compile(r"# off: (\{.*\})")
 
 
 @dataclass(frozen=True)
 class Step:
+    """A step as it is written. Neither its kind nor its settings are checked."""
+
     kind: str
     settings: Mapping[str, Any]
     enabled: bool = True
-    stage: str = _DEFAULT_STAGE
+    stage: str = layout.DEFAULT_STAGE
     stage_settings: Mapping[str, Any] = field(default_factory=dict)
     comments: Mapping[str | None, list[str]] = field(default_factory=dict, compare=False, repr=False)
-    """By the setting that they stand at; under None, those at the step itself."""
+    """The comments at each setting, and under None those at the step itself."""
     lines: Mapping[str | None, int] = field(default_factory=dict, compare=False, repr=False)
     """Where the step and its settings begin in the text that it was read from, keyed in the same way."""
 
@@ -51,7 +50,8 @@ class Step:
 @dataclass(frozen=True)
 class Draft:
     steps: tuple[Step, ...]
-    remarks: Mapping[str, Any] = field(default_factory=dict)
+    ignored_sections: Mapping[str, Any] = field(default_factory=dict)
+    """Top-level entries such as `metadata`, which are written back as they are."""
     header: tuple[str, ...] = ()
     """The comments above everything else."""
 
@@ -60,151 +60,177 @@ class Draft:
         """Raises RecipeError if the text is not laid out as stages, groups and steps. Settings are not checked."""
         *earlier, last = readings(text)
         for reading in earlier:
-            try:
+            with suppress(RecipeError):
                 return _read(reading)
-            except RecipeError:
-                continue
         return _read(last)
 
     def text(self) -> str:
-        lines = [*self.header, *([dump(dict(self.remarks)).rstrip()] if self.remarks else [])]
+        lines = list(self.header)
+        if self.ignored_sections:
+            lines.append(_indented(dict(self.ignored_sections), 0))
         for stage, steps in groupby(self.steps, lambda step: step.stage):
             lines += _stage_lines(stage, list(steps))
         return "\n".join(lines)
 
     def trains(self, stage: str | None = None) -> bool:
-        """Whether the recipe does, or that stage of it."""
+        """Return whether the recipe trains, or that stage of it."""
         return any(
-            getattr(MODIFIERS.get(step.kind), "family", None) == "training"
-            or str(step.stage_settings.get("run_type", run_type_of(step.stage))).lower() == "train"
+            _family(step) == "training" or dialect.run_type(step.stage, step.stage_settings) == "train"
             for step in self.steps
             if step.enabled and stage in (None, step.stage, step.stage.removesuffix("_stage"))
         )
 
     def place_of(self, line: int | None) -> tuple[int, str | None] | None:
-        """The step, and the setting if any, that a line belongs to."""
-        above = [(at, number, key) for at, number, key in _places(self.steps) if line and at <= line]
-        return max(above, key=lambda place: place[0])[1:] if above else None
+        """Return the position of the step that a line belongs to, and the setting if any."""
+        above = [place for place in _places(self.steps) if line and place.line <= line]
+        if not above:
+            return None
+        nearest = max(above, key=lambda place: place.line)
+        return nearest.step, nearest.setting
 
 
-def _places(steps: list[Step] | tuple[Step, ...]) -> list[tuple[int, int, str | None]]:
-    return [(at, number, key) for number, step in enumerate(steps) for key, at in step.lines.items()]
+class _Place(NamedTuple):
+    """The line on which a step, or one of its settings, begins."""
+
+    line: int
+    step: int
+    setting: str | None
+
+
+def _places(steps: Iterable[Step]) -> list[_Place]:
+    places = [_Place(line, index, key) for index, step in enumerate(steps) for key, line in step.lines.items()]
+    return sorted(places, key=lambda place: place.line)
+
+
+def _family(step: Step) -> str:
+    return catalogue.MODIFIERS[step.kind].family if step.kind in catalogue.MODIFIERS else "other"
+
+
+# Reading
 
 
 def _read(text: str) -> Draft:
     data = parse(text)
-    if problem := excess(data):
-        raise RecipeError(problem)
-    data = _mapping(data, "The recipe")
-    keys = [key for key in data if key not in REMARKS]
-    if any(map(is_stage, keys)):
-        steps = [step for key in keys for step in _stage(key, _mapping(data[key], key), None)]
-    else:
-        steps = list(_stage(_DEFAULT_STAGE, data, keys))
-    stage_at = {data.lines[step.stage]: step for step in steps if step.stage in data}
-    remarks = []
-    for line, comment, alone in comments(text):
-        above = [stage_at[at] for at in sorted(stage_at) if at < line]
-        if off := _switched_off(comment, line, above[-1] if above else Step("", {})):
-            steps.append(off)
+    if data is None:
+        data = YamlMapping()
+    steps = []
+    for written in layout.written_steps(data, strict=False):
+        stage_settings = {key: value for key, value in written.stage_body.items() if key == "run_type"}
+        steps.append(_step(written.group, written.kind, written.stage, stage_settings))
+
+    stages_by_line = {data.lines[step.stage]: step for step in steps if step.stage in data}
+    plain_comments = []
+    for comment in comments(text):
+        stage_line = max((line for line in stages_by_line if line < comment.line), default=0)
+        if step := _switched_off_step(comment, neighbour=stages_by_line.get(stage_line, Step("", {}))):
+            steps.append(step)
         else:
-            remarks.append((line, comment, alone))
+            plain_comments.append(comment)
     steps.sort(key=lambda step: step.lines[None])
-    places = sorted(_places(steps), key=lambda place: place[0])
-    first = min([*data.lines.values(), *(place[0] for place in places)], default=len(text) + 1)
+
+    places = _places(steps)
+    first_line = min([*data.lines.values(), *(place.line for place in places)], default=0)
     header = []
-    for line, comment, alone in remarks:
-        if line < first or not places:
-            header.append(comment)
-            continue
-        below, upwards = [place for place in places if place[0] >= line], [p for p in places[::-1] if p[0] <= line]
-        _, number, key = (below + upwards if alone else upwards + below)[0]
-        notes = steps[number].comments
-        steps[number] = replace(steps[number], comments={**notes, key: [*notes.get(key, ()), comment]})
-    return Draft(tuple(steps), {key: data[key] for key in data if key in REMARKS}, tuple(header))
+    for comment in plain_comments:
+        if comment.line < first_line or not places:
+            header.append(comment.text)
+        else:
+            _, index, setting = _place_of_comment(comment, places)
+            attached = steps[index].comments
+            attached = {**attached, setting: [*attached.get(setting, ()), comment.text]}
+            steps[index] = replace(steps[index], comments=attached)
+    ignored_sections = {key: value for key, value in data.items() if key in dialect.IGNORED_SECTIONS}
+    return Draft(tuple(steps), ignored_sections, tuple(header))
 
 
-def _mapping(value: Any, name: str) -> Keyed:
-    if value is not None and not isinstance(value, Keyed):
-        raise RecipeError(f"{name} is not written as 'key: value' lines.")
-    return Keyed() if value is None else value
+def _place_of_comment(comment: Comment, places: list[_Place]) -> _Place:
+    """A comment on a line of its own is about what follows it, and one at the end of a line about what precedes it."""
+    following = [place for place in places if place.line >= comment.line]
+    preceding = [place for place in reversed(places) if place.line <= comment.line]
+    return (following + preceding if comment.has_own_line else preceding + following)[0]
 
 
-def _stage(name: str, body: Keyed, loose_keys: list[str] | None) -> Iterator[Step]:
-    if not is_stage(name) or (loose_keys is None and not set(body) - {"run_type"}):
-        raise RecipeError(f"{name!r} is not a stage with steps.")
-    settings = {"run_type": body["run_type"]} if "run_type" in body else {}
-    for key in body if loose_keys is None else loose_keys:
-        if is_group(key):
-            for group in body[key] if isinstance(body[key], list) else [body[key]]:
-                yield from (_step(group, kind, name, settings) for kind in _mapping(group, key))
-        elif key != "run_type" and loose_keys is None:
-            raise RecipeError(f"{key!r} is not a group of steps.")
-        elif key != "run_type":
-            yield _step(body, key, name, settings)
+def _step(group: Any, kind: str, stage: str, stage_settings: Mapping[str, Any]) -> Step:
+    """Read the step `group[kind]`, giving old spellings their present names so that the form shows them."""
+    written: Any = layout.settings_of(group, kind)
+    old_spellings = dialect.old_spellings(catalogue.MODIFIERS[kind]) if kind in catalogue.MODIFIERS else {}
+    renamed = {old: new for old, new in old_spellings.items() if new not in written}
+    settings = {renamed.get(key, key): value for key, value in written.items()}
+    lines: dict[str | None, int] = {None: group.lines[kind]}
+    for key in written:
+        # A setting that comes from an alias has the line of its anchor, which belongs to an earlier step.
+        if written.lines[key] > group.lines[kind]:
+            lines[renamed.get(key, key)] = written.lines[key]
+    return Step(kind, settings, stage=stage, stage_settings=stage_settings, lines=lines)
 
 
-def _step(group: Keyed, kind: str, stage: str, stage_settings: Mapping[str, Any]) -> Step:
-    body = _mapping(group[kind], kind)
-    old = MODIFIERS[kind].old_spellings if kind in MODIFIERS else {}
-    names = {key: old[key] if key in old and old[key] not in body else key for key in body}
-    names = {key: name if name == key or name in MODIFIERS[kind].model_fields else key for key, name in names.items()}
-    # A setting that comes from an alias has the line of its anchor, which belongs to another step.
-    lines: dict[str | None, int] = {
-        name: body.lines[key] for key, name in names.items() if body.lines[key] > group.lines[kind]
-    }
-    settings = {name: body[key] for key, name in names.items()}
-    return Step(kind, settings, True, stage, stage_settings, lines={None: group.lines[kind], **lines})
-
-
-def _switched_off(comment: str, line: int, neighbour: Step) -> Step | None:
-    """None for any other comment."""
-    try:
-        data = parse(match[1]) if (match := _OFF.fullmatch(comment)) else None
-        if not isinstance(data, Keyed) or not data or excess(data) or not is_stage(str(data.get("stage", "_stage"))):
-            return None
-        kind, *rest = data
-        in_own_stage = (data["stage"], {key: data[key] for key in rest if key != "stage"}) if "stage" in rest else None
-        step = _step(data, kind, *(in_own_stage or (neighbour.stage, neighbour.stage_settings)))
-    except RecipeError:
+def _switched_off_step(comment: Comment, neighbour: Step) -> Step | None:
+    """Return the step that a comment holds, if any. It is in its neighbour's stage, unless it names its own."""
+    match = _SWITCHED_OFF.fullmatch(comment.text)
+    if not match:
         return None
-    return replace(step, enabled=False, lines={None: line})
+    with suppress(RecipeError):
+        data = parse(match[1])
+        if not data or exceeded_limit(data) or not layout.is_stage(str(data.get("stage", neighbour.stage))):
+            return None
+        kind, *other_keys = data
+        stage, stage_settings = neighbour.stage, neighbour.stage_settings
+        if "stage" in other_keys:
+            stage, stage_settings = data["stage"], {key: data[key] for key in other_keys if key != "stage"}
+        return replace(_step(data, kind, stage, stage_settings), enabled=False, lines={None: comment.line})
+    return None
+
+
+# Writing
 
 
 def _stage_lines(stage: str, steps: list[Step]) -> Iterator[str]:
     enabled = [step for step in steps if step.enabled]
-    families = [MODIFIERS[step.kind].family if step.kind in MODIFIERS else "other" for step in enabled]
-    keys, group = iter(group_keys([step.kind for step in enabled], families)), None
-    if enabled:
-        yield _key_line(stage)
-        yield from (_indented({key: value}, 2) for key, value in steps[0].stage_settings.items())
+    if not enabled:
+        # A stage with no steps would be an error, so each comment carries the stage instead.
+        for step in steps:
+            yield from _switched_off_lines(step, {"stage": stage, **step.stage_settings}, indent="")
+        return
+    yield f"{dump_line(stage)}:"
+    yield from (_indented({key: value}, 2) for key, value in steps[0].stage_settings.items())
+    groups = iter(layout.group_keys([step.kind for step in enabled], [_family(step) for step in enabled]))
+    open_group = None
     for step in steps:
         if not step.enabled:
-            notes = [comment for found in step.comments.values() for comment in found]
-            where = {} if enabled else {"stage": stage, **step.stage_settings}
-            off = f"# off: {dump_line({step.kind: dict(step.settings), **where})}"
-            yield from ("  " * bool(enabled) + line for line in (*notes, off))
+            yield from _switched_off_lines(step, {}, indent="  ")
             continue
-        if (key := next(keys)) != group:
-            yield f"  {(group := key)}:"
-        for setting, notes in step.comments.items():
-            yield from (f"    {comment}" for comment in notes if setting not in step.settings)
-        yield f"    {_key_line(step.kind)}" + " {}" * (not step.settings)
-        for setting, value in step.settings.items():
-            yield from (f"      {comment}" for comment in step.comments.get(setting, ()))
-            yield _indented({setting: value}, 6)
+        if (group := next(groups)) != open_group:
+            open_group = group
+            yield f"  {group}:"
+        yield from _step_lines(step)
 
 
-def _key_line(key: str) -> str:
-    return f"{dump_line(key)}:"
+def _step_lines(step: Step) -> Iterator[str]:
+    for setting, texts in step.comments.items():
+        if setting not in step.settings:
+            yield from (f"    {text}" for text in texts)
+    yield f"    {dump_line(step.kind)}:" + ("" if step.settings else " {}")
+    for setting, value in step.settings.items():
+        yield from (f"      {text}" for text in step.comments.get(setting, ()))
+        yield _indented({setting: value}, 6)
+
+
+def _switched_off_lines(step: Step, stage: dict[str, Any], indent: str) -> Iterator[str]:
+    yield from (indent + text for texts in step.comments.values() for text in texts)
+    yield f"{indent}# off: {dump_line({step.kind: dict(step.settings), **stage})}"
 
 
 def _indented(data: dict[str, Any], spaces: int) -> str:
     return textwrap.indent(dump(data).rstrip(), " " * spaces)
 
 
+# Forms
+
+
 @dataclass(frozen=True)
 class FormField:
+    """One setting in a step's form, and the conversion between its value and the text in its box."""
+
     name: str
     kind: Literal["choice", "value", "patterns", "nested"] = "value"
     help: str = ""
@@ -223,7 +249,7 @@ class FormField:
         return value if isinstance(value, str) and self.from_text(value) == value else dump_line(value)
 
     def from_text(self, text: str) -> Any:
-        """What is not YAML stays text, so that it is kept and the recipe's own check says what is wrong."""
+        """Return the value that was typed. What is not YAML stays text, for the recipe's own check to explain."""
         text = text.strip()
         if self.kind == "patterns" and not text.startswith("[") and text != "null":
             # A comma inside brackets is part of a regular expression.
@@ -237,13 +263,14 @@ class FormField:
 
 @cache
 def fields_of(modifier: type[Modifier]) -> tuple[FormField, ...]:
-    """Those that have `examples` are prominent, and come first. A setting with one possible value is left out."""
-    found = [_field(name, info) for name, info in modifier.model_fields.items()]
-    order = sorted(found, key=lambda field: (not field.prominent, field.kind == "patterns", field.name == "ignore"))
-    return tuple(field for field in order if field.kind != "choice" or len(field.choices) > 1)
+    """Return a step's form. Settings with `examples` come first, and those with one possible value are left out."""
+    fields = [_field(name, info) for name, info in modifier.model_fields.items()]
+    fields.sort(key=lambda field: (not field.prominent, field.kind == "patterns", field.name == "ignore"))
+    return tuple(field for field in fields if field.kind != "choice" or len(field.choices) > 1)
 
 
 def purpose_of(modifier: type[Modifier]) -> str:
+    """Return the first paragraph of a step's docstring."""
     return " ".join(inspect.cleandoc(modifier.__doc__ or "").partition("\n\n")[0].split())
 
 
@@ -258,8 +285,9 @@ def _field(name: str, info: FieldInfo) -> FormField:
     }
     if all(kind is bool or get_origin(kind) is Literal for kind in kinds):
         values = [value for kind in kinds for value in ((True, False) if kind is bool else get_args(kind))]
-        may_be_off = default is not None and type(None) in get_args(info.annotation)
-        return FormField(name, "choice", choices=(*values, *[None] * may_be_off), **shared)
+        if default is not None and type(None) in get_args(info.annotation):
+            values.append(None)
+        return FormField(name, "choice", choices=tuple(values), **shared)
     if all(get_origin(kind) is tuple and alternatives(get_args(kind)[0]) == [str] for kind in kinds):
         return FormField(name, "patterns", **shared)
     if all(map(_holds_settings, kinds)):

@@ -17,8 +17,8 @@ TOO_DEEP = f"The recipe is nested deeper than the limit of {MAX_DEPTH} levels, o
 TOO_MANY = f"The recipe has more than the limit of {MAX_VALUES:,} values, counting each alias in full."
 
 
-def excess(data: object) -> str | None:
-    """A sentence on the first limit that `data` goes past, if any. Shared parts count each time they are used."""
+def exceeded_limit(data: object) -> str | None:
+    """Return a sentence on the first limit that `data` goes past, if any. An alias counts each time it is used."""
     pending = [(data, 0)]
     values = characters = regexes = 0
     while pending:

@@ -2,11 +2,10 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache
-from itertools import chain
 from typing import Annotated, Any
 
 import regex
@@ -16,14 +15,146 @@ from workbench.errors import RecipeError
 from workbench.recipe.limits import MATCH_SECONDS, MAX_PATTERN_LENGTH, MAX_REGEX_SIZE, MAX_REGEXES
 from workbench.recipe.messages import shown
 
-_QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
-_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]?|\{(?P<least>\d*)(?:,\d*)?\}|.")
+_EVERYTHING = ("__ALL__", "__ALL_PRUNABLE__")
+_CHARACTER_CLASS = r"\[\^?\]?(?:\\.|[^\]\\])*\]?"
+
+
+class Match(IntEnum):
+    """How closely a pattern names a layer. Where two schemes claim one layer, the closer match wins."""
+
+    NONE = 0
+    CLASS = 1
+    ANCESTOR = 2
+    REGEX = 3
+    NAME = 4
+
+
+@dataclass(frozen=True)
+class Address:
+    """The names and classes by which a recipe can refer to a module."""
+
+    names: tuple[str, ...]
+    """Its name in the model, and in the files if that differs."""
+    classes: frozenset[str]
+    ancestor_classes: frozenset[str] = frozenset()
+
+    @property
+    def weight_names(self) -> list[str]:
+        return [f"{name}.weight" for name in self.names]
+
+    @cached_property
+    def ancestor_names(self) -> list[str]:
+        return [name[:end] for name in self.names for end, letter in enumerate(name) if letter == "."]
+
+    def match(self, pattern: str) -> Match:
+        """Return how closely a pattern names this module."""
+        if pattern.startswith("re:"):
+            names = [*self.names, *self.weight_names] if "weight" in pattern else self.names
+            if any(matches_regex(pattern, name) for name in names):
+                return Match.REGEX
+            return Match.ANCESTOR if any(_ends_at(pattern, name) for name in self.ancestor_names) else Match.NONE
+        if pattern in self.names or pattern in self.weight_names:
+            return Match.NAME
+        if pattern in self.ancestor_names or pattern in self.ancestor_classes:
+            return Match.ANCESTOR
+        return Match.CLASS if pattern in self.classes or pattern in _EVERYTHING else Match.NONE
+
+    def best_match(self, patterns: Iterable[str]) -> Match:
+        return max((self.match(pattern) for pattern in patterns), default=Match.NONE)
+
+
+class AddressIndex:
+    """Narrows down the modules that a pattern could name, so that `Address.match` is asked only about those.
+
+    Without it, a recipe with a pattern for each layer takes minutes to plan for a large model.
+    """
+
+    def __init__(self, addresses: Iterable[Address]) -> None:
+        self._by_name: dict[str, list[Address]] = defaultdict(list)
+        self._by_weight_or_class: dict[str, list[Address]] = defaultdict(list)
+        self._matches: dict[str, dict[Address, Match]] = {}
+        for address in dict.fromkeys(addresses):
+            for name in (*address.names, *address.ancestor_names):
+                self._by_name[name].append(address)
+            for name in (*address.weight_names, *address.classes, *address.ancestor_classes, *_EVERYTHING):
+                self._by_weight_or_class[name].append(address)
+
+    def matches(self, pattern: str) -> dict[Address, Match]:
+        """Return the modules that a pattern names, each with how closely."""
+        if pattern not in self._matches:
+            candidates: set[Address] = set()
+            for name in self._names_matching(pattern) if pattern.startswith("re:") else [pattern]:
+                candidates.update(self._by_name.get(name, ()), self._by_weight_or_class.get(name, ()))
+            self._matches[pattern] = {address: match for address in candidates if (match := address.match(pattern))}
+        return self._matches[pattern]
+
+    def best_matches(self, patterns: Iterable[str]) -> dict[Address, Match]:
+        """Return the modules that any of the patterns names, each with its closest match."""
+        best: dict[Address, Match] = {}
+        for pattern in patterns:
+            for address, match in self.matches(pattern).items():
+                best[address] = max(match, best.get(address, match))
+        return best
+
+    def _names_matching(self, pattern: str) -> list[str]:
+        names = [*self._by_name, *(self._by_weight_or_class if "weight" in pattern else ())]
+        for texts in _required_texts(pattern.removeprefix("re:")):
+            names = list({name for text in texts for name in names if text in name})
+        return [name for name in names if matches_regex(pattern, name)]
+
+
 _UNUSUAL = re.compile(r"\\[^.dw]|\(\?[^:!=]|\(\*|\{")
 """Flags, counts, verbs and most escapes, any of which may change what the plain text beside it means."""
+_PART = regex.compile(
+    rf"""
+      (?P<required> (?: (?:\w|\\\.) (?![*?]) )+ )                # Plain text, such as: layers\.3
+    | \( (?:\?:)? (?P<required> \w+ (?:\|\w+)* ) \) (?![*?])     # A choice of words, such as: (q_proj|k_proj)
+    | (?P<group> \( (?: \\. | {_CHARACTER_CLASS} | [^()] | (?&group) )*+ \) )
+    | {_CHARACTER_CLASS} | \\. | .
+    """,
+    regex.VERBOSE,
+)
+
+
+def _required_texts(expression: str) -> list[list[str]]:
+    """Return lists of plain texts, such that every match of the expression contains one text from each list."""
+    parts = [] if _UNUSUAL.search(expression) else list(_PART.finditer(expression))
+    if any(part[0] == "|" for part in parts):
+        return []
+    return [part["required"].replace("\\.", ".").split("|") for part in parts if part["required"]]
+
+
+def _ends_at(pattern: str, name: str) -> bool:
+    """Return whether a `re:` pattern names this module as a whole, rather than what is inside it.
+
+    `re:.*layers.3$` names a block. `re:(?!.*mlp)` matches that block's name too, but must not take in its mlp.
+    """
+    return matches_regex(pattern, name) and not matches_regex(pattern, f"{name}.child")
+
+
+@lru_cache(MAX_REGEXES)  # The engine's own cache is smaller, and every pattern meets every layer.
+def _compiled(pattern: str) -> Any:
+    return regex.compile(pattern.removeprefix("re:"))
+
+
+def matches_regex(pattern: str, name: str) -> bool:
+    """Return whether a `re:` pattern matches from the start of `name`, as in compressed-tensors."""
+    try:
+        return _compiled(pattern).match(name, timeout=MATCH_SECONDS) is not None
+    except (TimeoutError, MemoryError):
+        raise RecipeError(
+            f"{pattern!r} took over {MATCH_SECONDS} s to match {name!r}. Avoid repeats inside repeats."
+        ) from None
+
+
+# Checking a pattern
+
+_QUOTES = "\"'`\u2018\u2019\u201a\u201c\u201d\u201e\u00ab\u00bb"
+_TOKEN = re.compile(rf"\\.|{_CHARACTER_CLASS}|\{{(?P<least>\d*)(?:,\d*)?\}}|.")
 
 
 def check_pattern(pattern: str) -> str:
-    """`pattern` without the spaces around it."""
+    """Return `pattern` without the spaces around it, or raise ValueError if it is malformed."""
     pattern = pattern.strip()
     if not pattern:
         raise ValueError("a layer pattern is empty")
@@ -32,35 +163,12 @@ def check_pattern(pattern: str) -> str:
     return pattern
 
 
-def required_texts(expression: str) -> list[tuple[str, ...]]:
-    """Sets of plain texts, of each of which every match of a regular expression holds one. It may find none."""
-    return [] if _UNUSUAL.search(expression) else _required(iter(token[0] for token in _TOKEN.finditer(expression)))
+def _as_list(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
 
 
-def _required(tokens: Iterator[str]) -> list[tuple[str, ...]]:
-    """It reads up to the bracket that closes the present group."""
-    branches: list[list[tuple[str, ...]]] = [[]]
-    text, last_group, is_lookaround = "", 0, False
-    for position, token in enumerate(chain(tokens, ")")):
-        found, is_optional = branches[-1], token in ("*", "?")
-        if position == 0 and token == "?":
-            is_lookaround = next(tokens) != ":"
-        elif token.isalnum() or token in ("_", r"\."):
-            text, last_group = text + token[-1], 0
-        else:
-            del found[len(found) - last_group * is_optional :]
-            text = text[:-1] if is_optional else text
-            found += [(text,)] if text else []
-            inner = _required(tokens) if token == "(" else []
-            found += inner
-            text, last_group = "", len(inner)
-            if token == "|":
-                branches.append([])
-            elif token == ")":
-                break
-    if is_lookaround or not all(branches):
-        return []
-    return branches[0] if len(branches) == 1 else [tuple(text for branch in branches for text in branch[-1])]
+Pattern = Annotated[str, AfterValidator(check_pattern)]
+Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)]
 
 
 def _problem(pattern: str) -> str | None:
@@ -94,7 +202,11 @@ def _regex_problem(expression: str) -> str | None:
 
 
 def _is_too_large(tokens: list[re.Match[str]]) -> bool:
-    """The engine compiles `x{n}` as n copies of x and `x+` as two, so nested repeats multiply, with no timeout."""
+    """Return whether an expression would take too much memory to compile.
+
+    The engine compiles `x{n}` as n copies of x and `x+` as two, so nested repeats multiply. Its timeout does not stop
+    that before the memory is taken.
+    """
     size = last = 0
     opened_at = []
     for token in tokens:
@@ -113,109 +225,3 @@ def _is_too_large(tokens: list[re.Match[str]]) -> bool:
         if size > MAX_REGEX_SIZE:
             return True
     return False
-
-
-_EVERYTHING = ("__ALL__", "__ALL_PRUNABLE__")
-
-
-def _as_list(value: Any) -> Any:
-    return (value,) if isinstance(value, str) else value
-
-
-Pattern = Annotated[str, AfterValidator(check_pattern)]
-Patterns = Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)]
-
-
-class Match(IntEnum):
-    """How closely a pattern names a layer. Where two schemes claim one layer, the closer match wins."""
-
-    NONE = 0
-    CLASS = 1
-    ANCESTOR = 2
-    REGEX = 3
-    NAME = 4
-
-
-@dataclass(frozen=True)
-class Address:
-    """Everything by which a recipe can name a module."""
-
-    names: tuple[str, ...]
-    """Its name in the model, and in the files if that differs."""
-    classes: frozenset[str]
-    ancestor_classes: frozenset[str] = frozenset()
-
-    def match(self, pattern: str) -> Match:
-        spellings = [spelling for name in self.names for spelling in (name, f"{name}.weight")]
-        if pattern.startswith("re:"):
-            if any(matches_regex(pattern, name) for name in (spellings if "weight" in pattern else self.names)):
-                return Match.REGEX
-            return Match.ANCESTOR if any(_ends_at(pattern, name) for name in self._ancestors) else Match.NONE
-        if pattern in spellings:
-            return Match.NAME
-        if pattern in self._ancestors or pattern in self.ancestor_classes:
-            return Match.ANCESTOR
-        return Match.CLASS if pattern in self.classes or pattern in _EVERYTHING else Match.NONE
-
-    def best_match(self, patterns: Iterable[str]) -> Match:
-        return max((self.match(pattern) for pattern in patterns), default=Match.NONE)
-
-    @cached_property
-    def _ancestors(self) -> list[str]:
-        return [name[:end] for name in self.names for end, letter in enumerate(name) if letter == "."]
-
-
-class AddressIndex:
-    """Finds the modules that a pattern names without holding it against each of them, and remembers the answer."""
-
-    def __init__(self, addresses: Iterable[Address]) -> None:
-        self._by_name: dict[str, list[Address]] = defaultdict(list)
-        self._by_other_word: dict[str, list[Address]] = defaultdict(list)
-        self._found: dict[str, dict[Address, Match]] = {}
-        for address in dict.fromkeys(addresses):
-            for name in (*address.names, *address._ancestors):
-                self._by_name[name].append(address)
-            weights = (f"{name}.weight" for name in address.names)
-            for word in (*weights, *address.classes, *address.ancestor_classes, *_EVERYTHING):
-                self._by_other_word[word].append(address)
-
-    def matches(self, pattern: str) -> dict[Address, Match]:
-        if pattern not in self._found:
-            words = self._words_matching(pattern) if pattern.startswith("re:") else [pattern]
-            tables = self._by_name, self._by_other_word
-            near = {address for word in words for table in tables for address in table.get(word, ())}
-            self._found[pattern] = {address: match for address in near if (match := address.match(pattern))}
-        return self._found[pattern]
-
-    def best_matches(self, patterns: Iterable[str]) -> dict[Address, Match]:
-        best: dict[Address, Match] = {}
-        for pattern in patterns:
-            for address, match in self.matches(pattern).items():
-                best[address] = max(match, best.get(address, match))
-        return best
-
-    def _words_matching(self, pattern: str) -> list[str]:
-        words = [*self._by_name, *(self._by_other_word if "weight" in pattern else ())]
-        for texts in required_texts(pattern.removeprefix("re:")):
-            words = list({word for text in texts for word in words if text in word})
-        return [word for word in words if matches_regex(pattern, word)]
-
-
-def _ends_at(pattern: str, name: str) -> bool:
-    """`re:.*layers.3$` names a block. `re:(?!.*mlp)` matches that block's name too, but must not take in its mlp."""
-    return matches_regex(pattern, name) and not matches_regex(pattern, f"{name}.child")
-
-
-@lru_cache(MAX_REGEXES)  # The engine's own cache is smaller, and every pattern meets every layer.
-def _compiled(pattern: str) -> Any:
-    return regex.compile(pattern.removeprefix("re:"))
-
-
-def matches_regex(pattern: str, name: str) -> bool:
-    """Whether a `re:` pattern matches from the start of `name`, as in compressed-tensors."""
-    try:
-        return _compiled(pattern).match(name, timeout=MATCH_SECONDS) is not None
-    except (TimeoutError, MemoryError):
-        raise RecipeError(
-            f"{pattern!r} took over {MATCH_SECONDS} s to match {name!r}. Avoid repeats inside repeats."
-        ) from None

@@ -1,7 +1,8 @@
-"""Error messages in the words of a recipe: for invalid settings, and for what only llm-compressor has."""
+"""pydantic's validation errors, put in the words of a recipe: which setting is wrong, and what to write instead."""
 
 import re
 import reprlib
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -29,7 +30,7 @@ _BRIEF.maxstring, _BRIEF.maxlevel = 100, 2
 
 
 class KeyProblem(ValueError):
-    """For a validator that sees all of a model's settings, and knows which of them is at fault."""
+    """Raised by a validator that sees all of a model's settings, to name the one that is at fault."""
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(message)
@@ -54,7 +55,7 @@ class _Fault:
 
 
 def shown(value: object) -> str:
-    """A value for a message, cut short if it is long."""
+    """Format a value for a message, cut short if it is long."""
     if value is None or isinstance(value, bool):
         return {None: "empty", True: "true", False: "false"}[value]
     for kind in (dict, list):
@@ -64,7 +65,7 @@ def shown(value: object) -> str:
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The types that an annotation allows, apart from None."""
+    """Return the types that an annotation allows, apart from None."""
     if get_origin(annotation) is Annotated:
         return alternatives(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
@@ -73,30 +74,30 @@ def alternatives(annotation: Any) -> list[Any]:
 
 
 def explain(
-    modifier: type[BaseModel], error: ValidationError, written_as: dict[str, str] | None = None
+    modifier: type[BaseModel], error: ValidationError, settings: Container[str], old_spellings: Mapping[str, str]
 ) -> tuple[SettingPath, str]:
-    """The path to the setting at fault, and a message about it. `written_as` has the user's spelling of settings."""
-    faults = [_place(modifier, detail) for detail in error.errors(include_url=False)]
+    """Return the path to the setting at fault and a message about it, both in the spelling that `settings` uses."""
+    faults = [_locate(modifier, detail) for detail in error.errors(include_url=False)]
     # A misspelt key also makes the right one missing, so unknown keys come first.
     first = next((fault for fault in faults if fault.error["type"] == "extra_forbidden"), faults[0])
     # A union reports once for each alternative. The one that got past the value's type is the one that was meant.
     related = [fault for fault in faults if fault.path[: len(first.path)] == first.path]
     fault = max(related, key=lambda fault: (len(fault.path), fault.expected is None))
-    path = tuple((written_as or {}).get(str(part), part) for part in fault.path[:1]) + fault.path[1:]
 
+    written_as: dict[Any, str] = {new: old for old, new in old_spellings.items() if old in settings}
+    path = tuple(written_as.get(part, part) for part in fault.path[:1]) + fault.path[1:]
     if fault.error["type"] == "extra_forbidden":
-        return path, _sentence(modifier, path[:-1], _unknown_key(modifier, fault))
+        return path, _sentence(modifier, path[:-1], _unknown_key(modifier, fault, old_spellings))
     if fault.error["type"] == "missing" and isinstance(path[-1], str):
         return path, _sentence(modifier, path[:-1], f"{path[-1]!r} is missing")
-    cause = fault.error.get("ctx", {}).get("error")
-    if cause is not None:
-        key = ((written_as or {}).get(cause.key, cause.key),) if isinstance(cause, KeyProblem) else ()
+    if cause := fault.error.get("ctx", {}).get("error"):
+        key = (written_as.get(cause.key, cause.key),) if isinstance(cause, KeyProblem) else ()
         return path + key, _sentence(modifier, path, str(cause))
     wanted = [other.expected for other in related if fault.expected and other.path == fault.path and other.expected]
     return path, _sentence(modifier, path, _wrong_value(fault, wanted))
 
 
-def _place(modifier: type[BaseModel], error: Any) -> _Fault:
+def _locate(modifier: type[BaseModel], error: Any) -> _Fault:
     """Follow pydantic's location through the annotations, dropping the labels that it adds for union members."""
     path: list[str | int] = []
     owner = modifier
@@ -125,20 +126,20 @@ def _sentence(modifier: type[BaseModel], path: SettingPath, text: str) -> str:
     return ": ".join(filter(None, [modifier.__name__, place, text])) + ("" if text.endswith((".", "?")) else ".")
 
 
-def _unknown_key(modifier: type[BaseModel], fault: _Fault) -> str:
-    key, known = str(fault.path[-1]), list(fault.owner.model_fields)
-    homes = _homes(modifier, key, "")
-    if homes:
+def _unknown_key(modifier: type[BaseModel], fault: _Fault, old_spellings: Iterable[str]) -> str:
+    key = str(fault.path[-1])
+    if homes := _homes(modifier, key, ""):
         here = ".".join(map(str, fault.path[:-1])).split(".")[-1]
         home = next((home for home in homes if home and home != here), None)
         parent = repr(home) if home else modifier.__name__
         return f"{key!r} does not belong here, but under {parent}; check its indentation"
-    near = suggest(key, [*known, *getattr(fault.owner, "old_spellings", ())])
+    known = list(fault.owner.model_fields)
+    near = suggest(key, [*known, *old_spellings] if fault.owner is modifier else known)
     return f"{key!r} is not one of its settings.{near or ' It has ' + ', '.join(known)}"
 
 
 def _homes(annotation: Any, key: str, name: str) -> list[str]:
-    """The settings under which `key` would be valid; an empty name stands for the modifier itself."""
+    """Return the settings under which `key` would be valid. An empty name stands for the modifier itself."""
     homes = []
     for kind in alternatives(annotation):
         if _is_model(kind):
@@ -172,57 +173,3 @@ def _hint(fault: _Fault, value: Any) -> str:
             return " A pattern of zeros goes in 'mask_structure'."
     choices = [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
     return suggest(value, [choice for choice in choices if isinstance(choice, str)]) if isinstance(value, str) else ""
-
-
-_LEGACY = "It belongs to the quantization that preceded compressed-tensors; use 'scheme' or 'config_groups'."
-_ROTATION = "SpinQuantModifier has the rotations that can be folded into the weights."
-_DISTILLING = "LogitDistillationModifier and OutputDistillationModifier train against a teacher."
-_RATE = "Set learning_rate and lr_scheduler_type on the step that trains."
-_PER_BLOCK = "Give 'sparsity' one number per block instead."
-
-STEPS = {
-    "QuIPModifier": _ROTATION,
-    "TransformModifier": _ROTATION,
-    "REAPModifier": "Whole experts cannot be removed.",
-    "REAPPruningModifier": "Whole experts cannot be removed.",
-    "MoNePruningModifier": "Whole experts cannot be removed.",
-    "QADModifier": "Write LogitDistillationModifier after a step that quantizes.",
-    "LegacyQuantizationModifier": _LEGACY,
-    "GMPruningModifier": "MagnitudePruningModifier takes the same schedule.",
-    "GlobalMagnitudePruningModifier": "MagnitudePruningModifier prunes each layer by itself.",
-    "OBSPruningModifier": "SparseGPTModifier is the nearest step.",
-    "DistillationModifier": _DISTILLING,
-    "EpochRangeModifier": "Set num_train_epochs on the step that trains.",
-    "LearningRateFunctionModifier": _RATE,
-    "SetLearningRateModifier": _RATE,
-}
-"""What to tell the user about each step, beyond that it is not available."""
-
-SETTINGS = {
-    "scheme_overrides": _LEGACY,
-    "post_oneshot_calibration": _LEGACY,
-    "bypass_divisibility_checks": (
-        "A group size that does not divide a layer's width makes a checkpoint that cannot be loaded; "
-        "choose one that divides it, or ignore the layer."
-    ),
-    "num_calibration_steps": "Pass num_calibration_samples to oneshot instead.",
-    "calibration_function": "Calibration uses the model's own forward pass; remove it.",
-    "smooth_layer_quantization": "The search weighs only the rounding of the balance layers; remove it.",
-    "learnable": "Rotations are fixed Hadamard matrices; remove it.",
-    "randomize": "Every block gets the same rotations; remove it.",
-    "transform_config": "Say what to rotate with 'rotations', 'transform_type' and 'transform_block_size'.",
-    "sparsity_profile": _PER_BLOCK,
-    "owl_m": _PER_BLOCK,
-    "owl_lmbda": _PER_BLOCK,
-}
-"""The same for settings. Each is accepted while it is null or false, as recipes saved by llm-compressor have it."""
-
-OBSERVERS = ("nvfp4_expanded_mse", "nvfp4_expanded_imatrix", "fouroversix")
-
-OBSERVER_SETTINGS = {
-    "averaging_constant": (1, "No observer keeps a moving average; remove it."),
-    "expand": (1, "Ranges are only shrunk; remove it."),
-    "magnitude_normalization": (False, "Errors are weighted by the inputs alone; remove it."),
-    "triton_error_buffer": (1, "The search is the same on every device; remove it."),
-}
-"""Keys of `observer_kwargs`, each with the value at which it does nothing and is accepted."""

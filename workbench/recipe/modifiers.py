@@ -1,13 +1,17 @@
-"""The steps of a recipe, as validated settings. Names and keywords are llm-compressor's, from all its versions."""
+"""The steps of a recipe, as validated settings with llm-compressor's names.
+
+The first paragraph of a step's docstring, and the docstring of each setting, are the help that the widget shows.
+"""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+import workbench
 from workbench.errors import RecipeError
-from workbench.recipe import messages
-from workbench.recipe.limits import excess
+from workbench.recipe import dialect
+from workbench.recipe.limits import exceeded_limit
 from workbench.recipe.matching import Pattern, Patterns
 from workbench.recipe.messages import KeyProblem, SettingPath, explain, shown
 from workbench.recipe.schemes import (
@@ -22,9 +26,6 @@ from workbench.recipe.schemes import (
     check_scheme_name,
 )
 
-if TYPE_CHECKING:
-    from workbench.recipe.recipe import Recipe
-
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -36,13 +37,7 @@ class Modifier(Settings):
     """The name under which plans and results list this step."""
     starting_settings: ClassVar[dict[str, Any]] = {}
     """What a step begins with when it is added in the widget. Its form shows the settings with `examples` first."""
-    old_spellings: ClassVar[dict[str, str]] = {"percdamp": "dampening_frac", "compress_layers": "targets"}
-    without_effect: ClassVar[frozenset[str]] = frozenset(
-        {"index", "group", "start", "end", "update", "sequential_targets", "target_ids", "layer_prefix"}
-        | {"offload_hessians", "offload_device", "batched_quantization", "requires_calibration_data"}
-        | {"disable_quantization_observer_epoch"}
-    )
-    """Keys that steer llm-compressor's scheduling, tracing and memory use. They do not change a one-shot result."""
+    other_keys: ClassVar[dialect.OtherKeys] = dialect.EVERY_STEP
 
     ignore: Patterns | None = Field(default=None, examples=[["lm_head"]])
     """Layers to leave alone. The output head is left alone too, unless a quantizing step writes out its `targets` or
@@ -54,33 +49,22 @@ class Modifier(Settings):
         name = type(self).__name__
         if unnamed:
             raise SettingError(f"{name} takes its settings by name, as in GPTQModifier(scheme='W4A16').")
-        if problem := excess(settings):
+        if problem := exceeded_limit(settings):
             raise SettingError(f"{name}: {problem}")
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            written_as = {new: old for old, new in self.old_spellings.items() if old in settings}
-            path, message = explain(type(self), error, written_as)
+            path, message = explain(type(self), error, settings, dialect.old_spellings(type(self)))
             raise SettingError(message, path) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _modernise(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        current = {key: value for key, value in settings.items() if key not in cls.without_effect}
-        for key in [key for key in messages.SETTINGS if key in current and key not in cls.model_fields]:
-            if (value := current.pop(key)) is not None and value is not False:
-                raise KeyProblem(key, f"{key} is not available in Workbench. {messages.SETTINGS[key]}")
-        for old, new in cls.old_spellings.items():
-            if old in current and new in cls.model_fields:
-                if new in current:
-                    raise KeyProblem(old, f"{old!r} is the old spelling of {new!r}; keep one of them")
-                current[new] = current.pop(old)
-        return current
+    def _translate(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return dialect.translate(cls, settings)
 
-    def __add__(self, other: Any) -> "Recipe":
-        from workbench.recipe.recipe import Recipe
-
-        return Recipe([self]) + other
+    def __add__(self, other: Any) -> "workbench.Recipe":
+        # Recipes are built on modifiers, so this module reaches them only through the package's lazy public name.
+        return workbench.Recipe([self]) + other
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{key}={value!r}' for key, value in self.written().items())})"
@@ -97,14 +81,12 @@ class SettingError(RecipeError):
 class TimedModifier(Modifier):
     """The settings of every step that can act during a part of a training."""
 
-    without_effect = Modifier.without_effect - {"start", "end"}
-
     start: float | None = Field(default=None, ge=-1, le=1e8)
     """When it begins to act in a training. Left out, at once."""
     end: float | None = Field(default=None, ge=-1, le=1e8)
     """When it is over. Left out or -1, with the training."""
     time_unit: Literal["epoch", "step"] = "epoch"
-    """What this step's times count."""
+    """The unit of this step's times."""
 
     @model_validator(mode="after")
     def _starts_first(self) -> "TimedModifier":
@@ -118,10 +100,10 @@ class SpinQuantModifier(Modifier):
 
     family = "transform"
     method = "spinquant"
-    without_effect = Modifier.without_effect | {"precision"}
+    other_keys = dialect.SPINQUANT
 
     rotations: tuple[Literal["R1", "R2"], ...] = Field(default=("R1", "R2"), min_length=1, examples=[["R2"]])
-    """R1 turns the hidden states, which gives a tied head a table of its own. R2 turns each head's values."""
+    """R1 turns the hidden states, which gives a tied head its own weights. R2 turns each head's values."""
     transform_type: Literal["hadamard", "random-hadamard"] = "hadamard"
     """'random-hadamard' first gives the channels random signs, from a fixed seed."""
     transform_block_size: int | None = Field(default=None, ge=2)
@@ -129,29 +111,14 @@ class SpinQuantModifier(Modifier):
     ignore: None = None
     """A rotation cannot leave a layer out."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _foldable(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        settings = dict(settings)
-        for key in ("mappings", "norm_mappings"):
-            if settings.pop(key, None):
-                raise KeyProblem(key, f"{key} is not available: the wiring is found by observing the model; remove it")
-        if settings.pop("ignore", None):
-            raise KeyProblem("ignore", "a rotation that left a layer out would change the model; remove 'ignore'")
-        if isinstance(names := settings.get("rotations"), str | list | tuple):
-            names = [str(name).upper() for name in ([names] if isinstance(names, str) else names)]
-            if online := sorted({"R3", "R4"}.intersection(names)):
-                reason = "cannot be folded into the weights, so it is not available; keep R1 and R2"
-                raise KeyProblem("rotations", f"{online[0]} {reason}")
-            settings["rotations"] = list(dict.fromkeys(names))
-        return settings
-
 
 SchemeName = Annotated[str, AfterValidator(check_scheme_name)]
 
 
 class QuantizingModifier(Modifier):
     """The settings of every step that can carry a quantization scheme."""
+
+    other_keys = dialect.QUANTIZING
 
     scheme: SchemeName | dict[SchemeName, Patterns] | None = Field(default=None, examples=list(USUAL_SCHEMES))
     """A preset scheme such as W4A16 or FP8_DYNAMIC, whose group size adapts to the model; or presets with targets."""
@@ -170,27 +137,11 @@ class QuantizingModifier(Modifier):
     signed_scales: bool = True
     """Let scales be negative, so that symmetric weight-only integer grids use every level."""
     keep_tied: bool = False
-    """Where a targeted embedding table is the head too, quantize it once for both. If not, they become two tensors."""
+    """Where a targeted embedding is tied to the head, quantize it once for both. If not, they become two tensors."""
     runtime: Literal["transformers", "vllm", "sglang", "workbench"] | None = Field(default=None, examples=["vllm"])
-    """The program that must read the output rightly; if not set, stock transformers, even where that costs size."""
+    """The program that must be able to load the output. Left out, stock transformers, even where that costs size."""
     tensor_parallel_size: int | None = Field(default=None, ge=1, le=1024)
     """The ranks among which a server will split the model. A preset's groups then divide each rank's share."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _spread_observers(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """Read `observer: {weights: ..., input: ..., output: ...}`, and a bare name as the weights' observer."""
-        settings = dict(settings)
-        observers = settings.pop("observer", None)
-        if observers is None:
-            return settings
-        keys = {"weights": "weight_observer", "input": "input_observer", "output": "output_observer"}
-        for kind, name in (observers if isinstance(observers, dict) else {"weights": observers}).items():
-            if kind not in keys or keys[kind] in settings:
-                message = f"observer.{kind} is unknown or set twice; the kinds are {', '.join(keys)}"
-                raise KeyProblem("observer", message)
-            settings[keys[kind]] = name
-        return settings
 
     @field_validator("scheme", mode="before")
     @classmethod
@@ -216,7 +167,7 @@ class QuantizationModifier(QuantizingModifier):
     family = "quantization"
     method = "rtn"
     starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W8A16", "ignore": ["lm_head"]}
-    without_effect = Modifier.without_effect | {"actorder"}  # Plain rounding gives the same in any order.
+    other_keys = dialect.ROUND_TO_NEAREST
 
     @model_validator(mode="after")
     def _quantizes_something(self) -> "QuantizationModifier":
@@ -233,8 +184,9 @@ class GPTQModifier(QuantizingModifier):
     starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
 
     effort: Effort = Field(default="default", examples=["best"])
-    """'best' loses least, and takes several times as long. Each layer then makes up for those before it, and errors
-    count by their effect on the model's predictions. 'fast' reads fewer rows, and skips the polish."""
+    """'best' loses least, and takes several times as long. Each layer then makes up for those before it (GPTAQ), and
+    errors count by their effect on the model's predictions (YAQA). 'fast' reads fewer samples, and rounds each column
+    only once."""
     dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
     """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
     block_size: int = Field(default=128, ge=1)
@@ -251,14 +203,14 @@ class AutoRoundModifier(QuantizingModifier):
     family = "quantization"
     method = "autoround"
     starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
-    without_effect = Modifier.without_effect | {"enable_torch_compile", "device_ids", "disable_opt_rtn", "actorder"}
+    other_keys = dialect.AUTOROUND
 
     iters: int = Field(default=200, ge=0, le=100_000, examples=[200])
-    """Steps of descent for each block."""
+    """Optimizer steps for each block."""
     batch_size: int = Field(default=8, ge=1)
-    """Calibration rows in each step."""
+    """Calibration samples in each step."""
     lr: float | None = Field(default=None, gt=0, le=1)
-    """The size of the first step, from where it falls to zero. Left out, 1 / iters."""
+    """The learning rate of the first step, from where it falls to zero. Left out, 1 / iters."""
 
     @model_validator(mode="after")
     def _has_grid(self) -> "AutoRoundModifier":
@@ -273,37 +225,17 @@ class Mapping(Settings):
     smooth_layer: Pattern
     balance_layers: Patterns
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_list(cls, value: Any) -> Any:
-        if isinstance(value, list | tuple) and len(value) == 2:
-            return {"balance_layers": value[0], "smooth_layer": value[1]}
-        if hasattr(value, "smooth_layer"):
-            return {"balance_layers": getattr(value, "balance_layers", None), "smooth_layer": value.smooth_layer}
-        if isinstance(value, dict):
-            # It says where llm-compressor hooks the inputs; we observe the balance layers' own.
-            return {key: part for key, part in value.items() if key != "activation_hook_target"}
-        return value
+    _translate = model_validator(mode="before")(dialect.smoothing_mapping)
 
 
 class SmoothingModifier(Modifier):
     """The settings of every step that moves scale between neighbouring layers without changing the model's output."""
 
     family = "smoothing"
+    other_keys = dialect.SMOOTHING
 
     mappings: tuple[Mapping, ...] | None = None
     """What is smoothed into what. Left out, every such pair is found by observing the model."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _own_algorithm(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        """llm-compressor saves the step's method as `algorithm`."""
-        settings = dict(settings)
-        algorithm = settings.pop("algorithm", cls.method)
-        if str(algorithm).replace("_", "-") != cls.method:
-            remedy = "SmoothQuantModifier runs 'smoothquant', and LogarithmicEqualizationModifier 'log_equalization'"
-            raise KeyProblem("algorithm", f"algorithm {shown(algorithm)} is not this step's: {remedy}")
-        return settings
 
     @field_validator("mappings")
     @classmethod
@@ -326,7 +258,7 @@ class LogarithmicEqualizationModifier(SmoothingModifier):
     """Shrink each activation channel's range to its logarithm. Needs calibration data."""
 
     method = "log-equalization"
-    without_effect = Modifier.without_effect | {"smoothing_strength"}
+    other_keys = dialect.LOG_EQUALIZATION
 
 
 class AWQModifier(SmoothingModifier, QuantizingModifier):
@@ -336,10 +268,7 @@ class AWQModifier(SmoothingModifier, QuantizingModifier):
     """
 
     method = "awq"
-    # Early llm-compressor restated the grid of the step that follows, which is the one that we search against.
-    without_effect = Modifier.without_effect.union(
-        ["bits", "num_bits", "symmetric", "group_size", "actorder", "max_chunk_memory"]
-    )
+    other_keys = dialect.AWQ
 
     duo_scaling: bool | Literal["both"] = True
     """Let the weights' sizes shape the scales, as well as the activations'; 'both' tries each way."""
@@ -364,6 +293,7 @@ class PruningModifier(Modifier):
 
     family = "pruning"
     starting_settings: ClassVar[dict[str, Any]] = {"sparsity": 0.5}
+    other_keys = dialect.PRUNING
 
     targets: Patterns | None = Field(default=None, examples=[["Linear"]])
     """The layers to prune: class names, module names, block names or `re:` patterns. Left out, all in the blocks."""
@@ -373,20 +303,9 @@ class PruningModifier(Modifier):
     """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
     effort: Effort = Field(default="default", examples=["best"])
     """'best' loses least, and takes several times as long. It fits the remaining weights to the original model's
-    outputs, which needs calibration data. SparseGPT then chooses its mask by ADMM; 'fast' reads fewer rows."""
+    outputs, which needs calibration data. SparseGPT then chooses its mask by ADMM; 'fast' reads fewer samples."""
     preserve_sparsity_mask: bool = True
     """Keep the zeros that the source checkpoint has, and add to them."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _join_n_and_m(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        settings = dict(settings)
-        if "prunen" in settings or "prunem" in settings:
-            if "mask_structure" in settings:
-                message = "'prunen' and 'prunem' are the old spelling of 'mask_structure'; keep one of them"
-                raise KeyProblem("mask_structure", message)
-            settings["mask_structure"] = f"{settings.pop('prunen', 0)}:{settings.pop('prunem', 0)}"
-        return settings
 
     @model_validator(mode="after")
     def _has_amount(self) -> "PruningModifier":
@@ -405,7 +324,7 @@ class PruningModifier(Modifier):
 
     @property
     def pattern(self) -> tuple[int, int] | None:
-        """(zeros, out of every so many), or None for unstructured pruning."""
+        """N and M of an N:M mask, or None for unstructured pruning."""
         zeros, span = map(int, self.mask_structure.split(":"))
         return (zeros, span) if span else None
 
@@ -430,8 +349,10 @@ class WandaPruningModifier(PruningModifier):
 
 
 class SchedulerArgs(Settings):
+    """The settings of a gradual pruning's schedule."""
+
     exponent: float = Field(default=2.0, gt=0, le=100)
-    """Of the two polynomial schedules."""
+    """The exponent of the two polynomial schedules."""
     steps: tuple[tuple[float, Fraction], ...] = ()
     """For multi_step: pairs of a time and the sparsity from then on."""
 
@@ -440,8 +361,7 @@ class MagnitudePruningModifier(PruningModifier, TimedModifier):
     """Drop each layer's smallest weights. Needs no data. With a schedule, a training drops them little by little."""
 
     method = "magnitude"
-    old_spellings: ClassVar[dict[str, str]] = {"final_sparsity": "sparsity", "update_frequency": "update"}
-    without_effect = TimedModifier.without_effect - {"update"} | {"leave_enabled"}
+    other_keys = dialect.MAGNITUDE
 
     init_sparsity: Fraction | None = None
     """In a training, the share of zeros at `start`, from where it grows to `sparsity` at `end`."""
@@ -482,52 +402,45 @@ class ConstantPruningModifier(TimedModifier):
     """The layers whose zeros stay. Left out, all in the blocks."""
 
 
-_OPTIMIZERS = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw", "adamw_hf": "adamw"}
-
-
-def _optimizer_name(value: Any) -> Any:
-    return _OPTIMIZERS.get(value.lower(), value.lower()) if isinstance(value, str) else value
-
-
 class TrainingModifier(Modifier):
-    """The settings of the descent. Steps that train together share them, and keywords of `train` go before them."""
+    """The optimizer's settings. Steps that train together share them, and the keywords of `train` override them."""
 
     family = "training"
     starting_settings: ClassVar[dict[str, Any]] = {"max_steps": 100}
-    without_effect = Modifier.without_effect | {"sequential_update"}
+    other_keys = dialect.TRAINING
 
     ignore: Patterns | None = None
     """Modules whose weights are not trained."""
     sequential_update: None = None
     """Training calibrates nothing."""
     max_steps: int | None = Field(default=None, ge=1, le=10**8, examples=[100, 1000])
-    """Updates of the weights; block by block, of each block's. Left out, one pass over the data, up to 1,000."""
+    """Optimizer steps; in block-wise training, for each block. Left out, one pass over the data, up to 1,000."""
     num_train_epochs: float | None = Field(default=None, gt=0, le=10**4)
     """Passes over the data, where max_steps is left out."""
     learning_rate: float | None = Field(default=None, ge=0, examples=[1e-4])
-    """The highest rate. Left out, each tensor gets one in proportion to the size of its weights."""
+    """The peak learning rate. Left out, each tensor gets one in proportion to the size of its weights."""
     per_device_train_batch_size: int = Field(default=1, ge=1, le=10**5)
-    """Rows in one forward pass."""
+    """Samples in one forward pass."""
     gradient_accumulation_steps: int = Field(default=1, ge=1, le=10**5)
     """Forward passes for one update."""
     blockwise: bool | None = None
     """Fit one block at a time to the teacher's, in little memory. Left out, only if the whole model does not fit."""
-    optim: Annotated[Literal["adamw", "adafactor", "sgd"] | None, BeforeValidator(_optimizer_name)] = None
+    optim: Annotated[Literal["adamw", "adafactor", "sgd"] | None, BeforeValidator(dialect.optimizer)] = None
     """Left out, AdamW; or block by block Adafactor, which takes next to no memory."""
     lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
-    """How the rate goes on after the warm-up."""
+    """How the learning rate changes after the warm-up."""
     warmup_ratio: float = Field(default=0.1, ge=0, le=1)
     """The share of the steps over which the rate rises."""
     warmup_steps: Annotated[int, Field(ge=0)] | Fraction | None = None
-    """Their number, or below 1 their share, in place of warmup_ratio."""
+    """The number of warm-up steps, or below 1 their share, in place of warmup_ratio."""
     weight_decay: float = Field(default=0.0, ge=0)
-    """Of the matrices. Norms, biases and scales have none."""
+    """The weight decay of the matrices. Norms, biases and scales have none."""
     max_grad_norm: float = Field(default=1.0, ge=0)
-    """Longer gradients are shortened to this. 0 leaves them as they are."""
+    """Gradients are clipped to this norm. 0 leaves them as they are."""
     adam_beta1: Fraction = 0.9
     """The momentum of AdamW and of SGD."""
     adam_beta2: Fraction = 0.99
-    """How long AdamW remembers the gradients' sizes."""
+    """The decay of AdamW's second moment."""
     adam_epsilon: float = Field(default=1e-12, gt=0)
     """Keeps AdamW from dividing by zero."""
     eval_steps: int | None = Field(default=None, ge=1)
@@ -548,7 +461,7 @@ class FineTuningModifier(TrainingModifier):
 class DistillingModifier(TrainingModifier, TimedModifier):
     """The settings of every step that trains against a teacher."""
 
-    without_effect = TrainingModifier.without_effect - {"start", "end"} | {"offload_layer_output"}
+    other_keys = dialect.DISTILLING
 
     orig_scale: float = Field(default=1.0, ge=0)
     """The weight of the loss on the text itself."""
@@ -577,22 +490,10 @@ class OutputDistillationModifier(DistillingModifier):
     """Train the model on the text, and its layers to give what the original's give. Needs data, and time."""
 
     method = "distill-outputs"
+    other_keys = dialect.OUTPUT_DISTILLATION
 
     targets: Patterns | None = Field(default=None, examples=[["re:.*mlp$"]])
     """The modules whose outputs are compared. Left out, the blocks."""
     comparison: Literal["square_head", "relative", "l1_distance", "l2_distance", "kl_divergence"] = "square_head"
-    """square_head is the squared error over the teacher's square, for a row; 'relative' is the same for each token.
+    """square_head is the squared error over the teacher's square, for a sample; 'relative' is the same for each token.
     kl_divergence is of the outputs' softmaxes."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _compares_outputs_as_they_are(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        settings = dict(settings)
-        transforms = settings.pop("transforms", None)
-        implied = "softmax" if settings.get("comparison") == "kl_divergence" else "identity"
-        if transforms not in (None, "identity", ["identity"], implied, [implied]):
-            raise KeyProblem("transforms", f"the transform {shown(transforms)} is not available; remove it")
-        for key in ("projection", "projection_args", "transforms_args", "comparison_args"):
-            if settings.pop(key, None):
-                raise KeyProblem(key, f"{key} is not available: outputs are compared as they are; remove it")
-        return settings

@@ -1,14 +1,20 @@
-"""A recipe: stages of modifiers, as plain data."""
+"""A recipe: stages of modifiers, loaded from and saved to YAML."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from workbench.display import Summarised, Summary
 from workbench.errors import RecipeError, suggest
+from workbench.recipe import dialect, layout, yaml_text
+from workbench.recipe.messages import shown
 from workbench.recipe.modifiers import Modifier
+from workbench.recipe.sources import presets, read_source, write_file
+
+RunType = Literal["oneshot", "train"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +23,7 @@ class Stage:
 
     name: str
     modifiers: tuple[Modifier, ...]
-    run_type: Literal["oneshot", "train"] | None = None
+    run_type: RunType | None = None
     lines: tuple[int | None, ...] = field(default=(), compare=False)
     """The line on which each modifier starts, if the stage was read from YAML."""
 
@@ -50,21 +56,36 @@ class Recipe(Summarised):
                     "Make that 'train', or give the step a stage of its own.",
                     stage.lines[step] if stage.lines else None,
                 )
-        object.__setattr__(self, "stages", _named_apart(stages) or (Stage("default", modifiers),))
+        object.__setattr__(self, "stages", _with_unique_names(stages) or (Stage("default", modifiers),))
 
     @classmethod
     def load(cls, source: Any) -> "Recipe":
-        """A recipe from a preset's name, a path, YAML text or the same as a dict, a modifier or a list of them."""
-        from workbench.recipe.sources import load
-
-        return load(source)
+        """Load a recipe from a preset's name, a path, YAML text, the same as a dict, a modifier or a list of them."""
+        if isinstance(source, Recipe):
+            return source
+        if isinstance(source, Modifier):
+            return Recipe([source])
+        if isinstance(source, list | tuple):
+            # llm-compressor's helpers return lists of steps, which scripts put inside the list.
+            return Recipe(step for part in source for step in (part if isinstance(part, list | tuple) else [part]))
+        if isinstance(source, Mapping):
+            return _from_data(source)
+        if not isinstance(source, str | os.PathLike):
+            raise RecipeError(
+                f"A recipe cannot be made from a {type(source).__name__}. Give a preset's name "
+                f"({', '.join(presets())}), a path, YAML text, or modifiers such as wb.GPTQModifier(scheme='W4A16')."
+            )
+        path, text = read_source(source)
+        try:
+            return yaml_text.read_pasted(text, _from_data)
+        except RecipeError as error:
+            if path:
+                error.args = (f"{path}: {error}",)
+            raise
 
     def to_yaml(self) -> str:
-        """The recipe in llm-compressor's dialect, with only the settings that were given. It loads back equal."""
-        from workbench.recipe.dialect import to_data
-        from workbench.recipe.yaml_text import dump
-
-        return dump(to_data(self))
+        """Return the recipe in llm-compressor's layout, with only the settings that were given. It loads back equal."""
+        return yaml_text.dump({f"{stage.name}_stage": _stage_data(stage) for stage in self.stages})
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write `to_yaml()` to a file, making its folder if need be. Returns the file's path."""
@@ -77,15 +98,15 @@ class Recipe(Summarised):
 
     @property
     def trains(self) -> bool:
-        """Whether it is one for `train`, and not for `oneshot`."""
+        """Whether the recipe is run by `train` rather than by `oneshot`."""
         return any(stage.trains for stage in self.stages)
 
     def line_of(self, step: int) -> int | None:
-        """The line on which `modifiers[step]` starts, if it was read from YAML."""
+        """Return the line on which `modifiers[step]` starts, if it was read from YAML."""
         return [line for stage in self.stages for line in stage.lines or [None] * len(stage.modifiers)][step]
 
     def only(self, stage_name: str) -> "Recipe":
-        """The recipe of one stage."""
+        """Return the recipe of one stage."""
         stages = [stage for stage in self.stages if stage_name in (stage.name, f"{stage.name}_stage")]
         if not stages:
             names = [f"{stage.name}_stage" for stage in self.stages]
@@ -95,7 +116,7 @@ class Recipe(Summarised):
         return Recipe(stages)
 
     def part(self, steps: Collection[int]) -> "Recipe":
-        """Those of `modifiers`, in their stages and with their lines."""
+        """Return the recipe of the modifiers at these positions, in their stages and with their lines."""
         stages, first = [], 0
         for stage in self.stages:
             if kept := [step for step in range(first, first + len(stage.modifiers)) if step in steps]:
@@ -105,7 +126,7 @@ class Recipe(Summarised):
         return Recipe(stages)
 
     def with_effort(self, effort: str) -> "Recipe":
-        """The same recipe, with this effort on every step that has one."""
+        """Return the same recipe, with this effort on every step that has one."""
 
         def has_effort(modifier: Modifier) -> bool:
             return "effort" in type(modifier).model_fields
@@ -115,11 +136,11 @@ class Recipe(Summarised):
         return self._with_settings({"effort": effort}, has_effort)
 
     def for_reader(self, **settings: Any) -> "Recipe":
-        """The same recipe, with this `runtime` or `tensor_parallel_size` on every step that has a scheme."""
+        """Return the same recipe, with this `runtime` or `tensor_parallel_size` on every step that has a scheme."""
         if not (given := {name: value for name, value in settings.items() if value is not None}):
             return self
-        signs = ("has_scheme", "kv_cache_scheme", *given)
-        return self._with_settings(given, lambda modifier: any(getattr(modifier, name, None) for name in signs))
+        telling_settings = ("has_scheme", "kv_cache_scheme", *given)
+        return self._with_settings(given, lambda step: any(getattr(step, name, None) for name in telling_settings))
 
     def _with_settings(self, settings: dict[str, Any], takes_them: Callable[[Modifier], bool]) -> "Recipe":
         def changed(modifier: Modifier) -> Modifier:
@@ -128,8 +149,9 @@ class Recipe(Summarised):
         return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
 
     def reader_setting(self, name: str) -> Any:
-        """The `runtime` or the `tensor_parallel_size` that its steps name, or None."""
-        first, *others = dict.fromkeys(filter(None, (getattr(step, name, None) for step in self.modifiers))) or [None]
+        """Return the `runtime` or the `tensor_parallel_size` that its steps name, or None."""
+        values = [getattr(step, name, None) for step in self.modifiers]
+        first, *others = dict.fromkeys(filter(None, values)) or [None]
         if others:
             raise RecipeError(
                 f"One step has {name}: {first} and another {others[0]}, for one output. Keep one of them."
@@ -154,17 +176,42 @@ class Recipe(Summarised):
         return Summary("Recipe", facts)
 
 
-def write_file(path: str | os.PathLike[str], text: str) -> Path:
-    try:
-        file = Path(path).expanduser()
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
-    except (OSError, ValueError, RuntimeError) as error:
-        raise RecipeError(f"Cannot write the recipe to {path}: {getattr(error, 'strerror', error)}.") from None
-    return file
+def _from_data(data: Any) -> Recipe:
+    stages = []
+    for key, steps in groupby(layout.written_steps(data, strict=True), lambda step: step.stage):
+        modifiers, lines = [], []
+        for step in steps:
+            for modifier, line in layout.modifiers_of(step.group, step.kind):
+                modifiers.append(modifier)
+                lines.append(line)
+        run_type = _run_type(key, step.stage_body)
+        if modifiers:
+            stages.append(Stage(key.removesuffix("_stage"), tuple(modifiers), run_type, tuple(lines)))
+    if not stages:
+        raise RecipeError(f"The recipe has no step that changes the model. {layout.EXAMPLE}")
+    return Recipe(stages)
 
 
-def _named_apart(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
+def _run_type(stage_key: str, body: Mapping[str, Any]) -> RunType | None:
+    run_type = dialect.run_type(stage_key, body)
+    if run_type not in (None, *get_args(RunType)):
+        near = suggest(str(run_type), get_args(RunType))
+        message = f"run_type must be 'oneshot' or 'train', not {shown(run_type)}.{near}"
+        raise RecipeError(message, yaml_text.line_at(body, "run_type"))
+    return run_type
+
+
+def _stage_data(stage: Stage) -> dict[str, Any]:
+    name_implies_run_type = dialect.run_type(stage.name, {})
+    data: dict[str, Any] = {"run_type": stage.run_type} if stage.run_type or name_implies_run_type else {}
+    kinds = [type(modifier).__name__ for modifier in stage.modifiers]
+    keys = layout.group_keys(kinds, [modifier.family for modifier in stage.modifiers])
+    for key, kind, modifier in zip(keys, kinds, stage.modifiers, strict=True):
+        data.setdefault(key, {})[kind] = modifier.written()
+    return data
+
+
+def _with_unique_names(stages: tuple[Stage, ...]) -> tuple[Stage, ...]:
     """Number the stages that repeat a name: in YAML, and to `Recipe.only`, a name means one stage."""
     written = {stage.name for stage in stages}
     named: dict[str, Stage] = {}

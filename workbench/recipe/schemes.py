@@ -16,69 +16,44 @@ from pydantic import (
 )
 
 from workbench.errors import suggest
-from workbench.recipe import messages
+from workbench.recipe import dialect
 from workbench.recipe.matching import Patterns
-from workbench.recipe.messages import KeyProblem, alternatives, shown
+from workbench.recipe.messages import alternatives, shown
 
 USUAL_SCHEMES = (
     *("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8"),
     *("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4A16"),
 )
-"""Those to offer in a list. `scheme_names` has them all, but imports torch."""
+"""The schemes that the widget offers. `scheme_names` has them all, but imports torch."""
 
-
-def _observer_name(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    name = value.lower().replace("-", "_")
-    if name in messages.OBSERVERS:
-        raise ValueError(f"the observer {name} is not available in Workbench. The nearest are mse and imatrix_mse")
-    return "memoryless_minmax" if name == "memoryless" else name
-
-
-# The `memoryless_` and `static_` observers differ from the plain ones only in keeping no moving average. We never do.
+# The `memoryless_` and `static_` observers differ from the plain ones only in a moving average, which we never keep.
 Observer = Annotated[
     Literal["minmax", "memoryless_minmax", "static_minmax", "mse", "memoryless_mse", "imatrix_mse"],
-    BeforeValidator(_observer_name),
+    BeforeValidator(dialect.observer),
 ]
-
-
-def _activation_order(value: Any) -> Any:
-    if isinstance(value, bool):
-        return "group" if value else None
-    return value.lower() if isinstance(value, str) else value
-
-
-ActivationOrder = Annotated[Literal["weight", "static", "group", "dynamic"] | None, BeforeValidator(_activation_order)]
-
-
+ActivationOrder = Annotated[
+    Literal["weight", "static", "group", "dynamic"] | None, BeforeValidator(dialect.activation_order)
+]
 Effort = Literal["fast", "default", "best"]
 
 
 class Settings(BaseModel):
-    """Frozen, with no unknown keys."""
+    """The base of everything that a recipe holds. It is frozen, and takes no unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
     def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and {int, float} & {
-            *alternatives(cls.model_fields[info.field_name or ""].annotation)
-        }:
-            raise ValueError(f"must be a number, not {shown(value)}")
+        if isinstance(value, bool):
+            types = alternatives(cls.model_fields[info.field_name or ""].annotation)
+            if int in types or float in types:
+                raise ValueError(f"must be a number, not {shown(value)}")
         return value
 
     def written(self) -> dict[str, Any]:
-        """The settings that were given, as plain data."""
+        """Return the settings that were given, as plain data."""
         return self.model_dump(mode="json", exclude_unset=True)
-
-
-def _given(value: Any) -> Any:
-    """Let compressed-tensors' own objects stand where a script written for llm-compressor passes them."""
-    if isinstance(value, BaseModel):
-        return {name: getattr(value, name) for name in value.model_fields_set}
-    return value
 
 
 class SearchSettings(Settings):
@@ -93,16 +68,7 @@ class SearchSettings(Settings):
     patience: int | None = Field(default=None, ge=1)
     """Stop after this many steps that improve nothing."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _searchable(cls, settings: Any) -> Any:
-        if not isinstance(settings, dict):
-            return settings
-        for key, (idle, remedy) in messages.OBSERVER_SETTINGS.items():
-            if settings.get(key, idle) != idle:
-                raise KeyProblem(key, f"{key} is not available in Workbench. {remedy}")
-        without_effect = {"chunk_size", "strict", *messages.OBSERVER_SETTINGS}
-        return {key: value for key, value in settings.items() if key not in without_effect}
+    _translate = model_validator(mode="before")(dialect.observer_kwargs)
 
 
 class QuantizationArgs(Settings):
@@ -133,7 +99,7 @@ class QuantizationArgs(Settings):
     zp_dtype: str | None = None
     """The dtype in which zero points are stored."""
 
-    _from_object = model_validator(mode="before")(_given)
+    _translate = model_validator(mode="before")(dialect.library_object)
 
     @field_validator("type", "strategy", mode="before")
     @classmethod
@@ -144,11 +110,6 @@ class QuantizationArgs(Settings):
     @classmethod
     def _dtype_name(cls, value: Any) -> Any:
         return value if value is None else str(value)
-
-    @field_validator("observer_kwargs", mode="before")
-    @classmethod
-    def _none_given(cls, value: Any) -> Any:
-        return {} if value is None else value
 
     @field_validator("block_structure", mode="before")
     @classmethod
@@ -166,7 +127,7 @@ class QuantizationArgs(Settings):
         return self
 
     def stored(self) -> Any:
-        """The compressed-tensors `QuantizationArgs` for a checkpoint's config: what a reader needs, and no more."""
+        """Return compressed-tensors' `QuantizationArgs`, without the settings that only calibration needs."""
         return _library().QuantizationArgs(
             **self.model_dump(exclude={"actorder", "observer", "observer_kwargs"}, exclude_none=True)
         )
@@ -188,10 +149,11 @@ class ConfigGroup(Scheme):
     format: str | None = None
     """The packed format; it must be the one that compressed-tensors infers for the scheme."""
 
-    _from_object = model_validator(mode="before")(_given)
+    _translate = model_validator(mode="before")(dialect.library_object)
 
 
 def _library() -> Any:
+    """Import compressed-tensors on first use, because it loads torch."""
     # If a widget's thread is loading transformers, this waits for it. The library's `from transformers import` would
     # wait too, but then get the module that transformers replaces as it loads.
     import_module("transformers")
@@ -199,12 +161,12 @@ def _library() -> Any:
 
 
 def scheme_names() -> list[str]:
-    """compressed-tensors' preset schemes, but for the codebook ones, which stock transformers cannot load."""
+    """Return compressed-tensors' preset schemes, without the codebook ones, which stock transformers cannot load."""
     return [name for name in _library().quant_scheme.PRESET_SCHEMES if not name.startswith("LUTB")]
 
 
 def check_scheme_name(name: str) -> str:
-    """The preset's own spelling of `name`."""
+    """Return the preset's own spelling of `name`, or raise ValueError."""
     known = scheme_names()
     spelling = name.strip().upper().replace("-", "_")
     if spelling not in known:

@@ -1,20 +1,21 @@
-"""YAML text to plain data that remembers its lines, and plain data back to text."""
+"""YAML text, as people type and paste it, to plain data that remembers its lines; and plain data back to text.
+
+libyaml parses the text, and the data is built from its events. PyYAML's own loader keeps the last of two equal keys,
+reads `2:4` as 124 and `1e-2` as text, and sets no limit on nesting. ruamel.yaml's moves the steps that `<<` merges
+behind the others, reads `None` as text, and is 25 times slower.
+"""
 
 import re
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
 from workbench.errors import RecipeError
-from workbench.recipe.limits import MAX_DEPTH, MAX_DIGITS, MAX_VALUES, TOO_DEEP, TOO_MANY
+from workbench.recipe.limits import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_VALUES, TOO_DEEP, TOO_LARGE, TOO_MANY
 
-# YAML text to plain data that remembers its lines, and plain data back to text.
-#
-# The data is built from the parser's events rather than by PyYAML's loader, which keeps the last of two equal keys,
-# reads `2:4` as 124 and `1e-2` as text, and sets no limit on nesting.
-
+T = TypeVar("T")
 
 _PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _STANDARD = "tag:yaml.org,2002:"
@@ -31,17 +32,16 @@ _WORDS = (
 )
 _INTEGER = re.compile(rf"[-+]?[0-9]{{1,{MAX_DIGITS}}}")
 _FLOAT = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_MERGE = "<<"
 
 
-class Keyed(dict[str, Any]):
+class YamlMapping(dict[str, Any]):
     """A YAML mapping, with the line of each key."""
 
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
 
 
-class Listed(list[Any]):
+class YamlSequence(list[Any]):
     """A YAML sequence, with the line of each item."""
 
     def __init__(self) -> None:
@@ -49,17 +49,17 @@ class Listed(list[Any]):
 
 
 def line_at(data: Any, *path: Any) -> int | None:
-    """The line of the last part of `path` that `data` has; None for data that was not read from text."""
+    """Return the line of the last part of `path` that `data` has, or None for data that was not read from text."""
     line = None
     for part in path:
-        if not isinstance(data, Keyed | Listed) or part not in data.lines:
+        if not isinstance(data, YamlMapping | YamlSequence) or part not in data.lines:
             break
         line, data = data.lines[part], data[part]
     return line
 
 
 def parse(text: str) -> Any:
-    """The one YAML document in `text`. An alias is its anchor's own object, so expansion costs nothing here."""
+    """Return the one YAML document in `text`. An alias is its anchor's own object, so expansion costs nothing here."""
     # The parser reports a character that it cannot take by byte offset, not by line.
     if bad := yaml.reader.Reader.NON_PRINTABLE.search(text):
         message = f"The character U+{ord(bad[0]):04X} cannot stand in YAML. Remove it, or save the file as UTF-8 text."
@@ -73,29 +73,28 @@ def parse(text: str) -> Any:
         raise _syntax_error(error) from None
 
 
-def dump(data: Any) -> str:
-    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=120)
+class Comment(NamedTuple):
+    line: int
+    text: str
+    """The comment with its `#`."""
+    has_own_line: bool
 
 
-def dump_line(data: Any) -> str:
-    """In flow style, on one line."""
-    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, width=1 << 30, default_flow_style=True).strip()[1:-1]
-
-
-def comments(text: str) -> Iterator[tuple[int, str, bool]]:
-    """Each comment of text that parses: its line, its words with the `#`, and whether it has that line to itself."""
-    starts = [0, *(match.end() for match in re.finditer("\n", text))]
-    scalars = [token for token in yaml.scan(text, Loader=yaml.SafeLoader) if isinstance(token, yaml.ScalarToken)]
-    for number, (start, line) in enumerate(zip(starts, text.split("\n"), strict=True), start=1):
-        for mark in re.finditer(r"(?<!\S)#", line):
-            at = start + mark.start()
-            if not any(token.start_mark.index <= at < token.end_mark.index for token in scalars):
-                yield number, line[mark.start() :].rstrip(), not line[: mark.start()].strip()
-                break
+def comments(text: str) -> Iterator[Comment]:
+    """Yield the comments of a text that parses."""
+    # A `#` inside a value starts no comment, so those are masked.
+    masked = list(text)
+    for token in yaml.scan(text, Loader=_PARSER):
+        if isinstance(token, yaml.ScalarToken):
+            span = slice(token.start_mark.index, token.end_mark.index)
+            masked[span] = text[span].replace("#", "_")
+    for number, line in enumerate("".join(masked).split("\n"), start=1):
+        if comment := re.search(r"(?<!\S)#.*", line):
+            yield Comment(number, comment[0].rstrip(), has_own_line=not line[: comment.start()].strip())
 
 
 def _scalar(text: str) -> Any:
-    """What an unquoted value means."""
+    """Return what an unquoted value means."""
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if _INTEGER.fullmatch(text):
@@ -104,19 +103,21 @@ def _scalar(text: str) -> Any:
 
 
 class _Builder:
+    """Builds data from the parser's events, and stops as soon as it is too deep or too large."""
+
     def __init__(self, text: str) -> None:
         self._events = yaml.parse(text, Loader=_PARSER)
         self._anchors: dict[str, Any] = {}
         self._values = 0
 
     def document(self) -> Any:
-        found = None
+        document = None
         for event in self._events:
             if isinstance(event, yaml.NodeEvent) and (value := self._value(event, 0)) is not None:
-                if found is not None:
+                if document is not None:
                     raise RecipeError("A second YAML document starts here; remove the '---' above it.", _line(event))
-                found = value
-        return found
+                document = value
+        return document
 
     def _value(self, event: Any, depth: int) -> Any:
         self._count(1, event)
@@ -130,50 +131,51 @@ class _Builder:
                     _line(event),
                 )
             return self._anchors[event.anchor]
-        is_wrapped = isinstance(event, yaml.SequenceStartEvent) and _WRAPPER.fullmatch(event.tag or "")
-        if not is_wrapped:
-            _check_tag(event)
-        if is_wrapped:
+        if isinstance(event, yaml.SequenceStartEvent) and _WRAPPER.fullmatch(event.tag or ""):
             value = next(iter(self._sequence(depth)), None)
+        elif event.tag not in _TAGS:
+            raise _tag_error(event)
         elif isinstance(event, yaml.ScalarEvent):
             is_text = event.tag == f"{_STANDARD}str" or (event.style and event.tag is None)
             value = event.value if is_text else _scalar(event.value)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self._sequence(depth)
         else:
-            value = self._sequence(depth) if isinstance(event, yaml.SequenceStartEvent) else self._mapping(depth)
+            value = self._mapping(depth)
         if event.anchor:
             self._anchors[event.anchor] = value
         return value
 
-    def _sequence(self, depth: int) -> Listed:
-        items = Listed()
+    def _sequence(self, depth: int) -> YamlSequence:
+        items = YamlSequence()
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
             items.lines[len(items)] = _line(event)
             items.append(self._value(event, depth + 1))
         return items
 
-    def _mapping(self, depth: int) -> Keyed:
-        entries = Keyed()
+    def _mapping(self, depth: int) -> YamlMapping:
+        entries = YamlMapping()
         written: dict[str, int] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
                 raise RecipeError("A key must be a plain name, not a list, a mapping or an alias.", _line(event))
-            _check_tag(event)
+            if event.tag not in _TAGS:
+                raise _tag_error(event)
             key, value = event.value, self._value(next(self._events), depth + 1)
-            if key == _MERGE and not event.style:
+            if key == "<<" and not event.style:
                 self._merge(entries, value, event)
                 continue
             if key in written:
-                remedy = (
-                    "put the second in a '*_modifiers' group of its own" if key.endswith("Modifier") else "keep one"
-                )
+                is_step = key.endswith("Modifier")
+                remedy = "put the second in a '*_modifiers' group of its own" if is_step else "keep one"
                 raise RecipeError(f"{key!r} is a duplicate of the key on line {written[key]}; {remedy}.", _line(event))
             entries[key] = value
             entries.lines[key] = written[key] = _line(event)
         return entries
 
-    def _merge(self, entries: Keyed, value: Any, event: Any) -> None:
+    def _merge(self, entries: YamlMapping, value: Any, event: Any) -> None:
         for source in value if isinstance(value, list) else [value]:
-            if not isinstance(source, Keyed):
+            if not isinstance(source, YamlMapping):
                 raise RecipeError("'<<' takes the alias of a mapping, as in '<<: *defaults'.", _line(event))
             self._count(len(source) + 1, event)
             for key in source:
@@ -190,15 +192,13 @@ def _line(event: Any) -> int:
     return event.start_mark.line + 1
 
 
-def _check_tag(event: Any) -> None:
-    if event.tag in _TAGS:
-        return
+def _tag_error(event: Any) -> RecipeError:
     tag = event.tag.replace(_STANDARD, "!!")
     if tag.endswith("Modifier"):
         message = f"{tag} is SparseML's way to write a step, which is not available. Write steps as 'GPTQModifier:'."
     else:
         message = f"The YAML tag {tag} is not available: a recipe holds only plain values."
-    raise RecipeError(message, _line(event))
+    return RecipeError(message, _line(event))
 
 
 def _syntax_error(error: yaml.MarkedYAMLError) -> RecipeError:
@@ -221,6 +221,18 @@ def _syntax_error(error: yaml.MarkedYAMLError) -> RecipeError:
     return RecipeError(f"This is not valid YAML ({problem}). {advice}", mark.line + 1 if mark else None)
 
 
+# Writing
+
+
+def dump(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, width=120)
+
+
+def dump_line(data: Any) -> str:
+    """Write `data` in flow style, on one line."""
+    return yaml.dump([data], Dumper=_Dumper, sort_keys=False, width=1 << 30, default_flow_style=True).strip()[1:-1]
+
+
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
@@ -238,9 +250,11 @@ class _Dumper(yaml.SafeDumper):
 
 _Dumper.add_representer(str, _Dumper.text)
 _Dumper.add_representer(list, _Dumper.items)
-_Dumper.add_representer(Listed, _Dumper.items)
-_Dumper.add_representer(Keyed, _Dumper.represent_dict)
+_Dumper.add_representer(YamlSequence, _Dumper.items)
+_Dumper.add_representer(YamlMapping, _Dumper.represent_dict)
 
+
+# Pasted text
 
 _TAB_WIDTHS = (4, 2, 8, 6, 3)
 _SPACES = dict.fromkeys([0xA0, *range(0x2000, 0x200B), 0x202F, 0x205F, 0x3000], " ")
@@ -259,15 +273,40 @@ _QUOTED = re.compile(
 )
 
 
+def read_pasted(text: str, build: Callable[[Any], T]) -> T:
+    """Return what `build` makes of the data in `text`.
+
+    The width of a tab is not known, so the text is accepted if every width that gives a result gives the same one.
+    """
+    if len(text) > MAX_BYTES:
+        raise RecipeError(TOO_LARGE)
+    results, errors = [], []
+    for reading in readings(text):
+        try:
+            results.append(build(parse(reading)))
+        except RecipeError as error:
+            errors.append(error)
+    if not results:
+        # The reading that got furthest had the right width.
+        furthest = max(errors, key=lambda error: error.line or 0)
+        if line := _first_stray_tab(text):
+            furthest.args = (f"{furthest} Line {line} is indented with a tab, and others with spaces: use spaces.",)
+        raise furthest
+    if any(result != results[0] for result in results[1:]):
+        message = "Tabs and spaces are mixed so that the meaning depends on a tab's width. Use spaces."
+        raise RecipeError(message, _first_stray_tab(text))
+    return results[0]
+
+
 def readings(text: str) -> list[str]:
-    """`text` as clean YAML: one version, or one for each common tab width if it has tabs."""
+    """Return `text` as clean YAML: one version, or one for each common tab width if it has tabs."""
     text = text.replace("\r\n", "\n").replace("\r", "\n").translate(_SPACES | _INVISIBLE)
     text = _QUOTED.sub(_straighten, _FENCE.sub("", text))
     return list(dict.fromkeys(textwrap.dedent(text.expandtabs(width)) for width in _TAB_WIDTHS))
 
 
-def mixed_indentation(text: str) -> int | None:
-    """The first line that is indented with a tab, if spaces indent too."""
+def _first_stray_tab(text: str) -> int | None:
+    """Return the first line that is indented with a tab, if spaces indent too."""
     indents = [line[: len(line) - len(line.lstrip())] if line.strip() else "" for line in text.splitlines()]
     if not any(" " in indent for indent in indents):
         return None
