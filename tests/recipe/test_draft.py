@@ -53,6 +53,18 @@ def test_comments_are_kept_once_each():
     assert "# More than usual.\n      dampening_frac: 0.1" in written
 
 
+@pytest.mark.parametrize("pattern", ["re:.*(?!x)", "'\U0001f600\U0001f600 #a'"])
+def test_a_comment_is_told_from_the_pattern_before_it(pattern):
+    (step,) = Draft.read(f"GPTQModifier: # \U0001f600\n  ignore: [{pattern}] # Mine.").steps
+    assert step.comments == {None: ["# \U0001f600"], "ignore": ["# Mine."]}
+
+
+def test_a_half_made_recipe_is_still_a_draft():
+    draft = Draft.read("a_stage:\n  a_modifiers:\n  b_modifiers:\n    GPTQModifer: {schem: 4}")
+    assert [(step.kind, step.settings) for step in draft.steps] == [("GPTQModifer", {"schem": 4})]
+    assert Draft.read("# Nothing yet.").text() == "# Nothing yet."
+
+
 @pytest.mark.parametrize("text", [TWO_STAGES, presets()["w8a8"].text])
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_step_that_is_off_is_skipped_by_readers_and_comes_back_whole(text, index):

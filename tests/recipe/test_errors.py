@@ -125,6 +125,7 @@ def test_what_is_not_a_recipe(source, message):
     ("build", "message"),
     [
         (lambda: wb.GPTQModifier(schem="W4A16"), "Did you mean 'scheme'"),
+        (lambda: wb.AWQModifier(percdamp=0.1), "'percdamp' is not one of its settings. It has"),
         (lambda: wb.GPTQModifier("W4A16"), "settings by name"),
         (lambda: wb.GPTQModifier(dampening_frac=float("nan")), "finite"),
         (lambda: wb.QuantizationModifier(), "nothing to quantize"),

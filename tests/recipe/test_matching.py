@@ -1,8 +1,9 @@
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import example, given, reject, settings
 from hypothesis import strategies as st
 
-from workbench.recipe.matching import Address, AddressIndex, Match, _regex_problem
+import workbench as wb
+from workbench.recipe.matching import Address, AddressIndex, Match
 
 LAYER = Address(
     names=("model.layers.1.mlp.down_proj", "layers.1.feed_forward.w2"),
@@ -50,9 +51,14 @@ PIECES = [*"x1.*?+|$", ".*", "mlp", r"\.", "(x|mlp)", "(?!x)", "[x.]", "{0}", "(
 @example("mlpx{0}")
 @example("x|model")
 @example("(x)?(y|z)*(?:x|m(y)?lp|)(?!x)")
+@example("(x|y)?mlp")
+@example("([)]x|(y|z)|mlp)")
 @example("(?i)MLP")
 @example(r"\x6dlp")
 def test_no_regex_loses_a_layer_to_the_search_for_its_plain_text(expression):
-    assume(not _regex_problem(f".*{expression}"))
     pattern = f"re:.*{expression}"
+    try:
+        wb.GPTQModifier(targets=pattern)
+    except wb.WorkbenchError:
+        reject()
     assert AddressIndex([LAYER]).matches(pattern).get(LAYER, Match.NONE) == LAYER.match(pattern)

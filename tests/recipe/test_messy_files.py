@@ -31,6 +31,8 @@ PASTED = {
     "indented": textwrap.indent(CLEAN, "    "),
     "fenced": f"```yaml\n{CLEAN}```",
     "document marks": f"---\n{CLEAN}...\n",
+    "an empty document after it": f"{CLEAN}---\n",
+    "a YAML 1.1 directive": "%YAML 1.1\n---\n" + CLEAN.replace('"2:4"', "2:4"),
     "lowercase scheme": CLEAN.replace("W4A16", "w4a16"),
     "exponent": CLEAN.replace("0.01", "1e-2"),
     "quoted number": CLEAN.replace("0.01", "'0.01'"),
@@ -43,6 +45,31 @@ def test_pasted_text_and_files_equal_the_clean_recipe(tmp_path, spelling):
     path = tmp_path / "recipe.yaml"
     path.write_bytes(PASTED[spelling].encode())
     assert wb.Recipe.load(PASTED[spelling]) == wb.Recipe.load(path) == wb.Recipe.load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("actorder: None", {"actorder": None}),
+        ("actorder: off", {"actorder": None}),
+        ("keep_tied: Yes", {"keep_tied": True}),
+        ("block_size: 010", {"block_size": 10}),
+        ("targets: [2024-01-01, 0x10]", {"targets": ["2024-01-01", "0x10"]}),
+        ("config_groups: {0: {}}", {"config_groups": {"0": {}}}),
+    ],
+)
+def test_unquoted_values(typed, meant):
+    assert wb.Recipe.load(f"GPTQModifier: {{{typed}}}").modifiers[0].written() == meant
+
+
+def test_merged_steps_run_where_the_merge_is_written():
+    recipe = wb.Recipe.load(
+        """
+        args: [&smooth {SmoothQuantModifier: {}}, &keep {ConstantPruningModifier: {}}]
+        modifiers: {<<: *smooth, GPTQModifier: {}, <<: *keep}
+        """
+    )
+    assert [step.method for step in recipe.modifiers] == ["smoothquant", "gptq", "constant"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])

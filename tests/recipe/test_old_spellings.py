@@ -1,6 +1,7 @@
 import pytest
 
 import workbench as wb
+from workbench.recipe.modifiers import Modifier
 
 SAME = [
     ("SparseGPTModifier: {sparsity: 0.5, percdamp: 0.1}", "SparseGPTModifier: {sparsity: 0.5, dampening_frac: 0.1}"),
@@ -9,6 +10,12 @@ SAME = [
     ("WandaPruningModifier: {sparsity: 0.5, mask_structure: unstructured}", "WandaPruningModifier: {sparsity: 0.5}"),
     ("WandaPruningModifier: {sparsity: 0.5, owl_m: null}", "WandaPruningModifier: {sparsity: 0.5}"),
     ("MagnitudePruningModifier: {leave_enabled: no, final_sparsity: 0.5}", "MagnitudePruningModifier: {sparsity: 0.5}"),
+    (
+        "MagnitudePruningModifier: {sparsity: 0.5, compress_layers: [a], update_frequency: 2}",
+        "MagnitudePruningModifier: {sparsity: 0.5, targets: a, update: 2}",
+    ),
+    ("SpinQuantModifier: {ignore: [], mappings: null, rotations: r1}", "SpinQuantModifier: {rotations: [R1]}"),
+    ("FineTuningModifier: {sequential_update: true}", "FineTuningModifier:"),
     ("GPTQModifier: {start: 0, end: 5}", "GPTQModifier:"),
     ("OutputDistillationModifier: {transforms: identity, projection: null}", "OutputDistillationModifier:"),
     ("FineTuningModifier: {optim: adamw_torch}", "FineTuningModifier: {optim: adamw}"),
@@ -59,6 +66,13 @@ def test_old_spellings_keep_their_meaning(old, new):
 def test_settings_that_change_the_result_are_kept():
     (step,) = wb.Recipe.load("SparseGPTModifier: {sparsity: 0.5, sequential_update: False, quantize: True}").modifiers
     assert (step.sequential_update, step.quantize) == (False, True)
+
+
+def test_a_new_step_may_have_a_setting_whose_name_other_steps_ignore():
+    class Novel(Modifier):
+        group: int = 1
+
+    assert Novel(group=4, index=0).written() == {"group": 4}
 
 
 @pytest.mark.parametrize(

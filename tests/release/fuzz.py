@@ -12,9 +12,11 @@ import shutil
 import tempfile
 import time
 import warnings
-from contextlib import chdir, suppress
+from collections.abc import Callable
+from contextlib import chdir
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import yaml
@@ -67,7 +69,7 @@ def _places(value):
 
 @st.composite
 def rearranged(draw, documents):
-    """JSON in which some values are others, or are gone."""
+    """Draw the JSON of a document in which some values are replaced or removed."""
     document = copy.deepcopy(draw(st.sampled_from(documents)))
     for _ in range(draw(st.integers(1, 2))):
         if places := list(_places(document)):
@@ -78,9 +80,16 @@ def rearranged(draw, documents):
     return json.dumps(document)
 
 
-def _damaged(name):
-    text = (STORED / name).read_text()
-    return rearranged([json.loads(text)]) | edited([text])
+def _damaged_json(texts):
+    return rearranged([json.loads(text) for text in texts]) | edited(texts)
+
+
+def _damaged_yaml(texts):
+    return edited(texts) | rearranged([yaml.safe_load(wb.Recipe.load(text).to_yaml()) for text in texts])
+
+
+def _damaged_value(texts):
+    return edited(texts) | _values
 
 
 def _encoded(text):
@@ -88,35 +97,44 @@ def _encoded(text):
 
 
 def stored_with(name, text):
-    """In the current folder."""
+    """Copy the stored checkpoint into the current folder, with `text` as one of its files."""
     folder = Path(shutil.copytree(STORED, "checkpoint", dirs_exist_ok=True))
     (folder / name).write_bytes(_encoded(text))
     return folder
 
 
-def _each(*calls):
-    """A refusal by one does not spare the others."""
+def _refusals(*calls):
+    """Make every call, and return the WorkbenchErrors that they raise."""
+    errors = []
     for call in calls:
-        with suppress(wb.WorkbenchError):
+        try:
             call()
+        except wb.WorkbenchError as error:
+            errors.append(error)
+    return errors
 
 
 def read_recipe(text):
-    _each(lambda: wb.Recipe.load(text).to_yaml(), lambda: Draft.read(text))
+    return _refusals(lambda: wb.Recipe.load(text).to_yaml(), lambda: Draft.read(text))
 
 
 def read_size(text):
-    _each(lambda: parse_size(text), lambda: parse_splits(text))
+    return _refusals(lambda: parse_size(text))
+
+
+def read_splits(text):
+    return _refusals(lambda: parse_splits(text))
 
 
 def read_index(text):
     folder = stored_with("model.safetensors.index.json", text)
-    _each(lambda: str(wb.verify(folder, architecture=False)), lambda: wb.Result(folder))
+    return _refusals(lambda: str(wb.verify(folder, architecture=False)), lambda: wb.Result(folder))
 
 
 def read_header(text):
-    Path("shard.safetensors").write_bytes(len(header := _encoded(text)).to_bytes(8, "little") + header + _shard()[1])
-    _each(lambda: [tensor.read() for tensor in read_shard(Path("shard.safetensors")).values()])
+    header, path = _encoded(text), Path("shard.safetensors")
+    path.write_bytes(len(header).to_bytes(8, "little") + header + _shard()[1])
+    return _refusals(lambda: [tensor.read() for tensor in read_shard(path).values()])
 
 
 def read_record(text):
@@ -125,42 +143,50 @@ def read_record(text):
         return result.layers, result.experts, result.stages, result.history, str(result), result._repr_html_()
 
     folder = stored_with("workbench.json", text)
-    _each(
+    return _refusals(
         look, lambda: wb.compare([folder], measure=False)._repr_html_(), lambda: wb.verify(folder, architecture=False)
     )
 
 
 @cache
 def _shard():
-    """Its header and its tensors."""
+    """Return a stored shard's header, and the bytes of its tensors."""
     content = min(STORED.glob("*.safetensors")).read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     return content[8:end].decode(), content[end:]
 
 
-def _recipes():
-    texts = [preset.text for preset in presets().values()] + [(STORED / "recipe.yaml").read_text()]
-    return edited(texts) | rearranged([yaml.safe_load(wb.Recipe.load(text).to_yaml()) for text in texts])
+def _stored(name):
+    return (STORED / name).read_text()
 
 
+class Parser(NamedTuple):
+    read: Callable
+    good_inputs: list[str]
+    damaged: Callable
+    """Makes a Hypothesis strategy from the good inputs."""
+
+
+_RECIPES = [*(preset.text for preset in presets().values()), _stored("recipe.yaml")]
 PARSERS = {
-    "recipe": (read_recipe, _recipes),
-    "size": (read_size, lambda: edited(["5GB", "1.5 MiB", "12", "train[:10%]+test[5:9]"]) | _values),
-    "index": (read_index, lambda: _damaged("model.safetensors.index.json")),
-    "header": (read_header, lambda: rearranged([json.loads(_shard()[0])]) | edited([_shard()[0]])),
-    "record": (read_record, lambda: _damaged("workbench.json")),
+    "recipe": Parser(read_recipe, _RECIPES, _damaged_yaml),
+    "size": Parser(read_size, ["5GB", "1.5 MiB", "12"], _damaged_value),
+    "splits": Parser(read_splits, ["train[:10%]+test[5:9]"], _damaged_value),
+    "index": Parser(read_index, [_stored("model.safetensors.index.json")], _damaged_json),
+    "header": Parser(read_header, [_shard()[0]], _damaged_json),
+    "record": Parser(read_record, [_stored("workbench.json")], _damaged_json),
 }
 
 
 def batch(name, count, is_seeded):
-    """Raises, with the input, if anything but a WorkbenchError comes out. Shrinking it would overrun the time."""
-    read, inputs = PARSERS[name]
+    """Raise, with the input, if anything but a WorkbenchError comes out. Shrinking it would overrun the time."""
+    parser = PARSERS[name]
     quiet = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
 
     @settings(max_examples=count, derandomize=is_seeded, phases=[Phase.generate], **quiet)
-    @given(inputs())
+    @given(parser.damaged(parser.good_inputs))
     def attempt(text):
-        read(text)
+        parser.read(text)
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder), warnings.catch_warnings(action="ignore"):
         attempt()

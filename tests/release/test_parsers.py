@@ -12,6 +12,12 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", fuzz.PARSERS)
+def test_the_inputs_are_read_before_they_are_damaged(name):
+    parser = fuzz.PARSERS[name]
+    assert [error for text in parser.good_inputs for error in parser.read(text)] == []
+
+
+@pytest.mark.parametrize("name", fuzz.PARSERS)
 def test_only_our_own_errors_come_out(name):
     fuzz.batch(name, 40, is_seeded=True)
 
