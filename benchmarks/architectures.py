@@ -35,13 +35,13 @@ _MOST_SECONDS = 240
 
 
 def classes() -> dict[str, str]:
-    """A model type for each class, by the name of the class. Its own comes before any that borrows it."""
-    found: dict[str, str] = {}
+    """Map each class's name to a model type, preferring its own to any other that uses the class."""
+    model_types: dict[str, str] = {}
     for kind, name in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items(), *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items()):
-        if name not in found or kind == getattr(transformers, name).config_class.model_type:
-            found[name] = kind
-    unlisted = (name for name in dir(transformers) if name.endswith("ForCausalLM") and name not in found)
-    return found | {
+        if name not in model_types or kind == getattr(transformers, name).config_class.model_type:
+            model_types[name] = kind
+    unlisted = (name for name in dir(transformers) if name.endswith("ForCausalLM") and name not in model_types)
+    return model_types | {
         name: getattr(transformers, name).config_class.model_type for name in unlisted if "Auto" not in name
     }
 
@@ -72,7 +72,7 @@ def try_class(name: str, kind: str, folder: Path) -> Verdict:
 
 
 def guarded(name: str, kind: str, verbose: bool = False) -> Verdict:
-    """In a process of its own, whose memory and time are limited."""
+    """Try a class in a child process with limited memory and time."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
@@ -124,7 +124,7 @@ def main() -> int:
 
 
 def _import_once() -> None:
-    """Each child would otherwise spend longer on imports and compiling than on its model."""
+    """Import and compile before forking, or each child would spend longer on that than on its model."""
     for module in ("pandas", "compressed_tensors", "workbench.api.oneshot", "transformers.modeling_layers"):
         __import__(module)
     for module in ("integrations.compressed_tensors", "models.llama.modeling_llama", "models.auto.tokenization_auto"):

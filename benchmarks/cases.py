@@ -1,4 +1,4 @@
-"""What the compression benchmark compares. `benchmarks.peer` holds the peer's recipe for each case."""
+"""The cases of the compression benchmark. The peer is llm-compressor, whose recipes are in `benchmarks.peer`."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -53,7 +53,7 @@ def write(base: Path, folder: Path, preset: str, *, two_of_four: bool, max_shard
 
 
 def _pruned(weight: torch.Tensor) -> torch.Tensor:
-    """Any two of every four: in random weights, the largest two lie at random too."""
+    """Zero a random two of every four weights, which is what magnitude pruning does to random weights."""
     patterns = torch.tensor([[a in (i, j) for a in range(4)] for i in range(4) for j in range(i)], dtype=weight.dtype)
     choices = torch.randint(len(patterns), (weight.numel() // 4,), generator=torch.Generator().manual_seed(0))
     return weight * patterns.index_select(0, choices).view(weight.shape)

@@ -49,7 +49,7 @@ def decompress(source: Path, output: Path, base: Path) -> Work:
 
 
 def model_compressor(source: Path, output: Path, base: Path) -> Work:
-    """compressed-tensors 0.14's way into a base model."""
+    """Decompress into a base model, as compressed-tensors 0.14 does."""
     from compressed_tensors.compressors import ModelCompressor
     from transformers import AutoModelForCausalLM
 
@@ -74,14 +74,14 @@ def from_pretrained(source: Path, output: Path, base: Path) -> Work:
 
 
 def convert_checkpoint(source: Path, output: Path, base: Path) -> Work:
-    """compressed-tensors' own converter from files to files."""
+    """Use compressed-tensors' own file-to-file converter."""
     from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
 
     return lambda: convert_checkpoint(source, output, CompressedTensorsDequantizer(source), device="cpu")
 
 
 def _save_weights(model: Any, output: Path) -> None:
-    """Without the scales that are left on the layers, and without a tied head."""
+    """Save the weights alone, without leftover scales or a tied head."""
     from safetensors.torch import save_file
 
     output.mkdir()
@@ -94,7 +94,7 @@ JOBS = (save, save_pretrained, decompress, model_compressor, from_pretrained, co
 
 def main(name: str, *folders: str) -> None:
     work = next(job for job in JOBS if job.__name__ == name)(*map(Path, folders))
-    # Linux can forget the peak so far. Elsewhere, one that was reached while loading counts against the work.
+    # Reset the peak RSS. Only Linux can, so elsewhere a peak reached while loading counts as part of the work.
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
     resident, start = psutil.Process().memory_info().rss, time.perf_counter()

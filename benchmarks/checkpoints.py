@@ -39,7 +39,7 @@ class Side:
 
 @dataclass(frozen=True)
 class Case:
-    """Ours is the first side. Without a `preset`, the input is the dense model."""
+    """The first side is Workbench. Without a `preset`, the input is the dense model."""
 
     title: str
     sides: tuple[Side, ...]
@@ -80,7 +80,7 @@ class Run:
 
 
 def run_case(name: str, base: Path, scratch: Path, repeats: int) -> Iterator[Run]:
-    """Each side's fastest run, with the most memory that any of its runs took."""
+    """Yield each side's fastest run, with the most memory that any of its runs took."""
     case, source, expected = CASES[name], base, base
     if case.preset:
         source, expected = scratch / "input", scratch / "expected"
@@ -91,7 +91,7 @@ def run_case(name: str, base: Path, scratch: Path, repeats: int) -> Iterator[Run
         print(f"{case.title}: {label}", file=sys.stderr)
         for _ in range(repeats):
             shutil.rmtree(output, ignore_errors=True)
-            os.sync()  # No run waits for the disk on behalf of an earlier one.
+            os.sync()  # Otherwise this run would wait for an earlier run's writes.
             command = [side.python, "-m", "benchmarks.checkpoint_jobs", side.job, source, output, base]
             used = measure.run(command, env={"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""})
             inner = json.loads(used.stdout.splitlines()[-1])
@@ -105,21 +105,21 @@ def run_case(name: str, base: Path, scratch: Path, repeats: int) -> Iterator[Run
 
 
 def require_same(output: Path, expected: Path, label: str) -> None:
-    """To within a rounding, because `model_compressor` computes in fp16 whatever the model's dtype."""
+    """Compare the weights, allowing for rounding, because `model_compressor` always computes in fp16."""
 
     def is_close(first: torch.Tensor, second: torch.Tensor) -> bool:
         return torch.equal(first, second) or torch.allclose(first.float(), second.float(), rtol=2**-7, atol=1e-7)
 
-    found, wanted = open_checkpoint(output).tensors, open_checkpoint(expected).tensors
+    written, wanted = open_checkpoint(output).tensors, open_checkpoint(expected).tensors
     for name, tensor in wanted.items():
-        if name not in found or not all(
-            is_close(found[name].rows(*span), tensor.rows(*span)) for span in tensor.spans()
+        if name not in written or not all(
+            is_close(written[name].rows(*span), tensor.rows(*span)) for span in tensor.spans()
         ):
             raise BenchmarkError(f"{label} did not write the expected {name}, so its figures mean nothing.")
 
 
 def verdicts(runs: list[Run]) -> Iterator[tuple[str, str, str, bool]]:
-    """What is measured, its figure, its target, and whether that is met. `runs` are of one case, ours first."""
+    """Yield each measure, its figure, its target and whether that is met. `runs` are of one case, ours first."""
     (ours, *peers), case = runs, CASES[runs[0].case]
     if not case.preset:
         added = f"{ours.added_bytes / 1e6:.0f} MB"
@@ -139,12 +139,12 @@ def show(runs: list[Run]) -> None:
     print_table(["case", "run", "process", "work alone", "CPU time", "peak RSS", "added RSS"], map(figures, runs))
     print("\nSpeed-ups are of the whole process. Only ours waits until its files are on the disk.\n")
     by_case = ([run for run in runs if run.case == name] for name in dict.fromkeys(run.case for run in runs))
-    rows = ([*texts, "met" if met else "MISSED"] for found in by_case for *texts, met in verdicts(found))
+    rows = ([*texts, "met" if met else "MISSED"] for of_case in by_case for *texts, met in verdicts(of_case))
     print_table(["measure", "result", "target", ""], rows)
 
 
 def compare(args: argparse.Namespace, scratch: Path) -> dict[str, str]:
-    """Returns the cases that failed, with their reasons; the others go on."""
+    """Run every case, and return the reasons for those that failed."""
     if "bitmask" in args.cases and not PRUNING_PEER.exists():
         raise BenchmarkError(f"{PRUNING_PEER} is missing. Use `make bench-checkpoints`, or leave out the bitmask case.")
     args.json.parent.mkdir(parents=True, exist_ok=True)

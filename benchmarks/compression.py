@@ -49,7 +49,7 @@ class Workload:
 
 
 def schedule(cases: list[str], only: list[str] | None, folder: Path) -> list[tuple[str, str, Path]]:
-    """The case, side and output folder of each run. Refuses now what would fail many minutes from now."""
+    """Return each run's case, side and output folder, after checking that it can start."""
     runs = []
     for name in dict.fromkeys(cases):
         case = CASES[name]
@@ -85,7 +85,7 @@ def model_folder(model: str) -> Path:
 
 
 def compare(args: argparse.Namespace, scratch: Path) -> Results:
-    """A failed run is recorded, and the others go on."""
+    """Run both sides of each case. A failure is recorded, and does not stop the other runs."""
     runs = schedule(args.cases, args.only, args.keep or scratch)
     machine = measure.machine()
     work = prepare(args, "bfloat16" if machine.bf16 else "float32", scratch)

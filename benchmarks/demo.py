@@ -18,12 +18,12 @@ from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell
 
 
 def memory(server: psutil.Process) -> tuple[int, int]:
-    """The sum of the processes' RSS, and of their PSS, in which pages that they share count once."""
-    found = []
+    """Return the total RSS and PSS of the server and its children. PSS counts shared pages once."""
+    usage = []
     for process in [server, *server.children(recursive=True)]:
         with suppress(psutil.NoSuchProcess):
-            found.append(process.memory_full_info())
-    return sum(info.rss for info in found), sum(info.pss for info in found)
+            usage.append(process.memory_full_info())
+    return sum(info.rss for info in usage), sum(info.pss for info in usage)
 
 
 def main() -> None:

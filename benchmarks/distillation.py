@@ -18,7 +18,7 @@ OutputDistillationModifier: {comparison: relative, orig_scale: 0, distill_scale:
 
 
 def distil(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
-    """A row for the pruned model, one for the distilled, and one for the change."""
+    """Return the table: a header, the pruned model, the distilled model and the change."""
     data, model = args.calibration or texts.fetch_calibration(scratch), model_folder(args.model)
     scorer = Scorer(str(model), args.text or texts.fetch_tests(scratch), args.windows)
     pruned, output = args.pruned or scratch / "pruned", args.keep or scratch / "distilled"

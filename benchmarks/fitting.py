@@ -19,6 +19,7 @@ SHARES = (0.6, 0.7068, 0.8, 0.9, 1.0)
 
 
 def fits(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
+    """Return the table: a header, a row for the uniform recipe, and a row for each fit."""
     data, model = args.calibration or texts.fetch_calibration(scratch), model_folder(args.model)
     scorer = Scorer(str(model), args.text or texts.fetch_tests(scratch), args.windows)
     kept = args.keep or scratch
@@ -30,13 +31,13 @@ def fits(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
     size = weight_bytes(kept / "uniform")
     command = [sys.executable, "-m", "workbench", "fit", model, "--size", size, "--dataset", data, "--device", "cpu"]
     command += ["--no-shuffle"]
-    weighed = measure.run([*command, "--samples", args.samples, "--seq-len", texts.WINDOW], env={"HF_HUB_OFFLINE": "1"})
+    fitting = measure.run([*command, "--samples", args.samples, "--seq-len", texts.WINDOW], env={"HF_HUB_OFFLINE": "1"})
     print(
-        f"w4a16: {uniform.seconds:.1f} s, {measure.mebibytes(uniform.peak_bytes)}. workbench fit: {weighed.seconds:.1f}"
-        f" s, {measure.mebibytes(weighed.peak_bytes)}: {weighed.seconds / uniform.seconds:.2f} times as long.",
+        f"w4a16: {uniform.seconds:.1f} s, {measure.mebibytes(uniform.peak_bytes)}. workbench fit: {fitting.seconds:.1f}"
+        f" s, {measure.mebibytes(fitting.peak_bytes)}: {fitting.seconds / uniform.seconds:.2f} times as long.",
         flush=True,
     )
-    weights = wb.sensitivity(
+    sensitivity = wb.sensitivity(
         model,
         dataset=data,
         num_calibration_samples=args.samples,
@@ -49,16 +50,15 @@ def fits(args: argparse.Namespace, scratch: Path) -> list[list[str]]:
     rows.append(["w4a16", "", f"{size:,}", "", *(f"{kl:.4f}" for kl in baseline.values())])
     cases = [("transformers", False, size), *(("workbench", True, int(share * size)) for share in args.shares)]
     for runtime, quantize_table, budget in cases:
-        found, name = (
-            weights.curve(runtime, quantize_table=quantize_table, effort=args.effort).at(budget),
-            f"{runtime}-{budget}",
-        )
-        compress(str(found.recipe.save(kept / f"{name}.yaml")), name)
+        fit = sensitivity.curve(runtime, quantize_table=quantize_table, effort=args.effort).at(budget)
+        name = f"{runtime}-{budget}"
+        compress(str(fit.recipe.save(kept / f"{name}.yaml")), name)
         scores = scorer.kl(wb.decompress(kept / name, scratch / "dense") if quantize_table else kept / name)
         shutil.rmtree(scratch / "dense", ignore_errors=True)
         sizes = [f"{budget:,}", f"{weight_bytes(kept / name):,}"]
         measured = [f"{kl:.4f} ({kl / baseline[text]:.2f}x)" for text, kl in scores.items()]
-        rows.append([f"table {'quantized' if quantize_table else 'dense'}", *sizes, f"{found.kl:.4f}", *measured])
+        label = "embedding quantized" if quantize_table else "embedding dense"
+        rows.append([label, *sizes, f"{fit.kl:.4f}", *measured])
         print(*rows[-1], sep=", ", file=sys.stderr, flush=True)
     return rows
 
@@ -78,7 +78,7 @@ def main(argv: list[str] | None = None) -> None:
     print(measure.machine())
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            os.environ["WORKBENCH_CACHE"] = scratch  # An empty cache, so that the pass is timed and not recalled.
+            os.environ["WORKBENCH_CACHE"] = scratch  # An empty cache makes the fit measure the sensitivity.
             header, *rows = fits(args, Path(scratch))
     except (BenchmarkError, OSError, wb.WorkbenchError) as error:
         parser.exit(2, f"{error}\n")

@@ -1,4 +1,4 @@
-"""Compressing one tiny model, and holding the result against stock transformers."""
+"""Compress one tiny model, and compare the result with what stock transformers computes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ _NEAR = 0.1
 
 
 class Wrong(Exception):
-    """A run ended well, and its result is not what it claims."""
+    """A run succeeded, but its output is incorrect."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Verdict:
 
 
 def judge(source: Path, model_class: Any, output: Path) -> Verdict:
-    """The recipe is so mild that a result far from the original is a fault, and not its cost."""
+    """Run a recipe so mild that any large change in the logits must be a bug."""
     recipe = wb.AWQModifier(n_grid=2) + wb.SparseGPTModifier(sparsity=0.02) + wb.GPTQModifier(scheme="W8A16")
     keywords: dict[str, Any] = {"dataset": ROWS, "device": "cpu", "evaluate": False}
     events: list[Event] = []
@@ -42,19 +42,19 @@ def judge(source: Path, model_class: Any, output: Path) -> Verdict:
             raise
         return Verdict("refused", str(error))
 
-    original, wanted = logits(stock(source, model_class)), logits(stock(result.folder, model_class))
-    for name, found in (("wb.load", logits(result.model)), ("the walk", walked_logits(result.folder))):
-        if not (gap := distance(found, wanted)) < _SAME:
+    original, expected = logits(stock(source, model_class)), logits(stock(result.folder, model_class))
+    for name, actual in (("wb.load", logits(result.model)), ("the sequential runner", walked_logits(result.folder))):
+        if not (gap := distance(actual, expected)) < _SAME:
             raise Wrong(f"{name} is {gap:.2g} from stock transformers")
-    if not 0 < (gap := distance(wanted, original)) < _NEAR:
+    if not 0 < (gap := distance(expected, original)) < _NEAR:
         raise Wrong(f"the result is {gap:.2g} from the original")
     if left := _left_alone(plan, result):
         if not any(left[0] in warning for warning in result.warnings):
             raise Wrong(f"{left[0]} is left alone without a warning")
-        return Verdict("partial", f"{left[0]} and its like stay as they are, as the plan warns")
-    remarks = ["saved dense"] * (not plan.options.save_compressed)
-    if blind := list(result.layers.name[result.layers.tokens == 0]):
-        remarks.append(f"text does not reach {len(blind)} layers, such as {blind[0]}")
+        return Verdict("partial", f"{left[0]} and similar layers stay as they are, as the plan warns")
+    remarks = ["saved dense"] * any("saved dense" in warning for warning in result.warnings)
+    if unreached := list(result.layers.name[result.layers.tokens == 0]):
+        remarks.append(f"text does not reach {len(unreached)} layers, such as {unreached[0]}")
     return Verdict("passed", "; ".join(remarks))
 
 
@@ -72,21 +72,22 @@ def logits(model: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def walked_logits(folder: Path, ids: torch.Tensor = PROMPT) -> torch.Tensor:
-    walk = runner_for(open_model(folder), torch.device("cpu"))
-    batch = walk.start(ids)
-    for index, name in enumerate(walk.blocks):
-        with walk.module_loader.loaded(name):
-            batch.hidden = walk.run(index, batch)
-    return torch.cat([walk.logits(batch, part) for part in (slice(0, 9), slice(9, None))], dim=1).float()
+    """Return the logits that Workbench computes by running one block at a time."""
+    runner = runner_for(open_model(folder), torch.device("cpu"))
+    batch = runner.start(ids)
+    for index, name in enumerate(runner.blocks):
+        with runner.module_loader.loaded(name):
+            batch.hidden = runner.run(index, batch)
+    return torch.cat([runner.logits(batch, part) for part in (slice(0, 9), slice(9, None))], dim=1).float()
 
 
-def distance(found: torch.Tensor, wanted: torch.Tensor) -> float:
-    """That of the median token, because any change sends a few tokens to other experts."""
-    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).median())
+def distance(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Return the median token's relative error. The median ignores the few tokens that go to other experts."""
+    return float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)).median())
 
 
 def _left_alone(plan: Any, result: Any) -> list[str]:
-    """The blocks' large matrices that were not compressed, but for routers and tables."""
+    """Return the blocks' large matrices that were not compressed, other than routers and embeddings."""
     done = {*result.layers.name, *(n for n, p in plan.steps.layers.items() if p.layer.role in ("router", "embedding"))}
     return [
         name

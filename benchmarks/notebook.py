@@ -1,4 +1,4 @@
-"""Time the widget in a real JupyterLab under headless Chromium: its first paint, edits, slides and watching."""
+"""Time the widget in a real JupyterLab under headless Chromium: first paint, edits, the slider and live plots."""
 
 import argparse
 import statistics
@@ -39,7 +39,7 @@ _SLIDE = """key => new Promise(resolve => {
 
 
 def paint(page: Page) -> float:
-    """From running the first cell of a new kernel to the Run button on screen."""
+    """Return the seconds from running a new kernel's first cell until the Run button is on screen."""
     began = time.perf_counter()
     run_cell(page, 0)
     page.wait_for_function("[...document.querySelectorAll('.wb-run button')].some(button => button.offsetHeight)")
@@ -60,7 +60,7 @@ def slides(page: Page) -> list[float]:
 
 
 def watched(page: Page, root: Path) -> float:
-    """Seconds of a run with its plots on screen. The answers that follow it are stopped."""
+    """Return the seconds of a run with its plots on screen, and stop the preview that follows it."""
     earlier = set(root.glob("workbench-runs/[0-9]*"))
     page.get_by_role("button", name="Run", exact=True).click()
     page.locator(".wb-run").evaluate("panel => panel.scrollIntoView()")
@@ -114,8 +114,8 @@ def main() -> None:
                     for _ in range(args.repeats):
                         pairs.append((unwatched(args.model, args.samples, root / "plain"), watched(page, root)))
     rows = [
-        [what, f"{statistics.median(found):.2f} s", f"{max(found):.2f} s", len(found)]
-        for what, found in (("cell to first paint", paints), ("edit to plan, 80 blocks", times), ("slide", slid))
+        [what, f"{statistics.median(waits):.2f} s", f"{max(waits):.2f} s", len(waits)]
+        for what, waits in (("cell to first paint", paints), ("edit to plan, 80 blocks", times), ("slide", slid))
     ]
     measure.print_table(["wait", "median", "longest", "times"], rows)
     runs = [[f"{plain:.1f} s", f"{live:.1f} s", f"{live / plain - 1:+.1%}"] for plain, live in pairs]

@@ -17,9 +17,9 @@ def draw(results: dict[str, Any]) -> Figure:
     jobs, texts = list(dict.fromkeys(run["case"] for run in runs)), list(runs[0]["kl"])
     figure = Figure(figsize=(4.4 * len(texts), 2.4 * len(jobs)), layout="constrained")
     for job, row in zip(jobs, figure.subplots(len(jobs), len(texts), squeeze=False), strict=True):
-        found = [run for run in runs if run["case"] == job]
+        of_job = [run for run in runs if run["case"] == job]
         for text, axes in zip(texts, row, strict=True):
-            for run in found:
+            for run in of_job:
                 point, colour = (run["seconds"], run["kl"][text]), _PEER if run["side"] == "peer" else _OURS
                 axes.plot(*point, "s" if run["side"] == "peer" else "o", color=colour)
                 name = run["label"] if run["side"] == "peer" else run["side"].partition("-")[2] or "default"
@@ -27,7 +27,7 @@ def draw(results: dict[str, Any]) -> Figure:
                 axes.annotate(name, point, (0, above), textcoords="offset points", ha="center", color=colour, size=9)
             axes.set_title(f"{CASES[job].title}: {text}", size=10, loc="left")
             axes.set_xlim(0, 1.2 * max(run["seconds"] for run in runs))
-            axes.set_ylim(0, 1.25 * max(run["kl"][text] for run in found) or 1)
+            axes.set_ylim(0, 1.25 * max(run["kl"][text] for run in of_job) or 1)
             axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("seconds, whole process", size=10)
     figure.supylabel("KL from the original, nats per token", size=10)

@@ -1,4 +1,4 @@
-"""Quantizing one tiny model in several ways, and reading each result with every Auto class and default arguments."""
+"""Quantize one tiny model in several ways, and load each output with every Auto class."""
 
 import re
 import shutil
@@ -19,7 +19,7 @@ _FP8_NOISE = 0.1
 
 
 def recipes(source: Path) -> Iterator[tuple[str, torch.dtype, Any]]:
-    """Each with the dtype of its source. None needs data, since the configs are what is on trial."""
+    """Yield each recipe with its name and its source's dtype. They test configs, so none needs data."""
     layers = wb.plan(source, "w8a16", read_data=False).layers
     inside = layers[layers.block.notna() & (layers.method != "")]
     last_kind = re.escape(inside.name.iloc[-1].rpartition(".")[2])
@@ -37,7 +37,7 @@ def recipes(source: Path) -> Iterator[tuple[str, torch.dtype, Any]]:
 
 
 def read_by_every_class(model: Any, folder: Path) -> list[str]:
-    """Raises Wrong if a class that runs the source does not run a result rightly. Returns those saved dense."""
+    """Return the names of the recipes that were saved dense. Raise Wrong if an Auto class misreads an output."""
     sources = {torch.float32: folder / "source", torch.float16: folder / "half"}
     model.half().save_pretrained(sources[torch.float16])
     autos = {dtype: dict(_classes_that_run(source)) for dtype, source in sources.items()}
@@ -57,7 +57,7 @@ def read_by_every_class(model: Any, folder: Path) -> list[str]:
 
 def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[str], stored: torch.dtype) -> None:
     try:
-        found, faults, dtype = _run(auto, output)
+        outputs, faults, dtype = _run(auto, output)
     except Exception as error:
         raise Wrong(f"{auto} fails on the {name} recipe: {describe(error)}") from error
     if new := sorted(key for key in faults if key.rpartition(".")[0] not in usual_faults):
@@ -65,16 +65,18 @@ def _check(name: str, auto: str, output: Path, plain: Path, usual_faults: set[st
     # The dense form of a few classes cannot round its activations.
     is_alike = name != "fp8" or "quantization_config" in (plain / "config.json").read_text("utf-8")
     tolerance = max(_SAME[dtype], _SAME[stored]) if is_alike else _FP8_NOISE
-    if not (gap := distance(found.float(), _run(auto, plain)[0].float())) < tolerance:
+    if not (gap := distance(outputs.float(), _run(auto, plain)[0].float())) < tolerance:
         raise Wrong(f"under {auto}, the {name} recipe is {gap:.2g} from its own weights")
 
 
 def _classes_that_run(source: Path) -> Iterator[tuple[str, set[str]]]:
-    """With the modules that each finds missing or unexpected in the source too."""
+    """Yield each Auto class that runs the source, with the modules that it reports missing or unexpected."""
     for auto in AUTO_CLASSES:
         try:
-            found, faults, _ = _run(auto, source)
-            if found.isfinite().all() and found.equal(_run(auto, source)[0] if faults else found):  # None is random.
+            outputs, faults, _ = _run(auto, source)
+            # Missing weights are drawn at random, and must not affect the outputs.
+            is_repeatable = not faults or outputs.equal(_run(auto, source)[0])
+            if outputs.isfinite().all() and is_repeatable:
                 yield auto, {key.rpartition(".")[0] for key in faults}
         except Exception:
             continue
@@ -84,8 +86,8 @@ def _classes_that_run(source: Path) -> Iterator[tuple[str, set[str]]]:
 def _run(auto: str, folder: Path) -> tuple[torch.Tensor, set[str], torch.dtype]:
     model, loading = getattr(transformers, auto).from_pretrained(folder, output_loading_info=True)
     outputs = model(input_ids=PROMPT, use_cache=False)
-    found = outputs.last_hidden_state if auto == "AutoModel" else outputs.logits
+    last = outputs.last_hidden_state if auto == "AutoModel" else outputs.logits
     # AutoModel has no head, and so no place for the tensors of one.
     modules = dict(model.named_modules())
-    astray = (key for key in loading["unexpected_keys"] if auto != "AutoModel" or key.rpartition(".")[0] in modules)
-    return found, {*loading["missing_keys"], *astray}, model.dtype
+    unexpected = (key for key in loading["unexpected_keys"] if auto != "AutoModel" or key.rpartition(".")[0] in modules)
+    return last, {*loading["missing_keys"], *unexpected}, model.dtype

@@ -1,4 +1,4 @@
-"""Peak memory against the plan's forecast at real sizes, ten times the usual calibration, and kills at random moments.
+"""Compare peak memory and time with the plan's forecast at real sizes, and check resuming after random kills.
 
 The large models have random weights. They are written once into --models, and need 20 GB there.
 """
@@ -89,7 +89,7 @@ def digest(folder: Path) -> str:
 
 
 def kills(count: int, models: Path, scratch: Path) -> None:
-    """Each is a run of its own: killed once after it has begun to write, and then called again."""
+    """Kill `count` runs at random moments, resume each, and compare its weights with an unbroken run's."""
     model, keywords = model_of("tiny-24", models), {"num_calibration_samples": 4, "evaluation_tokens": 512}
     subprocess.run(command_of(model, "w4a16", keywords, scratch / "whole"), check=True, capture_output=True)
     record = json.loads((scratch / "whole" / "workbench.json").read_text())

@@ -12,7 +12,7 @@ VOCABULARY = 272
 BLOCKS = 4
 
 _DEPTH = r"(num_hidden|num|n|decoder|encoder|num_decoder|num_encoder)_layers|n_layer|num_blocks|depth"
-# The most that a setting may be. The first pattern that matches its whole name holds.
+# The upper limit of each setting. The first pattern that matches its whole name applies.
 _LIMITS = {
     _DEPTH: BLOCKS,
     r"(.*_)?vocab(_size.*)?": VOCABULARY,
@@ -57,7 +57,7 @@ _INDEXER = {
     "indexer_compress_ratio": 4,
 }
 _MOLMO = {"adapter_config": {"vision_feature_layer": [3, 1]}}
-# What the limits cannot know: sizes that must agree, and settings that make four blocks do what the full depth does.
+# Overrides by model type: sizes that must agree, and settings that make four blocks behave like the full model.
 _EXTRA: dict[str, dict[str, Any]] = {
     "apertus1p5": {"image_token_offset": 144, "audio_token_offset": 208},
     "bamba": {**_MAMBA, "attn_layer_indices": [1]},
@@ -132,7 +132,7 @@ class Unrunnable(Exception):
 
 
 def small_model(kind: str, model_class: Any, seed: int = 0) -> Any:
-    """A model that has run once. Vectors are random too, so that a step that mishandles them changes the output."""
+    """Build a model and check that it runs. Norms and biases are random too, so mishandling them shows."""
     failures: list[Exception] = []
     for config in _configs(kind, model_class, failures):
         try:
@@ -143,7 +143,7 @@ def small_model(kind: str, model_class: Any, seed: int = 0) -> Any:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(seed)
                 model = model_class._from_config(config, dtype=torch.float32).eval()
-                _stir(model)
+                _randomise(model)
         except Exception as error:
             failures.append(Unshrinkable(describe(error)))
             continue
@@ -162,7 +162,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:240]}"
 
 
-def _stir(model: Any) -> None:
+def _randomise(model: Any) -> None:
     for parameter in model.parameters():
         if parameter.dim() == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -171,7 +171,7 @@ def _stir(model: Any) -> None:
 
 
 def _configs(kind: str, model_class: Any, failures: list[Exception]) -> Iterator[Any]:
-    """With each kind of block that the default has, or else with those that the config derives for a few blocks."""
+    """Yield a small config that keeps each kind of block, then one that derives its own kinds."""
     config_class, extra = model_class.config_class, _EXTRA.get(kind, {})
     for keep_kinds in (True, False):
         try:
@@ -193,31 +193,31 @@ def _merged(settings: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
 
 def _shrunk(settings: dict[str, Any], keep_kinds: bool) -> dict[str, Any]:
     depths = {value for name, value in settings.items() if re.fullmatch(_DEPTH, str(name)) and type(value) is int}
-    found = {}
+    small = {}
     for name, value in settings.items():
         if name == "per_layer_config":
-            found[name] = {key: _shrunk(part, keep_kinds) for key, part in value.items() if int(key) < BLOCKS}
-            if not found[name]:  # The config derives it.
-                del found[name]
+            small[name] = {key: _shrunk(part, keep_kinds) for key, part in value.items() if int(key) < BLOCKS}
+            if not small[name]:  # The config derives it.
+                del small[name]
         elif isinstance(value, dict):
-            found[name] = value if "rope" in str(name) else _shrunk(value, keep_kinds)
+            small[name] = value if "rope" in str(name) else _shrunk(value, keep_kinds)
         elif isinstance(value, list) and len(value) in depths and len(value) > BLOCKS:
             if keep_kinds:
-                found[name] = [_limited(name, entry) for entry in _each_kind(value)]
+                small[name] = [_limited(name, entry) for entry in _each_kind(value)]
         elif re.search(r"token_(id|index)$", str(name)):
-            found[name] = value if value is None or (type(value) is int and value < 6) else _special_token(name)
+            small[name] = value if value is None or (type(value) is int and value < 6) else _special_token(name)
         elif value is None and name in _WITHOUT_DEFAULT:
-            found[name] = _WITHOUT_DEFAULT[name]
+            small[name] = _WITHOUT_DEFAULT[name]
         else:
-            found[name] = _limited(name, value)
-    if found.get("kv_lora_rank"):  # Latent attention has a key for each head, and rotates only a part of it.
-        found |= {name: 4 for name in ("num_key_value_heads",) if name in found}
-        found.pop("qk_head_dim", None)
+            small[name] = _limited(name, value)
+    if small.get("kv_lora_rank"):  # Latent attention has a key for each head, and rotates only a part of it.
+        small |= {name: 4 for name in ("num_key_value_heads",) if name in small}
+        small.pop("qk_head_dim", None)
         if settings.get("head_dim") == settings.get("qk_rope_head_dim"):
-            found.pop("head_dim", None)
+            small.pop("head_dim", None)
     elif settings.get("num_key_value_heads", 0) == settings.get("num_attention_heads"):
-        found["num_key_value_heads"] = found["num_attention_heads"]
-    return found | {name: True for name in ("is_decoder",) if name in found}
+        small["num_key_value_heads"] = small["num_attention_heads"]
+    return small | {name: True for name in ("is_decoder",) if name in small}
 
 
 def _special_token(name: str) -> int:
@@ -230,6 +230,7 @@ def _limited(name: str, value: Any) -> Any:
 
 
 def _each_kind(entries: list[Any]) -> list[Any]:
+    """Shorten a per-block list, making room for kinds of block that first appear later."""
     first = entries[:BLOCKS]
     others = [entry for index, entry in enumerate(entries) if index >= BLOCKS and entry not in entries[:index]]
     others = others[: BLOCKS // 2]

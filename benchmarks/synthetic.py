@@ -80,7 +80,7 @@ def write(
 
 
 def _shards(config: LlamaConfig) -> Iterator[dict[str, tuple[int, ...]]]:
-    """For each shard, its modules and the dimensions of their weights."""
+    """Yield each shard's modules and the dimensions of their weights."""
     width, mlp_width = config.hidden_size, config.intermediate_size
     kv_width = config.num_key_value_heads * config.head_dim
     block = {

@@ -7,12 +7,17 @@ from benchmarks.architectures import classes, try_class
 
 @pytest.mark.parametrize(
     ("name", "outcome"),
-    [("OlmoHybridForCausalLM", "passed"), ("GitForCausalLM", "passed"), ("HrmTextForCausalLM", "refused")],
+    [
+        pytest.param("OlmoHybridForCausalLM", "passed", marks=pytest.mark.slow),
+        pytest.param("GitForCausalLM", "passed", marks=pytest.mark.slow),
+        ("HrmTextForCausalLM", "refused"),
+    ],
 )
 def test_outcomes(name, outcome, tmp_path):
     assert try_class(name, classes()[name], tmp_path).outcome == outcome
 
 
+@pytest.mark.slow
 def test_logits_that_differ_are_wrong(tmp_path, monkeypatch):
     walked = judging.walked_logits
     monkeypatch.setattr(judging, "walked_logits", lambda *args: 1.01 * walked(*args))

@@ -31,9 +31,9 @@ def documented(name):
 
 
 def _signature(function):
-    found = inspect.signature(function)
-    plain = [each.replace(annotation=each.empty) for each in found.parameters.values()]
-    return str(found.replace(parameters=plain, return_annotation=found.empty))
+    signature = inspect.signature(function)
+    plain = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    return str(signature.replace(parameters=plain, return_annotation=signature.empty))
 
 
 def _members(kind, names):
@@ -44,13 +44,13 @@ def _members(kind, names):
 
 def public_names():
     for name in wb.__all__:
-        found = getattr(wb, name)
+        member = getattr(wb, name)
         if name.endswith("Modifier"):
-            yield f"{name}({', '.join(f'{key}={field.default!r}' for key, field in found.model_fields.items())})"
+            yield f"{name}({', '.join(f'{key}={field.default!r}' for key, field in member.model_fields.items())})"
         elif name in ("Plan", "WorkbenchError", "WorkbenchWarning"):
             yield name
         else:
-            yield name + _signature(found)
+            yield name + _signature(member)
     for name in ("Recipe", "Plan", "Result"):
         yield from _members(getattr(wb, name), documented(name))
     yield from _members(wb.Workbench, [name for name in vars(wb.Workbench) if not name.startswith("_")])

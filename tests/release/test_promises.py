@@ -20,8 +20,8 @@ def test_the_public_names_are_the_pinned_ones():
 def test_the_reference_has_every_name_and_its_members_exist(tmp_path):
     assert [name for name in wb.__all__ if f"`wb.{name}" not in REFERENCE.read_text()] == []
     model = tiny_checkpoint(tmp_path / "tiny")
-    for found in (wb.Recipe.load("fp8"), wb.plan(model, "fp8"), run(model, "fp8", tmp_path / "out")):
-        assert [name for name in documented(type(found).__name__) if not hasattr(found, name)] == []
+    for value in (wb.Recipe.load("fp8"), wb.plan(model, "fp8"), run(model, "fp8", tmp_path / "out")):
+        assert [name for name in documented(type(value).__name__) if not hasattr(value, name)] == []
 
 
 @pytest.mark.parametrize("reader", ["transformers", "load", "decompress"])
@@ -29,8 +29,8 @@ def test_the_stored_checkpoint_gives_the_logits_that_it_gave(reader, tmp_path):
     folder = wb.decompress(STORED, tmp_path / "dense") if reader == "decompress" else STORED
     model = wb.load(folder, dtype="float32") if reader == "load" else stock(folder)
     with torch.no_grad():
-        found = model(torch.arange(6, 14)[None]).logits[0, -1, :4]
-    assert found.tolist() == pytest.approx([0.0009, -0.2489, -0.7166, -0.2455], abs=5e-3)
+        logits = model(torch.arange(6, 14)[None]).logits[0, -1, :4]
+    assert logits.tolist() == pytest.approx([0.0009, -0.2489, -0.7166, -0.2455], abs=5e-3)
 
 
 def test_the_stored_record_and_recipe_open_whole():

@@ -61,9 +61,9 @@ def resolved(platform, python, constraints, *options):
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("platform", [LINUX, ARM_LINUX, MAC])
 def test_the_lock_resolves_and_pins_everything(platform, python):
-    found = resolved(platform, python, LOCK, "--extra", "dev", "--group", "binder")
-    assert not found - pins(LOCK.read_text()), "Run `make lock`."
-    assert any(pin.startswith("nvidia-cublas") for pin in found) == (platform != MAC)
+    needed = resolved(platform, python, LOCK, "--extra", "dev", "--group", "binder")
+    assert not needed - pins(LOCK.read_text()), "Run `make lock`."
+    assert any(pin.startswith("nvidia-cublas") for pin in needed) == (platform != MAC)
 
 
 def test_colab_keeps_its_torch_its_widgets_and_its_kernel(tmp_path):

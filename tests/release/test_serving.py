@@ -24,9 +24,9 @@ BF16_NOISE = 0.01
 
 @pytest.fixture(scope="module")
 def python():
-    if not (found := os.environ.get("VLLM_PYTHON")):
+    if not (path := os.environ.get("VLLM_PYTHON")):
         pytest.fail("Set VLLM_PYTHON to an interpreter that has vLLM's CPU build.")
-    return found
+    return path
 
 
 @pytest.fixture(scope="module")
