@@ -56,6 +56,32 @@ TRAINING_LABELS = {
     "distill-outputs": "OutputDistillationModifier",
     "finetune": "FineTuningModifier",
 }
+OLD_SPELLINGS = {
+    "SparseGPTModifier: {prunen: 2, prunem: 4, percdamp: 0.1, compress_layers: [Linear]}": (
+        "SparseGPTModifier: {mask_structure: '2:4', dampening_frac: 0.1, targets: [Linear]}"
+    ),
+    "MagnitudePruningModifier: {final_sparsity: 0.5, update_frequency: 2}": (
+        "MagnitudePruningModifier: {sparsity: 0.5, update: 2}"
+    ),
+    "vLLMQuantizationModifier: {scheme: W4A16, observer: {weights: mse}}": (
+        "QuantizationModifier: {scheme: W4A16, weight_observer: mse}"
+    ),
+    "SmoothQuantModifier: {algorithm: log_equalization}": "LogarithmicEqualizationModifier: {}",
+    "AWQModifier: {mappings: [[[q_proj], norm]]}": (
+        "AWQModifier: {mappings: [{balance_layers: [q_proj], smooth_layer: norm}]}"
+    ),
+}
+IGNORED_SETTINGS = {
+    "GPTQModifier: {scheme: W4A16, %s}": "index group disable_quantization_observer_epoch start end update "
+    "sequential_targets target_ids layer_prefix offload_hessians offload_device batched_quantization "
+    "requires_calibration_data",
+    "MagnitudePruningModifier: {sparsity: 0.5, %s}": "leave_enabled",
+    "OutputDistillationModifier: {%s}": "offload_layer_output",
+    "AWQModifier: {%s}": "actorder bits num_bits symmetric group_size max_chunk_memory",
+    "AutoRoundModifier: {scheme: W4A16, %s}": "enable_torch_compile device_ids disable_opt_rtn",
+    "SpinQuantModifier: {%s}": "precision",
+    "LogarithmicEqualizationModifier: {%s}": "smoothing_strength",
+}
 
 
 def missing(names, present):
@@ -146,6 +172,17 @@ def test_the_members_of_a_fit(model):
     with pytest.raises(wb.WorkbenchError) as refusal:
         wb.fit(model, size=1)
     assert refusal.value.smallest > 1
+
+
+@pytest.mark.parametrize("old", OLD_SPELLINGS)
+def test_an_old_spelling_still_loads(old):
+    assert wb.Recipe.load(old) == wb.Recipe.load(OLD_SPELLINGS[old])
+
+
+@pytest.mark.parametrize("step", IGNORED_SETTINGS)
+def test_settings_without_effect_still_load(step):
+    settings = ", ".join(f"{name}: 1" for name in IGNORED_SETTINGS[step].split())
+    assert wb.Recipe.load(step % settings) == wb.Recipe.load(step % "")
 
 
 def test_the_widgets_step_editor(tmp_path, monkeypatch):
