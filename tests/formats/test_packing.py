@@ -3,9 +3,9 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 
 from tests.formats.samples import DOWN_PROJ, FORMATS, assert_same, quantized, scheme_named, twins
-from workbench.formats.compressed_tensors.encoding import activation_specs, pack, weight_specs
-from workbench.formats.dense import dense_tensors, quantized_layers
-from workbench.formats.forms import form_of
+from workbench.formats.compressed_tensors.encoding import pack
+from workbench.formats.dense import WORKING_FORMAT, dense_tensors, quantized_layers, working_contents
+from workbench.methods.grid import Grid
 from workbench.storage import lazy
 from workbench.storage.lazy import Spec, in_memory
 from workbench.storage.source import Checkpoint
@@ -19,13 +19,12 @@ def checkpoint_of(sample):
 def test_effective_weights_pack_into_the_tensors_that_they_came_from(name):
     (sample, _), scheme = twins(name, [DOWN_PROJ]), scheme_named(name)
     weight = sample.effective[f"{DOWN_PROJ}.weight"]
-    scales = quantized_layers(checkpoint_of(sample))[DOWN_PROJ].scales(weight.dtype)
-    packed = pack(scheme, weight, scales)
+    scales = quantized_layers(checkpoint_of(sample))[DOWN_PROJ].scales_on(Grid.of(scheme.weights, weight.dtype))
+    foreseen = WORKING_FORMAT.layer_specs(Spec((64, 128), weight.dtype), scheme, 0, None)
+    packed = WORKING_FORMAT.pack(scheme, weight, scales, rows=64)
+    packed["weight_scale"] = packed["weight_scale"].to(foreseen["weight_scale"].dtype)  # As the shard writer does.
     parts = {key.rpartition(".")[2]: tensor for key, tensor in sample.tensors.items() if key.startswith(DOWN_PROJ)}
     assert_same(packed, {part: tensor for part, tensor in parts.items() if part.startswith("weight")})
-
-    foreseen = weight_specs(scheme, 64, 128, weight.dtype)
-    foreseen |= activation_specs(scheme.input_activations, "input", weight.dtype)
     assert foreseen == {part: Spec(tuple(tensor.shape), tensor.dtype) for part, tensor in parts.items()}
 
 
@@ -35,7 +34,7 @@ def test_any_rows_are_read_and_packed_as_the_whole_is(monkeypatch, name):
     monkeypatch.setattr(lazy, "STEP_WEIGHTS", 7 * 128)
     packed, unpacked = twins(name, [DOWN_PROJ])
     views = [(dense_tensors(checkpoint_of(packed)), packed.effective)]
-    views.append((form_of(checkpoint_of(unpacked)).tensors, packed.tensors))
+    views.append((WORKING_FORMAT.encode(working_contents(checkpoint_of(unpacked))).tensors, packed.tensors))
     for found, expected in views:
         for key in (key for key in expected if key.startswith(DOWN_PROJ) and len(expected[key]) == 64):
             assert_same({key: found[key].rows(13, 50)}, {key: expected[key][13:50]})

@@ -11,7 +11,7 @@ from benchmarks.shrinking import small_model
 from tests.formats.samples import config_of
 from tests.runs import PROMPT, distance, group, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, tiny_qwen3_5
-from workbench.planning import quantization_config as spelling
+from workbench.formats.compressed_tensors.targets import TargetWriter
 
 GPT2 = {"family": "gpt2", "head_dim": None}
 FP8_CACHE = {"type": "float", "strategy": "tensor"}
@@ -127,7 +127,7 @@ def test_every_auto_class_reads_a_model_with_a_tower(tmp_path, recipe):
 
 def test_a_config_that_a_reader_would_misread_never_reaches_the_files(tmp_path, monkeypatch):
     source = tiny_qwen3_5(tmp_path / "source")
-    monkeypatch.setattr(spelling._Speller, "_names", lambda self, layer, fused: [layer.name])
+    monkeypatch.setattr(TargetWriter, "_spellings", lambda self, layer, fused: [layer.name])
     result = run(source, wb.QuantizationModifier(scheme="W8A16", ignore=["lm_head", "re:.*out_proj"]), tmp_path / "out")
     assert "transformers would misread" in result.warnings[0] and "quantization_config" not in config_of(result.folder)
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import workbench as wb
 from tests.runs import group, run
 from tests.tiny import tiny_checkpoint, tiny_qwen3_5
-from workbench.planning.quantization_config import UNRESOLVED, Resolver
+from workbench.formats.compressed_tensors.targets import UNRESOLVED, Resolver
 
 QKV = [f"model.layers.0.self_attn.{leaf}_proj" for leaf in "qkv"]
 FUSED = "model.layers.0.self_attn.qkv_proj"

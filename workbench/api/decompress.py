@@ -1,4 +1,4 @@
-"""From a compressed checkpoint to dense weights: in a folder, streaming, or in a model."""
+"""Turning a compressed checkpoint into dense weights, which are streamed to a folder or put into a model."""
 
 import os
 from dataclasses import replace
@@ -8,13 +8,12 @@ from typing import Any
 import torch
 
 from workbench.engine.outputs import Inputs, new_output
-from workbench.engine.saving import write_tensors
 from workbench.errors import Notice, WorkbenchError, warn
-from workbench.formats.dense import activation_args, dense_config, quantization_config
-from workbench.formats.forms import plain_tensors
+from workbench.formats.dense import plain_contents, rounds_activations
 from workbench.quality.verify import verify
 from workbench.storage.side_files import BASE_CARD, CARD, RECORD, RUN_FILES, write_config
 from workbench.storage.source import open_checkpoint
+from workbench.storage.writer import write_tensors
 from workbench.units import SHARD_SIZE, parse_size
 
 _MOST_THREADS = 4
@@ -46,20 +45,22 @@ def decompress(
         return decompress_into(model, folder)
     limit = parse_size(max_shard_size, "max_shard_size")
     checkpoint = open_checkpoint(folder)
-    tensors, inputs = plain_tensors(checkpoint), _without_run(Inputs.of_folder(checkpoint.folder))
+    contents = plain_contents(checkpoint)
+    inputs = _without_run(Inputs.of_folder(checkpoint.folder))
+    threads = min(max(torch.get_num_threads(), 2), _MOST_THREADS)
     with new_output(output_dir, inputs, overwrite=overwrite) as staging:
-        notices = write_tensors(tensors, staging, limit, threads=min(max(torch.get_num_threads(), 2), _MOST_THREADS))
+        notices = write_tensors(contents.tensors, staging, limit, threads=threads)
         if checkpoint.config:
-            write_config(staging, dense_config(checkpoint.config))
+            write_config(staging, contents.config)
         verify(staging, architecture=False, values=False).require()
-    if activation_args(quantization_config(checkpoint.config)):
+    if rounds_activations(checkpoint):
         notices.append(_ACTIVATIONS_DROPPED)
     warn([*notices, *inputs.notices])
     return Path(output_dir).expanduser()
 
 
 def _without_run(inputs: Inputs) -> Inputs:
-    """A run's record and card describe the compressed files. The base model's card takes their place."""
+    """Drop a run's record and card, which describe the compressed files, and put the base model's card back."""
     outdated = (*RUN_FILES, CARD) if any((source / RECORD).exists() for source in inputs.folders) else RUN_FILES
     files = {name: file for name, file in inputs.files.items() if name not in outdated}
     if BASE_CARD in files:

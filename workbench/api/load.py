@@ -12,7 +12,8 @@ from torch import nn
 from workbench.api import upload
 from workbench.engine.saving import SAVE_OPTIONS, save
 from workbench.errors import WorkbenchError, suggest
-from workbench.formats.compressed_tensors.config import is_tied, is_wide_float
+from workbench.formats.compressed_tensors.config import is_wide_float
+from workbench.formats.config import is_tied
 from workbench.formats.dense import dense_tensors
 from workbench.models import loaded
 from workbench.models.conversion import to_modules

@@ -1,1 +1,1 @@
-"""How compressed weights are laid out in files."""
+"""File formats. `interface` says what a format is, `dense` lists those that are read, and `forms` those written."""

@@ -1,104 +1,113 @@
-"""The dense view of any checkpoint, in which every compressed layer is one lazy `weight`."""
+"""Reading a checkpoint in any format as dense lazy tensors, in which every compressed layer is one `weight`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
-from workbench.formats.bitmask import without_bitmasks
-from workbench.formats.compressed_tensors.config import (
-    RESHAPED,
-    Config,
-    as_held,
-    dense_config,
-    is_settled,
-    model_dtype,
-    quantization_config,
-    reshapings,
-)
-from workbench.formats.compressed_tensors.decoding import (
-    WEIGHT_PARTS,
-    QuantizedLayer,
-    effective_weight,
-    quantized_layers,
-    scale_reader,
-)
+from workbench.errors import CheckpointError
+from workbench.formats.bitmask import Bitmask
+from workbench.formats.compressed_tensors.activations import activation_args, calibrated_tensors
+from workbench.formats.compressed_tensors.config import quantization_config, reshapings
+from workbench.formats.compressed_tensors.format import CompressedTensors
+from workbench.formats.compressed_tensors.layers import QuantizedLayer, find_layers
+from workbench.formats.config import dense_config, model_dtype, quantization_section, without_tied_head
+from workbench.formats.interface import Audit, Contents, ModelLayout, Reader
+from workbench.formats.reshaping import as_held
 from workbench.storage.lazy import Tensors
 from workbench.storage.source import Checkpoint
 
-_SUFFIXES = ("scale", "zero_point", "global_scale")
+WORKING_FORMAT = CompressedTensors()
+"""The format that runs write, and the only one whose codes and scales are kept when a checkpoint is read."""
 
+READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT)
+"""They decode in this order, since a bitmask can hold quantized codes."""
 
-def activation_args(quantization: Config | None) -> dict[str, list[Config]]:
-    """The settings in use for each kind of activation, by the prefix of its tensors. Empty if none is quantized."""
-    if quantization is None:
-        return {}
-    inputs, outputs = (
-        [group[part] for group in quantization["config_groups"].values() if group.get(part)]
-        for part in ("input_activations", "output_activations")
-    )
-    cache = [quantization["kv_cache_scheme"]] if quantization.get("kv_cache_scheme") else []
-    # A group that targets an attention module quantizes q, k and v.
-    # Early versions of compressed-tensors put the cache's scales on outputs.
-    kinds = {"input": inputs, "output": outputs + cache, "q": inputs, "k": cache + inputs, "v": cache + inputs}
-    return {kind: args for kind, args in kinds.items() if args}
-
-
-def activation_tensors(checkpoint: Checkpoint, idle: bool = False) -> Tensors:
-    """Calibrated tensors such as `input_scale` and `k_scale`; with `idle`, the zero points of symmetric grids too."""
-    kinds = activation_args(quantization_config(checkpoint.config))
-    parts = {
-        f"{kind}_{suffix}"
-        for kind, settings in kinds.items()
-        for suffix in _SUFFIXES
-        if idle or suffix != "zero_point" or not all(args.get("symmetric", True) for args in settings)
-    }
-    return {name: tensor for name, tensor in checkpoint.tensors.items() if name.rpartition(".")[2] in parts}
-
-
-def activation_only(quantization: Config) -> Config:
-    """The quantization_config of the same model with dense weights."""
-    # Groups that are left with nothing to do stay, or their layers would fall to a wider target.
-    groups = {
-        name: {**group, "weights": None, "format": "dense"} for name, group in quantization["config_groups"].items()
-    }
-    kept = {key: value for key, value in quantization.items() if key not in ("sparsity_config", RESHAPED)}
-    return {**kept, "config_groups": groups, "format": "dense", "quantization_status": "compressed"}
-
-
-__all__ = [
-    "QuantizedLayer",
-    "activation_tensors",
-    "dense_config",
-    "dense_tensors",
-    "matrix_tensors",
-    "model_dtype",
-    "quantization_config",
-    "quantized_layers",
-]
+_FOREIGN_SCALE = re.compile(r"(_scale_inv|[._]scales|\.scale|\.scale_weight|\.SCB|\.absmax|(?<=_proj)_scale)$")
 
 
 def dense_tensors(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Tensors:
-    """`matrix_tensors`, in the shapes in which the model holds them."""
+    """Return `matrix_tensors` in the shapes in which the model holds them."""
     return as_held(matrix_tensors(checkpoint, dtype), reshapings(quantization_config(checkpoint.config)))
 
 
 def matrix_tensors(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Tensors:
-    """Effective weights without any quantization parameter. Other tensors are the checkpoint's own objects.
+    """Return the effective weights, without quantization parameters. Other tensors are the checkpoint's own objects.
 
-    Quantized layers are computed in `dtype`, as transformers does when it loads a model in that dtype. Unpacked ones
-    are rounded to their grid; give weights that lie on it already the `quantization_status` "compressed" or
-    "decompressed", because the rounding of a "frozen" model, in 16 bits, can move 8-bit weights by a step.
+    Quantized layers are computed in `dtype`, as transformers does when it loads a model in that dtype.
     """
-    quantization = quantization_config(checkpoint.config)
-    layers = quantized_layers(checkpoint)
-    tensors = without_bitmasks(checkpoint.tensors)
-    if quantization is None:
-        return tensors
-    dtype = dtype or model_dtype(checkpoint)
-    read_scales, dropped = scale_reader(layers, dtype), activation_tensors(checkpoint, idle=True)
-    found = {}
-    for name, tensor in tensors.items():
-        key, _, part = name.rpartition(".")
-        if key in layers and part in ("weight", "weight_packed"):
-            found[f"{key}.weight"] = effective_weight(layers[key], dtype, read_scales, is_settled(quantization))
-        elif name not in dropped and part not in WEIGHT_PARTS[1:]:
-            found[name] = tensor
-    return found
+    contents = _decode(checkpoint, _readers_of(checkpoint), dtype)
+    _refuse_foreign_codes(contents.tensors)
+    return contents.tensors
+
+
+def plain_contents(checkpoint: Checkpoint) -> Contents:
+    """Return what the checkpoint would hold if it had no trace of compression."""
+    tensors = without_tied_head(dense_tensors(checkpoint), checkpoint.config)
+    return Contents(tensors, dense_config(checkpoint.config), model_dtype(checkpoint))
+
+
+def working_contents(checkpoint: Checkpoint) -> Contents:
+    """Return the checkpoint with every format but the working one decoded."""
+    contents = _decode(checkpoint, [reader for reader in _readers_of(checkpoint) if reader is not WORKING_FORMAT])
+    _refuse_foreign_codes(contents.tensors)
+    return contents
+
+
+def quantized_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
+    """Return the layers whose weights are quantized in the working format, by their keys."""
+    return find_layers(working_contents(checkpoint))
+
+
+def rounds_activations(checkpoint: Checkpoint) -> bool:
+    """Return whether the checkpoint quantizes activations or the KV cache."""
+    return bool(activation_args(quantization_config(checkpoint.config)))
+
+
+def activation_tensors(checkpoint: Checkpoint) -> Tensors:
+    """Return the calibrated tensors of activations and of the KV cache, such as `input_scale` and `k_scale`."""
+    return calibrated_tensors(checkpoint.tensors, quantization_config(checkpoint.config))
+
+
+def audits(checkpoint: Checkpoint, model: ModelLayout) -> Iterator[Audit]:
+    """Yield what each of the checkpoint's readers finds in the tensors that it would be given to decode."""
+    readers = _readers_of(checkpoint)
+    for position, reader in enumerate(readers):
+        yield reader.audit(_decode(checkpoint, readers[:position]), model)
+
+
+def _readers_of(checkpoint: Checkpoint) -> list[Reader]:
+    section = quantization_section(checkpoint.config)
+    if section is None:
+        return [reader for reader in READERS if any(name.endswith(reader.suffixes) for name in checkpoint.tensors)]
+    method = section["quant_method"]
+    if readers := [reader for reader in READERS if method in reader.quant_methods]:
+        return readers
+    known = ", ".join(dict.fromkeys(reader.quant_methods[0] for reader in READERS))
+    raise CheckpointError(
+        f"This model is quantized with {method or 'an unnamed method'}; only {known} can be read. "
+        "Use the model that it was made from."
+    )
+
+
+def _decode(checkpoint: Checkpoint, readers: Sequence[Reader], dtype: torch.dtype | None = None) -> Contents:
+    contents = Contents(dict(checkpoint.tensors), checkpoint.config, dtype or model_dtype(checkpoint))
+    for reader in readers:
+        contents = replace(contents, tensors=reader.decode(contents))
+    return contents
+
+
+def _refuse_foreign_codes(tensors: Tensors) -> None:
+    """Raise for another tool's codes that no reader has decoded, since they would pass for weights."""
+    for name in tensors:
+        if not (suffix := _FOREIGN_SCALE.search(name)):
+            continue
+        stem = name[: suffix.start()]
+        for key in (key for key in (stem, f"{stem}.weight", f"{stem}_blocks") if key in tensors):
+            holds_codes = tensors[key].dtype.itemsize == 1 or suffix[0] == "_scale_inv"
+            if holds_codes and len(tensors[key].shape) > 1:
+                raise CheckpointError(
+                    f"{key} holds quantized codes, with their scales in {name}, but config.json has no "
+                    "quantization_config that describes them. Use the model's 16-bit release."
+                )

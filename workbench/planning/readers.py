@@ -1,168 +1,105 @@
-"""What stock transformers, vLLM 0.36 and SGLang 1.0 read rightly, and why they would not read a checkpoint."""
+"""Describing a planned output to its format, and asking the format which runtimes load it."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
-import torch
-
-from workbench.errors import Notice, some
+from workbench.formats.compressed_tensors import runtimes as packed_runtimes
+from workbench.formats.dense import WORKING_FORMAT
+from workbench.formats.interface import Format, Obstacle
+from workbench.formats.output_model import Architecture, Names, OutputLayer, OutputModel, Runtime
+from workbench.formats.reshaping import Reshaping
 from workbench.models.conversion import split_weights
 from workbench.models.experts import Experts
 from workbench.models.loading import needs_weights
 from workbench.models.skeleton import Skeleton
-from workbench.planning.layer_plan import LayerPlan, Steps, by_scheme, fused_siblings, names_of
+from workbench.planning.layer_plan import LayerPlan, Steps, fused_siblings
+from workbench.planning.model_info import ModelInfo
 from workbench.planning.runtimes import RUNTIMES, TITLES
 from workbench.recipe.schemes import QuantizationArgs, Scheme, named_scheme
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    what: str
-    remedy: str = ""
-    plan: LayerPlan | None = None
-    setting: str | None = None
-    """The one to change, in the step that quantizes `plan`."""
-    is_certain: bool = True
-    """False where it depends on the GPU, or is not known."""
-
-    def warning(self, consequence: str = "") -> Notice:
-        step = self.plan.quantization.step if self.plan and self.plan.quantization else None
-        message = " ".join(f"{part}." for part in (self.what, consequence or self.remedy) if part)
-        return Notice("warning", message, step, None if step is None else self.setting)
-
-
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
-_FP4 = ("nvfp4-pack-quantized", "mxfp4-pack-quantized")
-_Verdict = tuple[str, bool]
-"""A reason, and whether it holds on every GPU."""
-
-
-def server_obstacles(steps: Steps, runtime: str, is_packed: bool) -> Iterator[Obstacle]:
-    title = TITLES[runtime]
-    if steps.cache and (steps.cache.args.type != "float" or steps.cache.args.num_bits != 8):
-        yield Obstacle(f"{title} has no KV cache of integers, or of fewer than 8 bits", "Use FP8 in kv_cache_scheme")
-    if not is_packed:
-        return
-    yield from _unlike(title, steps)
-    unserved: dict[_Verdict, list[LayerPlan]] = {}
-    for plans in by_scheme(steps):
-        for plan in {plan.layer.role == "expert": plan for plan in reversed(plans)}.values():
-            if verdict := _unserved(plan, runtime):
-                unserved.setdefault(verdict, []).append(plan)
-    for (reason, is_certain), plans in unserved.items():
-        labels = some(dict.fromkeys(plan.quantization.label for plan in plans if plan.quantization))
-        what = f"{title} {'cannot' if is_certain else 'may not'} load {labels}: {reason}"
-        yield Obstacle(what, "", plans[0], "scheme", is_certain)
-    quantized = [plan for plan in steps.layers.values() if plan.quantization]
-    for plan in (plan for plan in quantized if plan.tied_to):
-        yield Obstacle(
-            f"{title} cannot load {plan.layer.name} quantized while it is the head too", "", plan, "keep_tied"
-        )
-    if runtime == "sglang" and (tables := [plan for plan in quantized if plan.layer.role == "embedding"]):
-        yield Obstacle(f"{title} cannot load the quantized table {names_of(tables)}", "", tables[0], "targets")
-    if reshaped := [plan for plan in quantized if plan.layer.reshaped]:
-        is_stacked = reshaped[0].layer.stacked
-        what = "cannot load this model's experts" if is_stacked else "is not known to load Conv1D layers"
-        yield Obstacle(f"{title} {what} packed", "", reshaped[0], "scheme", is_certain=is_stacked)
-
-
-def _unlike(title: str, steps: Steps) -> Iterator[Obstacle]:
-    plans = list(steps.layers.values())
-    experts: dict[int | None, list[LayerPlan]] = {}
-    for plan in (plan for plan in plans if plan.layer.role == "expert"):
-        experts.setdefault(plan.layer.block, []).append(plan)
-    for siblings in (*fused_siblings(plans), *experts.values()):
-        if len({plan.quantization and plan.quantization.label for plan in siblings}) > 1:
-            what = f"{title} fuses {names_of(siblings)}, and cannot load them under different schemes"
-            yield Obstacle(what, "Give them one", next(plan for plan in siblings if plan.quantization), "targets")
-            return
-
-
-def _unserved(plan: LayerPlan, runtime: str) -> _Verdict | None:
-    assert plan.quantization
-    scheme, is_vllm = plan.quantization.stored, runtime == "vllm"
-    weights, inputs = scheme.weights, scheme.input_activations
-    if weights is None or scheme.output_activations:
-        return "its kernels quantize weights, or weights and inputs", weights is None or not is_vllm
-    if scheme.format not in (*_FORMATS, *_FP4):
-        return f"it has no kernels for {scheme.format} on most GPUs", not is_vllm
-    if weights.scale_dtype:
-        return None
-    if weights.type == "float":
-        return _unserved_fp8(weights)
-    if weights.strategy == "block":
-        return "its block kernels are for FP8", True
-    if inputs is None or scheme.format == "pack-quantized":
-        if weights.num_bits not in RUNTIMES[runtime]:
-            return "its usual integer kernels are for 4 and 8 bits", not is_vllm
-        if weights.strategy == "tensor" or (weights.group_size or 32) < 32:
-            return "its kernels for packed integers take a scale for each channel, or for groups of 32, 64 or 128", True
-        return ("only some of its kernels quantize the inputs of packed integers", not is_vllm) if inputs else None
-    if inputs.num_bits < 8 or inputs.type != "int" or weights.num_bits < 8:
-        return "its usual kernels for integer activations take 8 bits on both sides", not is_vllm
-    if not weights.symmetric or weights.group_size:
-        return "its W8A8 kernels take symmetric weights, with a scale for each channel or one for all", True
-    if plan.layer.role == "expert" and not is_vllm:
-        return "it has no GPU kernel for W8A8 experts", True
-    return None
-
-
-def _unserved_fp8(weights: Any) -> _Verdict | None:
-    if weights.strategy == "group":
-        return "its FP8 kernels take a scale for each channel, each block or the whole matrix", True
-    if weights.strategy == "block" and list(weights.block_structure) != [128, 128]:
-        return "its block kernels are for 128x128", False
-    return None
-
 
 _USUAL_GROUP, _FINEST_GROUP = 128, 32
 
 
+def obstacles(model: OutputModel, runtime: str, output_format: Format = WORKING_FORMAT) -> Iterator[Obstacle]:
+    """Yield the reasons why a runtime would not load the model in a format. Workbench loads all that it writes."""
+    if runtime != "workbench":
+        yield from output_format.obstacles(model, runtime_named(runtime))
+
+
+def server_obstacles(steps: Steps, runtime: str, is_packed: bool) -> Iterator[Obstacle]:
+    """Yield the obstacles that the layers alone put in the way of vLLM or SGLang."""
+    if is_packed:
+        yield from packed_runtimes.server_obstacles(*_output_layers(steps), runtime_named(runtime))
+
+
 def stock_obstacles(steps: Steps, skeleton: Skeleton) -> Iterator[Obstacle]:
-    """To the packed form."""
-    quantized = [plan for plan in steps.layers.values() if plan.quantization]
-    if quantized or steps.cache:
-        for what, plan in (*_layers(steps, skeleton, quantized), *_experts(steps)):
-            yield Obstacle(f"transformers cannot load {what}", "", plan, "scheme")
-
-
-def expands_on_load(steps: Steps, skeleton: Skeleton) -> bool:
-    """transformers reads some files only by expanding everything as it loads, under one scheme of weights alone."""
-    groups = by_scheme(steps)
-    if len(groups) != 1 or steps.cache or rounds_activations(groups[0][0]):
-        return False
-    return _can_expand(groups[0], skeleton) and (
-        any(map(_packs_table, groups[0]))
-        or _decodes_to_other_dtype(steps, skeleton)
-        or _is_initialised(steps, skeleton)
-    )
-
-
-def needs_bfloat16(steps: Steps, skeleton: Skeleton) -> bool:
-    """Whether transformers runs the checkpoint only if its config asks for that dtype."""
-    return _decodes_to_other_dtype(steps, skeleton) and not expands_on_load(steps, skeleton)
+    return obstacles(output_model(steps, skeleton, "transformers"), "transformers")
 
 
 def for_experts(scheme: Scheme, stored: Any) -> Scheme | None:
-    """The nearest scheme of the same bits in which transformers reads experts; None if it reads this one."""
+    """Return the nearest scheme of the same bits in which transformers loads experts, or None if it loads this one."""
     weights = scheme.weights
-    if weights is None or _reads_experts_as(stored):
+    if weights is None or WORKING_FORMAT.loads_experts(stored):
         return None
-    if _is_fp8(weights):
+    if weights.type == "float" and weights.num_bits == 8:
         return named_scheme("FP8_DYNAMIC")
     size = max(weights.group_size or _USUAL_GROUP, _FINEST_GROUP)
     return Scheme(weights=QuantizationArgs(num_bits=weights.num_bits, strategy="group", group_size=size))
 
 
-def rounds_activations(plan: LayerPlan) -> bool:
-    found = plan.quantization
-    return bool(found and (found.scheme.input_activations or found.scheme.output_activations))
+def runtime_named(name: str) -> Runtime:
+    return Runtime(name, TITLES[name], RUNTIMES[name])
 
 
-def replaces_experts(skeleton: Skeleton) -> bool:
-    """transformers gives some classes other experts as soon as anything is quantized."""
+def output_model(steps: Steps, skeleton: Skeleton, runtime: str) -> OutputModel:
+    """Describe the model that the steps will make, for the named runtime."""
+    layers, siblings = _output_layers(steps)
+    kv_cache = steps.cache.args.stored() if steps.cache else None
+    return OutputModel(layers, siblings, kv_cache, _reshaped(layers, skeleton), architecture_of(skeleton), runtime)
+
+
+def _output_layers(steps: Steps) -> tuple[list[OutputLayer], list[list[OutputLayer]]]:
+    """Return the layers in their order, and again grouped as servers fuse them."""
+    layers = {name: _output_layer(plan) for name, plan in steps.layers.items()}
+    siblings = [[layers[plan.layer.name] for plan in plans] for plans in fused_siblings(list(steps.layers.values()))]
+    return list(layers.values()), siblings
+
+
+def _output_layer(plan: LayerPlan) -> OutputLayer:
+    layer, quantization = plan.layer, plan.quantization
+    return OutputLayer(
+        name=layer.name,
+        key=layer.key,
+        block=layer.block,
+        role=layer.role,
+        is_embedding="Embedding" in layer.address.classes,
+        is_in_experts=Experts.__name__ in layer.address.ancestor_classes,
+        transposed=layer.transposed,
+        stacked=layer.stacked,
+        is_tied=plan.tied_to is not None,
+        scheme=quantization.stored if quantization else None,
+        label=quantization.label if quantization else None,
+    )
+
+
+def _reshaped(layers: list[OutputLayer], skeleton: Skeleton) -> dict[str, Reshaping]:
+    quantized = {f"{layer.key}.weight": layer for layer in layers if layer.scheme is not None}
+    stacks = {key: shape for key, shape in skeleton.stacks.items() if quantized.keys() & shape.matrices(key)}
+    return stacks | {key: Reshaping(transposed=True) for key, layer in quantized.items() if layer.transposed}
+
+
+def architecture_of(skeleton: Skeleton) -> Architecture:
+    return Architecture(
+        model_type=skeleton.model.config.model_type,
+        dtype=skeleton.dtype,
+        split_weights=split_weights(skeleton.model),
+        replaces_experts=_replaces_experts(skeleton),
+        initialiser_reads=cache(partial(needs_weights, skeleton.model)),
+    )
+
+
+def _replaces_experts(skeleton: Skeleton) -> bool:
     if not skeleton.stacks:
         return False
     from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION as patched
@@ -171,71 +108,35 @@ def replaces_experts(skeleton: Skeleton) -> bool:
     return any("compressed-tensors" in patched[kind]["quantization_methods"] for kind in kinds & patched.keys())
 
 
-def _layers(steps: Steps, skeleton: Skeleton, quantized: list[LayerPlan]) -> Iterator[tuple[str, LayerPlan | None]]:
-    if not expands_on_load(steps, skeleton):
-        if tables := list(filter(_packs_table, quantized)):
-            hint = ", as it does an 8-bit table" * (not tables[0].tied_to)
-            yield f"the packed table {names_of(tables)} beside other schemes{hint}", tables[0]
-        if _is_initialised(steps, skeleton):
-            yield "this model packed in this way, since its initialiser reads weights", None
-    if reshaped := [plan for plan in quantized if plan.layer.reshaped]:
-        kind = "Conv1D layers" if reshaped[0].layer.transposed else "this model's experts"
-        yield f"{kind} packed ({names_of(reshaped)})", reshaped[0]
-    elif replaces_experts(skeleton):
-        yield "this model's experts beside quantized layers", None
-    if skeleton.model.config.model_type == "ctrl" and skeleton.dtype != torch.float32:
-        yield "CTRL packed in 16 bits, since its positions then stay in float32", None
-    for part in split_weights(skeleton.model):
-        if not any(re.search(f"{part}$", f"{plan.layer.name}.weight") for plan in quantized):
-            yield f"this model packed while {part} is not, since it splits that from a larger weight", None
+def names_in_runtimes(info: ModelInfo) -> Names:
+    return Names(
+        by_class={auto_class: naming.names for auto_class, naming in info.namings.items()},
+        others_by_class={auto_class: naming.others for auto_class, naming in info.namings.items()},
+        fused=info.fused_names,
+        routers=_routers(info.skeleton),
+        unloaded=_unloaded(info.skeleton),
+    )
 
 
-def _experts(steps: Steps) -> Iterator[tuple[str, LayerPlan | None]]:
-    """Of those that transformers fuses as it loads them, a tower's too."""
-    experts = [plan for plan in steps.layers.values() if Experts.__name__ in plan.layer.address.ancestor_classes]
-    experts = [plan for plan in experts if not plan.layer.stacked]
-    first = next((plan for plan in experts if plan.quantization), None)
-    if first is None or first.quantization is None:
-        return
-    if len({plan.quantization and plan.quantization.label for plan in experts}) > 1:
-        yield "experts that differ in their schemes", first
-    elif not _reads_experts_as(first.quantization.stored):
-        read = "symmetric packed integers (W4A16, W8A16) and FP8 by tensor or channel, without calibrated scales"
-        yield f"experts stored as {first.quantization.label}; it reads {read}", first
+def _routers(skeleton: Skeleton) -> list[str]:
+    """Return the name and the key of each module beside a block's experts that has a weight but is no Linear."""
+    modules = dict(skeleton.model.named_modules())
+    routers = []
+    for name, module in modules.items():
+        is_beside_experts = f"{name.rpartition('.')[0]}.experts" in modules
+        if is_beside_experts and f"{name}.weight" in skeleton.keys and "Linear" not in type(module).__name__:
+            routers += [name, skeleton.key_of(name)]
+    return routers
 
 
-def _reads_experts_as(stored: Any) -> bool:
-    if any(args and args.dynamic is not True for args in (stored.input_activations, stored.output_activations)):
-        return False
-    if _is_fp8(stored.weights):
-        return stored.weights.strategy in ("tensor", "channel")
-    return bool(stored.format == "pack-quantized" and stored.weights.symmetric)
+def _unloaded(skeleton: Skeleton) -> Mapping[str, str | None]:
+    matrices = [key.removesuffix(".weight") for key in skeleton.extra_keys if len(skeleton.weights[key].shape) > 1]
+    if not matrices:
+        return {}
+    loaded = {module for key in skeleton.keys.values() for module in _modules_above(key)}
+    return {name: next((module for module in _modules_above(name) if module not in loaded), None) for name in matrices}
 
 
-def _can_expand(plans: list[LayerPlan], skeleton: Skeleton) -> bool:
-    """It cannot both split and expand, and it takes a module whose name ends in "weight" for the parameter."""
-    return not (split_weights(skeleton.model) or any("weight." in f"{plan.layer.name}." for plan in plans))
-
-
-def _packs_table(plan: LayerPlan) -> bool:
-    found = plan.quantization
-    return plan.layer.role == "embedding" and found is not None and "pack" in found.stored.format
-
-
-def _decodes_to_other_dtype(steps: Steps, skeleton: Skeleton) -> bool:
-    """compressed-tensors decodes the FP4 and MX formats to bfloat16, whatever the model runs in."""
-    grids = (plan.quantization.scheme.weights for plan in steps.layers.values() if plan.quantization)
-    return skeleton.dtype != torch.bfloat16 and any(weights and weights.scale_dtype for weights in grids)
-
-
-def _is_initialised(steps: Steps, skeleton: Skeleton) -> bool:
-    """Whether the class's initialiser reads a weight that is packed. Experts and Conv1D layers keep theirs."""
-    plain = [plan for plan in steps.layers.values() if plan.layer.role != "expert" and not plan.layer.reshaped]
-    packed = tuple(plan.layer.name for plan in plain if plan.quantization and "pack" in plan.quantization.stored.format)
-    if packed not in steps.initialiser_reads:
-        steps.initialiser_reads[packed] = needs_weights(skeleton.model, packed)
-    return steps.initialiser_reads[packed]
-
-
-def _is_fp8(weights: Any) -> bool:
-    return bool(weights and weights.type == "float" and weights.num_bits == 8)
+def _modules_above(key: str) -> Iterator[str]:
+    """Yield the outermost first."""
+    return (key[:end] for end, letter in enumerate(key) if letter == ".")

@@ -1,74 +1,56 @@
-"""Whether a quantization scheme fits the widths of its layers, also under tensor parallelism, and what it is called."""
+"""Whether a quantization scheme fits its layers, also under tensor parallelism, and what it is called."""
 
 import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from workbench.formats.compressed_tensors.encoding import format_of
+from workbench.formats.dense import WORKING_FORMAT
+from workbench.formats.interface import Misfit
 from workbench.models.layers import Layer
 from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import ModelInfo
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 
-_USUAL_SIZES = (1, 2, 4, 8, 16)
-_SPLIT_BY_INPUTS = ("o_proj", "out_proj", "dense", "wo", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj")
-_SPLIT_BY_OUTPUTS = ("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "fc_in", "dense_h_to_4h", "q_proj")
-
-
-def share_of_inputs(layer: Layer, size: int) -> int:
-    """The layers that end an attention or an MLP are split by their inputs."""
-    return layer.columns // size if _is_split(layer, _SPLIT_BY_INPUTS) and not layer.columns % size else layer.columns
-
-
-def misfit(layer: Layer, weights: QuantizationArgs | None, size: int) -> str | None:
-    """Why so many ranks cannot share the layer."""
-    height, width = (weights.block_structure or (1, max(weights.group_size or 1, 1))) if weights else (1, 1)
-    for names, count, step, side in (
-        (_SPLIT_BY_INPUTS, layer.columns, width, "inputs"),
-        (_SPLIT_BY_OUTPUTS, layer.rows, height, "outputs"),
-    ):
-        if size > 1 and _is_split(layer, names) and count % (size * step):
-            if count % size:
-                return f"{size} ranks cannot share the {count:,} {side} of {layer.name} evenly"
-            return f"each of {size} ranks gets {count // size:,} {side} of {layer.name}, which {step} does not divide"
-    return None
-
-
-def misfits(steps: Steps, config: Any, size: int, is_packed: bool = True) -> Iterator[str]:
-    heads = getattr(config, "num_attention_heads", None)
-    if type(heads) is int and heads % size:
-        yield f"{size} ranks cannot share the model's {heads} attention heads evenly"
-    for plan in steps.layers.values():
-        weights = plan.quantization.scheme.weights if plan.quantization and is_packed else None
-        if reason := misfit(plan.layer, weights, size):
-            yield reason
-
-
-def sizes_that_work(steps: Steps, info: ModelInfo, is_packed: bool) -> list[int]:
-    """Among the usual ones, and the one that the recipe names."""
-    config = info.skeleton.model.config.get_text_config()
-    sizes = sorted({*_USUAL_SIZES, steps.tensor_parallel_size})
-    return [size for size in sizes if size == 1 or not any(misfits(steps, config, size, is_packed))]
-
-
-def _is_split(layer: Layer, names: tuple[str, ...]) -> bool:
-    return layer.block is not None and layer.kind.rpartition(".")[2] in names
-
-
 KINDS = ("weights", "input_activations", "output_activations")
 USUAL_GROUPS = (128, 64, 32, 16, 8)
-_LEAST_SERVED = 32
+_LEAST_SERVED_GROUP = 32
+_USUAL_RANKS = (1, 2, 4, 8, 16)
+_ROW_PARALLEL = ("o_proj", "out_proj", "dense", "wo", "down_proj", "w2", "fc2", "fc_out", "dense_4h_to_h", "c_proj")
+"""The layers that end an attention or an MLP, which tensor parallelism splits by their inputs."""
+_COLUMN_PARALLEL = ("gate_proj", "up_proj", "gate_up_proj", "w1", "w3", "fc1", "fc_in", "dense_h_to_4h", "q_proj")
+"""Those that it splits by their outputs."""
 
 
-class Misfit(Exception):
-    """Says what is wrong with a scheme; the caller knows which step it belongs to."""
+@cache
+def stored_scheme(scheme: Scheme, embedding: bool = False) -> Any:
+    """Return the scheme as the output's config will state it. The object is shared, so do not change it."""
+    return WORKING_FORMAT.stored_scheme(scheme, embedding)
+
+
+def label(scheme: Scheme) -> str:
+    """Return a short name, such as "int4 g64" or "fp8 channel, inputs fp8 token"."""
+    words = {"weights": "", "input_activations": "inputs ", "output_activations": "outputs "}
+    return ", ".join(word + _label(args) for kind, word in words.items() if (args := getattr(scheme, kind)))
+
+
+def _label(args: QuantizationArgs) -> str:
+    stored = args.stored()
+    number = f"{'fp' if args.type == 'float' else 'int'}{args.num_bits}"
+    if family := {"torch.uint8": "mx", "torch.float8_e4m3fn": "nv"}.get(str(stored.scale_dtype)):
+        return family + number
+    if stored.strategy == "block":
+        shared = "x".join(map(str, stored.block_structure))
+    else:
+        shared = f"g{stored.group_size}" if stored.strategy.endswith("group") else stored.strategy
+    return f"{number} {shared}{'' if args.symmetric else ' asym'}"
 
 
 def adapt(scheme: Scheme, layers: Sequence[Layer], ranks: int = 1) -> tuple[Scheme, int | None]:
-    """A preset with groups that divide each rank's share of every layer, and their new size if it had to change."""
+    """Return a preset with groups that divide each rank's share of every layer, and their size if it had to change."""
     common = math.gcd(*(share_of_inputs(layer, ranks) for layer in layers))
-    size = next((size for size in USUAL_GROUPS if common % size == 0 and (ranks == 1 or size >= _LEAST_SERVED)), None)
+    allowed = (size for size in USUAL_GROUPS if ranks == 1 or size >= _LEAST_SERVED_GROUP)
+    size = next((size for size in allowed if common % size == 0), None)
     changes = {}
     for kind in KINDS:
         args = getattr(scheme, kind)
@@ -82,25 +64,21 @@ def adapt(scheme: Scheme, layers: Sequence[Layer], ranks: int = 1) -> tuple[Sche
 
 
 def check(scheme: Scheme, layers: Sequence[Layer]) -> None:
+    """Raise Misfit unless the layers can be quantized with the scheme, and stored."""
     stored = stored_scheme(scheme)
-    if stored.weights:
-        _check_weights(stored.weights)
-    for kind in KINDS:
-        args = getattr(stored, kind)
-        if args is None:
-            continue
-        if kind != "weights":
-            check_activations(args, kind)
-        widths = {layer.name: layer.rows if kind == "output_activations" else layer.columns for layer in layers}
-        size = args.group_size if args.strategy.endswith("group") else 1
-        for name, width in widths.items():
-            if width % size:
-                common = math.gcd(*widths.values())
-                fitting = [str(other) for other in range(min(common, 256), 3, -1) if common % other == 0]
-                remedy = f"These sizes fit every layer: {', '.join(fitting)}." if fitting else "Use strategy: channel."
-                if args.scale_dtype:
-                    remedy = "This format has no other group size, so ignore such layers or pick another scheme."
-                raise Misfit(f"group_size {size} does not divide the width {width} of {name}. {remedy}")
+    if weights := stored.weights:
+        if weights.dynamic or weights.strategy in ("token", "attn_head"):
+            raise Misfit(
+                "weights have fixed scales. Give them dynamic: false and a tensor, channel, group or block strategy."
+            )
+        WORKING_FORMAT.check_grid(stored)
+        _check_group_size(weights, {layer.name: layer.columns for layer in layers})
+    if inputs := stored.input_activations:
+        check_activations(inputs, "input_activations")
+        _check_group_size(inputs, {layer.name: layer.columns for layer in layers})
+    if outputs := stored.output_activations:
+        check_activations(outputs, "output_activations")
+        _check_group_size(outputs, {layer.name: layer.rows for layer in layers})
     for layer in layers:
         if layer.reshaped and not scheme.weights:
             raise Misfit(
@@ -114,7 +92,22 @@ def check(scheme: Scheme, layers: Sequence[Layer]) -> None:
             )
 
 
+def _check_group_size(args: Any, widths: dict[str, int]) -> None:
+    size = args.group_size if args.strategy.endswith("group") else 1
+    name = next((name for name, width in widths.items() if width % size), None)
+    if name is None:
+        return
+    common = math.gcd(*widths.values())
+    fitting = [str(other) for other in range(min(common, 256), 3, -1) if common % other == 0]
+    if args.scale_dtype:
+        remedy = "This format has no other group size, so ignore such layers or pick another scheme."
+    else:
+        remedy = f"These sizes fit every layer: {', '.join(fitting)}." if fitting else "Use strategy: channel."
+    raise Misfit(f"group_size {size} does not divide the width {widths[name]} of {name}. {remedy}")
+
+
 def check_activations(args: Any, kind: str) -> None:
+    """Raise Misfit unless the strategy suits the way in which the scales are found."""
     allowed: tuple[str, ...]
     if args.dynamic is True:
         allowed = ("token", "tensor", "group")
@@ -129,51 +122,41 @@ def check_activations(args: Any, kind: str) -> None:
         )
 
 
-def _check_weights(args: Any) -> None:
-    if args.dynamic or args.strategy in ("token", "attn_head"):
-        raise Misfit(
-            "weights have fixed scales. Give them dynamic: false and a tensor, channel, group or block strategy."
-        )
-    scale_dtype = str(args.scale_dtype).removeprefix("torch.")
-    form = (args.type, args.num_bits, args.strategy, args.group_size, scale_dtype)
-    is_nvfp4 = form == ("float", 4, "tensor_group", 16, "float8_e4m3fn")
-    is_mx = form == ("float", args.num_bits, "group", 32, "uint8")
-    special = args.scale_dtype or args.strategy == "tensor_group" or (args.type == "float" and args.num_bits < 8)
-    if special and not is_nvfp4 and not is_mx:
-        raise Misfit(
-            "these weights have no storage format. Floats under 8 bits, tensor_group and scale_dtype go together only "
-            "as NVFP4 (tensor_group, group_size 16, scale_dtype float8_e4m3fn) or MX (group, group_size 32, "
-            "scale_dtype uint8). The schemes NVFP4A16 and MXFP4A16 spell those out."
-        )
+def share_of_inputs(layer: Layer, ranks: int) -> int:
+    """Return the number of the layer's inputs that each rank has under tensor parallelism."""
+    is_split = _is_among(layer, _ROW_PARALLEL) and layer.columns % ranks == 0
+    return layer.columns // ranks if is_split else layer.columns
 
 
-@cache
-def stored_scheme(scheme: Scheme, embedding: bool = False) -> Any:
-    """The compressed-tensors `QuantizationScheme`, with its format and without targets. Do not change it."""
-    from compressed_tensors.quantization import QuantizationScheme
-
-    kinds = {kind: args.stored() for kind in KINDS if (args := getattr(scheme, kind))}
-    try:
-        layout = format_of(QuantizationScheme(targets=[], **kinds))
-    except NotImplementedError as error:
-        raise Misfit(f"{error}. Use strategy tensor or token.") from None
-    if embedding and layout == "pack-quantized" and kinds["weights"].num_bits == 8:
-        layout = "int-quantized"  # The same size, and transformers loads a table in this form as it is.
-    return QuantizationScheme(targets=[], format=layout, **kinds)
+def sizes_that_work(steps: Steps, info: ModelInfo, is_packed: bool) -> list[int]:
+    """Return the tensor-parallel sizes that the output allows, among the usual ones and the one in the recipe."""
+    config = info.skeleton.model.config.get_text_config()
+    sizes = sorted({*_USUAL_RANKS, steps.tensor_parallel_size})
+    return [size for size in sizes if size == 1 or not any(misfits(steps, config, size, is_packed))]
 
 
-def label(scheme: Scheme) -> str:
-    """A short name, such as "int4 g64" or "fp8 channel, inputs fp8 token"."""
-    words = {"weights": "", "input_activations": "inputs ", "output_activations": "outputs "}
-    return ", ".join(word + _label(args) for kind, word in words.items() if (args := getattr(scheme, kind)))
+def misfits(steps: Steps, config: Any, size: int, is_packed: bool = True) -> Iterator[str]:
+    """Yield the reasons why a server cannot split the output among `size` ranks."""
+    if size == 1:
+        return
+    heads = getattr(config, "num_attention_heads", None)
+    if type(heads) is int and heads % size:
+        yield f"{size} ranks cannot share the model's {heads} attention heads evenly"
+    for plan in steps.layers.values():
+        layer = plan.layer
+        weights = plan.quantization.scheme.weights if plan.quantization and is_packed else None
+        height, width = (weights.block_structure or (1, max(weights.group_size or 1, 1))) if weights else (1, 1)
+        if _is_among(layer, _ROW_PARALLEL):
+            side, count, group = "inputs", layer.columns, width
+        elif _is_among(layer, _COLUMN_PARALLEL):
+            side, count, group = "outputs", layer.rows, height
+        else:
+            continue
+        if count % size:
+            yield f"{size} ranks cannot share the {count:,} {side} of {layer.name} evenly"
+        elif count // size % group:
+            yield f"each of {size} ranks gets {count // size:,} {side} of {layer.name}, which {group} does not divide"
 
 
-def _label(args: QuantizationArgs) -> str:
-    stored = args.stored()
-    family = {"torch.uint8": "mx", "torch.float8_e4m3fn": "nv"}.get(str(stored.scale_dtype), "")
-    number = f"{family}{'fp' if args.type == 'float' else 'int'}{args.num_bits}"
-    if family:
-        return number
-    shared = f"g{stored.group_size}" if stored.strategy.endswith("group") else stored.strategy
-    shared = "x".join(map(str, stored.block_structure)) if stored.strategy == "block" else shared
-    return f"{number} {shared}{'' if args.symmetric else ' asym'}"
+def _is_among(layer: Layer, names: tuple[str, ...]) -> bool:
+    return layer.block is not None and layer.kind.rpartition(".")[2] in names

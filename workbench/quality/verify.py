@@ -1,4 +1,4 @@
-"""Checking a saved checkpoint, ours or anyone's: its files, hashes, sparsity and model class."""
+"""Checking a saved checkpoint, ours or anyone's: its files, format, model class, ties, sparsity and hashes."""
 
 import os
 import re
@@ -13,31 +13,19 @@ from torch import nn
 
 from workbench.display import Summarised, Summary, Table
 from workbench.errors import CheckpointError, ModelError, Notice, some
-from workbench.formats.bitmask import bitmask_layers
-from workbench.formats.compressed_tensors.config import (
-    TIES,
-    Config,
-    Distance,
-    closest,
-    is_table,
-    is_tied,
-    reshapings,
-    split_rows,
-)
-from workbench.formats.compressed_tensors.consistency import (
-    bitmask_problems,
-    file_problems,
-    quantization_problems,
-    tie_problems,
-)
-from workbench.formats.compressed_tensors.decoding import QuantizedLayer
-from workbench.formats.dense import dense_tensors, quantization_config, quantized_layers
-from workbench.models.skeleton import Skeleton
-from workbench.storage.lazy import LazyTensor, Tensors, census, in_memory, require_all_finite
+from workbench.formats.compressed_tensors.config import TIES, split_rows
+from workbench.formats.config import Config, is_embedding, is_tied
+from workbench.formats.dense import audits, dense_tensors
+from workbench.formats.interface import ModelLayout
+from workbench.models.skeleton import Skeleton, build_skeleton
+from workbench.storage.lazy import LazyTensor, Tensors, in_memory
 from workbench.storage.manifest import hashes_of, parse_manifest
+from workbench.storage.shards import weight_files
 from workbench.storage.side_files import (
     BASE_CARD,
     CARD,
+    CONFIG,
+    INDEX,
     RECORD,
     is_licence,
     is_shard_or_index,
@@ -47,154 +35,13 @@ from workbench.storage.side_files import (
     tokenizer_fingerprint,
 )
 from workbench.storage.source import Checkpoint, as_path, open_checkpoint
+from workbench.storage.values import count_zeros, require_all_finite
 from workbench.units import counted, format_size
 
-
-def changed_files(folder: Path, weights: bool) -> tuple[list[str], list[Notice]]:
-    """The problems, and a note on the cards and licences, which are the user's to edit."""
-    if not (listed := parse_manifest(folder / RECORD).files):
-        return [], []
-    wanted = {name: value for name, value in listed.items() if weights or not is_shard_or_index(name)}
-    inside = [name for name in wanted if not Path(name).anchor and ".." not in Path(name).parts]
-    # A damaged record may list a name that is too long for a file, at which Path.is_file raises.
-    found = hashes_of({name: folder / name for name in inside if os.path.isfile(folder / name)})  # noqa: PTH113
-    changed = [name for name in wanted if found.get(name) != wanted[name]]
-
-    present = side_files(folder)
-    if any(map(is_tokenizer_file, listed)):
-        changed += [name for name in present if is_tokenizer_file(name) and name not in listed]
-    if any(map(is_tokenizer_file, changed)):
-        recorded = read_json(folder / RECORD).get("tokenizer")
-        if recorded and recorded == tokenizer_fingerprint(present):  # The same tokenizer, saved again.
-            changed = [name for name in changed if not is_tokenizer_file(name)]
-
-    edited = [name for name in changed if name in (CARD, BASE_CARD) or is_licence(name)]
-    problems = [
-        f"{name} {'is not the file that the run wrote' if name in found or name in present else 'is missing'}, "
-        f"according to the hashes in {RECORD}. Restore it, or save the run again to keep the change."
-        for name in changed
-        if name not in edited
-    ]
-    return problems, [Notice("note", f"Edited or removed since the run: {some(edited)}.")] if edited else []
-
-
+_SHOWN = 10
+_MOST_THREADS = 8
 # GPT-2's Conv1D stores its matrix transposed. Other families use these names for a Linear.
 _MAYBE_TRANSPOSED = (".c_attn", ".q_attn", ".c_proj", ".c_fc")
-
-
-@dataclass(frozen=True)
-class Claim:
-    origin: str
-    key: str
-    pattern: tuple[int, int] | None
-    share: float = 0.0
-
-
-def config_claims(sparsity: Config, matrices: list[str]) -> Iterator[Claim]:
-    """`matrices` are the keys of the layers that a class name among the targets may mean."""
-    if pattern := _pattern(sparsity.get("sparsity_structure")):
-        for key in matrices:
-            targeted, ignored = (closest(key, sparsity.get(part))[0] < Distance.NONE for part in ("targets", "ignore"))
-            if targeted and not ignored:
-                yield Claim("config.json", key, pattern)
-
-
-def record_claims(folder: Path) -> list[Claim]:
-    if not (folder / RECORD).exists():
-        return []
-    try:
-        layers = (read_json(folder / RECORD).get("plan") or {}).get("layers") or []
-        claims = [
-            Claim(RECORD, str(f["key"]), _pattern(f.get("pattern")), float(f.get("sparsity") or 0)) for f in layers
-        ]
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
-        raise CheckpointError(f"{RECORD} has no readable list of layers. Restore it, or delete it.") from None
-    return [claim for claim in claims if claim.pattern or claim.share]
-
-
-def sparsity_problems(weights: Tensors, claim: Claim) -> Iterator[str]:
-    expert = _expert(weights, claim.key)
-    weight = expert or weights.get(f"{claim.key}.weight")
-    if weight is None:
-        yield f"{claim.origin} says that {claim.key} is sparse, but there is no such layer."
-        return
-    found = census(weight, claim.pattern or (1, 1))
-    if claim.pattern and not found.has_pattern:
-        may_turn = expert or (claim.key.endswith(_MAYBE_TRANSPOSED) and len(weight.shape) == 2)
-        if not (may_turn and census(in_memory(weight.read().t()), claim.pattern).has_pattern):
-            yield f"{claim.key} breaks the {claim.pattern[0]}:{claim.pattern[1]} pattern that {claim.origin} states."
-    size = weight.height * weight.width
-    if found.zeros + 1 < claim.share * size:
-        yield f"{claim.key} has {found.zeros / size:.2%} of zeros, but {claim.origin} states {claim.share:.2%}."
-
-
-def _expert(weights: Tensors, key: str) -> LazyTensor | None:
-    """The matrix that a key such as `experts.down_proj.3` names in a tensor for all experts."""
-    name, _, index = key.rpartition(".")
-    stack = weights.get(name) or weights.get(f"{name}.weight")
-    if stack and len(stack.shape) == 3 and index.isdecimal() and int(index) < stack.shape[0]:
-        return split_rows(stack, stack.shape[0])[int(index)]
-    return None
-
-
-def _pattern(text: object) -> tuple[int, int] | None:
-    match = re.fullmatch(r"([1-9]\d{0,5}):([1-9]\d{0,5})", str(text))
-    return (int(match[1]), int(match[2])) if match else None
-
-
-_STORED_AS = ("weight", "weight_packed", "compressed")
-
-
-def matrix_modules(skeleton: Skeleton) -> dict[str, tuple[str, str]]:
-    """The name and kind of each Linear and Embedding, by its key in the files."""
-    return {
-        skeleton.key_of(name): (name, "Linear" if isinstance(module, nn.Linear) else "Embedding")
-        for name, module in skeleton.model.named_modules()
-        if isinstance(module, nn.Linear | nn.Embedding)
-    }
-
-
-def target_problems(skeleton: Skeleton, quantization: Config, layers: Mapping[str, QuantizedLayer]) -> Iterator[str]:
-    """Readers decide by the config which layers to expect quantized, and fill those they do not find with noise."""
-    plain, untargeted = [], []
-    for key, (name, kind) in matrix_modules(skeleton).items():
-        # Readers fuse experts and convert some other layers, and match them by rules of their own.
-        if ".experts." in name or not any(f"{key}.{part}" in skeleton.checkpoint.tensors for part in _STORED_AS):
-            continue
-        expected = _is_expected_quantized({key, name}, kind, quantization)
-        if expected and key not in layers and not quantization.get("dequantize"):
-            plain.append(key)
-        elif key in layers and not expected:
-            untargeted.append(key)
-    if plain and layers:
-        yield f"config.json quantizes {some(plain)}, which have no weight_scale."
-    if untargeted:
-        yield f"{some(untargeted)} are stored quantized, but config.json does not quantize them."
-
-
-def class_notices(skeleton: Skeleton, quantization: Config, layers: Mapping[str, QuantizedLayer]) -> Iterator[Notice]:
-    if skeleton.extra_keys:
-        yield Notice("note", f"{type(skeleton.model).__name__} does not load {some(skeleton.extra_keys)}.")
-    if reshaped := reshapings(quantization):
-        yield Notice("warning", f"transformers cannot load {some(reshaped)} packed. Use wb.load or wb.decompress.")
-    omitted = (origin for key, origin in skeleton.ties.items() if key not in skeleton.weights)
-    if not quantization.get("dequantize") and any(key.removesuffix(".weight") in layers for key in omitted):
-        message = "transformers misreads a tied, quantized embedding table in this form. Use wb.load or wb.decompress."
-        yield Notice("warning", message)
-
-
-def _is_expected_quantized(names: set[str], kind: str, quantization: Config) -> bool:
-    def rank(targets: list[str] | None) -> tuple[Distance, str]:
-        return min(closest(name, targets, kind) for name in names)
-
-    groups = [group for group in quantization["config_groups"].values() if rank(group["targets"])[0] < Distance.NONE]
-    if not groups or rank(quantization.get("ignore"))[0] < Distance.NONE:
-        return False
-    return bool(min(groups[::-1], key=lambda group: rank(group["targets"])).get("weights"))
-
-
-_SHOWN = 10
-_MOST_READERS = 8
 
 
 @dataclass(repr=False)
@@ -227,7 +74,7 @@ class Verification(Summarised):
 
     def _first_problems(self) -> list[str]:
         more = len(self.problems) - _SHOWN
-        return self.problems[:_SHOWN] + [f"and {more} more"] * (more > 0)
+        return [*self.problems[:_SHOWN], f"and {more} more"] if more > 0 else self.problems
 
 
 def verify(folder: str | os.PathLike[str], *, architecture: bool = True, values: bool = True) -> Verification:
@@ -239,17 +86,14 @@ def verify(folder: str | os.PathLike[str], *, architecture: bool = True, values:
     fetched = None if os.path.isdir(as_path(folder)) else open_checkpoint(folder)  # noqa: PTH112 (It never raises.)
     result = Verification(os.fspath(folder))
     with _collected(result):
-        _check(checkpoint := fetched or open_checkpoint(folder), result, architecture, values)
-        assert checkpoint.folder
-        problems, notices = changed_files(checkpoint.folder, weights=values)
-        result.problems += problems
-        result.notices += notices
+        _check(fetched or open_checkpoint(folder), result, architecture, values)
     result.problems = list(dict.fromkeys(result.problems))
     return result
 
 
 @contextmanager
 def _collected(result: Verification) -> Iterator[None]:
+    """Record a CheckpointError as a problem, and go on after the block."""
     try:
         yield
     except CheckpointError as error:
@@ -260,50 +104,59 @@ def _check(checkpoint: Checkpoint, result: Verification, architecture: bool, val
     tensors, folder = checkpoint.tensors, checkpoint.folder
     assert folder is not None
     result.contents = f"{len(tensors)} tensors, {format_size(sum(tensor.nbytes for tensor in tensors.values()))}"
-    result.problems += file_problems(folder, tensors)
+    result.problems += _file_problems(folder, tensors)
     if values:
         _read_all(tensors, result)
-    quantization = quantization_config(checkpoint.config) or {"config_groups": {}}
-    sparsity = quantization.get("sparsity_config") or {}
-    layers, weights = quantized_layers(checkpoint), dense_tensors(checkpoint)
-    result.problems += [*quantization_problems(tensors, quantization, layers), *bitmask_problems(tensors, sparsity)]
+    weights = dense_tensors(checkpoint)
 
-    matrices = [name.removesuffix(".weight") for name, tensor in weights.items() if _is_matrix(name, tensor.shape)]
-    ties = _likely_ties(checkpoint.config, weights)
+    skeleton = None
     if TIES in checkpoint.config:
         _check_plain_module(checkpoint.config[TIES], weights, result)
     elif architecture:
         with _collected(result):
-            matrices, ties = _check_class(checkpoint, quantization, layers, result) or (matrices, ties)
+            skeleton = _check_class(checkpoint, result)
+    model = _layout_of(skeleton) if skeleton else _likely_layout(weights)
+    findings = list(audits(checkpoint, model))
+    for audit in findings:
+        result.problems += audit.problems
+        result.notices += audit.notices
+
     if values:
-        # Bitmasks and column orders are held against their values only as they are decoded.
-        decoded = [*bitmask_layers(tensors), *(key for key in layers if "weight_g_idx" in layers[key].parts)]
-        _read_all({name: weights[name] for key in decoded if (name := f"{key}.weight") in weights}, result)
-        result.problems += tie_problems(weights, ties)
+        to_decode = (f"{key}.weight" for audit in findings for key in audit.to_decode)
+        _read_all({name: weights[name] for name in to_decode if name in weights}, result)
+        ties = skeleton.ties if skeleton else _likely_ties(checkpoint.config, weights)
+        result.problems += _tie_problems(weights, ties)
         by_any_name = {key: weights[origin] for key, origin in ties.items()} | weights
-        for claim in (*config_claims(sparsity, matrices), *record_claims(folder)):
+        claims = [_Claim(CONFIG, key, _pattern(text)) for audit in findings for key, text in audit.patterns.items()]
+        for claim in (*claims, *_claims_of_record(folder)):
             with _collected(result):
-                result.problems += sparsity_problems(by_any_name, claim)
+                result.problems += _sparsity_problems(by_any_name, claim)
+    _check_hashes(folder, result, of_weights=values)
+
+
+def _file_problems(folder: Path, tensors: Tensors) -> Iterator[str]:
+    entry, *shards = weight_files(folder)
+    # Only files of the same kind count. Safetensors beside a pickled copy are common on the Hub, and harmless.
+    rivals = (path.name for path in folder.glob(f"{entry.partition('.')[0]}*") if is_shard_or_index(path.name))
+    if stale := sorted(set(rivals) - {entry, *shards}):
+        yield f"{some(stale)} belong to another save than {entry}. Delete them."
+    if entry.endswith(INDEX):
+        metadata = read_json(folder / entry).get("metadata")
+        stated = metadata.get("total_size") if isinstance(metadata, dict) else None
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        with_ties_once = sum(tensor.nbytes for tensor in set(tensors.values()))
+        if stated not in (total, with_ties_once):
+            yield f"{entry} gives total_size as {stated}, but the tensors take {total} bytes."
 
 
 def _read_all(tensors: Tensors, result: Verification) -> None:
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_READERS))
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS))
     try:
         for read in [pool.submit(require_all_finite, name, tensor) for name, tensor in tensors.items()]:
             with _collected(result):
                 read.result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _is_matrix(name: str, shape: tuple[int, ...]) -> bool:
-    return name.endswith(".weight") and len(shape) == 2
-
-
-def _likely_ties(config: Config, weights: Tensors) -> dict[str, str]:
-    """Without the model class, a tie is known only where there is one table that the head could share."""
-    tables = [name for name in weights if is_table(name.removesuffix(".weight"))]
-    return {"lm_head.weight": tables[0]} if is_tied(config) and len(tables) == 1 else {}
 
 
 def _check_plain_module(ties: object, weights: Tensors, result: Verification) -> None:
@@ -314,19 +167,131 @@ def _check_plain_module(ties: object, weights: Tensors, result: Verification) ->
         result.problems.append(f"config.json ties other tensors to {some(lost)}, which the files lack.")
 
 
-def _check_class(
-    checkpoint: Checkpoint, quantization: Config, layers: dict[str, QuantizedLayer], result: Verification
-) -> tuple[list[str], dict[str, str]] | None:
-    """The keys of the class's matrices, and its ties; None if the class cannot be built."""
+def _check_class(checkpoint: Checkpoint, result: Verification) -> Skeleton | None:
+    """Compare the tensors with the model's class, and return the model. Returns None if it cannot be built."""
     if not checkpoint.config:
         raise CheckpointError("config.json is missing, so transformers cannot load these weights.")
-    from workbench.models.skeleton import build_skeleton
-
     try:
         skeleton = build_skeleton(checkpoint, trust_remote_code=False)
     except ModelError as error:
         result.notices.append(Notice("warning", f"The tensors were not checked against the model class. {error}"))
         return None
-    result.problems += target_problems(skeleton, quantization, layers)
-    result.notices += class_notices(skeleton, quantization, layers)
-    return [key for key in matrix_modules(skeleton) if f"{key}.weight" in skeleton.weights], skeleton.ties
+    if skeleton.extra_keys:
+        message = f"{type(skeleton.model).__name__} does not load {some(skeleton.extra_keys)}."
+        result.notices.append(Notice("note", message))
+    return skeleton
+
+
+def _layout_of(skeleton: Skeleton) -> ModelLayout:
+    modules = {
+        skeleton.key_of(name): (name, "Linear" if isinstance(module, nn.Linear) else "Embedding")
+        for name, module in skeleton.model.named_modules()
+        if isinstance(module, nn.Linear | nn.Embedding)
+    }
+    matrices = [key for key in modules if f"{key}.weight" in skeleton.weights]
+    shared = [origin.removesuffix(".weight") for key, origin in skeleton.ties.items() if key not in skeleton.weights]
+    return ModelLayout(matrices, modules, shared)
+
+
+def _likely_layout(weights: Tensors) -> ModelLayout:
+    matrices = (name for name, tensor in weights.items() if name.endswith(".weight") and len(tensor.shape) == 2)
+    return ModelLayout([name.removesuffix(".weight") for name in matrices])
+
+
+def _likely_ties(config: Config, weights: Tensors) -> dict[str, str]:
+    """Without the model's class, a tie is known only where there is one embedding that the head could share."""
+    embeddings = [name for name in weights if is_embedding(name.removesuffix(".weight"))]
+    return {"lm_head.weight": embeddings[0]} if is_tied(config) and len(embeddings) == 1 else {}
+
+
+def _tie_problems(weights: Tensors, ties: Mapping[str, str]) -> Iterator[str]:
+    """`ties` gives, for a key that need not be stored, the key whose tensor it shares."""
+    for key, origin in ties.items():
+        first, second = weights.get(key), weights[origin]
+        if first is None or first is second:
+            continue
+        pairs = ((first.rows(*span), second.rows(*span)) for span in first.spans())
+        if first.shape != second.shape or not all(torch.equal(one, other.to(one.dtype)) for one, other in pairs):
+            yield f"config.json ties {key} to {origin}, but they differ. Set tie_word_embeddings to false."
+
+
+@dataclass(frozen=True)
+class _Claim:
+    """What a file says of the zeros in one layer."""
+
+    origin: str
+    key: str
+    pattern: tuple[int, int] | None
+    sparsity: float = 0.0
+
+
+def _claims_of_record(folder: Path) -> list[_Claim]:
+    if not (folder / RECORD).exists():
+        return []
+    try:
+        return [
+            _Claim(RECORD, str(layer["key"]), _pattern(layer.get("pattern")), float(layer.get("sparsity") or 0))
+            for layer in (read_json(folder / RECORD).get("plan") or {}).get("layers") or []
+        ]
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
+        raise CheckpointError(f"{RECORD} has no readable list of layers. Restore it, or delete it.") from None
+
+
+def _pattern(text: object) -> tuple[int, int] | None:
+    match = re.fullmatch(r"([1-9]\d{0,5}):([1-9]\d{0,5})", str(text))
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _sparsity_problems(weights: Tensors, claim: _Claim) -> Iterator[str]:
+    if not (claim.pattern or claim.sparsity):
+        return
+    expert = _expert(weights, claim.key)
+    weight = expert or weights.get(f"{claim.key}.weight")
+    if weight is None:
+        yield f"{claim.origin} says that {claim.key} is sparse, but there is no such layer."
+        return
+    count = count_zeros(weight, claim.pattern or (1, 1))
+    if claim.pattern and not count.has_pattern:
+        may_be_transposed = expert or (claim.key.endswith(_MAYBE_TRANSPOSED) and len(weight.shape) == 2)
+        if not (may_be_transposed and count_zeros(in_memory(weight.read().t()), claim.pattern).has_pattern):
+            yield f"{claim.key} breaks the {claim.pattern[0]}:{claim.pattern[1]} pattern that {claim.origin} states."
+    if count.zeros + 1 < claim.sparsity * weight.numel:
+        share = count.zeros / weight.numel
+        yield f"{claim.key} has {share:.2%} of zeros, but {claim.origin} states {claim.sparsity:.2%}."
+
+
+def _expert(weights: Tensors, key: str) -> LazyTensor | None:
+    """Return the matrix that a key such as `experts.down_proj.3` names in a tensor for all experts."""
+    name, _, index = key.rpartition(".")
+    stack = weights.get(name) or weights.get(f"{name}.weight")
+    if stack and len(stack.shape) == 3 and index.isdecimal() and int(index) < stack.shape[0]:
+        return split_rows(stack, stack.shape[0])[int(index)]
+    return None
+
+
+def _check_hashes(folder: Path, result: Verification, of_weights: bool) -> None:
+    """Compare the files with the run's record. Cards and licences are the user's to edit, and get only a note."""
+    if not (listed := parse_manifest(folder / RECORD).files):
+        return
+    wanted = {name: value for name, value in listed.items() if of_weights or not is_shard_or_index(name)}
+    inside = [name for name in wanted if not Path(name).anchor and ".." not in Path(name).parts]
+    # A damaged record may list a name that is too long for a file, at which Path.is_file raises.
+    hashes = hashes_of({name: folder / name for name in inside if os.path.isfile(folder / name)})  # noqa: PTH113
+    changed = [name for name in wanted if hashes.get(name) != wanted[name]]
+
+    present = side_files(folder)
+    if any(map(is_tokenizer_file, listed)):
+        changed += [name for name in present if is_tokenizer_file(name) and name not in listed]
+    if any(map(is_tokenizer_file, changed)):
+        recorded = read_json(folder / RECORD).get("tokenizer")
+        if recorded and recorded == tokenizer_fingerprint(present):  # The same tokenizer has been saved again.
+            changed = [name for name in changed if not is_tokenizer_file(name)]
+
+    if edited := [name for name in changed if name in (CARD, BASE_CARD) or is_licence(name)]:
+        result.notices.append(Notice("note", f"Edited or removed since the run: {some(edited)}."))
+    for name in (name for name in changed if name not in edited):
+        fault = "is not the file that the run wrote" if name in hashes or name in present else "is missing"
+        result.problems.append(
+            f"{name} {fault}, according to the hashes in {RECORD}. "
+            "Restore it, or save the run again to keep the change."
+        )

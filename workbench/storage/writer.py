@@ -14,18 +14,19 @@ import torch
 
 from workbench.errors import CheckpointError, Notice, some
 from workbench.storage import pickle_file, safetensors_file
-from workbench.storage.lazy import LazyTensor, Spec, in_memory, require_all_finite, require_finite
+from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_memory
 from workbench.storage.shards import read_shard, weight_files
 from workbench.storage.side_files import INDEX, PICKLE, SAFETENSORS, write_json
 from workbench.storage.source import Checkpoint
+from workbench.storage.values import require_all_finite, require_finite
 from workbench.units import format_size
 
 
 class Background:
-    """Does its jobs in order, on one thread. All are done when it is left, and their errors come out in the caller."""
+    """Runs jobs in order on one thread. All are done when its block ends, and their errors are raised there."""
 
     def __init__(self, most_waiting: int = 2) -> None:
-        """More waiting jobs would hold more memory."""
+        """`most_waiting` limits the memory that waiting jobs hold."""
         self._most_waiting = most_waiting
         self._pool = ThreadPoolExecutor(1)
         self._jobs: deque[Future[Any]] = deque()
@@ -56,7 +57,7 @@ class Shard:
 
 
 class ShardWriter:
-    """Holds no file open between calls, and several threads may write different tensors at once."""
+    """Writes tensors into their places. It holds no file open, and several threads may write at once."""
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class ShardWriter:
         safe: bool = True,
         written: Collection[str] | None = None,
     ) -> None:
-        """With `written`, it goes on with safetensors files in which an earlier writer finished those tensors."""
+        """With `written`, it continues safetensors files in which an earlier writer finished those tensors."""
         self.notices: list[Notice] = []
         self._specs = dict(specs)
         self._unwritten = set(specs).difference(written or ())
@@ -74,7 +75,7 @@ class ShardWriter:
         self._places: dict[str, tuple[Path, int]] = {}
         kind: ModuleType = safetensors_file if safe else pickle_file
         shards = _split(specs, max_shard_size, kind)
-        self._paths = shard_paths(self._single, len(shards))
+        self._paths = _shard_paths(self._single, len(shards))
         too_large = []
         for path, shard in zip(self._paths, shards, strict=True):
             offsets = kind.create(path, shard) if written is None else kind.layout(shard)[1]
@@ -82,7 +83,7 @@ class ShardWriter:
             self._places |= {name: (path, offset) for name, offset in offsets.items()}
             too_large += [name for name in shard if max(size, offsets[name] + shard[name].nbytes) > max_shard_size]
         if too_large:
-            self.notices.append(too_large_notice({name: specs[name] for name in too_large}, max_shard_size))
+            self.notices.append(_too_large_notice({name: specs[name] for name in too_large}, max_shard_size))
 
     def write(self, name: str, tensor: torch.Tensor) -> None:
         if tensor.is_meta:
@@ -102,7 +103,7 @@ class ShardWriter:
         return self._specs.keys() - self._unwritten
 
     def write_rows(self, name: str, start: int, rows: torch.Tensor) -> None:
-        """Part of a matrix, which counts as written with its last row."""
+        """Write part of a matrix. The matrix counts as written once its last row is."""
         spec, lazy = self._specs[name], in_memory(rows)
         if (lazy.width, lazy.dtype) != (spec.width, spec.dtype) or not 0 <= start <= spec.height - lazy.height:
             raise CheckpointError(f"{name} has no rows of {lazy.dtype} {list(lazy.shape)} from row {start}.")
@@ -141,35 +142,59 @@ class ShardWriter:
             raise CheckpointError(f"The checkpoint is incomplete: {some(sorted(self._unwritten))} never arrived.")
         if len(self._paths) > 1:
             index = self._single.with_name(self._single.name + INDEX)
-            write_index(index, {name: path.name for name, (path, _) in self._places.items()}, self._specs)
+            _write_index(index, {name: path.name for name, (path, _) in self._places.items()}, self._specs)
         for path in self._paths:
             sync(path)
 
 
-def write_index(path: Path, shard_of: Mapping[str, str], specs: Mapping[str, Spec]) -> None:
+def write_tensors(tensors: Tensors, folder: Path, limit: int, safe: bool = True, threads: int = 1) -> list[Notice]:
+    """Write all the weight files. With several `threads`, one tensor is decoded while another is written."""
+    writer = ShardWriter(folder, tensors, limit, safe)
+    if threads == 1:
+        for name, tensor in tensors.items():
+            writer.copy(name, tensor)
+    else:
+        _copy_in_threads(writer, tensors, threads)
+    writer.close()
+    return writer.notices
+
+
+def _copy_in_threads(writer: ShardWriter, tensors: Tensors, threads: int) -> None:
+    def copy(name: str) -> None:
+        writer.copy(name, tensors[name])
+        writer.uncache(name)  # Reusing pages is quicker than filling the page cache with new ones.
+
+    # Torch's own threads would compete with these for the cores.
+    torch_threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # In a forked process the first such call rebuilds torch's pool, and must come alone.
+    pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        list(pool.map(copy, tensors))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)
+
+
+def _write_index(path: Path, shard_of: Mapping[str, str], specs: Mapping[str, Spec]) -> None:
     total = sum(spec.nbytes for spec in specs.values())
     write_json(path, {"metadata": {"total_size": total}, "weight_map": dict(sorted(shard_of.items()))})
     sync(path)
 
 
 def stored_bytes(specs: Mapping[str, Spec], max_shard_size: int) -> int:
-    """The total size of the safetensors shards, headers included."""
+    """Return the total size of the safetensors shards, headers included."""
     return sum(shard.bytes for shard in planned_shards(specs, max_shard_size))
 
 
 def planned_shards(specs: Mapping[str, Spec], max_shard_size: int) -> list[Shard]:
-    """The safetensors files that a ShardWriter would make."""
+    """Return the safetensors files that a ShardWriter would make."""
     shards = _split(specs, max_shard_size, safetensors_file)
     sizes = [len(safetensors_file.layout(shard)[0]) + sum(spec.nbytes for spec in shard.values()) for shard in shards]
-    paths = shard_paths(Path(SAFETENSORS), len(shards))
+    paths = _shard_paths(Path(SAFETENSORS), len(shards))
     return [Shard(path.name, size, tuple(shard)) for path, size, shard in zip(paths, sizes, shards, strict=True)]
 
 
-def shard_count(specs: Mapping[str, Spec], max_shard_size: int) -> int:
-    return len(_split(specs, max_shard_size, safetensors_file))
-
-
-def too_large_notice(specs: Mapping[str, Spec], max_shard_size: int) -> Notice:
+def _too_large_notice(specs: Mapping[str, Spec], max_shard_size: int) -> Notice:
     names = some(f"{name} ({format_size(spec.nbytes)})" for name, spec in specs.items())
     limit = format_size(max_shard_size)
     return Notice("note", f"A tensor that does not fit in max_shard_size ({limit}) gets a shard of its own: {names}.")
@@ -203,14 +228,14 @@ def _split(specs: Mapping[str, Spec], limit: int, kind: ModuleType) -> list[dict
     return shards
 
 
-def shard_paths(single: Path, count: int) -> list[Path]:
+def _shard_paths(single: Path, count: int) -> list[Path]:
     if count == 1:
         return [single]
     return [single.with_stem(f"{single.stem}-{number:05}-of-{count:05}") for number in range(1, count + 1)]
 
 
 def linkable_shards(checkpoint: Checkpoint, max_shard_size: int) -> list[Shard] | None:
-    """The checkpoint's own shards, if they are as asked."""
+    """Return the checkpoint's own shards if they have the usual names and keep to the limit without being too many."""
     source = checkpoint.folder
     if source is None:
         return None
@@ -218,15 +243,15 @@ def linkable_shards(checkpoint: Checkpoint, max_shard_size: int) -> list[Shard] 
     shards = [
         Shard(name, (source / name).stat().st_size, tuple(read_shard(source / name))) for name in names or [entry]
     ]
-    are_usual = [shard.name for shard in shards] == [path.name for path in shard_paths(Path(SAFETENSORS), len(shards))]
+    are_usual = [shard.name for shard in shards] == [path.name for path in _shard_paths(Path(SAFETENSORS), len(shards))]
     if not are_usual or any(shard.bytes > max_shard_size and len(shard.tensors) > 1 for shard in shards):
         return None
-    return shards if len(shards) <= shard_count(checkpoint.tensors, max_shard_size) else None
+    return shards if len(shards) <= len(_split(checkpoint.tensors, max_shard_size, safetensors_file)) else None
 
 
-def link_weights(checkpoint: Checkpoint, folder: Path, max_shard_size: int, safe: bool) -> list[Notice] | None:
-    """None, with nothing done, if the shards are not as asked or the file system cannot link them."""
-    source, shards = checkpoint.folder, linkable_shards(checkpoint, max_shard_size) if safe else None
+def link_weights(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> list[Notice] | None:
+    """Hard-link the checkpoint's shards into `folder`. Returns None, with nothing done, if that is not possible."""
+    source, shards = checkpoint.folder, linkable_shards(checkpoint, max_shard_size)
     if source is None or shards is None:
         return None
     try:
@@ -240,6 +265,6 @@ def link_weights(checkpoint: Checkpoint, folder: Path, max_shard_size: int, safe
         require_all_finite(name, tensor)
     if len(shards) > 1:
         shard_of = {key: shard.name for shard in shards for key in shard.tensors}
-        write_index(folder / f"{SAFETENSORS}{INDEX}", shard_of, checkpoint.tensors)
+        _write_index(folder / f"{SAFETENSORS}{INDEX}", shard_of, checkpoint.tensors)
     alone = {key: checkpoint.tensors[key] for shard in shards if shard.bytes > max_shard_size for key in shard.tensors}
-    return [too_large_notice(alone, max_shard_size)] if alone else []
+    return [_too_large_notice(alone, max_shard_size)] if alone else []

@@ -1,118 +1,58 @@
-"""Reading a `quantization_config`, in one spelling whichever version of compressed-tensors wrote it."""
+"""Reading and writing the `quantization_config` of compressed-tensors, and matching its targets to layers."""
 
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any
 
+import regex
 import torch
 
-from workbench.errors import CheckpointError, some
+from workbench.errors import CheckpointError
+from workbench.formats.config import WIDE_FLOATS, Config, is_embedding, malformed, quantization_section
+from workbench.formats.reshaping import RESHAPED, Reshaping, transposed
+from workbench.recipe.matching import matches_regex
 from workbench.storage.lazy import LazyTensor, Tensors, rows_of
-from workbench.storage.source import Checkpoint
 
-# Experts that are not quantized, in a checkpoint that has a `quantization_config`.
-#
-# transformers decodes experts by the first config group that has "experts" in a pattern, and fails on plain weights
-# unless that group is FP8. So such a checkpoint gets an FP8 group whose pattern matches nothing, in any reader.
-
+QUANT_METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
+KINDS = ("weights", "input_activations", "output_activations")
 
 PLAIN_EXPERTS = "experts_are_not_quantized"
-_GROUP = {
+"""The name of a config group that matches nothing, which a checkpoint gets if its experts are not quantized.
+
+transformers decodes experts by the first group that has "experts" in a pattern, and fails on plain weights unless that
+group is FP8.
+"""
+_PLAIN_EXPERTS_GROUP = {
     "targets": ["re:no experts$"],
     "weights": {"num_bits": 8, "type": "float", "strategy": "channel"},
     "format": "float-quantized",
 }
 _OF_AN_EXPERT = re.compile(r"experts\.\d+\.[\w.]+\.(weight|weight_scale)$")
-
-
-def with_plain_experts(quantization: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
-    """`keys` are those of the checkpoint's tensors."""
-    parts = {found[1] for key in keys if "experts." in key and (found := _OF_AN_EXPERT.search(key))}
-    if parts != {"weight"}:
-        return quantization
-    return {**quantization, "config_groups": {PLAIN_EXPERTS: dict(_GROUP), **quantization["config_groups"]}}
-
-
-Config = dict[str, Any]
-
-TIES = "tied_tensors"
-"""The entry of a plain module's config.json that gives, for each name that is not stored, the one that is."""
-
-_KEYS = ("quantization_config", "compression_config")
-_METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
-_WIDE_FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 _REMEDY = "Use the model that it was made from."
 
 
 def quantization_config(config: Mapping[str, Any]) -> Config | None:
-    """A copy of the compressed-tensors section, with `config_groups` always there and presets written out."""
-    found = next((part[key] for part in _parts(config) for key in _KEYS if part.get(key)), None)
-    if found is None:
+    """Return a copy of the section in one spelling, whichever version wrote it, or None if it is not this format's.
+
+    The copy always has `config_groups`, and its presets are written out.
+    """
+    section = quantization_section(config)
+    if section is None or section["quant_method"] not in QUANT_METHODS:
         return None
-    if not isinstance(found, dict):
-        raise malformed("it is not an object")
-    found = copy.deepcopy(found)
-    if isinstance(found.get("quantization_config"), dict):
-        found |= found.pop("quantization_config")
-    is_ours = "config_groups" in found or "sparsity_config" in found
-    method = found.get("quant_method", _METHODS[0] if is_ours else "an unnamed method")
-    if method not in _METHODS:
-        raise CheckpointError(f"This model is quantized with {method}; only compressed-tensors can be read. {_REMEDY}")
+    section = copy.deepcopy(section)
     try:
-        groups = {name: _group(name, group) for name, group in (found.get("config_groups") or {}).items()}
+        groups = {name: _read_group(name, group) for name, group in (section.get("config_groups") or {}).items()}
         groups.pop(PLAIN_EXPERTS, None)
-        found |= {"quant_method": _METHODS[0], "config_groups": groups}
-        _refuse_unreadable(found)
+        section |= {"quant_method": QUANT_METHODS[0], "config_groups": groups}
+        _refuse_unreadable(section)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise malformed(f"{type(error).__name__}: {error}") from None
-    return found
+    return section
 
 
-def dense_config(config: Mapping[str, Any]) -> Config:
-    """A copy of the config without compression."""
-    plain = copy.deepcopy(dict(config))
-    for part in _parts(plain):
-        for key in (*_KEYS, "sparsity_config"):
-            part.pop(key, None)
-    return plain
-
-
-def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The dtype that transformers would load the model in."""
-    named = (str(part.get(key)) for part in _parts(checkpoint.config) for key in ("dtype", "torch_dtype"))
-    declared = [_WIDE_FLOATS[name] for name in named if name in _WIDE_FLOATS]
-    stored = [tensor.dtype for tensor in checkpoint.tensors.values() if is_wide_float(tensor.dtype)]
-    return [*declared, *stored, torch.float32][0]
-
-
-def is_wide_float(dtype: torch.dtype) -> bool:
-    return dtype in _WIDE_FLOATS.values()
-
-
-def is_tied(config: Mapping[str, Any]) -> bool | None:
-    """Whether the head is the embedding table; None if that is left to the model class."""
-    return next((bool(part["tie_word_embeddings"]) for part in _parts(config) if "tie_word_embeddings" in part), None)
-
-
-def is_settled(quantization: Config) -> bool:
-    """Whether readers take float weights as they are, rather than round them to their grid on every use."""
-    return quantization.get("quantization_status") in ("compressed", "decompressed")
-
-
-def malformed(reason: str) -> CheckpointError:
-    return CheckpointError(
-        f"The quantization_config in config.json is malformed ({reason}). Restore the original file."
-    )
-
-
-def _parts(config: Any) -> list[Any]:
-    return [config, config["text_config"]] if isinstance(config.get("text_config"), dict) else [config]
-
-
-def _group(name: str, group: Any) -> Config:
+def _read_group(name: str, group: Any) -> Config:
     if isinstance(group, list):
         from compressed_tensors.quantization import preset_name_to_scheme
 
@@ -125,7 +65,8 @@ def _group(name: str, group: Any) -> Config:
             weights["block_structure"] = [int(side) for side in weights["block_structure"].split("x")]
         group["weights"] = weights = {"num_bits": 8, "type": "int", "symmetric": True, **weights}
         sizes = {"group": [size], "tensor_group": [size], "block": weights.get("block_structure") or [0]}
-        if not all(type(n) is int and n > 0 for n in (weights["num_bits"], *sizes.get(weights["strategy"], ()))):
+        numbers = [weights["num_bits"], *sizes.get(weights["strategy"], ())]
+        if not all(type(number) is int and number > 0 for number in numbers):
             raise ValueError(f"the bits, group size or block of {name} are not positive whole numbers")
     return dict(group)
 
@@ -135,13 +76,14 @@ def _require_names(names: Any, what: str) -> None:
         raise ValueError(f"{what} are not a list of names")
 
 
-def _refuse_unreadable(found: Config) -> None:
-    sparsity = found.get("sparsity_config") or {}
-    for names in (found.get("ignore"), sparsity.get("targets"), sparsity.get("ignore")):
+def _refuse_unreadable(section: Config) -> None:
+    sparsity = section.get("sparsity_config") or {}
+    for names in (section.get("ignore"), sparsity.get("targets"), sparsity.get("ignore")):
         _require_names(names or [], "ignore or targets")
-    if "marlin-24" in (part.get("format") for part in (found, *found["config_groups"].values())):
+    if "marlin-24" in (part.get("format") for part in (section, *section["config_groups"].values())):
         raise CheckpointError(f"This model is stored as marlin-24, a kernel's layout that has no reader. {_REMEDY}")
-    for name, transform in ((found.get("transform_config") or {}).get("config_groups") or {}).items():
+    transforms = (section.get("transform_config") or {}).get("config_groups") or {}
+    for name, transform in transforms.items():
         if any(place["location"] not in ("weight_input", "weight_output") for place in transform["apply"]):
             raise CheckpointError(
                 f"This model applies the transform {name!r} to its activations as it runs (an online transform), "
@@ -149,11 +91,63 @@ def _refuse_unreadable(found: Config) -> None:
             )
 
 
-_TABLE = re.compile(r"(^|\.)(\w*embed_(tokens|in|positions)\w*|\w*embeddings?|wte|wpe|shared)$")
+def is_settled(quantization: Config) -> bool:
+    """Return whether readers take float weights as they are, rather than round them to their grid on every use."""
+    return quantization.get("quantization_status") in ("compressed", "decompressed")
+
+
+def reshapings(quantization: Config | None) -> dict[str, Reshaping]:
+    """Return the weights that the section lists as reshaped, by the key of the model's tensor."""
+    try:
+        listed = (quantization or {}).get(RESHAPED) or {}
+        shapes = {key: Reshaping(bool(entry["transposed"]), int(entry["experts"])) for key, entry in listed.items()}
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise malformed(f"{RESHAPED} does not give 'transposed' and 'experts' for each tensor") from None
+    if not all(0 <= shape.experts < 1 << 16 for shape in shapes.values()):
+        raise malformed(f"{RESHAPED} has an impossible number of experts")
+    return shapes
+
+
+def scheme_of(group: Config) -> Any:
+    """Return a config group as a `QuantizationScheme`, without the settings that the library no longer accepts."""
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
+
+    def current(args: Config | None) -> Config | None:
+        known = {*QuantizationArgs.model_fields, "scale_block_structure"} - {"actorder"}  # One field has an alias.
+        return args and {key: args[key] for key in args if key in known}
+
+    kinds = {kind: current(group.get(kind)) for kind in KINDS}
+    try:
+        return QuantizationScheme.model_validate({"targets": group["targets"], **kinds})
+    except ValueError as error:
+        raise malformed(" ".join(str(error).split())) from None
+
+
+def with_quantization(
+    config: Config, section: Config, keys: Iterable[str], groups: Config | None = None, is_packed_here: bool = False
+) -> Config:
+    """Return `config` with `section` as its `quantization_config`. Every such section that we save is made here.
+
+    `keys` are those of the checkpoint's tensors. New `groups` also set the overall format and the status, and
+    `is_packed_here` says that the installed library has packed the weights, so that its version is recorded.
+    """
+    section = dict(section)
+    if groups is not None:
+        layouts = {group.get("format") for group in groups.values() if group.get("weights")} - {None, "dense"}
+        overall = "mixed-precision" if len(layouts) > 1 else next(iter(layouts), "dense")
+        section |= {"format": overall, "quantization_status": "compressed", "config_groups": groups}
+    if is_packed_here:
+        from compressed_tensors import __version__
+
+        section["version"] = __version__
+    parts_of_experts = {match[1] for key in keys if "experts." in key and (match := _OF_AN_EXPERT.search(key))}
+    if parts_of_experts == {"weight"}:
+        section["config_groups"] = {PLAIN_EXPERTS: dict(_PLAIN_EXPERTS_GROUP), **section["config_groups"]}
+    return {**config, "quantization_config": section}
 
 
 class Distance(IntEnum):
-    """compressed-tensors gives a layer to the closest target, and among equals to the first in the alphabet."""
+    """How closely a target names a layer. The closest wins, and among equals the first in the alphabet."""
 
     NAME = 0
     REGEX = 1
@@ -161,136 +155,48 @@ class Distance(IntEnum):
     NONE = 3
 
 
-def is_table(key: str) -> bool:
-    """Whether a layer's name is that of an embedding table. Files do not record classes."""
-    return bool(_TABLE.search(key))
-
-
 def closest(key: str, targets: Iterable[str] | None, kind: str | None = None) -> tuple[Distance, str]:
-    """`kind` is the layer's class, where that is known."""
-    kind = kind or ("Embedding" if is_table(key) else "Linear")
-    return min(((_closeness(key, kind, target), target) for target in targets or ()), default=(Distance.NONE, ""))
+    """Return the target that names a layer most closely, with its distance. `kind` is the layer's class, if known."""
+    kind = kind or ("Embedding" if is_embedding(key) else "Linear")
+    return min(((_distance(key, kind, target), target) for target in targets or ()), default=(Distance.NONE, ""))
 
 
 def is_named(key: str, targets: Iterable[str] | None) -> bool:
+    """Return whether a name or a pattern among the targets matches the layer. A class does not count."""
     return closest(key, targets)[0] < Distance.CLASS
 
 
-def groups_for(key: str, quantization: Config) -> list[str]:
-    """All config groups that quantize weights, the likeliest for this layer first.
-
-    Those that do not match come last, because transformers renames some layers as it loads them.
-    """
-    groups = {name: group for name, group in quantization["config_groups"].items() if group.get("weights")}
-    # Of two groups with the same target, the later one wins.
-    latest_first = list(groups)[::-1]
-    return sorted(latest_first, key=lambda name: closest(key, groups[name]["targets"]))
-
-
-def _closeness(key: str, kind: str, target: str) -> Distance:
+def _distance(key: str, kind: str, target: str) -> Distance:
     if not target.startswith("re:"):
         return Distance.NAME if target == key else Distance.CLASS if target == kind else Distance.NONE
-    import regex
-
-    from workbench.recipe.matching import matches_regex
-
     try:
         return Distance.REGEX if matches_regex(target, key) else Distance.NONE
     except regex.error as error:
         raise malformed(f"{target!r} is not a regular expression: {error}") from None
 
 
-# Weights that a model holds in another shape than a Linear's: transposed, or stacked for all its experts.
-#
-# The packed formats hold matrices of outputs by inputs. Such weights are packed as those, and the quantization_config
-# lists them, so that reading puts them back into the model's shape.
+TIES = "tied_tensors"
+"""The entry of a plain module's config.json that gives, for each name that is not stored, the one that is."""
 
 
-RESHAPED = "reshaped_weights"
-
-
-@dataclass(frozen=True)
-class Reshaping:
-    transposed: bool
-    """The model holds each matrix as inputs by outputs."""
-    experts: int = 0
-    """How many matrices it stacks; 0 for a single one."""
-
-    def matrices(self, key: str) -> list[str]:
-        """The keys of the matrices that stand for the model's tensor `key`."""
-        return [f"{key.removesuffix('.weight')}.{index}.weight" for index in range(self.experts)] or [key]
-
-
-def reshapings(quantization: Config | None) -> dict[str, Reshaping]:
-    """By the key of the model's tensor."""
-    try:
-        listed = (quantization or {}).get(RESHAPED) or {}
-        found = {key: Reshaping(bool(entry["transposed"]), int(entry["experts"])) for key, entry in listed.items()}
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise malformed(f"{RESHAPED} does not give 'transposed' and 'experts' for each tensor") from None
-    if not all(0 <= shape.experts < 1 << 16 for shape in found.values()):
-        raise malformed(f"{RESHAPED} has an impossible number of experts")
-    return found
+def is_wide_float(dtype: torch.dtype) -> bool:
+    return dtype in WIDE_FLOATS.values()
 
 
 def as_matrices(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
-    """The same tensors in the same order, with those in `shapes` as matrices of outputs by inputs."""
-    found = {}
+    """Return the same tensors in the same order, with those in `shapes` as matrices of outputs by inputs."""
+    matrices = {}
     for key, tensor in tensors.items():
         if shape := shapes.get(key):
             keys = shape.matrices(key)
             for name, part in zip(keys, split_rows(tensor, len(keys)), strict=True):
-                found[name] = transposed(part) if shape.transposed else part
+                matrices[name] = transposed(part) if shape.transposed else part
         else:
-            found[key] = tensor
-    return found
-
-
-def as_held(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
-    """The reverse of `as_matrices`."""
-    owners = {name: key for key, shape in shapes.items() for name in shape.matrices(key)}
-    if lost := [name for name in owners if name not in tensors or len(tensors[name].shape) != 2]:
-        raise CheckpointError(f"config.json lists {some(lost)} under {RESHAPED}, but the files have no such matrix.")
-    found = {}
-    for name, tensor in tensors.items():
-        if (key := owners.get(name)) is None:
-            found[name] = tensor
-        elif key not in found:
-            shape = shapes[key]
-            parts = [transposed(tensors[part]) if shape.transposed else tensors[part] for part in shape.matrices(key)]
-            found[key] = _stacked(key, parts) if shape.experts else parts[0]
-    return found
+            matrices[key] = tensor
+    return matrices
 
 
 def split_rows(tensor: LazyTensor, count: int) -> list[LazyTensor]:
-    """Matrices of equal height."""
+    """Split a tensor into `count` matrices of equal height."""
     height = tensor.height // count
     return [rows_of(tensor, range(index * height, (index + 1) * height)) for index in range(count)]
-
-
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    """The whole matrix is kept from the first slice that is read until the last."""
-    kept: list[torch.Tensor] = []
-
-    def rows(start: int, stop: int) -> torch.Tensor:
-        whole = kept.pop() if kept else matrix.read()
-        if stop < matrix.width:
-            kept.append(whole)
-        return whole[:, start:stop].T.contiguous()
-
-    return LazyTensor(matrix.shape[::-1], matrix.dtype, rows)
-
-
-def _stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
-    first, height = parts[0], parts[0].height
-    if any(part.shape != first.shape for part in parts):
-        raise CheckpointError(f"The experts of {key} differ in shape. Restore the original weights.")
-
-    def rows(start: int, stop: int) -> torch.Tensor:
-        pieces = [
-            parts[index].rows(max(start - index * height, 0), min(stop - index * height, height)).to(first.dtype)
-            for index in range(start // height, -(-stop // height))
-        ]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-    return LazyTensor((len(parts), *first.shape), first.dtype, rows)

@@ -1,36 +1,29 @@
-"""Whether a readable checkpoint agrees with itself. Each check yields its problems, as sentences."""
+"""Checking that a readable checkpoint agrees with its `quantization_config`, and that with its model's class."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
-import torch
-
-from workbench.errors import some
-from workbench.formats.bitmask import TWO_OF_FOUR, UNSTRUCTURED, bitmask_layers
-from workbench.formats.compressed_tensors.config import Config, is_named, is_settled
-from workbench.formats.compressed_tensors.decoding import QuantizedLayer, Storage
+from workbench.errors import Notice, some
+from workbench.formats.compressed_tensors.config import Distance, closest, is_named, is_settled, reshapings
+from workbench.formats.compressed_tensors.layers import QuantizedLayer, Storage
+from workbench.formats.config import Config
+from workbench.formats.interface import Audit, ModelLayout
 from workbench.storage.lazy import Tensors
-from workbench.storage.shards import weight_files
-from workbench.storage.side_files import INDEX, is_shard_or_index, read_json
+
+Layers = Mapping[str, QuantizedLayer]
 
 
-def file_problems(folder: Path, tensors: Tensors) -> Iterator[str]:
-    entry, *shards = weight_files(folder)
-    # A second copy in the other format is common on the Hub, and harmless.
-    rivals = (path.name for path in folder.glob(f"{entry.partition('.')[0]}*") if is_shard_or_index(path.name))
-    if stale := sorted(set(rivals) - {entry, *shards}):
-        yield f"{some(stale)} belong to another save than {entry}. Delete them."
-    if entry.endswith(INDEX):
-        metadata = read_json(folder / entry).get("metadata")
-        stated = metadata.get("total_size") if isinstance(metadata, dict) else None
-        totals = [sum(tensor.nbytes for tensor in found) for found in (tensors.values(), set(tensors.values()))]
-        if stated not in totals:
-            yield f"{entry} gives total_size as {stated}, but the tensors take {totals[0]} bytes."
+def audit(tensors: Tensors, quantization: Config, layers: Layers, model: ModelLayout) -> Audit:
+    return Audit(
+        problems=[
+            *_tensor_problems(tensors, quantization, layers),
+            *_target_problems(tensors, quantization, layers, model),
+        ],
+        notices=list(_loading_notices(quantization, layers, model)) if model.modules else [],
+        to_decode=[key for key, layer in layers.items() if "weight_g_idx" in layer.parts],
+    )
 
 
-def quantization_problems(
-    tensors: Tensors, quantization: Config, layers: Mapping[str, QuantizedLayer]
-) -> Iterator[str]:
+def _tensor_problems(tensors: Tensors, quantization: Config, layers: Layers) -> Iterator[str]:
     if not layers and any(group.get("weights") for group in quantization["config_groups"].values()):
         yield "config.json says that weights are quantized, but no layer has a weight_scale."
     if ignored := [key for key in layers if is_named(key, quantization.get("ignore"))]:
@@ -43,32 +36,6 @@ def quantization_problems(
     cache = quantization.get("kv_cache_scheme")
     if cache and not cache.get("dynamic") and not any(name.endswith((".k_scale", ".output_scale")) for name in tensors):
         yield "config.json quantizes the KV cache with calibrated scales, but there is no k_scale."
-
-
-def bitmask_problems(tensors: Tensors, sparsity: Config) -> Iterator[str]:
-    stored, layout = bitmask_layers(tensors), sparsity.get("format")
-    if unlike := [key for key in stored if stored[key] != layout]:
-        yield f"{some(unlike)} are stored as {stored[unlike[0]]}, but config.json's sparsity_config says {layout}."
-    if ignored := [key for key in stored if is_named(key, sparsity.get("ignore"))]:
-        yield f"config.json's sparsity_config ignores {some(ignored)}, which are stored as bitmasks."
-    if layout in (UNSTRUCTURED, TWO_OF_FOUR):
-        keys = (name.removesuffix(".weight") for name in tensors if name.endswith(".weight"))
-        wanted = (key for key in keys if is_named(key, sparsity.get("targets")))
-        if plain := [key for key in wanted if not is_named(key, sparsity.get("ignore"))]:
-            yield f"config.json's sparsity_config gives bitmasks to {some(plain)}, which have none."
-        elif not stored:
-            yield f"config.json's sparsity_config says {layout}, but no layer has a bitmask."
-
-
-def tie_problems(weights: Tensors, ties: Mapping[str, str]) -> Iterator[str]:
-    """`ties` gives, for a key that need not be stored, the key whose tensor it shares."""
-    for key, origin in ties.items():
-        first, second = weights.get(key), weights[origin]
-        if first is None or first is second:
-            continue
-        pairs = ((first.rows(*span), second.rows(*span)) for span in first.spans())
-        if first.shape != second.shape or not all(torch.equal(one, other.to(one.dtype)) for one, other in pairs):
-            yield f"config.json ties {key} to {origin}, but they differ. Set tie_word_embeddings to false."
 
 
 def _has_its_format(layer: QuantizedLayer, quantization: Config) -> bool:
@@ -85,3 +52,40 @@ def _calibrated_parts(group: Config) -> Iterator[str]:
         args = group.get(f"{kind}_activations")
         if args and args.get("dynamic") is not True:
             yield f"{kind}_global_scale" if args.get("dynamic") == "local" else f"{kind}_scale"
+
+
+def _target_problems(tensors: Tensors, quantization: Config, layers: Layers, model: ModelLayout) -> Iterator[str]:
+    """Runtimes decide by the config which layers to expect quantized, and fill those they do not find with noise."""
+    plain, untargeted = [], []
+    for key, (name, kind) in model.modules.items():
+        # Runtimes fuse experts and convert some other layers, and match them by rules of their own.
+        is_stored = f"{key}.weight" in tensors or f"{key}.weight_packed" in tensors
+        if ".experts." in name or not is_stored:
+            continue
+        is_expected = _is_expected_quantized({key, name}, kind, quantization)
+        if is_expected and key not in layers and not quantization.get("dequantize"):
+            plain.append(key)
+        elif key in layers and not is_expected:
+            untargeted.append(key)
+    if plain and layers:
+        yield f"config.json quantizes {some(plain)}, which have no weight_scale."
+    if untargeted:
+        yield f"{some(untargeted)} are stored quantized, but config.json does not quantize them."
+
+
+def _is_expected_quantized(names: set[str], kind: str, quantization: Config) -> bool:
+    def rank(targets: list[str] | None) -> tuple[Distance, str]:
+        return min(closest(name, targets, kind) for name in names)
+
+    groups = [group for group in quantization["config_groups"].values() if rank(group["targets"])[0] < Distance.NONE]
+    if not groups or rank(quantization.get("ignore"))[0] < Distance.NONE:
+        return False
+    return bool(min(reversed(groups), key=lambda group: rank(group["targets"])).get("weights"))
+
+
+def _loading_notices(quantization: Config, layers: Layers, model: ModelLayout) -> Iterator[Notice]:
+    remedy = "Use wb.load or wb.decompress."
+    if reshaped := reshapings(quantization):
+        yield Notice("warning", f"transformers cannot load {some(reshaped)} packed. {remedy}")
+    if not quantization.get("dequantize") and any(key in layers for key in model.shared):
+        yield Notice("warning", f"transformers misreads a tied, quantized embedding table in this form. {remedy}")

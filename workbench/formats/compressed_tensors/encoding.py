@@ -1,21 +1,41 @@
-"""Packing quantized layers into compressed-tensors' layouts, a few rows at a time."""
+"""Packing quantized weights into the layouts of compressed-tensors, and converting whole checkpoints."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from workbench.backends import with_float8
-from workbench.formats.compressed_tensors.config import Config
-from workbench.formats.compressed_tensors.decoding import QuantizedLayer, ScaleReader, scheme_of
-from workbench.storage.lazy import LazyTensor, Spec, Tensors, before_rounding, in_memory, in_steps
+from workbench.errors import some
+from workbench.formats.codes import before_rounding
+from workbench.formats.compressed_tensors.activations import activation_args, calibrated_tensors
+from workbench.formats.compressed_tensors.config import (
+    is_settled,
+    is_wide_float,
+    quantization_config,
+    reshapings,
+    scheme_of,
+    with_quantization,
+)
+from workbench.formats.compressed_tensors.decoding import ScaleReader, decode, effective_weight, scale_reader
+from workbench.formats.compressed_tensors.layers import WEIGHT_PARTS, QuantizedLayer, Storage, find_layers
+from workbench.formats.compressed_tensors.runtimes import refuses_config
+from workbench.formats.config import Config, dense_config, without_tied_head
+from workbench.formats.interface import Contents
+from workbench.formats.reshaping import RESHAPED, as_held
+from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_memory, in_steps
+from workbench.storage.values import only_finite
 
 _BYTE_PACKED = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp6-pack-quantized")
+_ON_GRID = 2**-7
+"""A weight on the grid may have been rounded to bf16 once or twice since it was put there."""
 
 
 def format_of(scheme: Any) -> str:
-    """The layout that a compressed-tensors `QuantizationScheme` names, or else the one that its readers expect."""
+    """Return the layout that a `QuantizationScheme` names, or else the one that its readers expect."""
     from compressed_tensors.compressors.format import infer_module_format
 
     layout = scheme.format or infer_module_format(torch.nn.Linear, scheme)
@@ -23,7 +43,7 @@ def format_of(scheme: Any) -> str:
 
 
 def pack(scheme: Any, weight: torch.Tensor, scales: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A layer's stored tensors, by the last part of their names, from weights that lie on the scheme's grid.
+    """Return a layer's parts, from weights that lie on the scheme's grid.
 
     `scales` has `weight_scale` as plain numbers in a float dtype, and `weight_zero_point` and `weight_global_scale`
     where the scheme has them.
@@ -39,11 +59,11 @@ def pack(scheme: Any, weight: torch.Tensor, scales: Mapping[str, torch.Tensor]) 
 
 
 def weight_specs(scheme: Any, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Spec]:
-    """What `pack` returns for a layer of this shape, whose scales are in `dtype` unless the scheme says otherwise."""
+    """Return the specs of what `pack` gives for a layer. Scales are in `dtype` unless the scheme says otherwise."""
     args, layout = scheme.weights, format_of(scheme)
     scales = _scale_shape(args, rows, columns)
-    narrow_scales = layout in _BYTE_PACKED or layout == "mxfp8-quantized"
-    specs = {"weight_scale": Spec(scales, (args.scale_dtype or torch.float8_e4m3fn) if narrow_scales else dtype)}
+    has_narrow_scales = layout in _BYTE_PACKED or layout == "mxfp8-quantized"
+    specs = {"weight_scale": Spec(scales, (args.scale_dtype or torch.float8_e4m3fn) if has_narrow_scales else dtype)}
     if args.strategy == "tensor_group":
         specs["weight_global_scale"] = Spec((1,), torch.float32)
     if not args.symmetric:
@@ -60,17 +80,6 @@ def weight_specs(scheme: Any, rows: int, columns: int, dtype: torch.dtype) -> di
     return specs
 
 
-def activation_specs(args: Any, prefix: str, dtype: torch.dtype, heads: int = 1) -> dict[str, Spec]:
-    """The calibrated tensors of one kind of activation: "input", "output", "k" or "v". Dynamic scales have none."""
-    if args is None or args.dynamic is True:
-        return {}
-    if args.dynamic == "local":
-        return {f"{prefix}_global_scale": Spec((1,), torch.float32)}
-    shape = (heads, 1, 1) if args.strategy == "attn_head" else (1,)
-    zero_point = {} if args.symmetric else {f"{prefix}_zero_point": Spec(shape, torch.int8)}
-    return {f"{prefix}_scale": Spec(shape, dtype), **zero_point}
-
-
 def _scale_shape(args: Any, rows: int, columns: int) -> tuple[int, ...]:
     if args.strategy == "tensor":
         return (1,)
@@ -79,24 +88,105 @@ def _scale_shape(args: Any, rows: int, columns: int) -> tuple[int, ...]:
     return rows, 1 if args.strategy == "channel" else columns // args.group_size
 
 
-# A weight on the grid may have been rounded to bf16 once or twice since it was put there.
-_ON_GRID = 2**-7
+def to_dense(contents: Contents) -> Contents:
+    """Convert a checkpoint to dense weights, under a config that still rounds activations if the source's does."""
+    quantization, layers = quantization_config(contents.config), _layers_to_convert(contents)
+    tensors, config = contents.tensors, dense_config(contents.config)
+    if quantization is not None:
+        tensors = as_held(decode(contents, quantization, layers), reshapings(quantization))
+    dense = replace(contents, tensors=without_tied_head(tensors, config), config=config)
+    if quantization is None or not activation_args(quantization):
+        return dense
+    architecture = contents.architecture()
+    if architecture and refuses_config(architecture):
+        reason = f"transformers cannot load the dense weights of {architecture.model_type} under a quantization_config"
+        return dense.with_warning(f"The dense form does not round activations, because {reason}.")
+
+    section = {key: value for key, value in quantization.items() if key not in ("sparsity_config", RESHAPED)}
+    # transformers has no place for the scales of experts, whose activations it does not round.
+    scales = calibrated_tensors(contents.tensors, quantization)
+    tensors = dense.tensors | {key: tensor for key, tensor in scales.items() if ".experts." not in key}
+    if any(".experts." in key for key in scales):
+        section["ignore"] = [*(section.get("ignore") or ()), r"re:.*\.experts\..*"]
+    # Groups that are left with nothing to do stay, or their layers would fall to a wider target.
+    groups = {name: {**group, "weights": None, "format": "dense"} for name, group in section["config_groups"].items()}
+    return replace(dense, tensors=tensors, config=with_quantization(config, section, tensors, groups))
 
 
-def packing_scheme(group: Config) -> Any:
-    """The group's scheme, with the layout that it names, or else the one that readers expect."""
+def to_packed(contents: Contents) -> Contents:
+    """Pack the layers whose float weights lie beside their scales. Every other tensor stays the same object."""
+    quantization, layers = quantization_config(contents.config), _layers_to_convert(contents)
+    tensors, config = contents.tensors, dense_config(contents.config)
+    if quantization is None or not (quantization["config_groups"] or quantization.get("kv_cache_scheme")):
+        return replace(contents, tensors=without_tied_head(tensors, config), config=config)
+    if unpackable := [key for key, layer in layers.items() if _cannot_be_packed(layer)]:
+        reason = "use reordered groups (g_idx) or codebooks, which can be read but not packed"
+        return to_dense(contents).with_warning(f"The weights are saved dense, because {some(unpackable)} {reason}.")
+
+    quantization.pop("sparsity_config", None)
+    groups = None
+    if unpacked := {key: layer for key, layer in layers.items() if layer.storage is Storage.UNPACKED}:
+        groups = quantization["config_groups"]
+        schemes = {name: _packing_scheme(groups[name]) for name in {layer.group_name for layer in unpacked.values()}}
+        tensors = _packed_tensors(contents, quantization, unpacked, schemes)
+        groups = groups | {name: groups[name] | {"format": scheme.format} for name, scheme in schemes.items()}
+    tensors = without_tied_head(tensors, config)
+    config = with_quantization(config, quantization, tensors, groups, is_packed_here=bool(unpacked))
+    return replace(contents, tensors=tensors, config=config)
+
+
+def _layers_to_convert(contents: Contents) -> dict[str, QuantizedLayer]:
+    """Return the quantized layers, whose float weights raise if they hold NaN or infinity as they are read.
+
+    The shard writer refuses such values too, but rounding would turn them into ordinary codes before it saw them.
+    """
+    layers = find_layers(contents)
+    for key, layer in layers.items():
+        if (weight := layer.parts.get("weight")) and is_wide_float(weight.dtype):
+            layers[key] = replace(layer, parts=layer.parts | {"weight": only_finite(f"{key}.weight", weight)})
+    return layers
+
+
+def _cannot_be_packed(layer: QuantizedLayer) -> bool:
+    if layer.storage is Storage.CODEBOOK:
+        return "weight" in layer.parts
+    order = layer.parts.get("weight_g_idx")
+    return layer.storage is Storage.UNPACKED and order is not None and bool(order.read().min() >= 0)
+
+
+def _packing_scheme(group: Config) -> Any:
+    """Return the group's scheme, with the layout that it names, or else the one that readers expect."""
     scheme = scheme_of(group)
     scheme.format = format_of(scheme) if group.get("format") in (None, "dense") else group["format"]
     return scheme
 
 
-def packed_parts(
+def _packed_tensors(
+    contents: Contents, quantization: Config, layers: Mapping[str, QuantizedLayer], schemes: Mapping[str, Any]
+) -> Tensors:
+    read_scales = scale_reader(layers, contents.dtype)
+    calibrated = partial(calibrated_tensors, contents.tensors, quantization)
+    unused = calibrated(with_unused=True).keys() - calibrated().keys()
+    tensors: Tensors = {}
+    for name, tensor in contents.tensors.items():
+        key, _, part = name.rpartition(".")
+        if key in layers and part == "weight":
+            layer = layers[key]
+            effective = effective_weight(layer, contents.dtype, read_scales, is_settled(quantization))
+            parts = _packed_parts(layer, schemes[layer.group_name], effective, read_scales, contents.off_grid)
+            tensors |= {f"{key}.{last}": value for last, value in parts.items()}
+        elif name not in unused and not (key in layers and part in WEIGHT_PARTS):
+            tensors[name] = tensor
+    return tensors
+
+
+def _packed_parts(
     layer: QuantizedLayer, scheme: Any, effective: LazyTensor, read_scales: ScaleReader, off_grid: set[str]
 ) -> Tensors:
-    """The layer's tensors as they are stored. Reading them adds its key to `off_grid` if packing moves its weights."""
+    """Return the layer's lazy parts. Reading them adds its key to `off_grid` if packing moves its weights."""
     specs = weight_specs(scheme, *layer.shape, effective.dtype)
     main = "weight_packed" if "weight_packed" in specs else "weight"
-    height = layer.cell[0] if layer.args["strategy"] == "block" else 1
+    height = layer.group_shape[0] if layer.args["strategy"] == "block" else 1
 
     def codes(start: int, stop: int) -> torch.Tensor:
         first, last = start // height, math.ceil(stop / height)
@@ -104,23 +194,20 @@ def packed_parts(
         weight = effective.rows(*span)
         if layer.key not in off_grid and not _is_close(layer.parts["weight"].rows(*span), weight):
             off_grid.add(layer.key)
-        scales = {
-            name: value[first:last] if value.dim() > 1 else value for name, value in read_scales(layer.key).items()
-        }
+        scales = {name: part[first:last] if part.dim() > 1 else part for name, part in read_scales(layer.key).items()}
         return pack(scheme, weight, scales)[main][start - span[0] : stop - span[0]]
 
-    def small(name: str) -> LazyTensor:
-        return _deferred(specs[name], lambda: _small_part(name, specs[name], layer, read_scales))
+    def small_rows(name: str, start: int, stop: int) -> torch.Tensor:
+        return in_memory(_small_part(name, specs[name], layer, read_scales)).rows(start, stop)
 
-    return {main: in_steps(specs[main], codes, layer.shape[1]), **{name: small(name) for name in specs if name != main}}
+    parts = {main: in_steps(specs[main], codes, layer.shape[1])}
+    for name, spec in specs.items():
+        parts.setdefault(name, LazyTensor(spec.shape, spec.dtype, partial(small_rows, name)))
+    return parts
 
 
-def _is_close(found: torch.Tensor, effective: torch.Tensor) -> bool:
-    return torch.equal(found, effective) or torch.allclose(found.float(), effective.float(), rtol=_ON_GRID, atol=0)
-
-
-def _deferred(spec: Spec, compute: Callable[[], torch.Tensor]) -> LazyTensor:
-    return LazyTensor(spec.shape, spec.dtype, lambda start, stop: in_memory(compute()).rows(start, stop))
+def _is_close(stored: torch.Tensor, effective: torch.Tensor) -> bool:
+    return torch.equal(stored, effective) or torch.allclose(stored.float(), effective.float(), rtol=_ON_GRID, atol=0)
 
 
 def _small_part(name: str, spec: Spec, layer: QuantizedLayer, read_scales: ScaleReader) -> torch.Tensor:

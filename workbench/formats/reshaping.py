@@ -1,0 +1,72 @@
+"""Weights that a model holds in another shape than a Linear does: transposed, or stacked for all its experts.
+
+Packed formats hold matrices of outputs by inputs, so such weights are packed as those and put back when they are read.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from workbench.errors import CheckpointError, some
+from workbench.storage.lazy import LazyTensor, Tensors
+
+RESHAPED = "reshaped_weights"
+"""The entry of a `quantization_config` that lists them."""
+
+
+@dataclass(frozen=True)
+class Reshaping:
+    transposed: bool
+    """Whether the model holds each matrix as inputs by outputs."""
+    experts: int = 0
+    """The number of matrices that it stacks, or 0 for a single one."""
+
+    def matrices(self, key: str) -> list[str]:
+        """Return the keys of the matrices that stand for the model's tensor `key`."""
+        return [f"{key.removesuffix('.weight')}.{index}.weight" for index in range(self.experts)] or [key]
+
+
+def as_held(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
+    """Return the same tensors in the same order, with the matrices of `shapes` as the model holds them."""
+    owners = {name: key for key, shape in shapes.items() for name in shape.matrices(key)}
+    if lost := [name for name in owners if name not in tensors or len(tensors[name].shape) != 2]:
+        raise CheckpointError(f"config.json lists {some(lost)} under {RESHAPED}, but the files have no such matrix.")
+    held = {}
+    for name, tensor in tensors.items():
+        key = owners.get(name)
+        if key is None:
+            held[name] = tensor
+        elif key not in held:
+            shape = shapes[key]
+            parts = [transposed(tensors[part]) if shape.transposed else tensors[part] for part in shape.matrices(key)]
+            held[key] = _stacked(key, parts) if shape.experts else parts[0]
+    return held
+
+
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    """Return the transpose, which keeps the whole matrix in memory from its first slice until its last."""
+    kept: list[torch.Tensor] = []
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        whole = kept.pop() if kept else matrix.read()
+        if stop < matrix.width:
+            kept.append(whole)
+        return whole[:, start:stop].T.contiguous()
+
+    return LazyTensor(matrix.shape[::-1], matrix.dtype, rows)
+
+
+def _stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
+    first, height = parts[0], parts[0].height
+    if any(part.shape != first.shape for part in parts):
+        raise CheckpointError(f"The experts of {key} differ in shape. Restore the original weights.")
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        pieces = [
+            parts[index].rows(max(start - index * height, 0), min(stop - index * height, height)).to(first.dtype)
+            for index in range(start // height, -(-stop // height))
+        ]
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+
+    return LazyTensor((len(parts), *first.shape), first.dtype, rows)
