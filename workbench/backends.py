@@ -1,4 +1,4 @@
-"""What a device's backend lacks. The CPU does that part of the work."""
+"""Which dtypes a device supports. The CPU does the work on any that it lacks."""
 
 from functools import cache
 
@@ -6,21 +6,17 @@ import torch
 
 
 def is_on_every_device(dtype: torch.dtype) -> bool:
+    """Whether any accelerator can hold this dtype. Apple's GPUs have neither FP8 nor float64."""
     return not dtype.is_floating_point or dtype.itemsize in (2, 4)
 
 
 @cache
-def has_float8(device: torch.device) -> bool:
-    """Apple's GPUs have no such dtype."""
+def with_float8(device: torch.device) -> torch.device:
+    """The device itself if it supports FP8, and else the CPU."""
     try:
         torch.zeros(1, device=device).to(torch.float8_e4m3fn)
     except torch.OutOfMemoryError:
         raise
     except (TypeError, RuntimeError):
-        return False
-    return True
-
-
-def with_float8(device: torch.device) -> torch.device:
-    """Where to work on FP8 numbers for this device."""
-    return device if has_float8(device) else torch.device("cpu")
+        return torch.device("cpu")
+    return device

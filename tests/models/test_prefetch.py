@@ -5,19 +5,25 @@ from tests.runs import run, weights_of
 from tests.tiny import tiny_checkpoint
 from workbench.models import weight_loader
 from workbench.models.source import open_model
+from workbench.models.weight_loader import WeightLoader
 from workbench.storage.writer import Background
 
 
 def test_blocks_that_were_read_ahead_give_the_same_bytes(tmp_path, monkeypatch):
-    source, taken, take = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16), [], weight_loader.Prefetch.take
+    source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
     plain = run(source, "w4a16", tmp_path / "plain")
+    taken, read = [], WeightLoader.read
 
-    def noted(self, parameter):
-        taken.extend([parameter] * ((found := take(self, parameter)) is not None))
-        return found
+    def noting(self, parameter, *args):
+        was_waiting = parameter in self._prefetched
+        values = read(self, parameter, *args)
+        if was_waiting and parameter not in self._prefetched:
+            taken.append(parameter)
+        return values
 
-    monkeypatch.setattr(weight_loader, "pins_for", lambda device: True)
-    monkeypatch.setattr(weight_loader.Prefetch, "take", noted)
+    monkeypatch.setattr(weight_loader, "_has_pinned_memory", lambda device: True)
+    monkeypatch.setattr(weight_loader, "_pinned", lambda stored, device: stored.read().clone())
+    monkeypatch.setattr(WeightLoader, "read", noting)
     assert weights_of(run(source, "w4a16", tmp_path / "ahead").folder) == weights_of(plain.folder)
     assert len(taken) == 9 and all(name.startswith("model.layers.1.") for name in taken)
 
@@ -34,8 +40,8 @@ def test_a_jobs_error_comes_out_in_the_caller():
 @pytest.mark.gpu
 def test_a_block_reaches_the_gpu_through_pinned_memory(tmp_path):
     skeleton, name = open_model(tiny_checkpoint(tmp_path)), "model.layers.1.mlp.up_proj.weight"
-    ahead = weight_loader.Prefetch(skeleton, torch.device("cuda", 0))
-    with ahead.reading([name]):
+    loader = WeightLoader(skeleton, torch.device("cuda", 0))
+    with loader.prefetching(["model.layers.1"]):
         pass
-    assert ahead._waiting[name].is_pinned()
-    assert torch.equal(ahead.take(name).cpu(), skeleton.tensor(name).read())
+    assert loader._prefetched[name].is_pinned()
+    assert torch.equal(loader.read(name, torch.float32).cpu(), skeleton.tensor(name).read())

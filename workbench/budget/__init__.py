@@ -1,1 +1,1 @@
-"""Choosing a scheme for each layer so that a model fits a size."""
+"""Mixed-precision search: choosing a scheme for each layer so that a model fits a size."""

@@ -1,10 +1,14 @@
-"""The least predicted KL at every size, and the recipe that gives it."""
+"""The least predicted KL at every size, and the recipe that gives it.
+
+Choosing one scheme for each group of layers within a size is a multiple-choice knapsack problem. `Frontier` solves it
+for all sizes at once, `Curve` holds the solutions for a model, and a `Fit` is one of them.
+"""
 
 import math
 import re
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -12,8 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from workbench.budget.search_space import Candidate, Eligible, Menu, Unit
-from workbench.budget.sensitivity import Estimates
+from workbench.budget.search_space import Candidate, Configuration, Estimates, LayerGroup, SearchSpace
 from workbench.display import Point, Summarised, Summary, size_against_kl
 from workbench.errors import BudgetError, WorkbenchError
 from workbench.models.layers import Layer
@@ -24,49 +27,49 @@ from workbench.recipe.recipe import Recipe
 from workbench.recipe.schemes import Effort
 from workbench.units import format_size, parse_size
 
-# Taking one option for each item, so that the losses add up to the least for every total size.
-#
-# This is the multiple-choice knapsack, solved by dynamic programming over the choices that no other beats in both size
-# and loss. Nemhauser and Ullmann, "Discrete Dynamic Programming and Capital Allocation" (1969).
-
-
-_STATES = 8192
-"""Beyond so many unbeaten choices, only the best in each such part of the range of sizes goes on."""
-
-Options = Sequence[tuple[int, float]]
-"""Sizes and losses."""
+_MAX_STATES = 8192
+"""A frontier with more points than this is thinned to the best point in each of this many ranges of size."""
+_KL_FACTORS: dict[Effort, float] = {"fast": 1.1, "default": 1.0, "best": 0.7}
+"""Sensitivity is estimated for the default effort. At another, the blocks lose about this many times as much."""
+_CHART_POINTS = 160
+_CHART_BITS = 8.5
 
 
 class Frontier:
-    """`sizes` rise and `losses` fall from place to place."""
+    """The Pareto frontier of taking one (size, loss) option for each item. `sizes` rise and `losses` fall along it.
 
-    def __init__(self, items: Sequence[Options]) -> None:
+    It is computed as in Nemhauser and Ullmann, "Discrete Dynamic Programming and Capital Allocation" (1969).
+    """
+
+    def __init__(self, items: Sequence[Sequence[tuple[int, float]]]) -> None:
         self.sizes: NDArray[np.int64] = np.zeros(1, np.int64)
         self.losses: NDArray[np.float64] = np.zeros(1)
-        self._steps: list[tuple[int, int, NDArray[np.intp]]] = []
-        # Large items come last, so that the range stays narrow, and its parts fine, for as long as possible.
-        for item in sorted(range(len(items)), key=lambda item: max(items[item])[0]):
-            sizes, losses = (np.array(column) for column in zip(*items[item], strict=True))
-            sizes, losses = (sizes[:, None] + self.sizes).ravel(), (losses[:, None] + self.losses).ravel()
-            kept = _unbeaten(sizes, losses)
-            if len(kept) > _STATES and len(self._steps) + 1 < len(items):
+        self._history: list[tuple[int, int, NDArray[np.intp]]] = []
+        # Large items come last, so that thinning works on a narrow range of sizes for as long as possible.
+        order = sorted(range(len(items)), key=lambda item: max(items[item])[0])
+        for item in order:
+            option_sizes, option_losses = zip(*items[item], strict=True)
+            sizes = np.add.outer(option_sizes, self.sizes).ravel()
+            losses = np.add.outer(option_losses, self.losses).ravel()
+            kept = _pareto_optimal(sizes, losses)
+            if len(kept) > _MAX_STATES and item != order[-1]:
                 kept = kept[_thinned(sizes[kept])]
-            self._steps.append((item, len(self.sizes), kept))
+            self._history.append((item, len(self.sizes), kept))
             self.sizes, self.losses = sizes[kept], losses[kept]
 
-    def place_for(self, size: int) -> int:
-        """That of the least loss within `size`; -1 if nothing is so small."""
+    def best_within(self, size: int) -> int:
+        """The index of the point with the least loss within `size`, or -1 if no point is so small."""
         return int(np.searchsorted(self.sizes, min(size, int(self.sizes[-1])), side="right")) - 1
 
-    def choices(self, place: int) -> list[int]:
-        """The option of each item."""
-        chosen = [0] * len(self._steps)
-        for item, earlier, kept in reversed(self._steps):
-            chosen[item], place = divmod(int(kept[place]), earlier)
+    def choices(self, point: int) -> list[int]:
+        """The index of the option that each item takes at this point."""
+        chosen = [0] * len(self._history)
+        for item, points_before, kept in reversed(self._history):
+            chosen[item], point = divmod(int(kept[point]), points_before)
         return chosen
 
 
-def _unbeaten(sizes: NDArray[np.int64], losses: NDArray[np.float64]) -> NDArray[np.intp]:
+def _pareto_optimal(sizes: NDArray[np.int64], losses: NDArray[np.float64]) -> NDArray[np.intp]:
     order = sizes.argsort(kind="stable")
     least = np.minimum.accumulate(losses[order])
     order = order[np.append(True, least[1:] < least[:-1])]
@@ -74,188 +77,186 @@ def _unbeaten(sizes: NDArray[np.int64], losses: NDArray[np.float64]) -> NDArray[
 
 
 def _thinned(sizes: NDArray[np.int64]) -> NDArray[np.bool_]:
-    """The smallest stays too, so that no size that could be met is lost."""
-    parts = np.ceil((sizes - sizes[0]) / (sizes[-1] - sizes[0]) * _STATES)
-    return np.append(np.diff(parts) > 0, True)
-
-
-def recipe_for(chosen: Mapping[Layer, Candidate], eligible: Eligible, blocks: Sequence[str], effort: Effort) -> Recipe:
-    """GPTQ does all but a table of its own, to which calibration gives no inputs."""
-    plain = {x: found for x, found in chosen.items() if x == eligible.table and not eligible.is_tied}
-    solved = {layer: found for layer, found in chosen.items() if layer not in plain}
-    steps: list[Modifier] = []
-    if solved:
-        tie: dict[str, Any] = {"keep_tied": True} if eligible.table in solved else {}
-        steps.append(GPTQModifier(config_groups=_groups(solved, blocks), effort=effort, **tie))
-    if plain:
-        steps.append(QuantizationModifier(config_groups=_groups(plain, blocks)))
-    return Recipe(steps)
-
-
-def _groups(chosen: Mapping[Layer, Candidate], blocks: Sequence[str]) -> dict[str, Any]:
-    return {
-        candidate.label.replace(" ", "_"): {
-            "targets": _targets([layer for layer, found in chosen.items() if found == candidate], blocks),
-            "weights": candidate.settings,
-        }
-        for candidate in sorted(set(chosen.values()), key=lambda x: (x.bits, -(x.group or 1 << 30)))
-    }
-
-
-def _targets(layers: list[Layer], blocks: Sequence[str]) -> list[str]:
-    """A pattern for each set of kinds that are chosen in the same blocks."""
-    places: dict[str, dict[int, None]] = {}
-    for layer in (layer for layer in layers if layer.block is not None):
-        kind = general_kind(layer) if layer.role == "expert" else layer.kind
-        places.setdefault(kind, {})[layer.block or 0] = None
-    together: dict[tuple[tuple[int, ...], str], list[str]] = {}
-    for kind, numbers in places.items():
-        parent, dot, leaf = kind.rpartition(".")
-        together.setdefault((tuple(sorted(numbers)), parent + dot), []).append(leaf)
-    stem, targets = blocks[0].rpartition(".")[0], [layer.name for layer in layers if layer.block is None]
-    for (indices, parent), leaves in together.items():
-        if len(indices) == len(leaves) == 1 and "*" not in parent:
-            targets.append(f"{stem}.{indices[0]}.{parent}{leaves[0]}")
-        else:
-            which = r"\d+" if len(indices) == len(blocks) else _any_of([*map(str, indices)])
-            within = re.escape(parent).replace(r"\*", r"\d+")
-            targets.append(rf"re:{re.escape(stem)}\.{which}\.{within}{_any_of(leaves)}$")
-    return targets
-
-
-def _any_of(words: Sequence[str]) -> str:
-    return words[0] if len(words) == 1 else f"({'|'.join(words)})"
-
-
-_DRAWN_POINTS, _DRAWN_BITS = 160, 8.5
-_LOSS_AT: dict[Effort, float] = {"fast": 1.1, "default": 1.0, "best": 0.7}
-"""Estimates are for the default effort. At another, the blocks lose about so many times as much."""
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Fit(Summarised):
-    """A point of a Curve."""
-
-    bytes: int
-    """The most that the weight files will take."""
-    bits: float
-    """For each weight that the runtime may have quantized, with the scales."""
-    kl: float
-    """Predicted, for text like the calibration's."""
-    schemes: dict[Layer, Candidate]
-    menu: Menu = field(repr=False)
-    effort: Effort
-
-    @cached_property
-    def recipe(self) -> Recipe:
-        recipe = recipe_for(self.schemes, self.menu.eligible, self.menu.info.blocks, self.effort)
-        return recipe.for_reader(runtime=self.menu.runtime)
-
-    def layer_plans(self) -> dict[str, LayerPlan]:
-        return self.menu.steps(self.schemes).layers
-
-    def summary(self) -> Summary:
-        widths = sorted(Counter(candidate.bits for candidate in self.schemes.values()).items())
-        facts = [
-            ("Size", f"{format_size(self.bytes)}, at {self.bits:.2f} bits a weight"),
-            ("Predicted KL", f"{self.kl:.3g}"),
-            ("Effort", self.effort + " (effort='default' runs several times as fast)" * (self.effort == "best")),
-            ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
-        ]
-        return Summary(f"Fit of {self.menu.info.skeleton.checkpoint.name} for {self.menu.runtime}", facts)
+    """A mask of the points to keep. The smallest is among them, so that every budget that could be met still is."""
+    ranges = np.ceil((sizes - sizes[0]) / (sizes[-1] - sizes[0]) * _MAX_STATES)
+    return np.append(np.diff(ranges) > 0, True)
 
 
 class Curve(Summarised):
-    def __init__(self, menu: Menu, estimates: Estimates, effort: Effort) -> None:
-        self.menu, self.effort = menu, effort
+    """The least predicted KL of a model at every size."""
+
+    def __init__(self, space: SearchSpace, estimates: Estimates, effort: Effort) -> None:
+        self.menu = space
+        self.effort = effort
         self._frontiers = [
-            Frontier(
-                [
-                    [(size, _kl(unit, x, estimates, effort)) for x, size in unit.sizes.items()]
-                    for unit in arrangement.units
-                ]
-            )
-            for arrangement in menu.arrangements
+            Frontier([_options(group, estimates, effort) for group in configuration.groups])
+            for configuration in space.configurations
         ]
 
-    def at(self, size: int | str | None = None, *, bits: float | None = None) -> Fit:
-        """The fit that loses least within `size`, or within so many `bits` a weight."""
-        menu, budget, fits = self.menu, budget_of(self.menu, size, bits), []
-        for arrangement, frontier in zip(menu.arrangements, self._frontiers, strict=True):
-            # Leaving every layer as it is would be no recipe.
-            place = frontier.place_for(min(budget, max(menu.dense_bytes - 1, menu.smallest)) - arrangement.fixed)
-            if place >= 0:
-                options = ([*unit.sizes][n] for unit, n in zip(arrangement.units, frontier.choices(place), strict=True))
-                total = arrangement.fixed + int(frontier.sizes[place])
-                per_weight = menu.bits_at(total)
-                fits.append(
-                    Fit(
-                        total,
-                        per_weight,
-                        float(frontier.losses[place]),
-                        arrangement.schemes(options),
-                        menu,
-                        self.effort,
-                    )
-                )
+    def at(self, size: int | str | None = None, *, bits: float | None = None) -> "Fit":
+        """The fit that loses least within `size`, or within so many `bits` per weight."""
+        space = self.menu
+        largest = max(space.dense_bytes - 1, space.smallest)  # Leaving every layer dense would be no recipe.
+        fits = []
+        for configuration, frontier, point in self._best_within(min(budget_of(space, size, bits), largest)):
+            indices = zip(configuration.groups, frontier.choices(point), strict=True)
+            schemes = configuration.schemes(list(group.sizes)[index] for group, index in indices)
+            total = configuration.fixed_bytes + int(frontier.sizes[point])
+            fits.append(Fit(total, space.bits_at(total), float(frontier.losses[point]), schemes, space, self.effort))
         return min(fits, key=lambda fit: (fit.kl, fit.bytes))
 
     @cached_property
     def points(self) -> list[tuple[int, float]]:
-        """Sizes and their predicted KL, from the smallest to where all may have 8 bits."""
-        menu = self.menu
-        largest = max(menu.bytes_at(_DRAWN_BITS), menu.smallest)
-        sizes = np.linspace(menu.smallest, largest, _DRAWN_POINTS).round().astype(int).tolist()
-        return [(size, self._least_kl(size)) for size in sizes]
+        """Sizes and their predicted KL, from the smallest size to one at which every layer may have 8 bits."""
+        smallest = self.menu.smallest
+        largest = max(self.menu.bytes_at(_CHART_BITS), smallest)
+        return [
+            (size, min(float(frontier.losses[point]) for _, frontier, point in self._best_within(size)))
+            for size in np.linspace(smallest, largest, _CHART_POINTS).round().astype(int).tolist()
+        ]
 
     def chart(self, points: list[Point]) -> str:
+        """The curve as HTML, with measured `points` on it."""
         return size_against_kl(points, predicted=self.points)
 
     def summary(self) -> Summary:
-        shown = self.points[:: _DRAWN_POINTS // 8] + self.points[-1:]
+        shown = self.points[:: _CHART_POINTS // 8] + self.points[-1:]
         facts = [(format_size(size), f"KL {kl:.3g}") for size, kl in dict(shown).items()]
         return Summary(f"Predicted for {self.menu.runtime}", facts)
 
     def _repr_html_(self) -> str:
         return self.chart([])
 
-    def _least_kl(self, size: int) -> float:
-        pairs = zip(self.menu.arrangements, self._frontiers, strict=True)
-        return min(
-            float(x.losses[place]) for arrangement, x in pairs if (place := x.place_for(size - arrangement.fixed)) >= 0
-        )
+    def _best_within(self, size: int) -> Iterator[tuple[Configuration, Frontier, int]]:
+        """The best point of each configuration that can be this small."""
+        for configuration, frontier in zip(self.menu.configurations, self._frontiers, strict=True):
+            point = frontier.best_within(size - configuration.fixed_bytes)
+            if point >= 0:
+                yield configuration, frontier, point
 
 
-def budget_of(menu: Menu, size: int | str | None, bits: float | None) -> int:
-    """In bytes. Raises BudgetError if nothing is so small."""
-    if (size is None) == (bits is None):
-        raise WorkbenchError("Give either a size, such as size='4GB', or the bits for each weight, such as bits=4.5.")
-    if size is not None:
-        budget, asked = parse_size(size), f"{parse_size(size):,} bytes"
-    elif isinstance(bits, Real) and not isinstance(bits, bool) and 0 < float(bits) <= 64:
-        budget, asked = menu.bytes_at(float(bits)), f"{bits:g} bits a weight"
-    else:
-        raise WorkbenchError(f"bits={bits!r} must be a number above 0 and up to 64, such as 4.5.")
-    if budget >= menu.smallest:
-        return budget
-    least_bits = math.ceil(100 * menu.bits_at(menu.smallest)) / 100
-    message = (
-        f"{menu.info.skeleton.checkpoint.name} cannot fit in {asked} for {menu.runtime}. The smallest possible size "
-        f"is {menu.smallest:,} bytes ({format_size(menu.smallest)}, {least_bits:g} bits a weight)."
-    )
-    if (anywhere := Menu(menu.info, "workbench", None, True).smallest) < menu.smallest:
-        message += f" With runtime='workbench' and no other limits it is {format_size(anywhere)}."
-    raise BudgetError(message, menu.smallest)
+def _options(group: LayerGroup, estimates: Estimates, effort: Effort) -> list[tuple[int, float]]:
+    """The size and the predicted KL of each of a group's options. An expert that no token reached adds no KL."""
+    factors = {
+        layer.name: 1 if layer.block is None else _KL_FACTORS[effort]
+        for layer in group.layers
+        if layer.name in estimates
+    }
+
+    def kl(candidate: Candidate) -> float:
+        return sum(estimates[name][candidate.label] * factor for name, factor in factors.items())
+
+    return [(size, kl(candidate) if candidate else 0.0) for candidate, size in group.sizes.items()]
 
 
 def require_effort(effort: object) -> None:
-    if not isinstance(effort, str) or effort not in _LOSS_AT:
-        raise WorkbenchError(f"effort={effort!r} is unknown. Use one of {', '.join(map(repr, _LOSS_AT))}.")
+    if not isinstance(effort, str) or effort not in _KL_FACTORS:
+        raise WorkbenchError(f"effort={effort!r} is unknown. Use one of {', '.join(map(repr, _KL_FACTORS))}.")
 
 
-def _kl(unit: Unit, candidate: Candidate | None, estimates: Estimates, effort: Effort) -> float:
-    """An expert that no token reached counts as harmless."""
-    if candidate is None:
-        return 0.0
-    weighed = (layer for layer in unit.layers if layer.name in estimates)
-    return sum(estimates[x.name][candidate.label] * (1 if x.block is None else _LOSS_AT[effort]) for x in weighed)
+def budget_of(space: SearchSpace, size: int | str | None, bits: float | None) -> int:
+    """The bytes that `size` or `bits` stands for. Raises BudgetError if no fit is so small."""
+    if (size is None) == (bits is None):
+        raise WorkbenchError("Give either a size, such as size='4GB', or the bits for each weight, such as bits=4.5.")
+    if size is not None:
+        budget = parse_size(size)
+        asked = f"{budget:,} bytes"
+    elif isinstance(bits, Real) and not isinstance(bits, bool) and 0 < float(bits) <= 64:
+        budget = space.bytes_at(float(bits))
+        asked = f"{bits:g} bits a weight"
+    else:
+        raise WorkbenchError(f"bits={bits!r} must be a number above 0 and up to 64, such as 4.5.")
+    if budget >= space.smallest:
+        return budget
+
+    least_bits = math.ceil(100 * space.bits_at(space.smallest)) / 100
+    message = (
+        f"{space.info.skeleton.checkpoint.name} cannot fit in {asked} for {space.runtime}. The smallest possible size "
+        f"is {space.smallest:,} bytes ({format_size(space.smallest)}, {least_bits:g} bits a weight)."
+    )
+    unrestricted = SearchSpace(space.info, "workbench").smallest
+    if unrestricted < space.smallest:
+        message += f" With runtime='workbench' and no other limits it is {format_size(unrestricted)}."
+    raise BudgetError(message, space.smallest)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Fit(Summarised):
+    """One point of a `Curve`: a scheme for each layer, with the size and the KL that they are predicted to give."""
+
+    bytes: int
+    """The most that the weight files will take."""
+    bits: float
+    """The average over the weights that the runtime could load quantized, scales included."""
+    kl: float
+    """The predicted KL on text like the calibration data."""
+    schemes: dict[Layer, Candidate]
+    space: SearchSpace
+    effort: Effort
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        """GPTQ quantizes every layer but an untied embedding, which has no inputs to calibrate on."""
+        eligible, blocks = self.space.eligible, self.space.info.blocks
+        solved, rounded = dict(self.schemes), {}
+        if eligible.embedding in solved and not eligible.is_tied:
+            rounded[eligible.embedding] = solved.pop(eligible.embedding)
+        modifiers: list[Modifier] = []
+        if solved:
+            tie: dict[str, Any] = {"keep_tied": True} if eligible.embedding in solved else {}
+            modifiers.append(GPTQModifier(config_groups=_config_groups(solved, blocks), effort=self.effort, **tie))
+        if rounded:
+            modifiers.append(QuantizationModifier(config_groups=_config_groups(rounded, blocks)))
+        return Recipe(modifiers).for_reader(runtime=self.space.runtime)
+
+    def layer_plans(self) -> dict[str, LayerPlan]:
+        return self.space.layer_plans(self.schemes)
+
+    def summary(self) -> Summary:
+        widths = sorted(Counter(candidate.bits for candidate in self.schemes.values()).items())
+        hint = " (effort='default' runs several times as fast)" if self.effort == "best" else ""
+        facts = [
+            ("Size", f"{format_size(self.bytes)}, at {self.bits:.2f} bits a weight"),
+            ("Predicted KL", f"{self.kl:.3g}"),
+            ("Effort", self.effort + hint),
+            ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
+        ]
+        return Summary(f"Fit of {self.space.info.skeleton.checkpoint.name} for {self.space.runtime}", facts)
+
+
+def _config_groups(schemes: Mapping[Layer, Candidate], blocks: Sequence[str]) -> dict[str, Any]:
+    """A config group for each candidate in use, from the smallest to the largest."""
+    return {
+        candidate.label.replace(" ", "_"): {
+            "targets": _targets([layer for layer in schemes if schemes[layer] == candidate], blocks),
+            "weights": candidate.settings,
+        }
+        for candidate in sorted(set(schemes.values()), key=lambda each: (each.bits, -(each.group or math.inf)))
+    }
+
+
+def _targets(layers: list[Layer], blocks: Sequence[str]) -> list[str]:
+    """A short list of targets that names exactly `layers`. Siblings that occur in the same blocks share a pattern."""
+    blocks_by_kind: dict[str, set[int]] = defaultdict(set)
+    for layer in layers:
+        if layer.block is not None:
+            blocks_by_kind[general_kind(layer) if layer.role == "expert" else layer.kind].add(layer.block)
+    siblings: dict[tuple[tuple[int, ...], str], list[str]] = defaultdict(list)
+    for kind, indices in blocks_by_kind.items():
+        parent, dot, leaf = kind.rpartition(".")
+        siblings[tuple(sorted(indices)), parent + dot].append(leaf)
+
+    block_list = blocks[0].rpartition(".")[0]
+    targets = [layer.name for layer in layers if layer.block is None]
+    for (numbers, parent), leaves in siblings.items():
+        if len(numbers) == len(leaves) == 1 and "*" not in parent:
+            targets.append(f"{block_list}.{numbers[0]}.{parent}{leaves[0]}")
+        else:
+            block = r"\d+" if len(numbers) == len(blocks) else _any_of([*map(str, numbers)])
+            within = re.escape(parent).replace(r"\*", r"\d+")
+            targets.append(rf"re:{re.escape(block_list)}\.{block}\.{within}{_any_of(leaves)}$")
+    return targets
+
+
+def _any_of(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"({'|'.join(words)})"

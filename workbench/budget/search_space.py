@@ -1,5 +1,7 @@
 """The schemes that a fit may give each layer for a runtime, and the bytes that each takes."""
 
+import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -17,12 +19,17 @@ from workbench.recipe.schemes import QuantizationArgs, Scheme
 from workbench.storage.lazy import Spec
 from workbench.storage.safetensors_file import EMPTY_BYTES, entry_bytes
 
-_GROUPS = (32, 64, 128)
+_GROUP_SIZES = (128, 64, 32)
+_SMALLEST_SHARD = 100_000_000
+"""Sizes leave room for the headers of shards of this many bytes."""
+
+Estimates = dict[str, dict[str, float]]
+"""The KL in nats per token, by layer name and candidate label. A layer that text never reaches has no entry."""
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """Symmetric integer weights, with a scale for each `group` of inputs or, for None, for each output."""
+    """Symmetric integer weights, with a scale for each `group` of inputs or, if that is None, for each channel."""
 
     bits: int
     group: int | None
@@ -33,57 +40,24 @@ class Candidate:
 
     @property
     def settings(self) -> dict[str, object]:
-        """As a recipe writes them."""
-        shared = {"strategy": "group", "group_size": self.group} if self.group else {"strategy": "channel"}
-        return {"num_bits": self.bits, **shared}
+        """The `weights` entry of a config group."""
+        if self.group:
+            return {"num_bits": self.bits, "strategy": "group", "group_size": self.group}
+        return {"num_bits": self.bits, "strategy": "channel"}
 
 
-def candidates_for(layer: Layer) -> list[Candidate]:
-    groups = [None, *(group for group in reversed(_GROUPS) if layer.columns % group == 0)]
+def candidates_for(columns: int) -> list[Candidate]:
+    """Every candidate whose groups divide this many inputs, from the smallest to the largest."""
+    groups = [None, *(size for size in _GROUP_SIZES if columns % size == 0)]
     return [Candidate(bits, group) for bits in WIDTHS for group in groups]
 
 
-def planned(layer: Layer, candidate: Candidate | None, tied_to: Layer | None = None) -> LayerPlan:
-    """As a fitted recipe will resolve for it. None leaves it as it is."""
+def layer_plan(layer: Layer, candidate: Candidate | None, tied_to: Layer | None = None) -> LayerPlan:
+    """The plan that a fitted recipe resolves to for this layer. Without a candidate, the layer stays dense."""
     plan = LayerPlan(layer, tied_to=tied_to)
     if candidate:
         plan.quantization = replace(for_layer(_quantization(candidate), plan), method="gptq" if plan.reader else "rtn")
     return plan
-
-
-@dataclass(frozen=True)
-class Eligible:
-    """Routers, towers, tables of positions and whatever else lies outside the blocks are left as they are."""
-
-    inside: list[Layer]
-    table: Layer | None
-    head: Layer | None
-    is_tied: bool
-
-    @classmethod
-    def of(cls, info: ModelInfo) -> "Eligible":
-        skeleton, name = info.skeleton, info.skeleton.checkpoint.name
-        if "quantization_config" in skeleton.checkpoint.config:
-            raise ModelError(f"{name} is quantized already, and would be rounded a second time. Fit its original.")
-        tied = tied_layers(skeleton, info.layers)
-        shared = {key for pair in skeleton.ties.items() for key in pair}
-        free = [x for x in info.layers if x in (tied or ()) or f"{x.key}.weight" not in shared]
-        inside = [x for x in free if x.block is not None and x.role in ("linear", "expert") and x.columns >= _GROUPS[0]]
-        if not inside:
-            raise ModelError(
-                f"The blocks of {name} have no Linear layers with {_GROUPS[0]} or more inputs to quantize."
-            )
-        embeddings = skeleton.model.get_input_embeddings()
-        table = next((x for x in free if skeleton.model.get_submodule(x.name) is embeddings), None)
-        return cls(inside, table, next((x for x in free if x.role == "head"), None), tied is not None)
-
-    @property
-    def outside(self) -> list[Layer]:
-        """A tied head goes with its table."""
-        return list(filter(None, [self.table, None if self.is_tied else self.head]))
-
-    def partner(self, layer: Layer) -> Layer | None:
-        return self.head if self.is_tied and layer == self.table else None
 
 
 @cache
@@ -92,139 +66,213 @@ def _quantization(candidate: Candidate) -> Quantization:
     return Quantization(0, "gptq", scheme, schemes.stored_scheme(scheme), schemes.label(scheme), candidate.bits < 8)
 
 
-_LEAST_SHARD = 100_000_000
-"""The sizes here leave room for the headers of shards this small."""
+@dataclass(frozen=True)
+class EligibleLayers:
+    """The layers that a fit may quantize. Routers, towers and position embeddings are not among them."""
+
+    in_blocks: list[Layer]
+    embedding: Layer | None
+    head: Layer | None
+    is_tied: bool
+
+    @classmethod
+    def of(cls, info: ModelInfo) -> "EligibleLayers":
+        skeleton, name = info.skeleton, info.skeleton.checkpoint.name
+        if "quantization_config" in skeleton.checkpoint.config:
+            raise ModelError(f"{name} is quantized already, and would be rounded a second time. Fit its original.")
+        tied = tied_layers(skeleton, info.layers) or ()
+        shared_keys = {*skeleton.ties, *skeleton.ties.values()}
+        layers = [layer for layer in info.layers if layer in tied or f"{layer.key}.weight" not in shared_keys]
+
+        narrowest = min(_GROUP_SIZES)
+        in_blocks = [
+            layer
+            for layer in layers
+            if layer.block is not None and layer.role in ("linear", "expert") and layer.columns >= narrowest
+        ]
+        if not in_blocks:
+            raise ModelError(f"The blocks of {name} have no Linear layers with {narrowest} or more inputs to quantize.")
+        module = skeleton.model.get_input_embeddings()
+        embedding = next((layer for layer in layers if skeleton.model.get_submodule(layer.name) is module), None)
+        head = next((layer for layer in layers if layer.role == "head"), None)
+        return cls(in_blocks, embedding, head, is_tied=bool(tied))
+
+    @property
+    def outside_blocks(self) -> list[Layer]:
+        """The embedding and the head. A tied head is left out, since the embedding stands for both."""
+        return list(filter(None, [self.embedding, None if self.is_tied else self.head]))
+
+    def tied_head(self, layer: Layer) -> Layer | None:
+        """The head, if `layer` is the embedding that it is tied to."""
+        return self.head if self.is_tied and layer == self.embedding else None
 
 
 @dataclass(frozen=True)
-class Unit:
-    """Layers that get one scheme, and the bytes that they take under each. None leaves them as they are."""
+class LayerGroup:
+    """Layers that must share one scheme."""
 
     layers: Sequence[Layer]
     sizes: Mapping[Candidate | None, int]
+    """The bytes that they take under each of their options. None leaves them dense."""
 
 
 @dataclass(frozen=True)
-class Arrangement:
-    """Any choice among the units is loaded by the runtime. `fixed` is the size of all else in the files."""
+class Configuration:
+    """A division of the layers into groups, such that the runtime loads any choice of one option for each group."""
 
-    units: Sequence[Unit]
-    fixed: int
+    groups: Sequence[LayerGroup]
+    fixed_bytes: int
+    """The size of everything else in the files."""
 
     @property
     def smallest(self) -> int:
-        return self.fixed + sum(min(unit.sizes.values()) for unit in self.units)
+        return self.fixed_bytes + sum(min(group.sizes.values()) for group in self.groups)
 
-    def schemes(self, options: Iterable[Candidate | None]) -> dict[Layer, Candidate]:
-        """By layer, from an option for each unit."""
-        return {x: found for unit, found in zip(self.units, options, strict=True) if found for x in unit.layers}
+    def schemes(self, choices: Iterable[Candidate | None]) -> dict[Layer, Candidate]:
+        """The candidate of each quantized layer, given a choice for each group."""
+        chosen = zip(self.groups, choices, strict=True)
+        return {layer: candidate for group, candidate in chosen if candidate for layer in group.layers}
 
 
-class Menu:
+class SearchSpace:
+    """Every configuration that a runtime loads. It is built from shapes alone, and leaves out `excluded` layers."""
+
     def __init__(
         self,
         info: ModelInfo,
         runtime: str,
-        widths: Collection[int] | None,
-        quantize_table: bool,
-        unweighed: Collection[str] = (),
+        widths: Collection[int] | None = None,
+        quantize_embedding: bool = True,
+        excluded: Collection[str] = (),
     ) -> None:
-        """The layers that are named in `unweighed` stay as they are."""
-        self.info, self.eligible, self.runtime = info, Eligible.of(info), runtime
-        self._widths, self._most = _checked_widths(runtime, widths), 2 * info.stored_bytes
-        stored = {key: x for key, x in info.skeleton.weights.items() if key not in info.skeleton.ties}
-        self.dense_bytes = self._in_files(stored) + EMPTY_BYTES * (1 + self._most // _LEAST_SHARD)
+        self.info = info
+        self.runtime = runtime
+        self.eligible = EligibleLayers.of(info)
+        self._widths = _checked_widths(runtime, widths)
+        self._largest_offset = 2 * info.stored_bytes
+        stored = {key: tensor for key, tensor in info.skeleton.weights.items() if key not in info.skeleton.ties}
+        self.dense_bytes = self._file_bytes(stored) + EMPTY_BYTES * (1 + self._largest_offset // _SMALLEST_SHARD)
 
-        inside = [layer for layer in self.eligible.inside if layer.name not in unweighed]
-        outside = [x for x in self.eligible.outside if x.name not in unweighed and runtime not in SERVERS]
-        outside = [layer for layer in outside if quantize_table or layer.role == "head"]
-        arrangements = [self._arrangement(units) for units in self._groupings(inside, outside)]
-        obstacles = [self._obstacle(arrangement) for arrangement in arrangements]
-        self.arrangements = [
-            arrangement for arrangement, obstacle in zip(arrangements, obstacles, strict=True) if not obstacle
+        in_blocks = [layer for layer in self.eligible.in_blocks if layer.name not in excluded]
+        outside = [
+            layer
+            for layer in self.eligible.outside_blocks
+            if layer.name not in excluded and runtime not in SERVERS and (quantize_embedding or layer.role == "head")
         ]
-        if not self.arrangements:
-            raise ModelError(f"{obstacles[0]}, so no fit is for runtime={runtime!r}. Pass runtime='workbench'.")
+        self.configurations = self._loadable(self._groupings(in_blocks, outside))
+        self.smallest = min(configuration.smallest for configuration in self.configurations)
 
-        layers = {layer for arrangement in self.arrangements for unit in arrangement.units for layer in unit.layers}
-        self.weights = sum(layer.rows * layer.columns for layer in layers)
-        """Of the layers that it may quantize."""
-        self.other_bytes = self.dense_bytes - sum(self._size(layer, None) for layer in layers)
-        self.smallest = min(arrangement.smallest for arrangement in self.arrangements)
+        groups = (group for configuration in self.configurations for group in configuration.groups)
+        quantizable = {layer for group in groups for layer in group.layers}
+        self._weight_count = sum(layer.rows * layer.columns for layer in quantizable)
+        self._other_bytes = self._bytes_beside(quantizable)
 
     def bytes_at(self, bits: float) -> int:
-        return self.other_bytes + int(bits / 8 * self.weights)
+        """The size of the files if the quantizable layers average this many bits per weight, scales included."""
+        return self._other_bytes + int(bits / 8 * self._weight_count)
 
     def bits_at(self, size: int) -> float:
-        return 8 * (size - self.other_bytes) / self.weights
+        """The inverse of `bytes_at`."""
+        return 8 * (size - self._other_bytes) / self._weight_count
 
-    def steps(self, schemes: Mapping[Layer, Candidate]) -> Steps:
-        """As the recipe for these schemes will resolve."""
+    def layer_plans(self, chosen: Mapping[Layer, Candidate]) -> dict[str, LayerPlan]:
+        """The plans that the recipe for these candidates resolves to, by layer name."""
         plans = {layer.name: LayerPlan(layer) for layer in self.info.layers}
-        for layer, candidate in schemes.items():
-            plans[layer.name] = planned(layer, candidate, head := self.eligible.partner(layer))
-            plans |= {head.name: LayerPlan(head, tied_to=layer)} if head else {}
-        return Steps(plans)
+        for layer, candidate in chosen.items():
+            head = self.eligible.tied_head(layer)
+            plans[layer.name] = layer_plan(layer, candidate, head)
+            if head:
+                plans[head.name] = LayerPlan(head, tied_to=layer)
+        return plans
 
-    def _groupings(self, inside: list[Layer], outside: list[Layer]) -> Iterator[list[Unit]]:
-        plain = [LayerPlan(layer) for layer in inside if layer.role != "expert"]
-        units = [self._unit([plan.layer for plan in siblings]) for siblings in fused_siblings(plain)]
-        units += self._experts([layer for layer in inside if layer.role == "expert"])
+    def _groupings(self, in_blocks: list[Layer], outside: list[Layer]) -> Iterator[list[LayerGroup]]:
+        """The ways to group the layers that are worth trying for this runtime."""
+        plain = [LayerPlan(layer) for layer in in_blocks if layer.role != "expert"]
+        groups = [self._group([plan.layer for plan in siblings]) for siblings in fused_siblings(plain)]
+        groups += self._expert_groups([layer for layer in in_blocks if layer.role == "expert"])
         if self.runtime != "transformers":
-            yield units + [self._unit([layer]) for layer in outside]
+            yield groups + [self._group([layer]) for layer in outside]
             return
-        # transformers reads a packed table, and some classes at all, only if the whole model has one scheme.
+        # transformers reads a packed embedding, and some classes at all, only if the whole model has one scheme.
         heads = [layer for layer in outside if layer.role == "head"]
-        tables = [layer for layer in outside if layer.role != "head" and not self.eligible.is_tied]
-        yield units + [self._unit([x]) for x in heads] + [self._unit([x], widths={8}) for x in tables]
-        for more in dict.fromkeys([(), tuple(heads), tuple(outside)]):
-            yield [self._unit([*inside, *more], may_stay=False)]
+        groups += [self._group([head]) for head in heads]
+        if not self.eligible.is_tied:
+            groups += [self._group([layer], widths={8}) for layer in outside if layer.role != "head"]
+        yield groups
+        for included in dict.fromkeys([(), tuple(heads), tuple(outside)]):
+            yield [self._group([*in_blocks, *included], may_stay_dense=False)]
 
-    def _experts(self, layers: list[Layer]) -> list[Unit]:
-        """Each is reached by too few tokens to be judged alone. Other readers want one scheme for all of them."""
+    def _expert_groups(self, experts: list[Layer]) -> list[LayerGroup]:
+        """Too few tokens reach an expert to judge it alone, and other runtimes than ours want one scheme for all."""
         if self.runtime != "workbench":
-            return [self._unit(layers, may_stay=False)] if layers else []
-        return [self._unit([x for x in layers if x.block == block]) for block in dict.fromkeys(x.block for x in layers)]
+            return [self._group(experts, may_stay_dense=False)] if experts else []
+        blocks = dict.fromkeys(layer.block for layer in experts)
+        return [self._group([layer for layer in experts if layer.block == block]) for block in blocks]
 
-    def _unit(self, layers: list[Layer], widths: Collection[int] = WIDTHS, may_stay: bool = True) -> Unit:
-        fitting = set.intersection(*({*candidates_for(x)} for x in {x.columns: x for x in layers}.values()))
-        options: list[Candidate | None] = [
-            x for x in candidates_for(layers[0]) if x in fitting and x.bits in widths and x.bits in self._widths
-        ]
+    def _group(self, layers: list[Layer], widths: Collection[int] = WIDTHS, may_stay_dense: bool = True) -> LayerGroup:
+        columns = math.gcd(*(layer.columns for layer in layers))
+        candidates = [each for each in candidates_for(columns) if each.bits in widths and each.bits in self._widths]
         if self.runtime in SERVERS and layers[0].role == "expert":
-            options = [x for x in options if x and x.group] or options
-        # Layers of one shape differ only in the lengths of their names, and the longest bounds them all.
-        shapes: dict[object, list[Layer]] = {}
+            candidates = [each for each in candidates if each.group] or candidates
+
+        # Layers of one shape differ only in the lengths of their keys, so the longest bounds the size of each.
+        by_shape: dict[object, list[Layer]] = defaultdict(list)
         for layer in layers:
-            shapes.setdefault((layer.rows, layer.columns, layer.dtype, layer.role), []).append(layer)
-        alike = [(max(found, key=lambda x: len(x.key)), len(found)) for found in shapes.values()]
-        sizes = {option: sum(count * self._size(x, option) for x, count in alike) for option in options}
-        return Unit(layers, sizes | ({None: sum(self._size(x, None) for x in layers)} if may_stay else {}))
+            by_shape[layer.rows, layer.columns, layer.dtype, layer.role].append(layer)
+        counts = {max(alike, key=lambda layer: len(layer.key)): len(alike) for alike in by_shape.values()}
+        sizes: dict[Candidate | None, int] = {
+            candidate: sum(count * self._layer_bytes(layer, candidate) for layer, count in counts.items())
+            for candidate in candidates
+        }
+        if may_stay_dense:
+            sizes[None] = sum(map(self._layer_bytes, layers))
+        return LayerGroup(layers, sizes)
 
-    def _arrangement(self, units: list[Unit]) -> Arrangement:
-        return Arrangement(units, self.dense_bytes - sum(self._size(x, None) for unit in units for x in unit.layers))
+    def _loadable(self, groupings: Iterable[list[LayerGroup]]) -> list[Configuration]:
+        """The configurations of those groupings that the runtime loads. Raises ModelError if there is none."""
+        loadable, obstacles = [], []
+        for groups in groupings:
+            fixed_bytes = self._bytes_beside(layer for group in groups for layer in group.layers)
+            configuration = Configuration(groups, fixed_bytes)
+            if obstacle := self._obstacle(configuration):
+                obstacles.append(obstacle)
+            else:
+                loadable.append(configuration)
+        if not loadable:
+            raise ModelError(f"{obstacles[0]}, so no fit is for runtime={self.runtime!r}. Pass runtime='workbench'.")
+        return loadable
 
-    def _obstacle(self, arrangement: Arrangement) -> str | None:
-        """What a plan would warn of. The smallest choice shows it, with one unit apart if there are several."""
-        chosen = [min(unit.sizes, key=unit.sizes.__getitem__) for unit in arrangement.units]
-        if len(chosen) > 1:
-            chosen[0] = [option for option in arrangement.units[0].sizes if option][-1]
-        steps = self.steps(arrangement.schemes(chosen))
+    def _obstacle(self, configuration: Configuration) -> str | None:
+        """Why the runtime would not load a configuration, judged by its smallest choice with one group set apart."""
+        if self.runtime == "workbench":
+            return None
+        groups = configuration.groups
+        choices = [min(group.sizes, key=group.sizes.__getitem__) for group in groups]
+        if len(groups) > 1:
+            choices[0] = [candidate for candidate in groups[0].sizes if candidate][-1]
+        steps = Steps(self.layer_plans(configuration.schemes(choices)))
         if self.runtime in SERVERS:
-            return next((found.what for found in server_obstacles(steps, self.runtime, True)), None)
-        obstacles = stock_obstacles(steps, self.info.skeleton) if self.runtime == "transformers" else iter(())
-        return next((found.what for found in obstacles), None)
+            obstacles = server_obstacles(steps, self.runtime, True)
+        else:
+            obstacles = stock_obstacles(steps, self.info.skeleton)
+        return next((obstacle.what for obstacle in obstacles), None)
 
-    def _size(self, layer: Layer, candidate: Candidate | None) -> int:
-        return self._in_files(layer_specs(planned(layer, candidate, self.eligible.partner(layer))))
+    def _bytes_beside(self, layers: Iterable[Layer]) -> int:
+        return self.dense_bytes - sum(map(self._layer_bytes, layers))
 
-    def _in_files(self, specs: Mapping[str, Spec]) -> int:
-        return sum(spec.nbytes + entry_bytes(name, spec, self._most) for name, spec in specs.items())
+    def _layer_bytes(self, layer: Layer, candidate: Candidate | None = None) -> int:
+        return self._file_bytes(layer_specs(layer_plan(layer, candidate, self.eligible.tied_head(layer))))
+
+    def _file_bytes(self, specs: Mapping[str, Spec]) -> int:
+        """The size of these tensors with their entries in a safetensors header."""
+        return sum(spec.nbytes + entry_bytes(key, spec, self._largest_offset) for key, spec in specs.items())
 
 
 def _checked_widths(runtime: str, widths: Collection[int] | None) -> Collection[int]:
     require_runtime(runtime)
     allowed = RUNTIMES[runtime]
-    if widths is not None and not (isinstance(widths, Collection) and widths and all(x in allowed for x in widths)):
+    if widths is None:
+        return allowed
+    if not isinstance(widths, Collection) or not widths or any(bits not in allowed for bits in widths):
         raise WorkbenchError(f"widths={widths!r} must be a list of bits that {runtime} loads: {list(allowed)}.")
-    return widths or allowed
+    return widths

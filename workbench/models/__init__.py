@@ -1,1 +1,9 @@
-"""A transformers model as we see it: skeleton, layers, blocks and the block-wise walk."""
+"""transformers models, in two forms.
+
+A model that is compressed from its files is a `skeleton` without weights. `source` opens it, `layers` and `experts`
+describe it, `weight_loader` fills one block at a time, `runner` runs it so, and `wiring` traces a block's connections.
+
+A model that the user holds has its weights, perhaps offloaded. `offload` reads and writes them and `sharing` finds
+their ties. `loading` puts a checkpoint into such a model, `loaded` views it as a checkpoint, `provenance` remembers
+where it came from, and `activations` makes it quantize its activations.
+"""

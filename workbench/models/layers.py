@@ -11,16 +11,19 @@ from torch import nn
 from workbench.errors import ModelError
 from workbench.models.conversion import module_keys
 from workbench.models.experts import Experts
-from workbench.models.skeleton import Skeleton
+from workbench.models.skeleton import Skeleton, empty_model
 from workbench.recipe.matching import Address
 
 Role = Literal["linear", "expert", "router", "head", "embedding", "tower"]
-_LEAST_SIDE = 32
+
+_SMALLEST_MATRIX_SIDE = 32
+_SAME_TASK = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+_NEW_HEAD = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification", "AutoModelForQuestionAnswering")
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A weight matrix of `rows` outputs by `columns` inputs; for a table, entries by their width."""
+    """A weight matrix of `rows` outputs by `columns` inputs. An embedding has a row for each token."""
 
     name: str
     key: str
@@ -35,7 +38,7 @@ class Layer:
     transposed: bool
     address: Address
     stacked: bool = False
-    """transformers loads it only as a part of one tensor for all experts."""
+    """Whether transformers loads it only as a part of one tensor for all experts."""
 
     @property
     def reshaped(self) -> bool:
@@ -43,8 +46,12 @@ class Layer:
         return self.transposed or self.stacked
 
 
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear | nn.Embedding) or is_transposed(module)
+
+
 def is_transposed(module: nn.Module) -> bool:
-    """GPT-2's Conv1D is a Linear that keeps its weight as inputs by outputs."""
+    """Whether it is GPT-2's Conv1D, a Linear that keeps its weight as inputs by outputs."""
     return type(module).__name__ == "Conv1D"
 
 
@@ -54,87 +61,103 @@ def matrix(module: Any) -> torch.Tensor:
 
 
 def find_blocks(model: Any) -> list[str]:
-    """The names of the decoder's repeated blocks: its list of modules that holds the most weights."""
+    """The names of the decoder's blocks, which are the members of its ModuleList with the most weights."""
     inside = set(_decoder(model).modules()) - tower_modules(model)
-    lists = [(name, m) for name, m in model.named_modules() if type(m) is nn.ModuleList and m in inside and len(m)]
-    if not lists:
+    sizes = {
+        name: sum(parameter.numel() for parameter in module.parameters())
+        for name, module in model.named_modules()
+        if type(module) is nn.ModuleList and module in inside and len(module)
+    }
+    if not sizes:
         raise ModelError(f"{type(model).__name__} has no list of blocks, so it cannot be compressed block by block.")
-    name, blocks = max(lists, key=lambda entry: sum(parameter.numel() for parameter in entry[1].parameters()))
-    return [f"{name}.{index}" for index in range(len(blocks))]
+    name = max(sizes, key=sizes.__getitem__)
+    return [f"{name}.{index}" for index in range(len(model.get_submodule(name)))]
 
 
-def addresses(skeleton: Skeleton) -> dict[str, Address]:
-    """How a recipe can name each module."""
-    found: dict[str, Address] = {}
+def find_addresses(skeleton: Skeleton) -> dict[str, Address]:
+    """The names and classes by which a recipe can target each module."""
+    addresses: dict[str, Address] = {}
     head = skeleton.model.get_output_embeddings()
     for name, module in skeleton.model.named_modules():
         if not name:
             continue
-        parent = found.get(name.rpartition(".")[0])
         key = skeleton.keys.get(f"{name}.weight", name).removesuffix(".weight")
         classes = {base.__name__ for base in type(module).__mro__} - {"Module", "object"}
-        classes |= {"lm_head"} if module is head else set()  # Recipes call it that, whatever the model does.
-        found[name] = Address(
+        if module is head:
+            classes.add("lm_head")  # Recipes call it that, whatever the model does.
+        if is_transposed(module):
+            classes.add("Linear")
+        parent = addresses.get(name.rpartition(".")[0])
+        addresses[name] = Address(
             names=tuple(dict.fromkeys((name, key))),
-            classes=frozenset(classes | {"Linear"} if is_transposed(module) else classes),
+            classes=frozenset(classes),
             ancestor_classes=parent.classes | parent.ancestor_classes if parent else frozenset(),
         )
-    return found
+    return addresses
 
 
-def find_layers(skeleton: Skeleton, blocks: list[str], named: dict[str, Address]) -> list[Layer]:
-    model = skeleton.model
-    roles = _roles(model)
+def find_layers(skeleton: Skeleton, blocks: list[str], addresses: dict[str, Address]) -> list[Layer]:
+    """Every layer whose weight is stored, in the model's order."""
+    roles = _roles(skeleton.model)
     block_list = blocks[0].rpartition(".")[0] + "."
     stacked = {matrix for key, shape in skeleton.stacks.items() for matrix in shape.matrices(key)}
     layers = []
-    for name, module in model.named_modules():
+    for name, module in skeleton.model.named_modules():
         if not is_layer(module) or f"{name}.weight" not in skeleton.keys:
             continue
-        index, _, kind = name.removeprefix(block_list).partition(".") if name.startswith(block_list) else ("", "", name)
+        block, kind = None, name
+        if name.startswith(block_list):
+            index, _, kind = name.removeprefix(block_list).partition(".")
+            block = int(index)
         rows, columns = matrix(module).shape
-        layers.append(
-            Layer(
-                name=name,
-                key=named[name].names[-1],
-                block=int(index) if index else None,
-                kind=kind,
-                role=roles.get(module, "linear"),
-                rows=rows,
-                columns=columns,
-                dtype=skeleton.tensor(f"{name}.weight").dtype,
-                transposed=is_transposed(module),
-                address=named[name],
-                stacked=skeleton.keys[f"{name}.weight"] in stacked,
-            )
+        layer = Layer(
+            name=name,
+            key=addresses[name].names[-1],
+            block=block,
+            kind=kind,
+            role=roles.get(module, "linear"),
+            rows=rows,
+            columns=columns,
+            dtype=skeleton.tensor(f"{name}.weight").dtype,
+            transposed=is_transposed(module),
+            address=addresses[name],
+            stacked=skeleton.keys[f"{name}.weight"] in stacked,
         )
+        layers.append(layer)
     return layers
 
 
 def tied_layers(skeleton: Skeleton, layers: list[Layer]) -> tuple[Layer, Layer] | None:
-    """The embedding table and the head, if they are one tensor and the files keep it under the table's name."""
+    """The embedding and the head, if they are one tensor and the files keep it under the embedding's key."""
     by_key = {f"{layer.key}.weight": layer for layer in layers}
-    pairs = ((by_key.get(stored), by_key.get(key)) for key, stored in skeleton.ties.items())
-    return next(((x, y) for x, y in pairs if x and y and (x.role, y.role) == ("embedding", "head")), None)
+    for key, stored_key in skeleton.ties.items():
+        embedding, head = by_key.get(stored_key), by_key.get(key)
+        if embedding and head and (embedding.role, head.role) == ("embedding", "head"):
+            return embedding, head
+    return None
 
 
 def tower_modules(model: Any) -> set[nn.Module]:
-    """What a multimodal model has beside its language model. Text never reaches these."""
+    """The modules that a multimodal model has beside its language model. Text never reaches these."""
     config, decoder = model.config, _decoder(model)
-    text = config.get_text_config()
-    if text is not config and decoder is not model:
+    text_config = config.get_text_config()
+    if text_config is not config and decoder is not model:
         language = {*decoder.modules(), model.get_output_embeddings()}
         return {module for module in model.modules() if language.isdisjoint(module.modules())}
-    # Here the towers lie inside the language model. They have configs of their own, and their projectors are named so.
-    others = {type(getattr(config, name, None)) for name in config.sub_configs} - {type(text), type(None)}
-    unlisted = {name: m for name, m in model.named_modules() if others and not re.search(r"\.\d+(\.|$)", name)}
-    towers = [module for module in unlisted.values() if type(getattr(module, "config", None)) in others]
-    towers += [module for name, module in unlisted.items() if towers and re.search("visual|vision|image|audio", name)]
-    return {inner for tower in towers for inner in tower.modules()}
+
+    # Any towers lie inside the language model. They have configs of their own, and their projectors are named for them.
+    tower_configs = {type(getattr(config, name, None)) for name in config.sub_configs} - {type(text_config), type(None)}
+    if not tower_configs:
+        return set()
+    outside_lists = {name: module for name, module in model.named_modules() if not re.search(r"\.\d+(\.|$)", name)}
+    towers = [module for module in outside_lists.values() if type(getattr(module, "config", None)) in tower_configs]
+    if towers:
+        towers += [module for name, module in outside_lists.items() if re.search("visual|vision|image|audio", name)]
+    return {module for tower in towers for module in tower.modules()}
 
 
 def loose_matrices(model: Any) -> list[str]:
-    """Weight matrices in the blocks that are no layer's, so that no recipe reaches them. Routers are not counted."""
+    """The weight matrices in the blocks that belong to no layer or router, so that no recipe reaches them."""
     roles = _roles(model)
     return [
         name
@@ -142,21 +165,17 @@ def loose_matrices(model: Any) -> list[str]:
         for owner, module in model.get_submodule(block).named_modules(prefix=block)
         if not is_layer(module) and roles.get(module) != "router"
         for name, parameter in module.named_parameters(owner, recurse=False)
-        if parameter.dim() > 1 and min(parameter.shape[-2:]) >= _LEAST_SIDE and not name.endswith("bias")
+        if parameter.dim() > 1 and min(parameter.shape[-2:]) >= _SMALLEST_MATRIX_SIDE and not name.endswith("bias")
     ]
 
 
-def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear | nn.Embedding) or is_transposed(module)
-
-
 def _decoder(model: Any) -> Any:
-    """Some models call their head `decoder`."""
-    found = model.get_decoder()
-    return model if is_layer(found) else found
+    decoder = model.get_decoder()
+    return model if is_layer(decoder) else decoder  # Some models call their head `decoder`.
 
 
 def _roles(model: Any) -> dict[nn.Module, Role]:
+    """The role of each module that is not a plain "linear" one."""
     roles: dict[nn.Module, Role] = {}
     for module in model.modules():
         children = dict(module.named_children())
@@ -172,48 +191,48 @@ def _roles(model: Any) -> dict[nn.Module, Role]:
     return roles
 
 
-_SAME_TASK = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
-_NEW_HEAD = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification", "AutoModelForQuestionAnswering")
-
-
 @dataclass(frozen=True)
 class Naming:
+    """What one model class calls the layers of a checkpoint."""
+
     names: dict[str, str] = field(default_factory=dict)
-    """By our name for the layer. A class that lacks a layer has no entry for it."""
+    """By the skeleton's name for the layer. A layer that the class lacks has no entry."""
     others: list[str] = field(default_factory=list)
-    """Its Linear modules that are none of our layers, such as a pooler or a classifier's new head."""
+    """Its Linear modules that are none of the checkpoint's layers, such as a pooler or a classifier's new head."""
+
+    @classmethod
+    def of(cls, model: nn.Module, names: dict[str, str]) -> "Naming":
+        known = set(names.values())
+        linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+        return cls(names, [name for name in linears if name not in known])
 
 
-def auto_names(skeleton: Skeleton, layers: list[Layer]) -> dict[str, Naming]:
-    """By the class: the skeleton's own, and those that the Auto classes give for its config."""
+def find_namings(skeleton: Skeleton, layers: list[Layer]) -> dict[str, Naming]:
+    """The naming of the skeleton's class and of each class that an Auto class gives for its config, by class name."""
     import transformers
 
     model, config = skeleton.model, skeleton.model.config
-    found = {type(model).__name__: _naming(model, {layer.name: layer.name for layer in layers})}
+    namings = {type(model).__name__: Naming.of(model, {layer.name: layer.name for layer in layers})}
     for auto in (*_SAME_TASK, *_NEW_HEAD):
         mapping = getattr(transformers, auto)._model_mapping
-        if type(config) in mapping and isinstance(other := mapping[type(config)], type) and other.__name__ not in found:
-            found[other.__name__] = _naming_in(other, config, layers, auto in _NEW_HEAD)
-    return found
+        if type(config) not in mapping:
+            continue
+        cls = mapping[type(config)]
+        if isinstance(cls, type) and cls.__name__ not in namings:
+            naming = _naming_in(cls, config, layers)
+            # A class whose body has another prefix finds none of the weights, so it is no reader of this checkpoint.
+            namings[cls.__name__] = naming if naming.names or auto in _SAME_TASK else Naming()
+    return namings
 
 
-def _naming_in(model_class: Any, config: Any, layers: list[Layer], has_new_head: bool) -> Naming:
-    is_of_text = model_class.config_class is config.sub_configs.get("text_config")
+def _naming_in(cls: Any, config: Any, layers: list[Layer]) -> Naming:
+    if cls.config_class is config.sub_configs.get("text_config"):
+        config = config.get_text_config()
     try:
-        with torch.device("meta"):
-            model = model_class._from_config(copy.deepcopy(config.get_text_config() if is_of_text else config))
-    except Exception:  # A class that cannot be built from this config reads no checkpoint of it.
+        model = empty_model(cls, copy.deepcopy(config), config.name_or_path)
+    except ModelError:  # A class that cannot be built from this config reads no checkpoint of it.
         return Naming()
-    layers = [layer for layer in layers if layer.role != "expert"]
-    names, state = module_keys(model, (f"{layer.key}.weight" for layer in layers)), model.state_dict()
-    renamed = ((layer.name, names[f"{layer.key}.weight"]) for layer in layers)
-    naming = _naming(model, {ours: theirs.removesuffix(".weight") for ours, theirs in renamed if theirs in state})
-    if has_new_head and not naming.names:  # Its body has another prefix, so it finds none of the source's weights.
-        return Naming()
-    return naming
-
-
-def _naming(model: nn.Module, names: dict[str, str]) -> Naming:
-    known = set(names.values())
-    linears = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
-    return Naming(names, [name for name in linears if name not in known])
+    ours = {f"{layer.key}.weight": layer.name for layer in layers if layer.role != "expert"}
+    state = model.state_dict()
+    theirs = module_keys(model, ours)
+    return Naming.of(model, {ours[key]: name.removesuffix(".weight") for key, name in theirs.items() if name in state})

@@ -1,10 +1,9 @@
-"""Loading a checkpoint's effective weights into a new transformers model, or into one that exists."""
+"""Loading a checkpoint's dense weights into a new transformers model, or into a module that exists."""
 
 import inspect
 import os
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -14,63 +13,29 @@ from torch import nn
 from workbench.errors import CheckpointError, ModelError, WorkbenchError, WorkbenchWarning, some, suggest
 from workbench.formats.compressed_tensors.config import is_wide_float
 from workbench.formats.dense import dense_config, dense_tensors, model_dtype
-from workbench.models.conversion import Converted, to_modules
-from workbench.models.offload import ScratchFolder, Slot, fill, require_tensors, slots_of, unwrapped, with_ties
+from workbench.models.conversion import Converted, specs_of, to_modules
+from workbench.models.offload import ScratchFolder, fill, require_tensors, slots_of, unwrapped, with_ties
 from workbench.models.provenance import attach, compression_of, read_compression
 from workbench.models.sharing import (
     actual_ties,
     agree,
-    conflicts,
-    covered,
+    conflicting_views,
+    covered_views,
     declared_ties,
     hidden_ties,
-    joined,
+    merged_groups,
     set_tied,
     with_listed_ties,
 )
-from workbench.models.skeleton import config_from, load_config, model_class
-from workbench.storage.lazy import LazyTensor, Spec, Tensors
+from workbench.models.skeleton import config_from, empty_model, load_config, model_class, saved_class
+from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.shards import read_shard, weight_files
+from workbench.storage.side_files import GENERATION_CONFIG
 from workbench.storage.source import Checkpoint, as_path, open_checkpoint
 
+Model = TypeVar("Model", bound=nn.Module)
 
-def needs_weights(model: Any, layers: Collection[str]) -> bool:
-    """Whether the initialiser of an empty model fails once `layers` have no `weight`."""
-    tried = set()
-    with _without_weights(model, layers) as packed, torch.device("meta"), torch.no_grad():
-        for module, owner in _with_owners(model, model):
-            build = (type(module), *(inner in packed for inner in module.modules()))
-            if build in tried or not any(build[1:]):
-                continue
-            tried.add(build)
-            try:
-                owner._init_weights(module)
-            except Exception as error:  # Any other failure comes from the meta device, and says nothing.
-                if isinstance(error, AttributeError) and "has no attribute 'weight'" in str(error):
-                    return True
-    return False
-
-
-def _with_owners(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
-    owner = module if hasattr(module, "_init_weights") else owner
-    yield module, owner
-    for child in module.children():
-        yield from _with_owners(child, owner)
-
-
-@contextmanager
-def _without_weights(model: nn.Module, layers: Collection[str]) -> Iterator[Collection[nn.Module]]:
-    before = {module: module._parameters for module in map(model.get_submodule, layers)}
-    for module, parameters in before.items():
-        module._parameters = {name: value for name, value in parameters.items() if name != "weight"}
-    try:
-        yield before
-    finally:
-        for module, parameters in before.items():
-            module._parameters = parameters
-
-
-_PASSED_ON = (
+_FROM_PRETRAINED_OPTIONS = (
     *("max_memory", "offload_buffers", "generation_config", "attn_implementation", "experts_implementation"),
     *("use_kernels", "kernel_config", "low_cpu_mem_usage", "offload_state_dict", "disable_mmap", "use_safetensors"),
 )
@@ -79,55 +44,53 @@ _PASSED_ON = (
 def build_model(
     checkpoint: Checkpoint, device_map: Any, dtype: Any, trust_remote_code: bool, options: dict[str, Any]
 ) -> tuple[Any, Converted]:
-    """The model, and how the checkpoint's tensors went into it. Names and shapes are checked before any is read."""
+    """A new model, and how the checkpoint's tensors went into it. Names and shapes are checked before any is read."""
     options = dict(options)
-    older = options.pop("torch_dtype", None)
-    dtype = _chosen_dtype(checkpoint, older if dtype in (None, "auto") else dtype)
+    torch_dtype = options.pop("torch_dtype", None)
+    dtype = _chosen_dtype(checkpoint, torch_dtype if dtype in (None, "auto") else dtype)
     offload_folder = options.pop("offload_folder", None)
     config = load_config(checkpoint, trust_remote_code)
-    _apply_settings(config, options)
+    _move_settings_to_config(options, config)
+
     weights = dense_tensors(checkpoint, dtype)
-    empty, stored = _first_that_fits(_classes_of(config, trust_remote_code), config, checkpoint, weights)
-    ties = joined(declared_ties(empty).items(), empty.state_dict())
+    empty, stored, ties = _first_that_fits(_classes_for(config, trust_remote_code), config, checkpoint, weights)
     tensors = with_ties(stored.tensors, ties)
-    is_false, is_split = not all(agree(names, tensors) for names in ties), _splits_a_tie(device_map, ties)
-    if is_false or is_split:
+    ties_hold = all(agree(names, tensors) for names in ties)
+    loads_untied = not ties_hold or _splits_a_tie(device_map, ties)
+    if loads_untied:
         set_tied(empty, False)
 
     scratch = ScratchFolder(offload_folder) if _may_use_disk(device_map) else None
     options |= {"config": config, "dtype": dtype, "device_map": device_map, "offload_folder": scratch and scratch.path}
-    options.setdefault("generation_config", _generation_config(checkpoint))
+    options.setdefault("generation_config", _generation_config(empty, checkpoint))
     try:
-        if _is_plain(checkpoint) and not (is_false or is_split):
+        if _is_plain_safetensors(checkpoint) and not loads_untied:
             model = type(empty).from_pretrained(checkpoint.folder, **options)
         else:
             state = {key: _Unread(tensor) for key, tensor in weights.items() if key not in stored.unused}
             # transformers finds a tied tensor on disk only if it is in the checkpoint's own files.
-            if scratch or is_false or is_split:
+            if scratch or loads_untied:
                 state |= {name: _Unread(tensor) for name, tensor in tensors.items() if name not in stored.tensors}
             model = type(empty).from_pretrained(None, state_dict=state, **options)
     except (ValueError, ImportError) as error:
         raise ModelError(f"transformers cannot load {checkpoint.name} with these settings: {error}") from error
-    for part in (model, model.config):
-        part.name_or_path = checkpoint.name
-    model._workbench_scratch, model._workbench_origin = scratch, checkpoint.folder
-    if ties and not is_false:
-        _tie(model, ties, was_split=is_split)
+
+    model.name_or_path = model.config.name_or_path = checkpoint.name
+    model._workbench_scratch = scratch
+    model._workbench_origin = checkpoint.folder
+    if ties and ties_hold:
+        if loads_untied:
+            set_tied(model, True)
+        slots = slots_of(model)
+        for first, *others in ties:
+            for name in others:
+                slots[name].tie_to(slots[first])
     return model, stored
-
-
-def _tie(model: Any, ties: list[list[str]], was_split: bool) -> None:
-    if was_split:
-        set_tied(model, True)
-    slots = slots_of(model)
-    for first, *others in ties:
-        for name in others:
-            slots[name].tie_to(slots[first])
 
 
 @dataclass(frozen=True)
 class _Unread:
-    """transformers reads each entry of a state dict with `[...]` when its turn comes."""
+    """An entry of a state dict that stays on disk until transformers takes it with `[...]`."""
 
     tensor: LazyTensor
 
@@ -135,79 +98,78 @@ class _Unread:
         return self.tensor.copy_to(torch.empty(self.tensor.shape, dtype=self.tensor.dtype, device="cpu"))
 
 
-def _first_that_fits(
-    classes: list[Any], config: Any, checkpoint: Checkpoint, weights: Tensors
-) -> tuple[Any, Converted]:
-    """An empty model that shares `config`, and the checkpoint's tensors by its names."""
-    found, *others = classes
-    try:
-        with torch.device("meta"):
-            empty = found._from_config(config)
-    except Exception as error:  # A model's constructor may raise anything at a config that it dislikes.
-        raise ModelError(f"{found.__name__} cannot be built from the config of {checkpoint.name}: {error}") from error
-    wanted = {name: Spec(tuple(tensor.shape), tensor.dtype) for name, tensor in empty.state_dict().items()}
-    stored = to_modules(empty, weights, wanted)
-    ties = joined(declared_ties(empty).items(), wanted)
-    try:
-        require_tensors(empty, wanted, with_ties(stored.tensors, ties), checkpoint.name)
-    except CheckpointError:
-        if not others:
-            raise
-        return _first_that_fits(others, config, checkpoint, weights)
-    return empty, stored
-
-
 def _chosen_dtype(checkpoint: Checkpoint, dtype: Any) -> torch.dtype:
     if dtype in (None, "auto"):
         return model_dtype(checkpoint)
-    found = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
-    if not isinstance(found, torch.dtype) or not is_wide_float(found):
+    chosen = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(chosen, torch.dtype) or not is_wide_float(chosen):
         raise WorkbenchError(
             f"dtype={dtype!r} is no dtype for a model. Pass 'auto', 'bfloat16', 'float16' or 'float32'."
         )
-    return found
+    return chosen
 
 
-def _apply_settings(config: Any, options: dict[str, Any]) -> None:
-    """Move the config's own settings out of `options`."""
-    for name in [name for name in options if name not in _PASSED_ON]:
+def _move_settings_to_config(options: dict[str, Any], config: Any) -> None:
+    """Afterwards `options` has only those that `from_pretrained` takes itself."""
+    for name in [name for name in options if name not in _FROM_PRETRAINED_OPTIONS]:
         value = options.pop(name)
         if name in config.sub_configs and isinstance(value, dict) and (inner := getattr(config, name)):
             setattr(config, name, config_from(type(inner), inner.to_dict() | value))
         elif hasattr(config, name):
             setattr(config, name, value)
         else:
-            near = suggest(name, [*_PASSED_ON, "offload_folder", "device_map", "revision", *config.to_dict()])
-            raise WorkbenchError(f"{name!r} is not a setting of wb.load or of this model.{near or ' Leave it out.'}")
+            known = [*_FROM_PRETRAINED_OPTIONS, "offload_folder", "device_map", "revision", *config.to_dict()]
+            hint = suggest(name, known) or " Leave it out."
+            raise WorkbenchError(f"{name!r} is not a setting of wb.load or of this model.{hint}")
 
 
-def _classes_of(config: Any, trust_remote_code: bool) -> list[Any]:
-    """The class that generates text, then the one that was saved: a model that we cannot compress still loads."""
-    import transformers
+def _classes_for(config: Any, trust_remote_code: bool) -> list[Any]:
+    """The class that generates text, then the one that was saved. So a model that cannot be compressed still loads."""
+    from transformers import PreTrainedModel
 
-    saved: Any = getattr(transformers, (config.architectures or [""])[0], None)
-    is_known = inspect.isclass(saved) and issubclass(saved, transformers.PreTrainedModel)
+    _, saved = saved_class(config)
+    is_known = inspect.isclass(saved) and issubclass(saved, PreTrainedModel)
     try:
-        found = model_class(config, trust_remote_code)
+        causal = model_class(config, trust_remote_code)
     except ModelError:
         if not is_known:
             raise
         return [saved]
-    return [found, saved] if is_known and saved is not found and type(config) is saved.config_class else [found]
+    return [causal, saved] if is_known and saved is not causal and type(config) is saved.config_class else [causal]
 
 
-def _generation_config(checkpoint: Checkpoint) -> Any:
+def _first_that_fits(
+    classes: list[Any], config: Any, checkpoint: Checkpoint, weights: Tensors
+) -> tuple[Any, Converted, list[list[str]]]:
+    """An empty model that shares `config` and finds all its weights, those weights by its names, and its ties."""
+    cls, *others = classes
+    empty = empty_model(cls, config, checkpoint.name)
+    wanted = specs_of(empty)
+    stored = to_modules(empty, weights, wanted)
+    ties = merged_groups(declared_ties(empty).items(), wanted)
+    try:
+        require_tensors(empty, wanted, with_ties(stored.tensors, ties), checkpoint.name)
+    except CheckpointError:
+        if not others:
+            raise
+        return _first_that_fits(others, config, checkpoint, weights)
+    return empty, stored, ties
+
+
+def _generation_config(model: Any, checkpoint: Checkpoint) -> Any:
     from transformers import GenerationConfig
 
-    if checkpoint.folder and (checkpoint.folder / "generation_config.json").exists():
+    cls = getattr(model, "generation_config_class", GenerationConfig)
+    if checkpoint.folder and (checkpoint.folder / GENERATION_CONFIG).exists():
         try:
-            return GenerationConfig.from_pretrained(checkpoint.folder)
+            return cls.from_pretrained(checkpoint.folder)
         except (OSError, ValueError) as error:
-            raise ModelError(f"The generation_config.json of {checkpoint.name} is not valid: {error}") from None
-    return GenerationConfig.from_model_config(dense_config(checkpoint.config))
+            raise ModelError(f"The {GENERATION_CONFIG} of {checkpoint.name} is not valid: {error}") from None
+    # Only the usual class takes settings from config.json.
+    return cls.from_model_config(dense_config(checkpoint.config)) if cls is GenerationConfig else cls()
 
 
-def _is_plain(checkpoint: Checkpoint) -> bool:
+def _is_plain_safetensors(checkpoint: Checkpoint) -> bool:
     """transformers maps such files into memory, and offloads to disk by pointing at them."""
     is_dense = dense_config(checkpoint.config) == checkpoint.config
     return is_dense and checkpoint.folder is not None and weight_files(checkpoint.folder)[-1].endswith(".safetensors")
@@ -222,10 +184,9 @@ def _may_use_disk(device_map: Any) -> bool:
 def _splits_a_tie(device_map: Any, ties: list[list[str]]) -> bool:
     from transformers.integrations.accelerate import get_device
 
-    return isinstance(device_map, dict) and any(len({get_device(device_map, n) for n in names}) > 1 for names in ties)
-
-
-Model = TypeVar("Model", bound=nn.Module)
+    if not isinstance(device_map, dict):
+        return False
+    return any(len({get_device(device_map, name) for name in names}) > 1 for names in ties)
 
 
 def load_state(model: Model, folder: str | os.PathLike[str]) -> Model:
@@ -242,29 +203,65 @@ def load_state(model: Model, folder: str | os.PathLike[str]) -> Model:
     slots = slots_of(module)
     wanted = {name: slot.spec for name, slot in slots.items()}
     stored = to_modules(module, with_listed_ties(checkpoint, dense_tensors(checkpoint)), wanted)
-    # A model that is built on the meta device has no ties yet but those of its config.
-    absent = [pair for pair in declared_ties(module).items() if not set(pair) <= stored.tensors.keys()]
-    ties = joined([*actual_ties(slots), *absent], slots)
+
+    # A model that was built on the meta device has no ties yet but those of its config.
+    relied_on = [names for names in declared_ties(module).items() if not set(names) <= stored.tensors.keys()]
+    ties = merged_groups([*actual_ties(slots), *relied_on], slots)
     tensors = with_ties(stored.tensors, ties)
     if not slots.keys() <= tensors.keys():
         tensors = with_ties(tensors, [names for names in hidden_ties(slots) if agree(names, tensors)])
-    require_tensors(module, wanted, tensors, checkpoint.name, optional=covered(slots, tensors))
-    _check_sharing(slots, tensors, ties, checkpoint.name)
-    if stored.unused:
-        message = f"The model has no place for {some(stored.unused)}, which {checkpoint.name} holds."
-        warnings.warn(message, WorkbenchWarning, stacklevel=2)
-    earlier = compression_of(module)
-    state = read_compression(module, checkpoint, stored) if earlier else None
-    fill(slots, tensors, ties)
-    if earlier and state:  # The earlier scales belong to weights that are gone.
-        attach(module, replace(state, extras=state.extras or earlier.extras))
-    return model
 
-
-def _check_sharing(slots: dict[str, Slot], tensors: Tensors, ties: list[list[str]], source: str) -> None:
-    remedy = f"but differ in {source}. Separate them first, or let wb.decompress(folder, model=model) do it."
+    covered = covered_views(slots, tensors)
+    require_tensors(module, {name: wanted[name] for name in wanted if name not in covered}, tensors, checkpoint.name)
+    remedy = f"but differ in {checkpoint.name}. Separate them first, or let wb.decompress(folder, model=model) do it."
     for names in ties:
         if not agree(names, tensors):
             raise CheckpointError(f"{some(names)} are one tensor in the model, {remedy}")
-    if names := conflicts(slots, tensors, ties):
+    if names := conflicting_views(slots, tensors, ties):
         raise CheckpointError(f"{some(names)} share memory in the model, {remedy}")
+    if stored.unused:
+        message = f"The model has no place for {some(stored.unused)}, which {checkpoint.name} holds."
+        warnings.warn(message, WorkbenchWarning, stacklevel=2)
+
+    earlier = compression_of(module)
+    compression = read_compression(module, checkpoint, stored) if earlier else None
+    fill(slots, tensors, ties)
+    if earlier and compression:  # The earlier scales belong to weights that are gone.
+        attach(module, replace(compression, extras=compression.extras or earlier.extras))
+    return model
+
+
+def needs_weights(model: Any, layers: Collection[str]) -> bool:
+    """Whether `from_pretrained` fails once `layers` are packed, because the model's initialiser reads their weights."""
+    packed = {module: module._parameters for module in map(model.get_submodule, layers)}
+    try:
+        for module, parameters in packed.items():
+            module._parameters = {name: value for name, value in parameters.items() if name != "weight"}
+        tried = set()
+        for module, owner in _with_initialisers(model, model):
+            are_packed = tuple(inner in packed for inner in module.modules())
+            if any(are_packed) and (type(module), are_packed) not in tried:
+                tried.add((type(module), are_packed))
+                if _misses_a_weight(owner, module):
+                    return True
+        return False
+    finally:
+        for module, parameters in packed.items():
+            module._parameters = parameters
+
+
+def _with_initialisers(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
+    """Each module within `module`, with the nearest model around it, whose `_init_weights` applies to it."""
+    owner = module if hasattr(module, "_init_weights") else owner
+    yield module, owner
+    for child in module.children():
+        yield from _with_initialisers(child, owner)
+
+
+def _misses_a_weight(owner: Any, module: nn.Module) -> bool:
+    try:
+        with torch.device("meta"), torch.no_grad():
+            owner._init_weights(module)
+    except Exception as error:  # Any other failure comes from the meta device, and says nothing.
+        return isinstance(error, AttributeError) and "has no attribute 'weight'" in str(error)
+    return False

@@ -1,4 +1,4 @@
-"""From what the user calls a model (a Hub id, a folder or a loaded one) to a skeleton and a tokenizer."""
+"""Opening what the user calls a model (a Hub id, a folder or a loaded one) as a skeleton and a tokenizer."""
 
 import os
 from dataclasses import dataclass, replace
@@ -10,35 +10,46 @@ from torch import nn
 from workbench.errors import DataError, ModelError
 from workbench.models.loaded import checkpoint_of, source_folders
 from workbench.models.offload import is_pretrained, unwrapped
-from workbench.models.sharing import same_values
+from workbench.models.sharing import agree
 from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied
 from workbench.storage.side_files import read_tokenizer
 from workbench.storage.source import Checkpoint, open_checkpoint
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "*.tiktoken")
+_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("vocab.json", "vocab.txt", "spiece.model", "*.tiktoken"),
+)
 
 
 def open_model(
     model: Any, revision: str | None = None, trust_remote_code: bool = False, weights: bool = True
 ) -> Skeleton:
-    """Without `weights`, nothing large is downloaded and the tensors may not be readable."""
+    """The skeleton of a causal model. Without `weights` nothing large is downloaded, so tensors may be unreadable."""
     if isinstance(model, nn.Module) and is_pretrained(unwrapped(model)):
         require_decoder(unwrapped(model))
-        return _of_one_width(build_skeleton(checkpoint_of(model), like=unwrapped(model)))
-    if not isinstance(model, str | os.PathLike):
+        skeleton = build_skeleton(checkpoint_of(model), like=unwrapped(model))
+    elif isinstance(model, str | os.PathLike):
+        checkpoint = open_checkpoint(model, revision=revision, download=weights)
+        skeleton = build_skeleton(checkpoint, trust_remote_code)
+        if weights and not all(agree(keys, skeleton.weights) for keys in skeleton.ties.items()):
+            # The config ties tensors that differ in the files. transformers believes the files.
+            skeleton = build_skeleton(replace(checkpoint, config=untied(checkpoint.config)), trust_remote_code)
+    else:
         raise ModelError(f"Expected a Hub id, a folder or a transformers model, not {type(model).__name__}.")
-    checkpoint = open_checkpoint(model, revision=revision, download=weights)
-    skeleton = _of_one_width(build_skeleton(checkpoint, trust_remote_code))
-    stored = skeleton.weights
-    if weights and any(key in stored and not same_values(stored[key], stored[to]) for key, to in skeleton.ties.items()):
-        # The config says tied and the files differ. transformers believes the files.
-        return build_skeleton(replace(checkpoint, config=untied(checkpoint.config)), trust_remote_code)
+
+    config = skeleton.model.config.get_text_config()
+    for setting in ("hidden_size", "vocab_size"):
+        if not getattr(config, setting, None):
+            raise ModelError(
+                f"{type(skeleton.model).__name__} is not one stack of blocks over one vocabulary (its config has no "
+                f"{setting}), so it cannot be compressed."
+            )
     return skeleton
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A model that is opened more than once: whatever fills a skeleton needs one to itself."""
+    """A model that can be opened many times, since whatever fills a skeleton needs one to itself."""
 
     source: Any
     revision: str | None = None
@@ -46,40 +57,31 @@ class ModelSource:
     like: Any = None
     """A loaded model, whose class the files are opened with."""
 
+    @property
+    def is_loaded(self) -> bool:
+        return isinstance(self.source, nn.Module)
+
     def open(self) -> Skeleton:
         if self.like is not None:
             return build_skeleton(open_checkpoint(self.source), like=unwrapped(self.like))
         return open_model(self.source, self.revision, self.trust_remote_code)
 
     def of_folder(self, folder: Path) -> "ModelSource":
-        """A checkpoint that was made from this model."""
+        """The source for a checkpoint that was made from this model."""
         return ModelSource(folder, None, self.trust_remote_code, self.source if self.is_loaded else self.like)
 
-    @property
-    def is_loaded(self) -> bool:
-        return isinstance(self.source, nn.Module)
-
     def folders(self) -> list[Path]:
-        """Those that it reads, which an output must never replace."""
+        """The folders that it reads, which an output must never replace."""
         if self.is_loaded:
             return source_folders(self.source)
-        return list(filter(None, [open_checkpoint(self.source, revision=self.revision).folder]))
-
-
-def _of_one_width(skeleton: Skeleton) -> Skeleton:
-    config = skeleton.model.config.get_text_config()
-    if absent := [name for name in ("hidden_size", "vocab_size") if not getattr(config, name, None)]:
-        raise ModelError(
-            f"{type(skeleton.model).__name__} is not one stack of blocks over one vocabulary (its config has no "
-            f"{absent[0]}), so it cannot be compressed."
-        )
-    return skeleton
+        folder = open_checkpoint(self.source, revision=self.revision).folder
+        return [folder] if folder else []
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
-    """The tokenizer beside the weights; None if there is none."""
+    """The tokenizer beside the weights, or None if there is none."""
     folder = checkpoint.folder
-    if folder is None or not any(any(folder.glob(name)) for name in (*_TOKENIZER_FILES, "tokenizer_config.json")):
+    if folder is None or not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         return None
     try:
         return read_tokenizer(folder, trust_remote_code)

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -13,7 +12,7 @@ from workbench.data.prepare import Data, Needs, prepare
 from workbench.display import Summarised, Summary, Table
 from workbench.formats.bitmask import bitmask_layers
 from workbench.formats.dense import quantization_config, quantized_layers
-from workbench.models.layers import Layer, Naming, addresses, auto_names, find_blocks, find_layers
+from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
 from workbench.units import counted, format_count, format_size
@@ -42,40 +41,7 @@ _FUSIONS = (
     ("w13", ("w1", "w3")),
     ("fc13", ("fc1", "fc3")),
 )
-"""What a server calls the matrix, and its parts."""
-
-
-def fused_with(leaf: str) -> str | None:
-    """One name for all the layers of a module that some server fuses with this one."""
-    return _first_names().get(leaf)
-
-
-def fused_names(layers: Iterable[Layer]) -> dict[str, list[str]]:
-    """For each layer that is fused, the last parts of the names that servers give the whole."""
-    modules: dict[tuple[str, int], dict[str, str]] = {}
-    for layer in layers:
-        parent = modules.setdefault((layer.name.rpartition(".")[0], layer.columns), {})
-        parent |= {name.rpartition(".")[2]: layer.name for name in layer.address.names}
-    found: dict[str, list[str]] = {}
-    for leaves in modules.values():
-        for whole, parts in _fusions_among(frozenset(leaves)):
-            for part in parts:
-                found.setdefault(leaves[part], []).append(whole)
-    return found
-
-
-@cache
-def _fusions_among(leaves: frozenset[str]) -> list[tuple[str, tuple[str, ...]]]:
-    return [(whole, parts) for whole, parts in _FUSIONS if leaves.issuperset(parts) and whole not in leaves]
-
-
-@cache
-def _first_names() -> dict[str, str]:
-    found: dict[str, str] = {}
-    for _, parts in _FUSIONS:
-        found |= dict.fromkeys(parts, next((found[part] for part in parts if part in found), parts[0]))
-    return found
-
+"""The matrices that vLLM or SGLang fuse as they load a model: the name of the whole, and those of its parts."""
 
 _OTHER = "norms, biases and the rest"
 
@@ -86,7 +52,7 @@ def inspect(model: Any, *, revision: str | None = None, trust_remote_code: bool 
 
 
 def open_model_info(model: Any, revision: str | None, trust_remote_code: bool) -> "ModelInfo":
-    """The same, with weights that can be read."""
+    """Like `inspect`, but the weights are downloaded, so that they can be read."""
     return ModelInfo(open_model(model, revision, trust_remote_code), trust_remote_code)
 
 
@@ -101,47 +67,62 @@ class Part:
 
 
 class ModelInfo(Summarised):
-    """Give it to `plan` in place of the model to plan many recipes quickly: it keeps the layout and the rows."""
+    """A model's blocks, layers and sizes.
+
+    Give it to `plan` in place of the model to plan many recipes quickly. It also keeps the data that was last read.
+    """
 
     def __init__(self, skeleton: Skeleton, trust_remote_code: bool = False) -> None:
         self.skeleton = skeleton
         self.blocks = find_blocks(skeleton.model)
-        self.modules = addresses(skeleton)
+        self.modules = find_addresses(skeleton)
         self.layers = find_layers(skeleton, self.blocks, self.modules)
         self._trust_remote_code = trust_remote_code
         self._data_options: DataOptions | None = None
-        self._rows: dict[Needs, Data] = {}
+        self._data: dict[Needs, Data] = {}
 
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.skeleton.checkpoint, self._trust_remote_code)
 
     def rows(self, options: DataOptions, needs: Needs) -> Data:
-        # Only data that is given by name can be known to be the same as before.
-        if not isinstance(options.dataset, str | None) or options != self._data_options:
-            self._rows = {}
-        self._data_options = options if isinstance(options.dataset, str | None) else None
-        if needs not in self._rows:
-            self._rows[needs] = prepare(options, needs, lambda: self.tokenizer)
-        return self._rows[needs]
+        """The tokenized samples. Only a dataset that is given by name can be known to be the same as last time."""
+        is_named = isinstance(options.dataset, str | None)
+        if not is_named or options != self._data_options:
+            self._data = {}
+        self._data_options = options if is_named else None
+        if needs not in self._data:
+            self._data[needs] = prepare(options, needs, lambda: self.tokenizer)
+        return self._data[needs]
 
     @cached_property
     def fused_names(self) -> dict[str, list[str]]:
-        return fused_names(self.layers)
+        """For each layer that a server fuses with others, the last parts of the names that servers give the whole."""
+        siblings: dict[tuple[str, int], dict[str, str]] = defaultdict(dict)
+        for layer in self.layers:
+            parent = layer.name.rpartition(".")[0]
+            siblings[parent, layer.columns] |= {name.rpartition(".")[2]: layer.name for name in layer.address.names}
+        wholes: dict[str, list[str]] = {}
+        for by_leaf in siblings.values():
+            for whole, parts in _fusions_among(frozenset(by_leaf)):
+                for part in parts:
+                    wholes.setdefault(by_leaf[part], []).append(whole)
+        return wholes
 
     @cached_property
     def namings(self) -> dict[str, Naming]:
-        return auto_names(self.skeleton, self.layers)
+        """What each class that may load the model calls its layers."""
+        return find_namings(self.skeleton, self.layers)
 
     @cached_property
     def block_weights(self) -> int:
-        """The parameters of the largest block."""
+        """The number of parameters in the largest block."""
         blocks = map(self.skeleton.model.get_submodule, self.blocks)
         return max(sum(parameter.numel() for parameter in block.parameters()) for block in blocks)
 
     @property
     def parameters(self) -> int:
-        """A tied tensor counts once."""
+        """The number of parameters, in which a tied tensor counts once."""
         return sum(part.parameters for part in self.parts)
 
     @property
@@ -150,7 +131,7 @@ class ModelInfo(Summarised):
 
     @cached_property
     def parts(self) -> list[Part]:
-        """By kind of layer, the largest first."""
+        """The size of each kind of layer, the largest first."""
         skeleton = self.skeleton
         kinds = {layer.key: general_kind(layer) for layer in self.layers}
         sizes: Counter[str] = Counter()
@@ -158,30 +139,31 @@ class ModelInfo(Summarised):
         for key, tensor in skeleton.checkpoint.tensors.items():
             sizes[kinds.get(key.rpartition(".")[0], _OTHER)] += tensor.nbytes
         for key, tensor in skeleton.weights.items():
-            counts[kinds.get(key.rpartition(".")[0], _OTHER)] += math.prod(tensor.shape) * (key not in skeleton.ties)
+            if key not in skeleton.ties:
+                counts[kinds.get(key.rpartition(".")[0], _OTHER)] += math.prod(tensor.shape)
         layers = Counter(kinds.values())
         return [Part(kind, layers[kind], counts[kind], size) for kind, size in sizes.most_common()]
 
     @property
     def ties(self) -> list[tuple[str, str]]:
-        """Pairs of layers that are one tensor."""
+        """The pairs of layers that are one tensor."""
         return [(key.removesuffix(".weight"), to.removesuffix(".weight")) for key, to in self.skeleton.ties.items()]
 
     @cached_property
     def compression(self) -> list[str]:
-        """What the files say has been done already; empty for a plain model. Zeros stored as such do not show."""
+        """A line for each compression that the files declare. Pruned weights that are stored dense do not show."""
         checkpoint = self.skeleton.checkpoint
         config = quantization_config(checkpoint.config) or {}
         groups = Counter(layer.group_name for layer in quantized_layers(checkpoint).values())
-        found = [
-            f"{counted(count, 'layer')}: {_scheme(config['config_groups'][name])}"
+        lines = [
+            f"{counted(count, 'layer')}: {_describe_group(config['config_groups'][name])}"
             for name, count in groups.most_common()
         ]
         if masked := bitmask_layers(checkpoint.tensors):
-            found.append(f"{counted(len(masked), 'layer')}: pruned, with bitmasks")
-        if cache := config.get("kv_cache_scheme"):
-            found.append(f"KV cache: {_numbers(cache)}")
-        return found
+            lines.append(f"{counted(len(masked), 'layer')}: pruned, with bitmasks")
+        if kv_cache := config.get("kv_cache_scheme"):
+            lines.append(f"KV cache: {_describe_numbers(kv_cache)}")
+        return lines
 
     def summary(self) -> Summary:
         skeleton = self.skeleton
@@ -199,16 +181,35 @@ class ModelInfo(Summarised):
         return Summary(skeleton.checkpoint.name, facts, tables=[table])
 
 
+def fused_with(leaf: str) -> str | None:
+    """One name for all the layers of a module that some server fuses with this one, or None if none does."""
+    return _fusion_families().get(leaf)
+
+
+@cache
+def _fusion_families() -> dict[str, str]:
+    families: dict[str, str] = {}
+    for _, parts in _FUSIONS:
+        family = next((families[part] for part in parts if part in families), parts[0])
+        families |= dict.fromkeys(parts, family)
+    return families
+
+
+@cache
+def _fusions_among(leaves: frozenset[str]) -> list[tuple[str, tuple[str, ...]]]:
+    return [(whole, parts) for whole, parts in _FUSIONS if leaves.issuperset(parts) and whole not in leaves]
+
+
 def general_kind(layer: Layer) -> str:
-    """Its name within its block, with a star for the number of an expert or the like."""
+    """A layer's name within its block, with a star for the number of an expert or the like."""
     return re.sub(r"(?<![^.])\d+(?=\.)", "*", layer.kind)
 
 
-def _scheme(group: dict[str, Any]) -> str:
+def _describe_group(group: dict[str, Any]) -> str:
     kinds = {"weights": "weights", "input_activations": "inputs", "output_activations": "outputs"}
-    return ", ".join(f"{_numbers(group[kind])} {word}" for kind, word in kinds.items() if group.get(kind))
+    return ", ".join(f"{_describe_numbers(group[kind])} {word}" for kind, word in kinds.items() if group.get(kind))
 
 
-def _numbers(args: dict[str, Any]) -> str:
+def _describe_numbers(args: dict[str, Any]) -> str:
     group = f" g{args['group_size']}" if (args.get("group_size") or 0) > 0 else ""
     return f"{'fp' if args.get('type') == 'float' else 'int'}{args.get('num_bits', 8)}{group}"

@@ -1,4 +1,7 @@
-"""Which layers a step's `targets` and `ignore` come to in one model."""
+"""Which layers of one model a modifier's `targets` and `ignore` select.
+
+`recipe.matching` says what a pattern matches. This adds the defaults that depend on a layer's role, and the notices.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +18,14 @@ _MOST_HINTS = 20
 
 @dataclass
 class Selection:
-    """A recipe beside a model. It collects the notices of resolving the one against the other."""
+    """Matches a recipe against a model, and collects the notices of doing so. A `step` indexes its modifiers."""
 
     recipe: Recipe
     blocks: list[str]
     layers: list[Layer]
     modules: dict[str, Address]
     runtime: str = "transformers"
-    """The program that must read the output rightly."""
+    """The program that must load the output."""
     tensor_parallel_size: int = 1
     notices: list[Notice] = field(default_factory=list)
 
@@ -35,29 +38,21 @@ class Selection:
         return {layer.address: position for position, layer in enumerate(self.layers)}
 
     def named(self, patterns: Iterable[str]) -> dict[Layer, Match]:
-        """The layers that any of the patterns names, in the model's order, with how closely."""
+        """The layers that any of the patterns names, in the model's order, each with its closest match."""
         best = self._index.best_matches(patterns)
         positions = sorted(self._positions[address] for address in best if address in self._positions)
         return {self.layers[position]: best[self.layers[position].address] for position in positions}
 
-    def note(self, step: int | None, message: str, setting: str | None = None) -> None:
-        self._tell(Notice("note", message, step, setting))
-
-    def warn(self, step: int | None, message: str, setting: str | None = None) -> None:
-        self._tell(Notice("warning", message, step, setting))
-
-    def error(self, step: int, message: str) -> RecipeError:
-        return RecipeError(f"{self.name_of(step)}: {message}", self.recipe.line_of(step))
-
-    def name_of(self, step: int) -> str:
-        return type(self.recipe.modifiers[step]).__name__
-
     def matches(self, step: int, targets: Sequence[str] | None, quantizing: bool = False) -> dict[Layer, Match]:
-        """The layers that `targets` name and the step does not ignore, with how closely. None is every Linear."""
+        """The layers that `targets` select and the step does not ignore, each with its closest match.
+
+        None stands for every Linear. Heads, routers, towers and embeddings must be named more closely than by that.
+        """
         modifier = self.recipe.modifiers[step]
         # A recipe that writes out its targets or what it ignores has had its say about the head.
-        with_head = quantizing and (targets is not None or modifier.ignore is not None)
-        found, spared = {}, []
+        includes_head = quantizing and (targets is not None or modifier.ignore is not None)
+        reaches_outside_blocks = quantizing or targets is not None
+        selected, spared = {}, []
         for layer, match in self.named(("Linear",) if targets is None else targets).items():
             if self.ignores(modifier, layer.address):
                 continue
@@ -65,23 +60,24 @@ class Selection:
                 by_class = not layer.address.classes.isdisjoint(targets or ())
                 wanted = by_class or match >= (Match.REGEX if quantizing else Match.NAME)
             elif layer.role in ("head", "router", "tower"):
-                wanted = match >= Match.REGEX or (layer.role == "head" and with_head)
-                spared += [layer.name] * (not wanted and (quantizing or targets is not None))
+                wanted = match >= Match.REGEX or (layer.role == "head" and includes_head)
+                if reaches_outside_blocks and not wanted:
+                    spared.append(layer.name)
             else:
-                wanted = quantizing or targets is not None or layer.block is not None
+                wanted = reaches_outside_blocks or layer.block is not None
             if wanted:
-                found[layer] = match
+                selected[layer] = match
         if spared:
             self.note(step, f"{self.name_of(step)} leaves {some(spared)} alone. Name a layer to include it.", "targets")
-        return found
+        return selected
 
     def ignores(self, modifier: Modifier, address: Address) -> bool:
         return any(address in self._index.matches(pattern) for pattern in modifier.ignore or ())
 
-    def require(self, step: int, found: Iterable[Layer], targets: Sequence[str]) -> None:
-        """A step that comes to no layer is an error; a single pattern that names nothing is a warning."""
+    def require(self, step: int, selected: Iterable[Layer], targets: Sequence[str]) -> None:
+        """Raise if a step has selected no layer, and warn of each single pattern that matches nothing."""
         modifier = self.recipe.modifiers[step]
-        if not list(found):
+        if not list(selected):
             written = f"targets {list(targets)}" + (f" and ignore {list(modifier.ignore)}" if modifier.ignore else "")
             near = "".join(self.near(pattern) for pattern in targets[:3] if self.names_nothing(pattern))
             examples = some(layer.name for layer in self.layers if layer.block == 0)
@@ -100,7 +96,7 @@ class Selection:
         return not self._index.matches(pattern)
 
     def near(self, pattern: str) -> str:
-        """A sentence that offers the names nearest to a pattern, or nothing."""
+        """A sentence that offers the names nearest to a pattern, with a leading space. It may be empty."""
         if not pattern.startswith("re:"):
             classes = {name for address in self.modules.values() for name in address.classes}
             endings = [name for name in self.modules if name.endswith(f".{pattern}")]
@@ -116,6 +112,18 @@ class Selection:
         """Finding near names is slow, and after the first warnings they add nothing."""
         return self.near(pattern) if len(self.notices) < _MOST_HINTS else ""
 
-    def _tell(self, notice: Notice) -> None:
+    def note(self, step: int | None, message: str, setting: str | None = None) -> None:
+        self._add(Notice("note", message, step, setting))
+
+    def warn(self, step: int | None, message: str, setting: str | None = None) -> None:
+        self._add(Notice("warning", message, step, setting))
+
+    def error(self, step: int, message: str) -> RecipeError:
+        return RecipeError(f"{self.name_of(step)}: {message}", self.recipe.line_of(step))
+
+    def name_of(self, step: int) -> str:
+        return type(self.recipe.modifiers[step]).__name__
+
+    def _add(self, notice: Notice) -> None:
         if notice not in self.notices:
             self.notices.append(notice)

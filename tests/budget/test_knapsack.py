@@ -16,7 +16,7 @@ def totals(options):
 
 
 def chosen(items, frontier, budget):
-    return totals(x[n] for x, n in zip(items, frontier.choices(frontier.place_for(budget)), strict=True))
+    return totals(x[n] for x, n in zip(items, frontier.choices(frontier.best_within(budget)), strict=True))
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -25,7 +25,7 @@ def test_no_choice_within_the_budget_loses_less(items, budget):
     frontier = Frontier(items)
     possible = [loss for size, loss in map(totals, itertools.product(*items)) if size <= budget]
     if not possible:
-        assert frontier.place_for(budget) == -1
+        assert frontier.best_within(budget) == -1
         return
     size, loss = chosen(items, frontier, budget)
     assert size <= budget and loss == min(possible)
@@ -36,7 +36,7 @@ def test_a_thinned_frontier_keeps_the_smallest_size_and_nearly_the_least_loss(mo
     scales = [(draw.randint(50, 99), draw.random()) for _ in range(30)]
     items = [[(size * bits, loss / 4**bits) for bits in range(2, 9)] for size, loss in scales]
     exact = Frontier(items)
-    monkeypatch.setattr(search, "_STATES", 512)
+    monkeypatch.setattr(search, "_MAX_STATES", 512)
     thinned = Frontier(items)
     assert len(thinned.sizes) < len(exact.sizes) and thinned.sizes[0] == exact.sizes[0]
     for budget in map(int, exact.sizes[::100]):
