@@ -26,6 +26,12 @@ def test_text_with_hardly_any_latin_letters(encoding):
     assert decode(text.encode(encoding), "f") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_short_texts_that_statistical_detectors_misread(encoding):
+    for text in ("café", "£5", "¿Qué?", "São João não é"):
+        assert decode(text.encode(encoding), "f") == text
+
+
 @pytest.mark.parametrize(("data", "text"), [(b"", ""), (codecs.BOM_UTF8, ""), (b"caf\xe9", "café"), (b"a\r", "a\n")])
 def test_short_files(data, text):
     assert decode(data, "f") == text

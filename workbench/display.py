@@ -22,7 +22,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Summary:
-    """Everything in a summary is plain text, and is escaped on its way into HTML."""
+    """A title with labelled facts, notices and tables. All are plain text, which is escaped on its way into HTML."""
 
     title: str
     facts: Sequence[tuple[str, str]]
@@ -62,7 +62,7 @@ def notice_html(notice: Notice) -> str:
 
 
 def _cells(tag: str, values: Sequence[object]) -> str:
-    texts = ("" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value) for value in values)
+    texts = (f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value) for value in values)
     return "".join(f'<{tag} style="{_CELL}">{escape(text)}</{tag}>' for text in texts)
 
 
@@ -81,6 +81,8 @@ _LEAST_KL = 1e-6
 
 @dataclass(frozen=True)
 class Point:
+    """A checkpoint in the chart of size against KL. `label` is drawn above it, and `title` is its tooltip."""
+
     size: int
     kl: float
     label: str = ""
@@ -91,7 +93,7 @@ class Point:
 
 
 def size_against_kl(points: Sequence[Point], predicted: Sequence[tuple[int, float]] = ()) -> str:
-    """Empty if there is nothing to draw."""
+    """Returns an SVG chart of the points and a dashed `predicted` curve, or "" if there is nothing to draw."""
     everything = [*predicted, *((point.size, point.kl) for point in points)]
     if not everything:
         return ""
@@ -100,7 +102,8 @@ def size_against_kl(points: Sequence[Point], predicted: Sequence[tuple[int, floa
     if predicted:
         parts.append(_line([axes.place(*pair) for pair in predicted], _ACCENT, 'stroke-dasharray="5 4"'))
     frontier = [axes.place(point.size, point.kl) for point in sorted(points, key=lambda x: x.size) if point.on_frontier]
-    parts += [_line(frontier, _ACCENT, 'class="wb-frontier"')] * (len(frontier) > 1)
+    if len(frontier) > 1:
+        parts.append(_line(frontier, _ACCENT, 'class="wb-frontier"'))
     parts += [_mark(point, *axes.place(point.size, point.kl)) for point in points]
     return (
         f'<svg class="wb-chart" role="img" aria-label="Size against KL" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
@@ -110,31 +113,41 @@ def size_against_kl(points: Sequence[Point], predicted: Sequence[tuple[int, floa
 
 
 class _Axes:
-    """Sizes run evenly, and the KL by its logarithm."""
+    """A linear axis of sizes and a logarithmic one of KL divergence."""
 
     def __init__(self, pairs: Sequence[tuple[int, float]]) -> None:
         sizes, logs = [size for size, _ in pairs], [_log(kl) for _, kl in pairs]
-        spare = max((max(sizes) - min(sizes)) * 0.04, max(sizes) * 0.01, 1)
-        self._sizes, self._logs = (min(sizes) - spare, max(sizes) + spare), (min(logs) - 0.25, max(logs) + 0.25)
+        margin = max((max(sizes) - min(sizes)) * 0.04, max(sizes) * 0.01, 1)
+        self._left, self._right = min(sizes) - margin, max(sizes) + margin
+        self._bottom, self._top = min(logs) - 0.25, max(logs) + 0.25
 
     def place(self, size: float, kl: float) -> tuple[float, float]:
-        across, up = ((x - low) / (high - low) for x, (low, high) in ((size, self._sizes), (_log(kl), self._logs)))
+        across = (size - self._left) / (self._right - self._left)
+        up = (_log(kl) - self._bottom) / (self._top - self._bottom)
         return round(_LEFT + across * (_RIGHT - _LEFT), 1), round(_BOTTOM - up * (_BOTTOM - _TOP), 1)
 
     def grid(self) -> str:
-        (least, most), (low, high), parts = self._sizes, self._logs, []
-        for power in range(math.floor(low), math.ceil(high)):
-            for kl in (digit * 10.0**power for digit in ((1, 2, 5) if high - low < 2.5 else (1,))):
-                if low <= math.log10(kl) <= high:
-                    y = self.place(least, kl)[1]
-                    parts += [_rule(f"M{_LEFT} {y}H{_RIGHT}"), _text(_LEFT - 6, y + 4, f"{kl:g}", "end")]
-        unit = 10 ** math.floor(math.log10((most - least) / 6))
-        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit * 7 >= most - least)
-        for size in (step * count for count in range(math.ceil(least / step), math.floor(most / step) + 1)):
-            x = self.place(size, 1)[0]
+        parts = []
+        for kl in self._kl_ticks():
+            _, y = self.place(self._left, kl)
+            parts += [_rule(f"M{_LEFT} {y}H{_RIGHT}"), _text(_LEFT - 6, y + 4, f"{kl:g}", "end")]
+        for size in self._size_ticks():
+            x, _ = self.place(size, 1)
             parts += [_rule(f"M{x} {_TOP}V{_BOTTOM}"), _text(x, _BOTTOM + 15, format_size(size).replace(".0 ", " "))]
         side = f'<g transform="rotate(-90)">{_text(-(_TOP + _BOTTOM) / 2, 11, "KL divergence")}</g>'
         return "".join([*parts, side, _text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, "Size of the weights")])
+
+    def _kl_ticks(self) -> list[float]:
+        digits = (1, 2, 5) if self._top - self._bottom < 2.5 else (1,)
+        powers = range(math.floor(self._bottom), math.ceil(self._top))
+        ticks = (digit * 10.0**power for power in powers for digit in digits)
+        return [kl for kl in ticks if self._bottom <= math.log10(kl) <= self._top]
+
+    def _size_ticks(self) -> list[float]:
+        span = self._right - self._left
+        unit = 10 ** math.floor(math.log10(span / 6))
+        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit * 7 >= span)
+        return [step * count for count in range(math.ceil(self._left / step), math.floor(self._right / step) + 1)]
 
 
 def _log(kl: float) -> float:
@@ -156,13 +169,10 @@ def _line(places: Sequence[tuple[float, float]], colour: str, more: str) -> str:
 
 def _mark(point: Point, x: float, y: float) -> str:
     colour = _CHOSEN if point.is_chosen else _ACCENT if point.on_frontier else _OTHER
-    look = (
-        f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
-        if point.is_estimate
-        else f'fill="{colour}"'
-    )
-    kind = "predicted" if point.is_estimate else "measured"
+    if point.is_estimate:
+        kind, look = "predicted", f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
+    else:
+        kind, look = "measured", f'fill="{colour}"'
     title = f"{point.title or point.label} {format_size(point.size)}, {kind} KL {point.kl:.3g}".strip()
-    return f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>' + _text(
-        x, y - 9, point.label
-    )
+    circle = f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>'
+    return circle + _text(x, y - 9, point.label)

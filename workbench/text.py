@@ -1,4 +1,8 @@
-"""Text files as people save them: any common encoding, with or without a byte order mark, and any line ending."""
+"""Decodes text files as people save them: UTF-8, UTF-16, UTF-32 or Windows-1252, with any line ending.
+
+The encoding follows from fixed rules, because statistical detectors misread short files: charset_normalizer takes
+"café" in Windows-1252 for UTF-16.
+"""
 
 import codecs
 import io
@@ -9,86 +13,73 @@ from typing import IO
 from workbench.errors import WorkbenchError
 
 _CHUNK_BYTES = 1 << 16
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+# UTF-32's little-endian byte order mark begins with UTF-16's, so it comes first.
+_UNICODE_ENCODINGS = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1f]")
 
 
 def decode(data: bytes, name: str) -> str:
-    """The text of a whole file, with LF line endings. `name` is what errors call the file."""
+    """Returns the text of a whole file, with LF line endings. `name` is what errors call the file."""
     return "".join(decode_stream(io.BytesIO(data), name))
 
 
 def decode_stream(file: IO[bytes], name: str) -> Iterator[str]:
-    """The same text as `decode`, in non-empty pieces, reading only as far as the caller does."""
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
-    for index, piece in enumerate(_decoded(file, name)):
-        if index == 0 and not _is_text(piece):
-            raise WorkbenchError(f"{name} is not a text file: it holds binary data.")
-        if piece := newlines.decode(piece):
-            yield piece
-    if rest := newlines.decode("", final=True):
-        yield rest
+    """Yields the same text as `decode` in non-empty pieces, and reads only as far as the caller does."""
+    chunk = file.read(_CHUNK_BYTES)
+    encoding = _unicode_encoding(chunk)
+    if _is_binary(chunk.decode(encoding, "replace")):
+        raise WorkbenchError(f"{name} is not a text file: it holds binary data.")
 
-
-def _decoded(file: IO[bytes], name: str) -> Iterator[str]:
-    data = file.read(_CHUNK_BYTES)
-    mark, encoding = next(((m, e) for m, e in _MARKS if data.startswith(m)), (b"", _unmarked_encoding(data)))
-    data = data[len(mark) :]
+    mark = "\ufeff".encode(encoding)
+    # ASCII fits UTF-8 and Windows-1252 alike, so the first other character decides, however late it comes.
+    is_undecided = encoding == "utf-8" and not chunk.startswith(mark)
+    chunk, line = chunk.removeprefix(mark), 1
     decoder = codecs.getincrementaldecoder(encoding)()
-    # Plain ASCII fits UTF-8 and Windows-1252 alike, so the first other character decides, however late it comes.
-    undecided = encoding == "utf-8" and not mark
-    line = 1
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     while True:
         try:
-            piece = decoder.decode(data, final=not data)
+            piece = newlines.decode(decoder.decode(chunk, final=not chunk), final=not chunk)
         except UnicodeDecodeError as error:
             before = error.object[: error.start]
-            if undecided and before.isascii() and _could_be_western(error.object):
-                encoding, undecided, data = "windows-1252", False, error.object
+            if is_undecided and before.isascii() and _could_be_western(error.object):
+                encoding, is_undecided, chunk = "windows-1252", False, error.object
                 decoder = codecs.getincrementaldecoder(encoding)()
                 continue
-            readable = before.decode(encoding, "replace")
-            if not _is_text(error.object.decode(encoding, "replace")):
-                raise WorkbenchError(f"{name} is not a text file: it holds binary data.") from None
-            line += readable.count("\n")
+            line += before.decode(encoding, "replace").count("\n")
             raise WorkbenchError(
                 f"{name}, line {line}: the bytes here are not {encoding.upper()} text. The file is damaged, "
                 "mixes encodings or uses one that cannot be recognised. Save it as UTF-8."
             ) from None
-        undecided = undecided and piece.isascii()
+        is_undecided = is_undecided and piece.isascii()
         line += piece.count("\n")
-        yield piece
-        if not data:
+        if piece:
+            yield piece
+        if not chunk:
             return
-        data = file.read(_CHUNK_BYTES)
+        chunk = file.read(_CHUNK_BYTES)
 
 
-def _unmarked_encoding(head: bytes) -> str:
-    """UTF-16 and UTF-32 give themselves away by the zero bytes in their spaces, line ends and Latin letters."""
-    if b"\0" not in head:
-        return "utf-8"
-    best, most_ascii = "utf-8", 0
-    for encoding in ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        try:
-            text = codecs.getincrementaldecoder(encoding)().decode(head)
-        except UnicodeDecodeError:
-            continue
-        count = len(text.encode("ascii", "ignore"))
-        if _is_text(text) and count > most_ascii and (2 * count > len(text) or "\n" in text):
-            best, most_ascii = encoding, count
-    return best
+def _unicode_encoding(head: bytes) -> str:
+    """Returns the encoding that the byte order mark names. Without one, only zero bytes suggest UTF-16 or UTF-32."""
+    for encoding in _UNICODE_ENCODINGS:
+        if head.startswith("\ufeff".encode(encoding)):
+            return encoding
+    return max(_UNICODE_ENCODINGS, key=lambda encoding: _ascii_count(head, encoding)) if b"\0" in head else "utf-8"
 
 
-def _is_text(text: str) -> bool:
-    """Scraped text has a stray control character now and then; binary data is a tenth of them or more."""
-    return 50 * len(_CONTROL.findall(text)) <= len(text)
+def _ascii_count(head: bytes, encoding: str) -> int:
+    """Counts the ASCII characters that `encoding` finds, or returns 0 if what it gives does not look like text."""
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeDecodeError:
+        return 0
+    count = len(text.encode("ascii", "ignore"))
+    return count if not _is_binary(text) and (2 * count > len(text) or "\n" in text) else 0
+
+
+def _is_binary(text: str) -> bool:
+    """Scraped text has a stray control character now and then. In binary data, they are a tenth or more."""
+    return len(_CONTROL.findall(text)) > len(text) / 50
 
 
 def _could_be_western(data: bytes) -> bool:

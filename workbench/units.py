@@ -11,9 +11,11 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?", re.IGNORE
 
 
 def parse_size(size: int | float | str, setting: str = "size") -> int:
-    """Bytes from a number or from text such as "5GB" (powers of 1000) or "500MiB" (powers of 1024)."""
-    match = _SIZE.fullmatch(str(size).strip())
-    if match:
+    """Returns the bytes in a number, or in text such as "5GB" (powers of 1000) or "500MiB" (powers of 1024).
+
+    Case does not matter, unlike in accelerate's parser, which takes "5gb" for gigabits.
+    """
+    if match := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = match.groups()
         power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
         if count := int(Decimal(number) * (1024 if binary else 1000) ** power):
@@ -22,7 +24,7 @@ def parse_size(size: int | float | str, setting: str = "size") -> int:
 
 
 def format_size(count: float) -> str:
-    """Bytes in decimal units, as the Hub shows them."""
+    """Writes bytes in decimal units, as the Hub shows them."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= factor:
             return f"{count / factor:.1f} {unit}"
@@ -30,7 +32,7 @@ def format_size(count: float) -> str:
 
 
 def format_count(count: int) -> str:
-    """As model sizes are given: 135M, 8.03B."""
+    """Writes a count as model sizes are given: 135M, 8.03B."""
     for unit, factor in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if count >= 0.9995 * factor:
             return f"{count / factor:.3g}{unit}"
@@ -38,6 +40,7 @@ def format_count(count: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Writes "1 row" or "2,048 rows"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
@@ -49,7 +52,9 @@ def format_duration(seconds: float) -> str:
 
 
 def format_estimate(seconds: float) -> str:
-    """With no more digits than a guess deserves."""
+    """Writes a duration with no more digits than an estimate deserves."""
     if seconds < 55:
         return f"{max(round(seconds, -1), 10):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.2g} h" if seconds < 3.5e5 else "days"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.2g} h" if seconds < 3.5e5 else "days"

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.data.corpus import ROWS, jsonl, prepared, seen, write
+from tests.data.corpus import ROWS, jsonl, prepared, seen, started, write
 from workbench.errors import DataError
 
 BROKEN = {
@@ -56,6 +56,13 @@ def test_one_column_keeps_its_unquoted_commas(tmp_path):
     ]
 
 
+def test_text_that_looks_like_another_type_stays_as_it_is(tmp_path):
+    texts = ["2020-01-01", "NA", "007"]
+    assert seen(write(tmp_path / "rows.csv", "\n".join(["text", *texts]))) == started(texts)
+    assert seen(write(tmp_path / "rows.jsonl", jsonl([{"text": texts[0]}]))) == started(texts[:1])
+
+
 def test_files_joined_with_cat(tmp_path):
     assert seen(write(tmp_path / "rows.csv", "id,text\n1,a\n" * 2)) == ["<s>a"] * 2
+    assert seen(write(tmp_path / "rows.csv", "\ufeffid,text\n1,a\n" * 2)) == ["<s>a"] * 2
     assert seen(write(tmp_path / "rows.jsonl", '\ufeff{"text": "a"}\n' * 2)) == ["<s>a"] * 2

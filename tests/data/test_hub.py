@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub.errors import RepositoryNotFoundError
 
 from tests.data.corpus import jsonl, numbered, prepared, seen, started, write
-from workbench.data import hub
+from workbench.data import sources
 from workbench.errors import DataError
 
 CARD = """---
@@ -115,7 +115,7 @@ def test_later_shards_are_not_opened(load, folder):
 
 def test_no_network_is_said_before_datasets_starts_retrying(load, ask_hub):
     ask_hub.side_effect = ConnectionError("Connection refused")
-    with pytest.raises(DataError, match=r"Hub cannot be reached \(Connection refused\).* built-in set"):
+    with pytest.raises(DataError, match=r"cannot be fetched from the Hub \(Connection refused\).* built-in set"):
         prepared("gsm8k")
     load.assert_not_called()
 
@@ -123,7 +123,7 @@ def test_no_network_is_said_before_datasets_starts_retrying(load, ask_hub):
 def test_a_hub_that_never_answers_is_given_up(monkeypatch, ask_hub):
     release = threading.Event()
     ask_hub.side_effect = lambda *args, **kwargs: release.wait(60)
-    monkeypatch.setattr(hub, "_DEADLINE_SECONDS", 0.01)
+    monkeypatch.setattr(sources, "_HUB_DEADLINE_SECONDS", 0.01)
     try:
         with pytest.raises(DataError, match=r"no answer in 0.01 s.* built-in set"):
             prepared("gsm8k")
@@ -133,7 +133,7 @@ def test_a_hub_that_never_answers_is_given_up(monkeypatch, ask_hub):
 
 def test_an_unknown_dataset(ask_hub):
     ask_hub.side_effect = RepositoryNotFoundError("404", response=Mock(headers={}))
-    with pytest.raises(DataError, match="neither a local path nor a Hub dataset"):
+    with pytest.raises(DataError, match=r"not a local path.* no repository of that name"):
         prepared("someone/texts")
 
 

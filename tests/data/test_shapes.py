@@ -58,7 +58,7 @@ def test_an_unclear_column_lists_those_found_and_how_to_choose():
 
 
 def test_the_first_row_settles_the_column(tmp_path):
-    path = write(tmp_path / "rows.csv", "remark,score\nFine,3\n42,4\nPoor,\n")
+    path = write(tmp_path / "rows.csv", "remark,score\nFine,3e-05\n42,4\nPoor,\n")
     assert seen(path) == ["<s>Fine", "<s>42", "<s>Poor"]
 
 

@@ -4,8 +4,6 @@ import inspect
 import json
 import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ from torch import nn
 
 from workbench.engine.outputs import left_out_notices, publishable
 from workbench.engine.saving import SAVE_OPTIONS, save
-from workbench.errors import SIGN_IN, CheckpointError, WorkbenchError, first_line, refusal, suggest, warn
+from workbench.errors import CheckpointError, WorkbenchError, first_line, hub_errors, suggest, warn
 from workbench.storage.manifest import hashes_of, read_manifest, with_manifest
 from workbench.storage.shards import weight_files
 from workbench.storage.side_files import (
@@ -72,7 +70,9 @@ def push_to_hub(
                 f"A folder is uploaded as it is. Leave out {', '.join(save_options)}, or pass a model."
             )
         else:
-            weights = _within_limit(folder := as_path(model_or_folder), limit, scratch)
+            folder = as_path(model_or_folder)
+            weights = _within_limit(folder, limit, scratch)
+
         files = _public_files(folder) | weights
         warn(left_out_notices(left_out(folder, files)))
         if tags:
@@ -82,8 +82,10 @@ def push_to_hub(
             if revision in (None, "main") and not create_pr:
                 _refuse_source(record, repo_id)
             files[RECORD] = json_bytes(with_manifest(record, hashes_of(files), read_manifest(folder).ancestors))
+
         api = hf.HfApi(endpoint=endpoint, token=token.strip() if isinstance(token, str) else token)
-        with _explained(repo_id):
+        advice = "See to that, check the connection and HF_HUB_OFFLINE, and retry."
+        with hub_errors(WorkbenchError, f"The upload to {repo_id} failed", advice):
             repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
             if private and not api.model_info(repo_id).private:
                 raise WorkbenchError(
@@ -103,10 +105,11 @@ def push_to_hub(
 
 
 UPLOAD_OPTIONS = list(inspect.signature(push_to_hub).parameters)[3:-1]
+"""The keyword-only arguments of `push_to_hub`."""
 
 
 def _public_files(folder: Path) -> Files:
-    """All but the weights. The README of a folder that is uploaded is its card, whatever it says."""
+    """Returns the files to upload beside the weights. The folder's README is its model card, whatever it says."""
     named: Files = {name: folder / name for name in (CONFIG, CARD) if (folder / name).is_file()}
     return publishable(side_files(folder) | named)
 
@@ -124,11 +127,12 @@ def _refuse_source(record: dict[str, Any], repo_id: str) -> None:
 
 
 def _within_limit(folder: Path, limit: int, scratch: Path) -> Files:
-    """A folder's weights. If a shard is too large, its tensors are copied unchanged into new ones in `scratch`."""
+    """Returns a folder's weight files. If a shard is over `limit`, the tensors are sharded anew in `scratch`."""
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is not a folder. Pass a loaded model, or the folder of a checkpoint.")
     tensors, weights = open_checkpoint(folder).tensors, weight_files(folder)
-    if all((folder / name).stat().st_size <= limit for name in weights[1:] or weights):
+    shards = weights[1:] or weights  # An index comes first.
+    if all((folder / name).stat().st_size <= limit for name in shards):
         return _weights_of(folder)
     scratch.mkdir()
     try:
@@ -154,30 +158,6 @@ def _tagged_card(file: bytes | Path | None, tags: list[str]) -> bytes:
     return str(card).encode()
 
 
-def _is_written(name: str) -> bool:
-    return is_shard_or_index(name) or name in RUN_FILES
-
-
 def _is_stale(name: str, files: Files) -> bool:
-    """The record of an earlier run would describe weights that are no longer there."""
-    return name not in files and "/" not in name and _is_written(name)
-
-
-@contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
-    try:
-        yield
-    except WorkbenchError:
-        raise
-    except Exception as error:  # The HTTP client's errors share no base class with the library's own.
-        raise WorkbenchError(refusal(error, repo_id) or _failure(error, repo_id)) from None
-
-
-def _failure(error: Exception, repo_id: str) -> str:
-    if getattr(getattr(error, "response", None), "status_code", None) == 401:
-        return f"The Hub does not let you write to {repo_id}. With a token that may write there, {SIGN_IN}."
-    if answer := getattr(error, "server_message", None):
-        return f"The Hub refused the upload to {repo_id} ({answer}). See to that and retry."
-    if isinstance(error, ValueError):
-        return f"The upload to {repo_id} is refused: {error} See to that and retry."
-    return f"The upload to {repo_id} failed ({first_line(error)}). Check the connection and HF_HUB_OFFLINE, and retry."
+    """Tells whether an earlier upload left the file, as weights or as the record of weights that are now replaced."""
+    return name not in files and "/" not in name and (is_shard_or_index(name) or name in RUN_FILES)

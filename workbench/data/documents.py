@@ -1,7 +1,8 @@
-"""Recognising what a row holds (text, a chat, a prompt with its answer, or token ids) and making a document of it."""
+"""Recognises what a row holds (text, a chat, a prompt with its answer, or token ids) and makes a document of it."""
 
 import ast
 import json
+import math
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,11 +13,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.data.options import DataOptions
 from workbench.errors import DataError, some, suggest
 
 Ids = NDArray[np.int64]
 
 MAX_ROW_LENGTH = 10_000_000  # characters or tokens
+
+USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CONTENT_KEYS = ("content", "value", "text")
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "bot", "model", "chatgpt"), "assistant"),
+    **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
+}
+
+# Column names, in order of preference. Ids and text come first because people add them to rows of the other shapes.
+_DOCUMENT_COLUMNS = ("input_ids", "text", "messages", "conversations", "conversation", "chat")
+_PROMPT_COLUMNS = ("instruction", "question", "prompt", "problem", "query", "input", "article")
+_ANSWER_COLUMNS = ("output", "answer", "completion", "response", "solution", "highlights")
+_OTHER_TEXT_COLUMNS = ("content", "document", "body", "sentence")
+KNOWN_COLUMNS = frozenset(_DOCUMENT_COLUMNS + _PROMPT_COLUMNS + _ANSWER_COLUMNS + _OTHER_TEXT_COLUMNS)
+_METADATA_COLUMN = re.compile(r"|(.*_)?(id|idx|index|label|url|date|source|kind|category|lang|language)|unnamed.*")
+_MEDIA_COLUMN = re.compile(r"pixel_values.*|images?|videos?|audios?|input_features|input_values|inputs_embeds")
+_NUMBER = re.compile(r"[-+\d.,\s]+([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
@@ -28,38 +49,88 @@ class LongText:
 
 @dataclass(frozen=True)
 class Chat:
-    """`pair` marks one made from columns such as question and answer, which read well without a template."""
+    """Messages and tools in the layout that chat templates expect. `where` names the row for errors."""
 
     messages: list[dict[str, Any]]
     where: str
-    pair: bool = False
+    is_pair: bool = False
+    """Whether it was made from columns such as question and answer, which read well without a template."""
     tools: list[Any] | None = None
-    arguments: dict[str, Any] = field(default_factory=dict)
-    """For the template."""
+    template_arguments: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """`masked` says that an attention mask has already removed the padding."""
+    """A row that is tokenized already. `is_masked` says that an attention mask has removed its padding."""
 
     ids: Ids
-    masked: bool
+    is_masked: bool
 
 
 Document = str | LongText | Chat | Tokens
+"""An empty string stands for a row that holds nothing."""
+
+
+class RowParser:
+    """Makes documents of the rows of one source."""
+
+    def __init__(self, options: DataOptions) -> None:
+        self._options = options
+        removed = options.remove_columns or ()
+        self._removed = set(map(column_key, [removed] if isinstance(removed, str) else removed))
+        # The first row with a set of columns settles which holds the text. A later row's may look like a number.
+        self._text_columns: dict[frozenset[str], str] = {}
+
+    def parse(self, row: Any, where: str) -> list[Document]:
+        """Returns the row's document, or several if the row is a batch of token ids."""
+        if self._options.preprocessing_func is not None:
+            row = _preprocess(row, self._options.preprocessing_func, where)
+        if isinstance(row, LongText):
+            return [row]
+        documents = self._from_columns(row, where) if isinstance(row, Mapping) else _from_value(row, where)
+        if any(size_of(document) > MAX_ROW_LENGTH for document in documents):
+            raise too_long(where)
+        return documents
+
+    def _from_columns(self, row: Mapping[Any, Any], where: str) -> list[Document]:
+        if self._removed:
+            row = {name: value for name, value in row.items() if column_key(name) not in self._removed}
+        columns = {column_key(name): value for name, value in row.items()}
+        filled = _filled(columns)
+        names = [str(name) for name in row]
+        if not filled:
+            return [""]
+        if (text_column := self._options.text_column) is not None:
+            if column_key(text_column) not in columns:
+                raise DataError(
+                    f"{where} has no column {text_column!r}.{suggest(text_column, names)} "
+                    f"Its columns are {some(map(repr, names), 20)}."
+                )
+            return _from_column(column_key(text_column), columns, where)
+        _refuse_media(filled, where)
+        if name := _first(_DOCUMENT_COLUMNS, filled):
+            return _from_column(name, columns, where)
+        if _first(_PROMPT_COLUMNS, columns) and _first(_ANSWER_COLUMNS, columns):
+            return [_chat_from_pair(filled, where)]
+        if "role" in columns and "content" in columns:
+            raise DataError(f"{where} is a single message. Each row must be a whole chat: a list of such messages.")
+        if name := _first(_DOCUMENT_COLUMNS + _OTHER_TEXT_COLUMNS, columns):
+            return _from_column(name, columns, where)
+        layout = frozenset(columns)
+        if layout not in self._text_columns:
+            self._text_columns[layout] = _only_text_column(columns, names, where)
+        return _from_column(self._text_columns[layout], columns, where)
 
 
 def column_key(name: object) -> str:
-    """Column names are compared without regard to case or spacing."""
+    """Returns the form in which column names are compared, without regard to case or spacing."""
     return "_".join(str(name).lower().split())
 
 
 def size_of(document: Document) -> int:
-    """Roughly the memory it holds, in characters or tokens."""
+    """Returns roughly the memory that a document holds, in characters or tokens."""
     if isinstance(document, Chat):
-        return sum(
-            len(str(message["content"])) + len(str(message.get("tool_calls", ""))) for message in document.messages
-        )
+        return sum(len(str(each["content"])) + len(str(each.get("tool_calls", ""))) for each in document.messages)
     if isinstance(document, Tokens):
         return len(document.ids)
     return len(document) if isinstance(document, str) else 0
@@ -72,194 +143,36 @@ def too_long(where: str) -> DataError:
     )
 
 
-USUAL_ROLES = ("system", "developer", "user", "assistant", "tool")
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_CONTENT_KEYS = ("content", "value", "text")
-_TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort")
-_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "bot", "model", "chatgpt"), "assistant"),
-    **dict.fromkeys(("function", "observation", "function_response", "tool_response"), "tool"),
-}
+# Columns
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(map(column_key, value))
-
-
-def chat_of(messages: Iterable[Any], columns: Mapping[str, Any], where: str, pair: bool = False) -> Document:
-    """`columns` are the row's, with any tools and arguments for the template. Empty if nothing is said."""
-    chat = [found for message in messages if (found := _message(message, where))]
-    if not any(text_of(each["content"]).strip() or each.keys() & {"tool_calls", *REASONING_KEYS} for each in chat):
-        return ""
-    offered = [tool for name in ("tools", "functions") for tool in _listed(columns.get(name), name, where)]
-    return Chat(chat, where, pair, list(map(_wrapped, offered)) or None, _template_arguments(columns, where))
-
-
-def text_of(content: Any) -> str:
-    """Of a message's content, which is a string or a list of text parts."""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
-
-
-def _message(message: Any, where: str) -> dict[str, Any] | None:
-    if not is_message(message):
-        raise DataError(f"{where}: each message needs 'role' and 'content', or 'from' and 'value'.")
-    fields = {column_key(name): value for name, value in _plain(message).items()}
-    role = column_key(_popped(fields, ("role", "from"), "user"))
-    content, calls = _popped(fields, _CONTENT_KEYS), _popped(fields, ("tool_calls", "function_call"))
-    if role in ("function_call", "tool_call"):
-        role, content, calls = "assistant", None, content
-    role = _ROLES.get(role, role)
-    if isinstance(content, list):
-        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
-        content = [part for part in content if part not in thoughts]
-        said = (part.get(part["type"], part.get("text", "")) for part in thoughts)
-        fields |= {"thinking": "".join(text_of(_content(each, role, where)) for each in said)} if thoughts else {}
-    fields = {name: value for name, value in fields.items() if value != "" or name not in REASONING_KEYS}
-    if calls := [_call(call, where) for call in _listed(calls, "tool_calls", where)]:
-        fields["tool_calls"] = calls
-    if content is None and not fields.keys() & {"tool_calls", *REASONING_KEYS}:
-        if {*_CONTENT_KEYS, "tool_calls"}.isdisjoint(map(column_key, message)):
-            raise DataError(f"{where}: a message has no 'content' or 'value', only {some(map(repr, message))}.")
-        return None
-    return {"role": role, "content": _content("" if content is None else content, role, where), **fields}
-
-
-def _popped(fields: dict[str, Any], names: tuple[str, ...], default: Any = None) -> Any:
-    """The first of several spellings of one field. All of them are removed."""
-    return next(iter([fields.pop(name) for name in names if name in fields]), default)
-
-
-def _content(value: Any, role: str, where: str) -> Any:
-    parts = value if isinstance(value, list) else [value]
-    if role == "tool" and any(isinstance(part, dict) and part.keys().isdisjoint({"text", "type"}) for part in parts):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
-    if any(text is None or isinstance(text, dict | list | bytes) for text in texts):
-        raise DataError(f"{where} holds something other than text, such as an image. Only text can calibrate.")
-    if any(isinstance(part, dict) for part in parts):
-        return [{"type": "text", "text": str(text)} for text in texts]
-    return "".join(map(str, texts))
-
-
-def _call(call: dict[str, Any], where: str) -> dict[str, Any]:
-    """Arguments that are no JSON object, as a model may well write them, stay the text that they are."""
-    call = _wrapped(call)
-    if not isinstance(function := call["function"], dict) or "name" not in function:
-        raise DataError(f"{where}: a tool call needs a 'name' and 'arguments', by themselves or under 'function'.")
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str) and isinstance(parsed := parsed_cell(arguments), dict):
-        arguments = parsed
-    return call | {"function": function | {"arguments": arguments}}
-
-
-def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool or a call with its function under 'function', as templates expect."""
-    if "function" in tool or "name" not in tool:
-        return tool
-    outer = {"type": "function"} | {key: tool[key] for key in ("id",) if key in tool}
-    return outer | {"function": {key: value for key, value in tool.items() if key not in outer}}
-
-
-def _template_arguments(columns: Mapping[str, Any], where: str) -> dict[str, Any]:
-    found = _plain({name: columns.get(name) for name in _TEMPLATE_ARGUMENTS})
-    if isinstance(documents := _plain(columns.get("documents")), list) and all(isinstance(x, dict) for x in documents):
-        found |= {"documents": documents} if documents else {}
-    for arguments in _listed(columns.get("chat_template_kwargs"), "chat_template_kwargs", where):
-        found |= arguments
-    if "chat_template" in found:
-        raise DataError(f"{where} brings a chat template of its own. Remove it, and set it on tokenizer= instead.")
-    return found
-
-
-def _listed(value: Any, name: str, where: str) -> list[dict[str, Any]]:
-    """One object or a list of them, in which either the whole or each may be JSON text."""
-    value = _plain(value)
-    if value is None or (isinstance(value, str) and value.strip() in ("", "null")):
-        return []
-    value = parsed_cell(value) if isinstance(value, str) else value
-    found = [parsed_cell(x) if isinstance(x, str) else x for x in (value if isinstance(value, list) else [value])]
-    if not all(isinstance(each, dict) for each in found):
-        raise DataError(f"{where}: {name!r} must hold JSON objects. Mend it, or drop it with remove_columns.")
-    return found
-
-
-def parsed_cell(text: str) -> Any:
-    """JSON, or Python's spelling as pandas writes it in a CSV cell. None if it is neither."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(text.strip())
-    return None
-
-
-def _plain(value: Any) -> Any:
-    """Lists for pandas' arrays, and without the nulls with which Arrow fills in the keys that only other rows have."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, Mapping):
-        return {key: found for key, each in value.items() if (found := _plain(each)) is not None}
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    return None if isinstance(value, float) and value != value else value
-
-
-# Each list is in order of preference. Ids and text come first because people add them to rows of the other shapes.
-_WHOLE = ("input_ids", "text", "messages", "conversations", "conversation", "chat")
-_PROMPTS = ("instruction", "question", "prompt", "problem", "query", "input", "article")
-_ANSWERS = ("output", "answer", "completion", "response", "solution", "highlights")
-_CONTEXTS = ("input", "context")
-_SYSTEMS = ("system", "system_prompt")
-_OTHER_TEXT = ("content", "document", "body", "sentence")
-KNOWN_COLUMNS = frozenset(_WHOLE + _PROMPTS + _ANSWERS + _OTHER_TEXT)
-
-_METADATA = re.compile(r"|(.*_)?(id|idx|index|label|url|date|source|kind|category|lang|language)|unnamed.*")
-_NUMBER = re.compile(r"[-+\d.,\s]+")
-_MEDIA = re.compile(r"pixel_values.*|images?|videos?|audios?|input_features|input_values|inputs_embeds")
-
-Guesses = dict[frozenset[str], str]
-"""The text column that the first row with these columns showed. A later row's text may look like a number."""
-
-
-def documents_in(row: Any, text_column: str | None, where: str, guesses: Guesses) -> Iterator[Document]:
-    """What one row holds: an empty string if nothing, and several documents if it is a batch of token ids."""
+def _preprocess(row: Any, function: Callable[[Any], Any], where: str) -> Any:
+    """As in `datasets.map`, the function gets a dict, and the columns that it returns are added to the row."""
     if isinstance(row, LongText):
-        yield row
-        return
-    found = _from_columns(row, text_column, where, guesses) if isinstance(row, Mapping) else _from_value(row, where)
-    for document in found:
-        if size_of(document) > MAX_ROW_LENGTH:
-            raise too_long(where)
-        yield document
+        raise DataError("preprocessing_func works on rows, and a text file has none. Use .jsonl or a list.")
+    row = dict(row) if isinstance(row, Mapping) else {"text": row}
+    try:
+        result = function(row)
+    except Exception as error:
+        raise DataError(f"{where}: preprocessing_func raised {error!r}.") from error
+    if result is None:
+        return row
+    return {**row, **result} if isinstance(result, Mapping) else result
 
 
-def _from_columns(row: Mapping[Any, Any], text_column: str | None, where: str, guesses: Guesses) -> list[Document]:
-    columns = {column_key(name): value for name, value in row.items()}
-    filled = {name: value for name, value in columns.items() if not _is_blank(value)}
-    names = [str(name) for name in row]
-    if not filled:
-        return [""]
-    if text_column is not None:
-        if column_key(text_column) not in columns:
-            raise DataError(
-                f"{where} has no column {text_column!r}.{suggest(text_column, names)} "
-                f"Its columns are {some(map(repr, names), 20)}."
-            )
-        return _from_column(column_key(text_column), columns, where)
-    _refuse_media(filled, where)
-    if name := _first(_WHOLE, filled):
-        return _from_column(name, columns, where)
-    if _first(_PROMPTS, columns) and _first(_ANSWERS, columns):
-        return [_pair(filled, where)]
-    if "role" in columns and "content" in columns:
-        raise DataError(f"{where} is a single message. Each row must be a whole chat: a list of such messages.")
-    if name := _first(_WHOLE + _OTHER_TEXT, columns):
-        return _from_column(name, columns, where)
-    if (layout := frozenset(columns)) not in guesses:
-        guesses[layout] = _only_text_column(columns, names, where)
-    return _from_column(guesses[layout], columns, where)
+def _refuse_media(filled: Mapping[str, Any], where: str) -> None:
+    """Beside plain text, a string in a column such as 'image' is a caption or an address, and no part of the input."""
+    is_chat = any(_is_chat(value) for value in filled.values())
+    named = filter(_MEDIA_COLUMN.fullmatch, filled)
+    if media := [name for name in named if is_chat or not isinstance(filled[name], str)]:
+        raise DataError(
+            f"{where} has {some(map(repr, media))}, but only text can calibrate. "
+            f"To calibrate on the text without them, pass remove_columns={media!r} or name the text's column."
+        )
 
 
 def _only_text_column(columns: Mapping[str, Any], names: list[str], where: str) -> str:
-    candidates = [name for name, value in columns.items() if _could_be_text(value) and not _METADATA.fullmatch(name)]
+    candidates = [name for name in columns if _could_be_text(columns[name]) and not _METADATA_COLUMN.fullmatch(name)]
     if len(candidates) == 1:
         return candidates[0]
     if not candidates:
@@ -276,13 +189,15 @@ def _only_text_column(columns: Mapping[str, Any], names: list[str], where: str) 
 
 def _from_column(name: str, columns: Mapping[str, Any], where: str) -> list[Document]:
     value = columns[name]
-    if name in _WHOLE and name != "text" and isinstance(value, str) and value.lstrip().startswith("["):
-        value = _parse_cell(value, f"{where}: column {name!r}")
-    if name == "input_ids" and not _is_blank(value):
+    if name in _DOCUMENT_COLUMNS and name != "text" and isinstance(value, str) and value.lstrip().startswith("["):
+        value = _parse_list(value, name, where)
+    if _is_blank(value):
+        return [""]
+    if name == "input_ids":
         return _tokens(value, columns.get("attention_mask"), where)
     if _is_chat(value):
-        return [_whole_chat(value, columns, where)]
-    return _from_value(str(value) if isinstance(value, int | float) and not _is_blank(value) else value, where)
+        return [_chat_from_messages(value, columns, where)]
+    return _from_value(str(value) if isinstance(value, int | float) else value, where)
 
 
 def _from_value(value: Any, where: str) -> list[Document]:
@@ -291,7 +206,7 @@ def _from_value(value: Any, where: str) -> list[Document]:
     if isinstance(value, str):
         return [value]
     if _is_chat(value):
-        return [chat_of(value, {}, where)]
+        return [_chat(value, {}, where)]
     if isinstance(value, list | tuple) and all(getattr(part, "ndim", 0) == 1 for part in value):
         return _tokens(value[0], mask_among(value), where)
     if _is_sequence(value) and not isinstance(value[0], str | Mapping):
@@ -303,15 +218,18 @@ def _from_value(value: Any, where: str) -> list[Document]:
     )
 
 
+# Token ids
+
+
 def mask_among(tensors: Any) -> Any:
-    """The attention mask in a TensorDataset's (ids, ...) tuple, if there is one: labels are not all 0 and 1."""
+    """Returns the attention mask in a TensorDataset's (ids, ...) tuple, or None. Labels are not all 0 and 1."""
     masks = (each for each in tensors[1:] if each.shape == tensors[0].shape and ((each == 0) | (each == 1)).all())
     return next(masks, None)
 
 
 def _tokens(value: Any, mask: Any, where: str) -> list[Document]:
     if isinstance(mask, str):
-        mask = _parse_cell(mask, f"{where}: column 'attention_mask'")
+        mask = _parse_list(mask, "attention_mask", where)
     if _is_sequence(value) and _is_sequence(value[0]):
         masks = [None] * len(value) if mask is None else mask
         return [row for ids, each in zip(value, masks, strict=False) for row in _tokens(ids, each, where)]
@@ -325,79 +243,214 @@ def _tokens(value: Any, mask: Any, where: str) -> list[Document]:
         if keep.dtype.kind not in "biuf" or not (keep >= 0).all():
             raise DataError(f"{where}: attention_mask must be a list of 1s and 0s, not {reprlib.repr(keep.tolist())}.")
         ids = ids[keep != 0]
-    return [Tokens(ids.astype(np.int64), masked=mask is not None) if ids.size else ""]
+    return [Tokens(ids.astype(np.int64), is_masked=mask is not None) if ids.size else ""]
 
 
 def _array(value: Any) -> np.ndarray:
     return np.asarray(value.tolist() if hasattr(value, "device") else value)
 
 
-def _pair(filled: Mapping[str, Any], where: str) -> Document:
-    prompt = _first(_PROMPTS, filled)
-    asked = [filled[name] for name in (prompt, *(c for c in _CONTEXTS if c != prompt)) if name and name in filled]
+# Chats
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and not {"role", "from"}.isdisjoint(map(column_key, value))
+
+
+def text_of(content: Any) -> str:
+    """Returns the text of a message's content, which is a string or a list of text parts."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def _chat_from_pair(filled: Mapping[str, Any], where: str) -> Document:
+    """Makes a chat of a prompt column, with any context for it, and an answer column."""
     messages = [*_system(filled), *_history(filled.get("history"), where)]
-    if asked and _is_chat(asked[0]):
-        messages += list(asked[0])
-    elif asked:
-        parts = (chat_of([{"role": "user", "content": part}], {}, where) for part in asked)
-        texts = (text_of(part.messages[0]["content"]) for part in parts if isinstance(part, Chat))
+    names = dict.fromkeys((_first(_PROMPT_COLUMNS, filled), "input", "context"))
+    parts = [filled[name] for name in names if name and name in filled]
+    if parts and _is_chat(parts[0]):
+        messages += list(parts[0])
+    elif parts:
+        chats = (_chat([{"role": "user", "content": part}], {}, where) for part in parts)
+        texts = (text_of(chat.messages[0]["content"]) for chat in chats if isinstance(chat, Chat))
         messages.append({"role": "user", "content": "\n\n".join(texts)})
-    return chat_of([*messages, *_answer(filled)], filled, where, pair=True)
+    return _chat([*messages, *_answer(filled)], filled, where, is_pair=True)
 
 
-def _whole_chat(messages: Any, columns: Mapping[str, Any], where: str) -> Document:
-    """A chat that ends with a question may have its answer in a column of its own."""
-    chat = chat_of([*_system(columns), *messages], columns, where)
-    if isinstance(chat, Chat) and chat.messages[-1]["role"] != "assistant" and (answer := _answer(columns)):
-        return chat_of([*_system(columns), *messages, *answer], columns, where)
+def _chat_from_messages(messages: Any, columns: Mapping[str, Any], where: str) -> Document:
+    """Makes a chat of a column of messages. One that ends with a question may have its answer in another column."""
+    chat = _chat([*_system(columns), *messages], columns, where)
+    if isinstance(chat, Chat) and chat.messages[-1]["role"] != "assistant" and (answer := _answer(_filled(columns))):
+        return _chat([*_system(columns), *messages, *answer], columns, where)
     return chat
 
 
-def _answer(columns: Mapping[str, Any]) -> list[Any]:
-    filled = {name: value for name, value in columns.items() if not _is_blank(value)}
-    if not (name := _first(_ANSWERS, filled)):
-        return []
-    thoughts = {key: filled[key] for key in REASONING_KEYS if isinstance(filled.get(key), str)}
-    return (
-        list(filled[name]) if _is_chat(filled[name]) else [{"role": "assistant", "content": filled[name], **thoughts}]
-    )
+def _system(columns: Mapping[str, Any]) -> list[Any]:
+    texts = [columns[name] for name in ("system", "system_prompt") if not _is_blank(columns.get(name))]
+    return [{"role": "system", "content": texts[0]}] if texts else []
 
 
 def _history(turns: Any, where: str) -> list[Any]:
-    """Earlier turns, as messages or as pairs of a question and its answer."""
-    turns = _parse_cell(turns, f"{where}: column 'history'") if isinstance(turns, str) and turns[0] == "[" else turns
-    if turns is None or _is_chat(turns):
-        return list(() if turns is None else turns)
+    """Returns the earlier turns, which come as messages or as pairs of a question and its answer."""
+    if turns is None:
+        return []
+    if isinstance(turns, str) and turns.startswith("["):
+        turns = _parse_list(turns, "history", where)
+    if _is_chat(turns):
+        return list(turns)
     if not _is_sequence(turns) or not all(_is_sequence(turn) and len(turn) == 2 for turn in turns):
         raise DataError(f"{where}: 'history' must hold messages or pairs of texts. Drop it with remove_columns.")
     roles = ("user", "assistant")
     return [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
 
 
-def _refuse_media(filled: Mapping[str, Any], where: str) -> None:
-    """Beside plain text, a name such as 'image' may hold a caption or an address, which are no part of the input."""
-    is_chat = any(_is_chat(value) for value in filled.values())
-    if media := [name for name in filled if _MEDIA.fullmatch(name) and (is_chat or not isinstance(filled[name], str))]:
-        raise DataError(
-            f"{where} has {some(map(repr, media))}, but only text can calibrate. "
-            f"To calibrate on the text without them, pass remove_columns={media!r} or name the text's column."
-        )
+def _answer(filled: Mapping[str, Any]) -> list[Any]:
+    name = _first(_ANSWER_COLUMNS, filled)
+    if name is None:
+        return []
+    if _is_chat(filled[name]):
+        return list(filled[name])
+    reasoning = {key: filled[key] for key in REASONING_KEYS if isinstance(filled.get(key), str)}
+    return [{"role": "assistant", "content": filled[name], **reasoning}]
 
 
-def _system(columns: Mapping[str, Any]) -> list[Any]:
-    texts = [columns[name] for name in _SYSTEMS if not _is_blank(columns.get(name))]
-    return [{"role": "system", "content": text} for text in texts[:1]]
+def _chat(given: Iterable[Any], columns: Mapping[str, Any], where: str, is_pair: bool = False) -> Document:
+    """Makes a chat of messages, and of the tools and template arguments among the row's `columns`."""
+    messages = [message for each in given if (message := _message(each, where))]
+    if not any(text_of(each["content"]).strip() or each.keys() & {"tool_calls", *REASONING_KEYS} for each in messages):
+        return ""
+    tools = [_wrapped(tool) for name in ("tools", "functions") for tool in _objects(columns.get(name), name, where)]
+    return Chat(messages, where, is_pair, tools or None, _template_arguments(columns, where))
 
 
-def _parse_cell(text: str, where: str) -> Any:
-    """A list in a CSV cell: JSON, or Python's spelling as pandas writes it."""
-    if (found := parsed_cell(text)) is not None:
-        return found
-    raise DataError(f"{where} is not a readable list: {text[:60]!r}. Save the data as .jsonl or .parquet.")
+def _message(message: Any, where: str) -> dict[str, Any] | None:
+    """Returns a message under the keys that chat templates read, or None if its content is null."""
+    if not is_message(message):
+        raise DataError(f"{where}: each message needs 'role' and 'content', or 'from' and 'value'.")
+    fields = {column_key(name): value for name, value in _plain(message).items()}
+    role = column_key(_pop_any(fields, ("role", "from"), "user"))
+    content = _pop_any(fields, _CONTENT_KEYS)
+    calls = _pop_any(fields, ("tool_calls", "function_call"))
+    if role in ("function_call", "tool_call"):  # ShareGPT gives a call a turn of its own.
+        role, content, calls = "assistant", None, content
+    role = _ROLES.get(role, role)
+
+    if isinstance(content, list):
+        thoughts = [part for part in content if isinstance(part, dict) and part.get("type") in REASONING_KEYS]
+        if thoughts:
+            content = [part for part in content if part not in thoughts]
+            texts = (part.get(part["type"], part.get("text", "")) for part in thoughts)
+            fields["thinking"] = "".join(text_of(_content(text, role, where)) for text in texts)
+    fields = {name: value for name, value in fields.items() if value != "" or name not in REASONING_KEYS}
+    if calls := [_tool_call(call, where) for call in _objects(calls, "tool_calls", where)]:
+        fields["tool_calls"] = calls
+
+    if content is None and not fields.keys() & {"tool_calls", *REASONING_KEYS}:
+        if {*_CONTENT_KEYS, "tool_calls"}.isdisjoint(map(column_key, message)):
+            raise DataError(f"{where}: a message has no 'content' or 'value', only {some(map(repr, message))}.")
+        return None
+    return {"role": role, "content": _content("" if content is None else content, role, where), **fields}
+
+
+def _pop_any(fields: dict[str, Any], names: tuple[str, ...], default: Any = None) -> Any:
+    """Removes every spelling of one field, and returns the value of the first."""
+    values = [fields.pop(name) for name in names if name in fields]
+    return values[0] if values else default
+
+
+def _content(value: Any, role: str, where: str) -> Any:
+    """Returns a message's content as a string or a list of text parts. A tool's structured result becomes JSON."""
+    parts = value if isinstance(value, list) else [value]
+    if role == "tool" and any(isinstance(part, dict) and part.keys().isdisjoint({"text", "type"}) for part in parts):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if any(text is None or isinstance(text, dict | list | bytes) for text in texts):
+        raise DataError(f"{where} holds something other than text, such as an image. Only text can calibrate.")
+    if any(isinstance(part, dict) for part in parts):
+        return [{"type": "text", "text": str(text)} for text in texts]
+    return "".join(map(str, texts))
+
+
+def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
+    """Parses a call's arguments. Those that are no JSON object, as a model may well write them, stay text."""
+    call = _wrapped(call)
+    function = call.get("function")
+    if not isinstance(function, dict) or "name" not in function:
+        raise DataError(f"{where}: a tool call needs a 'name' and 'arguments', by themselves or under 'function'.")
+    arguments = function.get("arguments") or {}
+    if isinstance(parsed := _parse_cell(arguments), dict):
+        arguments = parsed
+    return call | {"function": function | {"arguments": arguments}}
+
+
+def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
+    """Returns a tool or a call with its function under 'function', as templates expect."""
+    if "function" in tool or "name" not in tool:
+        return tool
+    outer = {"type": "function", "id": tool["id"]} if "id" in tool else {"type": "function"}
+    return outer | {"function": {key: value for key, value in tool.items() if key not in outer}}
+
+
+def _template_arguments(columns: Mapping[str, Any], where: str) -> dict[str, Any]:
+    arguments = _plain({name: columns.get(name) for name in ("enable_thinking", "reasoning_effort")})
+    documents = _plain(columns.get("documents"))
+    if isinstance(documents, list) and documents and all(isinstance(each, dict) for each in documents):
+        arguments["documents"] = documents
+    for more in _objects(columns.get("chat_template_kwargs"), "chat_template_kwargs", where):
+        arguments |= more
+    if "chat_template" in arguments:
+        raise DataError(f"{where} brings a chat template of its own. Remove it, and set it on tokenizer= instead.")
+    return arguments
+
+
+# Cells
+
+
+def _objects(value: Any, name: str, where: str) -> list[dict[str, Any]]:
+    """Returns the objects in a cell that holds one or a list of them. The whole cell or each item may be JSON text."""
+    value = _plain(value)
+    if value is None or (isinstance(value, str) and value.strip() in ("", "null")):
+        return []
+    value = _parse_cell(value)
+    objects = [_parse_cell(each) for each in (value if isinstance(value, list) else [value])]
+    if not all(isinstance(each, dict) for each in objects):
+        raise DataError(f"{where}: {name!r} must hold JSON objects. Mend it, or drop it with remove_columns.")
+    return objects
+
+
+def _parse_list(text: str, name: str, where: str) -> Any:
+    if (value := _parse_cell(text)) is not None:
+        return value
+    raise DataError(
+        f"{where}: column {name!r} is not a readable list: {text[:60]!r}. Save the data as .jsonl or .parquet."
+    )
+
+
+def _parse_cell(value: Any) -> Any:
+    """Parses a string as JSON or as the Python literal that pandas writes in a CSV file. It is None if neither."""
+    if not isinstance(value, str):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(value.strip())
+    return None
+
+
+def _plain(value: Any) -> Any:
+    """Turns arrays into lists, and drops the nulls with which Arrow fills in the keys that only other rows have."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {key: plain for key, each in value.items() if (plain := _plain(each)) is not None}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _first(names: tuple[str, ...], columns: Mapping[str, Any]) -> str | None:
     return next((name for name in names if name in columns), None)
+
+
+def _filled(columns: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in columns.items() if not _is_blank(value)}
 
 
 def _is_sequence(value: Any) -> bool:
@@ -411,7 +464,7 @@ def _is_chat(value: Any) -> bool:
 def _is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or (isinstance(value, float) and value != value) or (_is_sequence(value) and not len(value))
+    return value is None or (isinstance(value, float) and math.isnan(value)) or (_is_sequence(value) and not len(value))
 
 
 def _could_be_text(value: Any) -> bool:

@@ -1,152 +1,19 @@
-"""Documents to token ids, lazily, with the chat template and the start token applied once."""
+"""Tokenizes documents lazily, with the chat template and the start token applied once."""
 
 import copy
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from workbench.data.documents import REASONING_KEYS, USUAL_ROLES, Chat, Document, Ids, LongText, Tokens, text_of
-from workbench.errors import DataError, Notice, first_line, refusal
-
-# Giving a chat to a template in the form that the template reads.
-#
-# Templates differ in whether content is a string or a list of parts, whether a call's arguments are a mapping or JSON
-# text, and what they call reasoning. Given another form, most print Python's spelling of it, or nothing. So each shape
-# of chat is first rendered with markers in place of its texts, in one form after another.
-
-
-_MISPRINTED = re.compile(r"""["'](text|thinking)["']: ?["']MARK|'key': 'MARK|\\"key\\":""")
-"""A whole part, arguments as Python prints them, or JSON that was encoded twice."""
-
-
-@dataclass(frozen=True)
-class _Form:
-    content: str
-    arguments: str
-    reasoning: str
-
-
-_FORMS = [
-    _Form(*choices)
-    for choices in product(("given", "text", "parts"), ("mapping", "json"), ("given", *REASONING_KEYS, "part"))
-]
-
-
-class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._best: dict[int, tuple[_Form, list[str]]] = {}
-
-    def render(self, chat: Chat) -> tuple[str, list[str]]:
-        """The text, and the kinds of thing in the chat of which the template shows none in any form."""
-        marked, kinds = _marked(chat)
-        if (shape := hash(repr((marked.messages, marked.tools, marked.arguments)))) not in self._best:
-            self._best[shape] = self._best_form(marked, kinds)
-        form, dropped = self._best[shape]
-        return self._apply(chat, form), dropped
-
-    def _best_form(self, marked: Chat, kinds: dict[str, str]) -> tuple[_Form, list[str]]:
-        """The first of those that show most markers. If none renders, the chat itself will raise the error."""
-        best, shown, tried = _FORMS[0], None, []
-        for form in _FORMS:
-            if (messages := _in_form(marked, form)) in tried:
-                continue
-            tried.append(messages)
-            with suppress(Exception):  # A template is a program of its own, and may raise anything.
-                text = self._apply(marked, form)
-                found = [marker for marker in kinds if marker in text]
-                if not _MISPRINTED.search(text) and (shown is None or len(found) > len(shown)):
-                    best, shown = form, found
-            if shown is not None and len(shown) == len(kinds):
-                break
-        kept = {kinds[marker] for marker in (kinds if shown is None else shown)}
-        return best, sorted(set(kinds.values()) - kept)
-
-    def _apply(self, chat: Chat, form: _Form) -> str:
-        messages = _in_form(chat, form)
-        return str(self._tokenizer.apply_chat_template(messages, tools=chat.tools, tokenize=False, **chat.arguments))
-
-
-def _marked(chat: Chat) -> tuple[Chat, dict[str, str]]:
-    """A chat of the same shape with a marker for each text, and what kind of thing each marker stands for."""
-    kinds: dict[str, str] = {}
-
-    def marker(kind: str) -> str:
-        kinds[found := f"MARK{len(kinds)}X"] = kind
-        return found
-
-    def marked_call(call: dict[str, Any]) -> dict[str, Any]:
-        is_mapping = isinstance(call["function"]["arguments"], dict)
-        arguments = {"key": marker("tool calls")} if is_mapping else marker("tool calls")
-        return call | {"function": call["function"] | {"arguments": arguments}}
-
-    def marked_tool(tool: dict[str, Any]) -> dict[str, Any]:
-        function = tool.get("function")
-        return tool | {"function": function | {"name": marker("tools")}} if isinstance(function, dict) else tool
-
-    messages = []
-    for message in map(dict, chat.messages):
-        role, content = message["role"], message["content"]
-        kind = f"{role} messages" if role in USUAL_ROLES else "messages in unusual roles"
-        if isinstance(content, list):
-            message["content"] = [part | {"text": marker(kind)} for part in content]
-        elif content.strip():
-            message["content"] = marker(kind)
-        message |= {key: marker("reasoning") for key in REASONING_KEYS if key in message}
-        if "tool_calls" in message:
-            message["tool_calls"] = list(map(marked_call, message["tool_calls"]))
-        messages.append(message)
-    return replace(chat, messages=messages, tools=chat.tools and list(map(marked_tool, chat.tools))), kinds
-
-
-def _in_form(chat: Chat, form: _Form) -> list[dict[str, Any]]:
-    messages = []
-    for message in map(dict, chat.messages):
-        if form.content == "text":
-            message["content"] = text_of(message["content"])
-        elif form.content == "parts":
-            message["content"] = _as_parts(message["content"])
-        if form.reasoning != "given" and (thoughts := [message.pop(key) for key in REASONING_KEYS if key in message]):
-            if form.reasoning == "part":
-                message["content"] = [{"type": "thinking", "thinking": thoughts[0]}, *_as_parts(message["content"])]
-            else:
-                message[form.reasoning] = thoughts[0]
-        if form.arguments == "json" and "tool_calls" in message:
-            message["tool_calls"] = list(map(_with_json_arguments, message["tool_calls"]))
-        messages.append(message)
-    return messages
-
-
-def _as_parts(content: Any) -> list[dict[str, Any]]:
-    return content if isinstance(content, list) else [{"type": "text", "text": content}] * bool(content)
-
-
-def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
-    return call | {"function": call["function"] | {"arguments": text}}
-
-
-def as_lines(chat: Chat) -> list[str]:
-    """Each message as plain text, for a tokenizer that has no template."""
-    lines = []
-    for message in chat.messages:
-        thoughts = [str(message[key]) for key in REASONING_KEYS if key in message][:1]
-        calls = [
-            json.dumps(call["function"], ensure_ascii=False, default=str) for call in message.get("tool_calls", ())
-        ]
-        lines.append("\n".join(filter(None, [*thoughts, text_of(message["content"]), *calls])))
-    return lines
-
+from workbench.data.chat_template import ChatTemplate, message_texts, transcript
+from workbench.data.documents import USUAL_ROLES, Chat, Document, Ids, LongText, Tokens
+from workbench.errors import DataError, Notice, hub_errors
 
 _PIECE = 8192  # characters tokenized at a time
 _CONTEXT = 256  # characters on each side of a cut that may affect the tokens next to it
@@ -166,22 +33,23 @@ class Encoder:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """None if the model has no tokenizer and none was given."""
-        found = self._model_tokenizer() if self._given is None else self._given
-        if found is None:
+        """The tokenizer that was given, or else the model's, or None if there is neither."""
+        tokenizer = self._model_tokenizer() if self._given is None else self._given
+        if tokenizer is None:
             return None
-        if isinstance(found, str | os.PathLike):
-            found = load_named_tokenizer(os.fspath(found))
-        if not hasattr(found, "convert_ids_to_tokens"):
-            found = getattr(found, "tokenizer", found)
-        if not callable(found) or not hasattr(found, "convert_ids_to_tokens"):
-            raise DataError(f"tokenizer must be a transformers tokenizer, an id or a folder, not {type(found)}.")
-        # Calling a fast tokenizer clears these settings, and the object may be the user's.
-        backend = getattr(found, "backend_tokenizer", None)
-        return copy.deepcopy(found) if backend is not None and (backend.truncation or backend.padding) else found
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_named_tokenizer(os.fspath(tokenizer))
+        if not hasattr(tokenizer, "convert_ids_to_tokens"):  # A processor holds one.
+            tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        if not callable(tokenizer) or not hasattr(tokenizer, "convert_ids_to_tokens"):
+            raise DataError(f"tokenizer must be a transformers tokenizer, an id or a folder, not {type(tokenizer)}.")
+        # Calling a fast tokenizer clears its truncation and padding, and the object may be the user's.
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        has_settings = backend is not None and (backend.truncation or backend.padding)
+        return copy.deepcopy(tokenizer) if has_settings else tokenizer
 
     def encode(self, document: Document) -> Iterator[Ids]:
-        """The document's tokens in pieces, so that the caller can stop as soon as it has enough."""
+        """Yields the document's tokens in pieces, so that the caller can stop as soon as it has enough."""
         if isinstance(document, Tokens):
             yield self._unpadded(document)
             return
@@ -198,22 +66,18 @@ class Encoder:
                 start = []
 
     def show(self, ids: Ids) -> str:
-        """A row as the model sees it."""
+        """Returns a sample as the model sees it, with its special tokens."""
         if self.tokenizer is None or ids.max() >= len(self.tokenizer):
             return " ".join(map(str, ids))
         return self.tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    @property
-    def has_template(self) -> bool:
-        return bool(getattr(self.tokenizer, "chat_template", None))
-
-    def _tell(self, level: Literal["note", "warning"], message: str) -> None:
+    def _notify(self, level: Literal["note", "warning"], message: str) -> None:
         if Notice(level, message) not in self.notices:
             self.notices.append(Notice(level, message))
 
     @cached_property
     def _start(self) -> list[int]:
-        """What the tokenizer puts before every text by itself."""
+        """The ids that the tokenizer puts before every text by itself."""
         marked, bare = self.tokenizer("a")["input_ids"], self._ids("a")
         return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
 
@@ -221,11 +85,11 @@ class Encoder:
         # JSON can spell half an emoji, which no tokenizer accepts.
         text, broken = _SURROGATE.subn("\ufffd", text)
         if broken:
-            self._tell("note", "Broken Unicode characters in the data were replaced with U+FFFD.")
+            self._notify("note", "Broken Unicode characters in the data were replaced with U+FFFD.")
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
-        """The ids of the pieces tokenized as one text.
+        """Yields the ids that the pieces have when they are tokenized as one text.
 
         Each stretch is tokenized behind the end of the one before, whose `known` tokens are then dropped: on its
         own it would be treated as the start of a text, where many tokenizers add a space.
@@ -241,7 +105,7 @@ class Encoder:
         yield self._ids(text)[known:]
 
     def _cut(self, text: str) -> tuple[int, int]:
-        """A place near the end that no token spans, and the number of tokens in the context before it."""
+        """Returns a place near the end that no token spans, and the number of tokens in the context before it."""
         last = len(text) - _CONTEXT
         word_ends = [match.start() for match in _WORD_END.finditer(text, last - 4 * _CONTEXT, last)]
         for cut in [*islice(reversed(word_ends), 16), *range(last, last - 64, -1)]:
@@ -251,22 +115,20 @@ class Encoder:
         return last, 0
 
     def _render(self, chat: Chat) -> str:
-        contents = as_lines(chat)
-        if chat.pair and contents[0].startswith(self._markers):
-            return "".join(contents)
-        if not self.has_template:
-            if chat.pair:
-                return "\n".join(contents)
-            self._tell("note", "The tokenizer has no chat template, so chats became 'Role: text' lines.")
-            lines = [f"{x['role'].capitalize()}: {text}" for x, text in zip(chat.messages, contents, strict=True)]
-            tools = [f"Tools: {json.dumps(chat.tools, ensure_ascii=False, default=str)}"] if chat.tools else []
-            return "\n".join([*tools, *lines])
+        texts = message_texts(chat) if chat.is_pair else []
+        if texts and texts[0].startswith(self._special_tokens):  # The prompt has been through a template already.
+            return "".join(texts)
+        if not getattr(self.tokenizer, "chat_template", None):
+            if chat.is_pair:
+                return "\n".join(texts)
+            self._notify("note", "The tokenizer has no chat template, so chats became 'Role: text' lines.")
+            return transcript(chat)
         if any(each["role"] not in USUAL_ROLES for each in chat.messages):
             # Many templates pass over a role that they do not know, without an error. It may be a person's name, and
             # notices get published, so this one says only where it is.
             self._first_odd_chat = self._first_odd_chat or chat.where
             message = f"{self._first_odd_chat} has a role that the chat template may drop or misread."
-            self._tell("warning", f"{message} The usual ones are {', '.join(USUAL_ROLES)}.")
+            self._notify("warning", f"{message} The usual ones are {', '.join(USUAL_ROLES)}.")
         try:
             text, dropped = self._template.render(chat)
         except Exception as error:  # A template is a program of its own, and may raise anything.
@@ -275,41 +137,40 @@ class Encoder:
                 "Remove the row, or mend such rows with preprocessing_func."
             ) from error
         for kind in dropped:
-            self._tell("warning", f"The model's chat template leaves out the {kind} of some chats.")
+            self._notify("warning", f"The model's chat template leaves out the {kind} of some chats.")
         return text
 
     @cached_property
-    def _template(self) -> Template:
-        return Template(self.tokenizer)
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
     @cached_property
-    def _markers(self) -> tuple[str, ...]:
-        """A prompt that begins with one of these has been through a chat template already."""
+    def _special_tokens(self) -> tuple[str, ...]:
         added = [str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         return tuple({*added, *self.tokenizer.all_special_tokens} - {self.tokenizer.unk_token})
 
     def _unpadded(self, row: Tokens) -> Ids:
         ids = row.ids
         pad, start, end = (getattr(self.tokenizer, f"{name}_token_id", None) for name in ("pad", "bos", "eos"))
-        if not row.masked:
+        if not row.is_masked:
             # A tokenizer without a padding token is by custom made to pad with its end token.
             ids = _trimmed(ids, end if pad is None else pad, start, end)
             if len(ids) < len(row.ids):
-                self._tell("note", "Rows have no attention_mask, so padding tokens were removed from their ends.")
+                self._notify("note", "Rows have no attention_mask, so padding tokens were removed from their ends.")
             if len(ids) > _PADDING_RUN and any(len(set(run)) == 1 for run in (ids[:_PADDING_RUN], ids[-_PADDING_RUN:])):
                 message = "Tokenized rows begin or end with a run of one token. If it is padding, add attention_mask."
-                self._tell("warning", message)
+                self._notify("warning", message)
         if len(ids) > 1 and ids[0] == ids[1] == start:
             message = (
                 "Tokenized rows begin with two start tokens. After a chat template, "
                 "tokenize with add_special_tokens=False, or pass the chats themselves."
             )
-            self._tell("warning", message)
+            self._notify("warning", message)
         return ids
 
 
 def _trimmed(ids: Ids, pad: int | None, start: int | None, end: int | None) -> Ids:
-    """Without padding at either end. Where the start or end token doubles as padding, one belongs to the text."""
+    """Strips padding from both ends. Where the start or end token doubles as padding, one belongs to the text."""
     if pad is None:
         return ids
     real = np.flatnonzero(ids != pad)
@@ -317,11 +178,10 @@ def _trimmed(ids: Ids, pad: int | None, start: int | None, end: int | None) -> I
 
 
 def load_named_tokenizer(name: str) -> Any:
+    """Loads a tokenizer from a folder or a Hub id, without running any code that it brings."""
     from transformers import AutoTokenizer
 
     folder = Path(name).expanduser()
-    try:
+    advice = "If it brings its own code, load it yourself and pass the object."
+    with hub_errors(DataError, f"tokenizer={name!r} cannot be loaded", advice):
         return AutoTokenizer.from_pretrained(folder if folder.is_dir() else name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = refusal(error, name) or f"tokenizer={name!r} cannot be loaded: {first_line(error)}"
-        raise DataError(f"{cause} If it brings its own code, load it yourself and pass the object.") from None

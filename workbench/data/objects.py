@@ -1,7 +1,7 @@
-"""Rows from Python objects: lists, dicts, DataFrames, `datasets` objects, tensors and DataLoaders."""
+"""Reads rows from Python objects: lists, dicts, DataFrames, `datasets` objects, tensors and DataLoaders."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any
 
@@ -9,30 +9,41 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from workbench.data.documents import KNOWN_COLUMNS, column_key, is_message, mask_among
-from workbench.data.options import Rows, Split, choose_split
+from workbench.data.splits import Split, choose_split, slice_rows
 from workbench.errors import DataError
 
 _SPLIT_NAMES = {"calibration", "train", "train_sft", "validation", "test"}
 
 
-def describe(dataset: Any) -> str:
+class Rows:
+    """Rows that are read afresh on each pass."""
+
+    def __init__(self, read: Callable[[], Iterable[Any]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._read())
+
+
+def label_of(dataset: Any) -> str:
     return f"the given {type(dataset).__name__}"
 
 
-def rows_of(dataset: Any, split: Split) -> Iterable[Any]:
-    """The rows of the split that is named; slicing is left to the caller."""
-    label = describe(dataset)
-    if _is(dataset, "datasets", "DatasetDict", "IterableDatasetDict") or has_splits(dataset):
-        return _rows(dataset[choose_split(split.name, dataset, label)])
-    if split.name is not None:
-        own = str(dataset.split).partition("[")[0] if _is(dataset, "datasets", "Dataset", "IterableDataset") else "None"
-        choose_split(split.name, sorted({"train", own} - {"None"}), label)
-    return _rows(dataset)
+def read_split(dataset: Any, split: Split) -> Iterable[Any]:
+    label = label_of(dataset)
+    if _is_instance(dataset, "datasets", "DatasetDict", "IterableDatasetDict") or has_splits(dataset):
+        dataset = dataset[choose_split(split.name, dataset, label)]
+    elif split.name is not None:
+        names = {"train"}
+        if _is_instance(dataset, "datasets", "Dataset", "IterableDataset") and dataset.split is not None:
+            names.add(str(dataset.split).partition("[")[0])
+        choose_split(split.name, sorted(names), label)
+    return slice_rows(_rows(dataset), split)
 
 
 def is_finite(dataset: Any) -> bool:
-    """Whether all of it is at hand. An iterator, a stream or a DataLoader may go on for ever."""
-    if isinstance(dataset, Mapping) and (has_splits(dataset) or _is(dataset, "datasets", "IterableDatasetDict")):
+    """Tells whether the dataset has an end. An iterator, a stream or a DataLoader may go on for ever."""
+    if has_splits(dataset) or _is_instance(dataset, "datasets", "IterableDatasetDict"):
         return all(map(is_finite, dataset.values()))
     return isinstance(dataset, Sized) and not isinstance(dataset, DataLoader | IterableDataset)
 
@@ -42,19 +53,19 @@ def has_splits(dataset: Any) -> bool:
 
 
 def rows_in_mapping(mapping: Mapping[Any, Any]) -> Iterable[Any]:
-    """A dict of columns, a dict around one list of rows, or a single row."""
+    """Returns the rows of a dict of columns, of a dict around one list of rows, or of a dict that is a single row."""
     if mapping and all(isinstance(each, Mapping) and all(str(k).isdigit() for k in each) for each in mapping.values()):
         mapping = {name: list(column.values()) for name, column in mapping.items()}  # DataFrame.to_json's default
-    lists = {name: value for name, value in mapping.items() if _is_column(name, value)}
-    if not KNOWN_COLUMNS.isdisjoint(map(column_key, mapping.keys() - lists.keys())):
+    columns = {name: value for name, value in mapping.items() if _is_column(name, value)}
+    if not KNOWN_COLUMNS.isdisjoint(map(column_key, mapping.keys() - columns.keys())):
         return [mapping]
-    if len(lists) == 1:
-        (values,) = lists.values()
+    if len(columns) == 1:
+        (values,) = columns.values()
         if len(values) and isinstance(values[0], Mapping):
             return values
-    if len({len(values) for values in lists.values()}) != 1:
+    if len({len(values) for values in columns.values()}) != 1:
         return [mapping]
-    return Rows(lambda: (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)))
+    return Rows(lambda: (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)))
 
 
 def _is_column(name: Any, value: Any) -> bool:
@@ -67,8 +78,8 @@ def _is_column(name: Any, value: Any) -> bool:
     return not is_message(first)
 
 
-def _is(value: Any, module: str, *classes: str) -> bool:
-    """isinstance without the import, which is slow: whoever holds such an object has imported its module.
+def _is_instance(value: Any, module: str, *classes: str) -> bool:
+    """Works like `isinstance` without the slow import: whoever holds such an object has imported its module.
 
     A module that another thread is still importing may lack the class, which then has no instances either.
     """
@@ -78,13 +89,13 @@ def _is(value: Any, module: str, *classes: str) -> bool:
 def _rows(dataset: Any) -> Iterable[Any]:
     if isinstance(dataset, DataLoader):
         return Rows(partial(_loader_rows, dataset))
-    if _is(dataset, "pandas", "DataFrame"):
+    if _is_instance(dataset, "pandas", "DataFrame"):
         return Rows(partial(_frame_rows, dataset))
-    if _is(dataset, "pandas", "Series"):
+    if _is_instance(dataset, "pandas", "Series"):
         return Rows(partial(_frame_rows, dataset.to_frame("text")))
-    if _is(dataset, "pyarrow", "Table"):
+    if _is_instance(dataset, "pyarrow", "Table"):
         return Rows(lambda: (row for batch in dataset.to_batches(64) for row in batch.to_pylist()))
-    if _is(dataset, "datasets", "Dataset", "IterableDataset"):
+    if _is_instance(dataset, "datasets", "Dataset", "IterableDataset"):
         return dataset
     if isinstance(dataset, Mapping):
         return rows_in_mapping(dataset)

@@ -10,7 +10,7 @@ _EXCERPT_CHARACTERS = 160
 
 @dataclass(frozen=True, repr=False)
 class DataReport(Summarised):
-    """The defaults describe a run that uses no data."""
+    """Where a run's samples came from, and how many there were. The defaults describe a run that uses no data."""
 
     source: str = "none"
     rows_used: int = 0
@@ -26,6 +26,7 @@ class DataReport(Summarised):
     held_out_tokens: int = 0
 
     def line(self) -> str:
+        """Describes the samples in one line."""
         if not self.rows_used:
             return "no calibration"
         shortest, longest = min(self.lengths, default=0), max(self.lengths, default=0)

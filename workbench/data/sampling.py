@@ -1,59 +1,102 @@
-"""Cuts documents into rows, and divides the rows between calibration and the held-out part."""
+"""Draws documents from a source, and cuts their tokens into samples."""
 
+import heapq
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby, islice
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from workbench.data.documents import Document, Ids, LongText, size_of
 from workbench.data.encoder import Encoder
-from workbench.data.sources import Reservoir, Source
+from workbench.data.sources import Source
+from workbench.data.splits import can_select
 from workbench.errors import DataError
 
-_HELD_OUT_SEARCH = 4096  # rows looked at, since a source may repeat itself for ever
+_HELD_OUT_SEARCH = 4096  # samples looked at, since a source may repeat itself for ever
 _MAX_EMPTY_RUN = 100_000
-_SHUFFLE_ROWS = 10_000
-_SHUFFLE_CHARACTERS = 16_000_000
-_SHUFFLE_TOKENS = 1 << 19
+
+# How much is kept of a source that is read to its end.
+_RESERVOIR_ROWS = 2048
+_RESERVOIR_TEXT_CHARACTERS = 1 << 20
+_CHARACTERS_PER_TOKEN = 8  # about twice the usual number, so that there are tokens to spare
+# How much of a stream is shuffled at a time.
+_POOL_ROWS = 10_000
+_POOL_TOKENS = 1 << 19
+# The limit on the rows of both.
+_MAX_CHARACTERS = 16_000_000
 
 T = TypeVar("T")
 
 
 @dataclass
 class Sampler:
-    """One pass over a source. The counts describe as much of it as has been read."""
+    """One pass over a source, for `count` samples of at most `length` tokens and `held_out_tokens` more."""
 
+    source: Source
     encoder: Encoder
     count: int
     length: int
+    held_out_tokens: int = 0
     concatenate: bool = False
-    seed: int | None = None  # None keeps the source's order
-    held_out: int = 0  # tokens wanted beyond the rows
-    whole: bool = False  # whether to draw from all of the source, which needs a seed
-    always_shuffles: bool = True  # False keeps the order where every row is used anyway
+    seed: int = 0
+    shuffle: bool | None = False
+    """None shuffles only if there are more rows than are used."""
+    reads_all: bool = False
+    """Whether to draw from the whole source, and not from its start."""
 
+    # These describe as much of the source as has been read.
     cut: int = field(default=0, init=False)
     dropped: int = field(default=0, init=False)
     further_windows: int = field(default=0, init=False)
-    shuffled_among: int | None = field(default=None, init=False)  # None if among all
+    pool_size: int | None = field(default=None, init=False)
+    """How many rows were shuffled at a time, if not all of them."""
 
-    def rows(self, source: Source) -> Iterator[Ids]:
-        """The first `count` are for calibration; those after them share no text with these."""
-        reservoir = Reservoir(self.seed or 0, self.count, self.length, self.held_out) if self.whole else None
-        filled = self._filled(source.documents(None if self.concatenate else reservoir))
-        first = list(islice(filled, 1))
-        documents: Iterable[Document] = chain(first, filled)
-        if self.concatenate or (first and isinstance(first[0], LongText)):
-            documents = reservoir.passages(documents) if reservoir else documents
-            windows = self._packed(documents) if self.concatenate else self._one_each(documents)
-            return self._shuffled(windows, len, max(_SHUFFLE_TOKENS, 4 * self.count * self.length))
-        return self._one_each(self._shuffled(documents, size_of, _SHUFFLE_CHARACTERS))
+    def samples(self) -> Iterator[Ids]:
+        """Yields the samples. The first `count` are for calibration, and those after them share no text with these."""
+        rows = self.source.rows()
+        numbered = self._draw_rows(rows) if self.reads_all and not self.concatenate else enumerate(rows)
+        documents = self._without_empty(self.source.documents(numbered))
+        first = list(islice(documents, 1))
+        documents = chain(first, documents)
+        if not self.concatenate and not (first and isinstance(first[0], LongText)):
+            return self._first_windows(self._shuffled(documents, size_of, _MAX_CHARACTERS))
 
-    def _filled(self, documents: Iterable[Document]) -> Iterator[Document]:
+        # Running text has no rows to shuffle, so its windows are shuffled.
+        if self.reads_all:
+            documents = self._draw_passages(documents)
+        windows = self._packed(documents) if self.concatenate else self._first_windows(documents)
+        return self._shuffled(windows, len, max(_POOL_TOKENS, 4 * self.count * self.length))
+
+    @property
+    def _count_with_held_out(self) -> int:
+        return self.count + self.held_out_tokens // self.length + 1
+
+    def _draw_rows(self, rows: Any) -> list[tuple[int, Any]]:
+        """Returns a random choice of the rows, each with its position."""
+        most = max(_RESERVOIR_ROWS, 4 * self.count)
+        numbered: Iterable[tuple[int, Any]] = enumerate(rows)
+        if can_select(rows) and len(rows) > most:
+            positions = sorted(random.Random(self.seed).sample(range(len(rows)), most))
+            numbered = zip(positions, rows.select(positions), strict=True)
+        return _reservoir_sample(
+            numbered, lambda pair: _size_of_row(pair[1]), self.seed, _MAX_CHARACTERS, self._count_with_held_out, most
+        )
+
+    def _draw_passages(self, documents: Iterable[Document]) -> Iterator[Document]:
+        """Yields a random choice of passages of running text, each a few windows long."""
+        tokens = self.count * self.length + self.held_out_tokens
+        budget = max(_RESERVOIR_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN * tokens)
+        passages = _passages(documents, 2 * _CHARACTERS_PER_TOKEN * self.length)
+        kept = _reservoir_sample(passages, lambda parts: sum(part.size for part in parts), self.seed, budget, 1, budget)
+        for file, parts in groupby(chain.from_iterable(kept), lambda part: part.file):
+            pieces = [part.document for part in parts]
+            yield from pieces if file is None else [LongText(partial(iter, list(map(str, pieces))))]
+
+    def _without_empty(self, documents: Iterable[Document]) -> Iterator[Document]:
         run = 0
         for document in documents:
             if document != "":
@@ -65,16 +108,15 @@ class Sampler:
             if run > _MAX_EMPTY_RUN:
                 raise DataError(f"The data has more than {_MAX_EMPTY_RUN:,} empty rows in a run. Check text_column.")
 
-    def _one_each(self, documents: Iterable[Document]) -> Iterator[Ids]:
-        """The first window of each row. Their further windows are used only if the rows run out."""
+    def _first_windows(self, documents: Iterable[Document]) -> Iterator[Ids]:
+        """Yields each row's first window and all of a text file's. Rows' further windows follow if rows run out."""
         further: list[Ids] = []
-        wanted = self.count + self.held_out // self.length + 1
-        given = 0
+        yielded = 0
         for document in documents:
             windows = _windows(self.encoder.encode(document), self.length)
             if isinstance(document, LongText):
                 for window in windows:
-                    given += 1
+                    yielded += 1
                     yield window
                 continue
             head = list(islice(windows, 2))
@@ -82,61 +124,131 @@ class Sampler:
                 self.dropped += 1
                 continue
             self.cut += len(head) - 1
-            if given < self.count:
-                further += islice(chain(head[1:], windows), wanted - len(further))
-            given += 1
+            if yielded < self.count:
+                further += islice(chain(head[1:], windows), self._count_with_held_out - len(further))
+            yielded += 1
             yield head[0]
         # A lone text is treated like a text file, whose later windows may be held out.
-        for window in further if given == 1 else further[: max(self.count - given, 0)]:
+        for window in further if yielded == 1 else further[: max(self.count - yielded, 0)]:
             self.further_windows += 1
             yield window
 
     def _packed(self, documents: Iterable[Document]) -> Iterator[Ids]:
-        """Full windows only, unless there is not even one."""
-        for index, window in enumerate(_windows(self._joined(documents), self.length)):
+        """Yields full windows of the concatenated documents, or one short window if there is not enough for more."""
+        for index, window in enumerate(_windows(self._concatenated(documents), self.length)):
             if len(window) == self.length or index == 0:
                 yield window
 
-    def _joined(self, documents: Iterable[Document]) -> Iterator[Ids]:
+    def _concatenated(self, documents: Iterable[Document]) -> Iterator[Ids]:
         for is_text, group in groupby(documents, lambda document: isinstance(document, str | LongText)):
             for document in [LongText(partial(_paragraphs, group))] if is_text else group:
                 yield from self.encoder.encode(document)
 
     def _shuffled(self, items: Iterable[T], size: Callable[[T], int], budget: int) -> Iterator[T]:
         """Shuffles one bounded pool after another, the same way whatever form the source has."""
-        if self.seed is None:
+        if self.shuffle is False:
             yield from items
             return
         generator = random.Random(self.seed)
         pool: list[T] = []
-        held = 0
+        total = 0
         for item in items:
-            if not self.whole and (held >= budget or len(pool) >= max(_SHUFFLE_ROWS, 4 * self.count)):
-                self.shuffled_among = self.shuffled_among or len(pool)
+            if not self.reads_all and (total >= budget or len(pool) >= max(_POOL_ROWS, 4 * self.count)):
+                self.pool_size = self.pool_size or len(pool)
                 generator.shuffle(pool)
                 yield from pool
-                pool, held = [], 0
+                pool, total = [], 0
             pool.append(item)
-            held += size(item)
-        if self.always_shuffles or len(pool) > self.count:
+            total += size(item)
+        if self.shuffle or len(pool) > self.count:
             generator.shuffle(pool)
         yield from pool
 
 
-def hold_out(rows: Iterable[Ids], wanted: int, calibration: Iterable[Ids] = ()) -> list[Ids]:
-    """About `wanted` tokens from `rows`, without repeats or copies of calibration rows."""
-    seen = {row.tobytes() for row in calibration}
-    held: list[Ids] = []
+def hold_out(samples: Iterable[Ids], wanted_tokens: int, used: Iterable[Ids] = ()) -> list[Ids]:
+    """Takes about `wanted_tokens` tokens from `samples`, without repeats or copies of the `used` ones."""
+    seen = {sample.tobytes() for sample in used}
+    held_out: list[Ids] = []
     tokens = 0
-    for row in islice(rows, _HELD_OUT_SEARCH):
+    for sample in islice(samples, _HELD_OUT_SEARCH):
         # A single token predicts nothing.
-        if len(row) > 1 and row.tobytes() not in seen:
-            seen.add(row.tobytes())
-            held.append(row[:wanted])
-            tokens += len(row)
-            if tokens >= wanted:
+        if len(sample) > 1 and sample.tobytes() not in seen:
+            seen.add(sample.tobytes())
+            held_out.append(sample[:wanted_tokens])
+            tokens += len(sample)
+            if tokens >= wanted_tokens:
                 break
-    return held
+    return held_out
+
+
+def _reservoir_sample(
+    items: Iterable[T], size: Callable[[T], int], seed: int, budget: int, least: int, most: int
+) -> list[T]:
+    """Returns from `least` to `most` random items whose sizes add up to about `budget`, in their own order.
+
+    This is reservoir sampling with random priorities: each item draws a number, and those with the highest stay.
+    """
+    generator = random.Random(seed)
+    heap: list[tuple[float, int, int, T]] = []  # priority, position, size, item
+    total, threshold = 0, -1.0
+    for position, item in enumerate(items):
+        priority = generator.random()
+        if priority > threshold:
+            item_size = size(item)
+            heapq.heappush(heap, (priority, position, item_size, item))
+            total += item_size
+            while len(heap) > most or (len(heap) > least and total - heap[0][2] > budget):
+                threshold, _, item_size, _ = heapq.heappop(heap)
+                total -= item_size
+    return [item for *_, item in sorted(heap, key=lambda entry: entry[1])]
+
+
+def _size_of_row(row: Any) -> int:
+    """Returns roughly the memory that a row holds, in characters or numbers."""
+    if isinstance(row, str | bytes):
+        return len(row)
+    if isinstance(row, Mapping):
+        return sum(map(_size_of_row, row.values()))
+    if isinstance(row, list | tuple) and row:
+        return len(row) if isinstance(row[0], int | float) else sum(map(_size_of_row, row))
+    return int(getattr(row, "nbytes", 1))
+
+
+class _Part(NamedTuple):
+    """A whole document, or a piece of the text file with the number `file`."""
+
+    document: Document
+    size: int
+    file: int | None
+
+
+def _passages(documents: Iterable[Document], characters: int) -> Iterator[list[_Part]]:
+    """Groups consecutive documents into passages of at least half of `characters`, and cuts text files to fit."""
+    passage: list[_Part] = []
+    total = 0
+    for number, document in enumerate(documents):
+        file = number if isinstance(document, LongText) else None
+        for piece in _cut_text(document, characters) if isinstance(document, LongText) else [document]:
+            passage.append(_Part(piece, max(size_of(piece), 1), file))
+            total += passage[-1].size
+            if total >= characters // 2:
+                yield passage
+                passage, total = [], 0
+    if passage:
+        yield passage
+
+
+def _cut_text(text: LongText, characters: int) -> Iterator[str]:
+    """Yields pieces of up to `characters`, which end with a line or a word where they can."""
+    rest = ""
+    for piece in text.read():
+        rest += piece
+        while len(rest) > characters:
+            ends = (rest.rfind(mark, characters // 2, characters) + 1 for mark in "\n ")
+            cut = next(filter(None, ends), characters)
+            yield rest[:cut]
+            rest = rest[cut:]
+    yield rest
 
 
 def _windows(pieces: Iterable[Ids], length: int) -> Iterator[Ids]:
@@ -151,7 +263,7 @@ def _windows(pieces: Iterable[Ids], length: int) -> Iterator[Ids]:
 
 
 def _paragraphs(texts: Iterable[Document]) -> Iterator[str]:
-    """The texts with a blank line between them, counting the line ends that they already have."""
+    """Yields the texts with a blank line between them, counting the line ends that they already have."""
     tail = "\n\n"
     for text in texts:
         yield "\n" * (2 - len(tail) + len(tail.rstrip("\n")))

@@ -19,6 +19,8 @@ from workbench.storage.shards import weight_files
 from workbench.storage.source import Checkpoint
 from workbench.storage.writer import flattened
 
+_LIBRARIES = ("torch", "transformers", "compressed-tensors")
+
 
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "workbench"
@@ -26,24 +28,23 @@ def cache_folder() -> Path:
 
 
 def recall(name: str) -> Any:
-    """None if it is not there or cannot be read. The caller checks its shape."""
+    """Returns the cached JSON value, or None if it is missing or unreadable. The caller checks its shape."""
     with suppress(OSError, ValueError, RecursionError):
         return json.loads((cache_folder() / f"{name}.json").read_bytes())
     return None
 
 
 def remember(name: str, value: Any) -> None:
+    """Caches a JSON value atomically. If the cache cannot be written, that is only a warning."""
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (draft := folder / f".{secrets.token_hex(4)}").write_text(json.dumps(value), encoding="utf-8")
+        draft = folder / f".{secrets.token_hex(4)}"
+        draft.write_text(json.dumps(value), encoding="utf-8")
         draft.replace(folder / f"{name}.json")
     except OSError as error:
         message = f"The result is not cached in {folder} ({error.strerror}). Set WORKBENCH_CACHE to another folder."
         warnings.warn(message, WorkbenchWarning, stacklevel=2)
-
-
-_LIBRARIES = ("torch", "transformers", "compressed-tensors")
 
 
 def library_versions() -> dict[str, str]:
@@ -51,36 +52,33 @@ def library_versions() -> dict[str, str]:
 
 
 def weights_identity(checkpoint: Checkpoint, in_files: bool) -> object:
-    return (
-        _files(checkpoint.folder)
-        if in_files and checkpoint.folder
-        else digest_of_values(checkpoint.tensors, whole=True)
-    )
+    """Returns a value that changes whenever the weights do. `in_files` says that the folder still holds them."""
+    if in_files and checkpoint.folder:
+        return [_file_identity(checkpoint.folder / name) for name in weight_files(checkpoint.folder)]
+    return digest_of_values(checkpoint.tensors, whole=True)
 
 
-def _files(folder: Path) -> list[object]:
-    """Hashing them would read them twice. No write, copy or rename leaves all of these as they were."""
-    found: list[object] = []
-    for path in (folder / name for name in weight_files(folder)):
-        real, status = path.resolve(), path.stat()
-        is_named_by_hash = path.is_symlink() and real.parent.name == "blobs"
-        changes = [] if is_named_by_hash else [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-        found.append([real.name, status.st_size, *changes])
-    return found
+def _file_identity(path: Path) -> list[object]:
+    """Hashing the file would read it twice. No write, copy or rename leaves all of these as they were."""
+    real, status = path.resolve(), path.stat()
+    is_named_by_hash = path.is_symlink() and real.parent.name == "blobs"  # As in the Hub's cache.
+    changes = [] if is_named_by_hash else [status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+    return [real.name, status.st_size, *changes]
 
 
 def digest_of_values(tensors: Tensors, whole: bool) -> str:
-    """Without `whole`, of each tensor's first row."""
-    found = hashlib.sha256()
+    """Hashes each tensor's name, dtype, shape and values. Without `whole`, only its first row is read."""
+    hasher = hashlib.sha256()
     for name, tensor in tensors.items():
-        found.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        for rows in () if not tensor.nbytes else tensor.slices() if whole else [tensor.rows(0, 1)]:
-            found.update(flattened(rows).view(torch.uint8).numpy().data)
-    return found.hexdigest()
+        hasher.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        if tensor.nbytes:
+            for rows in tensor.slices() if whole else [tensor.rows(0, 1)]:
+                hasher.update(flattened(rows).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()
 
 
 def weights_fingerprint(checkpoint: Checkpoint) -> str:
-    """Of each tensor's name, shape and first row. Unlike `weights_identity`, it is the same for any copy."""
+    """Returns a quick hash of the weights that, unlike `weights_identity`, is the same for any copy of them."""
     return digest_of_values(dict(sorted(checkpoint.tensors.items())), whole=False)[:20]
 
 

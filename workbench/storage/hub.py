@@ -1,16 +1,14 @@
-"""A Hub model's files, all from one commit. A model that is cached costs one request, or none when offline."""
+"""Fetches a Hub model's files, all from one commit. A cached model costs one request, or none when offline."""
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hf
 import torch
-from huggingface_hub import errors
+from huggingface_hub.errors import RevisionNotFoundError
 
-from workbench.errors import SIGN_IN, CheckpointError, WorkbenchError, first_line, refusal
+from workbench.errors import CheckpointError, hub_errors
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.safetensors_file import spec_of
 from workbench.storage.shards import entry_point, read_index, read_weights
@@ -44,17 +42,26 @@ class Access:
 
 
 def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tuple[Path, Tensors]:
-    """The folder in the cache, and the tensors. Without `download`, missing weights are only described."""
-    cached, api = _cached_folder(repo, revision, access), hf.HfApi(token=access.token)
+    """Returns the model's folder in the cache, and its tensors.
+
+    Without `download`, weights that are not cached have their shapes and dtypes, but cannot be read.
+    """
+    config = hf.try_to_load_from_cache(repo, CONFIG, revision=revision, cache_dir=access.cache_dir)
+    cached = Path(config).parent if isinstance(config, str) else None
     if access.local_files_only:
         if cached is None:
             raise CheckpointError(f"{repo!r} is neither a folder nor in the cache. Leave out local_files_only once.")
         return cached, _read_offline(repo, cached)
-    with _explained(repo, revision):
+
+    api = hf.HfApi(token=access.token)
+    advice = "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
+    with hub_errors(CheckpointError, f"{repo!r} is not a folder, and cannot be fetched from the Hub", advice):
         try:
             info = api.model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS)
-        except Exception as error:  # Offline, down or no longer allowed: the cache may still serve.
-            if cached is None or isinstance(error, errors.RevisionNotFoundError):
+        except RevisionNotFoundError:
+            raise CheckpointError(f"{repo} has no revision {revision!r}. Name a branch or a commit of it.") from None
+        except Exception:  # Offline, down or no longer allowed: the cache may still serve.
+            if cached is None:
                 raise
             return cached, _read_offline(repo, cached)
         names = [file.rfilename for file in info.siblings or []]
@@ -62,29 +69,23 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
         if CONFIG not in names:
             raise CheckpointError(f"{repo} has no {CONFIG}, so it is no transformers model. Choose one that is.")
         # Asking by the revision's name records it in the cache, which is how it is found offline.
-        is_current = cached is not None and cached.name == info.sha
-        folder = cached if cached and is_current else access.download(repo, CONFIG, revision).parent
+        folder = cached if cached and cached.name == info.sha else access.download(repo, CONFIG, revision).parent
         indexes = [entry] if entry.endswith(INDEX) else []
-        usual = [name for name in names if is_usual_side_file(name) or name in (CARD, BASE_CARD, *RUN_FILES)]
-        _download(repo, folder, [*usual, *indexes], access)
+        side_files = [name for name in names if is_usual_side_file(name) or name in (CARD, BASE_CARD, *RUN_FILES)]
+        _download(repo, folder, [*side_files, *indexes], access)
 
         def fetched(name: str) -> Path:
             _download(repo, folder, [name], access)
             return folder / name
 
-        named = loader_files(entries_among(names), fetched)
-        _download(repo, folder, [name for name in named if download or not name.endswith(_WEIGHTS)], access)
+        for_loaders = loader_files(entries_among(names), fetched)
+        _download(repo, folder, [name for name in for_loaders if download or not name.endswith(_WEIGHTS)], access)
         shards = sorted(set(read_index(folder / entry).values())) if indexes else [entry]
         if download:
             _download(repo, folder, shards, access)
         elif not all((folder / shard).exists() for shard in shards):
-            return folder, _described(api, repo, folder.name, entry)
+            return folder, _tensors_from_headers(api, repo, folder.name, entry)
     return folder, read_weights(folder)
-
-
-def _cached_folder(repo: str, revision: str | None, access: Access) -> Path | None:
-    found = hf.try_to_load_from_cache(repo, CONFIG, revision=revision, cache_dir=access.cache_dir)
-    return Path(found).parent if isinstance(found, str) else None
 
 
 def _read_offline(repo: str, folder: Path) -> Tensors:
@@ -97,6 +98,7 @@ def _read_offline(repo: str, folder: Path) -> Tensors:
 
 
 def _download(repo: str, folder: Path, names: list[str], access: Access) -> None:
+    """Downloads the files that `folder` lacks, from the commit that it is named after."""
     missing = [name for name in names if not (folder / name).exists()]
     pool = ThreadPoolExecutor(_PARALLEL_FILES)
     try:
@@ -105,7 +107,7 @@ def _download(repo: str, folder: Path, names: list[str], access: Access) -> None
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _described(api: hf.HfApi, repo: str, commit: str, entry: str) -> Tensors:
+def _tensors_from_headers(api: hf.HfApi, repo: str, commit: str, entry: str) -> Tensors:
     if not entry.startswith(SAFETENSORS):
         raise CheckpointError(
             f"{repo} has only pickled weights, which cannot be described without downloading them. "
@@ -116,28 +118,6 @@ def _described(api: hf.HfApi, repo: str, commit: str, entry: str) -> Tensors:
         raise CheckpointError(f"The weights of {repo} have not been downloaded. Run `hf download {repo}` first.")
 
     files = api.get_safetensors_metadata(repo, revision=commit).files_metadata
-    found = {name: info for shard in sorted(files) for name, info in files[shard].tensors.items()}
-    specs = {name: spec_of(name, info.dtype, info.shape) for name, info in found.items()}
+    headers = {name: info for shard in sorted(files) for name, info in files[shard].tensors.items()}
+    specs = {name: spec_of(name, info.dtype, info.shape) for name, info in headers.items()}
     return {name: LazyTensor(spec.shape, spec.dtype, rows) for name, spec in specs.items()}
-
-
-@contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except WorkbenchError:
-        raise
-    except Exception as error:  # The HTTP client's errors share no base class with the library's own.
-        # A traceback would show the library's message whole, with any token that it quotes.
-        raise CheckpointError(refusal(error, repo) or _failure(error, repo, revision)) from None
-
-
-def _failure(error: Exception, repo: str, revision: str | None) -> str:
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{repo} has no revision {revision!r}. Name one of its branches or commits."
-    if isinstance(error, errors.RepositoryNotFoundError):
-        return f"{repo!r} is neither a folder nor a model on the Hub. Check the spelling; if it is private, {SIGN_IN}."
-    return (
-        f"{repo!r} is not a folder, and could not be fetched from the Hub ({first_line(error)}). "
-        "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
-    )
