@@ -2,21 +2,36 @@
 
 import argparse
 import os
-import re
-import shutil
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import workbench as wb
 from workbench.cli import flags
 from workbench.cli.flags import keywords
+from workbench.cli.lab import run_lab
 from workbench.errors import WorkbenchError, in_full
 
-FAILED_VERIFICATION = 1
+FAILED_VERIFICATION, MISTAKE, INTERRUPTED = 1, 2, 130
+"""The exit statuses."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return its exit status."""
+    try:
+        args = _parser().parse_args(argv)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
+            return args.command(args)
+    except WorkbenchError as error:
+        print(f"workbench: error: {in_full(error)}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt as interrupt:
+        if notes := in_full(interrupt):
+            print(f"workbench: stopped. {notes}", file=sys.stderr)
+        return INTERRUPTED
 
 
 def run_compress(args: argparse.Namespace, call: str | None = None) -> int:
@@ -24,21 +39,22 @@ def run_compress(args: argparse.Namespace, call: str | None = None) -> int:
 
     recipe, given = wb.Recipe.load(args.recipe), keywords(args)
     result = getattr(wb, call or call_for(recipe, given))(args.model, recipe, **given)
-    if os.environ.get("RANK", "0") == "0":
+    if _is_rank_0():
         print(result)
     return 0
 
 
 def run_rerun(args: argparse.Namespace) -> int:
     result = wb.rerun(args.folder, model=args.model, **keywords(args))
-    if os.environ.get("RANK", "0") != "0":
+    if not _is_rank_0():
         return 0
     print(result)
     return 0 if result.is_identical else FAILED_VERIFICATION
 
 
 def run_plan(args: argparse.Namespace) -> int:
-    plan = wb.plan(args.model, wb.Recipe.load(args.recipe), **keywords(args))
+    recipe = wb.Recipe.load(args.recipe)  # First, so that a mistake in it is told before torch is imported.
+    plan = wb.plan(args.model, recipe, **keywords(args))
     print(plan)
     if args.layers:
         print(plan.layers.to_string(index=False))
@@ -53,9 +69,9 @@ def run_fit(args: argparse.Namespace) -> int:
     file, overwrite = given.pop("output", None), given.pop("overwrite", False)
     if file and not overwrite and os.path.lexists(file):
         raise WorkbenchError(f"{file} exists. Choose another name, or pass --overwrite.")
-    found = best_fit(args.model, **given)
-    print(found, file=sys.stderr)
-    print(f"Wrote {found.recipe.save(file)}" if file else found.recipe.to_yaml().rstrip())
+    fit = best_fit(args.model, **given)
+    print(fit, file=sys.stderr)
+    print(f"Wrote {fit.recipe.save(file)}" if file else fit.recipe.to_yaml().rstrip())
     return 0
 
 
@@ -81,57 +97,9 @@ def run_evaluate(args: argparse.Namespace) -> int:
     return 0
 
 
-_PACKED = Path(__file__).resolve().with_name("lessons")
-"""A wheel has the notebooks there, with the manual that they link to. A checkout has both at its root."""
-_COPY, _FIRST = Path("workbench-lessons"), "notebooks/quickstart.ipynb"
-
-
-def start_lab(args: argparse.Namespace) -> int:
-    """Become JupyterLab, so that Ctrl-C and the exit status are its own."""
-    os.execv(sys.executable, [sys.executable, "-m", "jupyterlab", *_defaults(args.words), *args.words])
-
-
-def _defaults(words: Sequence[str]) -> list[str]:
-    """Unless told what to serve. The printed address then opens the quickstart too."""
-    chosen = any(re.match(r"--(notebook-dir|\w+\.(root_dir|default_url)|help|version)|-h$", word) for word in words)
-    if chosen or any(os.path.exists(word) for word in words):  # noqa: PTH110
-        return []
-    root, first = Path(__file__).resolve().parents[2], _FIRST
-    if _PACKED.is_dir():
-        _copy_lessons()
-        root, first = Path.cwd(), f"{_COPY}/{_FIRST}"
-    return [f"--ServerApp.root_dir={root}", f"--LabApp.default_url=/lab/tree/{first}"]
-
-
-def _copy_lessons() -> None:
-    """Into the user's own folder, where they can be changed. No file that is there already is replaced."""
-    try:
-        for source in (path for path in _PACKED.rglob("*") if path.is_file()):
-            if not (copy := _COPY / source.relative_to(_PACKED)).exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, copy)
-    except OSError as error:
-        message = f"Cannot copy the lessons to {_COPY.absolute()}: {error.strerror}. Start in a folder of your own."
-        raise WorkbenchError(message) from None
-
-
-MISTAKE, INTERRUPTED = 2, 130
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and return its exit status."""
-    try:
-        args = _parser().parse_args(argv)
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"warning: {message}", file=sys.stderr)
-            return args.command(args)
-    except WorkbenchError as error:
-        print(f"workbench: error: {in_full(error)}", file=sys.stderr)
-        return MISTAKE
-    except KeyboardInterrupt as interrupt:
-        if notes := in_full(interrupt):
-            print(f"workbench: stopped. {notes}", file=sys.stderr)
-        return INTERRUPTED
+def _is_rank_0() -> bool:
+    """Under torchrun, only rank 0 prints."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -184,6 +152,6 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_remote_code(evaluate)
 
     # No word can begin with a null character, so every flag passes through to JupyterLab.
-    lab = command("lab", start_lab, "start JupyterLab, with any of its own flags", prefix_chars="\0", add_help=False)
+    lab = command("lab", run_lab, "start JupyterLab, with any of its own flags", prefix_chars="\0", add_help=False)
     lab.add_argument("words", nargs="*")
     return parser

@@ -13,36 +13,19 @@ _EFFORTS = ("fast", "default", "best")
 _NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers")
 
 
-def add_compress_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
-    add_plan_flags(parser)
-    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
-    parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
-    _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
-
-
-def add_rerun_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags of `workbench rerun` and `%recompress`."""
-    parser.add_argument("folder", metavar="FOLDER", help="the output of a run")
-    parser.add_argument("--model", metavar="MODEL", help="the run's model, if it has moved or is not known")
-    parser.add_argument("--dataset", metavar="D", help="the same for its data")
-    parser.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help="the same for a training's teacher")
-    parser.add_argument("--device", help="(default: the run's)")
-    add_remote_code(parser)
-    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
-
-
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, as keywords. The rest are left out, so that the defaults are the functions' own."""
+    """Return the flags that were given, as keywords. The rest are left out, so the functions' own defaults hold."""
     return {name: value for name, value in vars(args).items() if value is not None and name not in _NOT_KEYWORDS}
 
 
 def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
-    """The words that give `compress` these keywords, and the keywords that no flag can give."""
-    add_compress_flags(parser := argparse.ArgumentParser(add_help=False))
+    """Return the words that give `compress` these keywords, and the keywords that no flag can give."""
+    parser = argparse.ArgumentParser(add_help=False)
+    add_compress_flags(parser)
     words, missing = [], []
     for name, value in given.items():
-        value = ",".join(map(str, value)) if name == "device" and isinstance(value, list | tuple) else value
+        if name == "device" and isinstance(value, list | tuple):
+            value = ",".join(map(str, value))
         flags = [action for action in parser._actions if action.dest == name]
         if not flags or not isinstance(value, str | int | float | os.PathLike):
             missing.append(name)
@@ -57,6 +40,54 @@ def add_model_and_recipe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     recipes = f"a YAML file, or a preset: {', '.join(presets())}"
     parser.add_argument("-r", "--recipe", required=True, metavar="R", help=recipes)
+
+
+def add_compress_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
+    add_plan_flags(parser)
+    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+    parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
+    _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
+
+
+def add_plan_flags(parser: argparse.ArgumentParser) -> None:
+    run = _add_run_flags(parser)
+    run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
+    run.add_argument("--effort", choices=_EFFORTS, help="for every step of the recipe that has one")
+    _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
+    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
+    _add_data_flags(parser)
+
+    training = parser.add_argument_group("training, on the same data")
+    teachers = "the model to distil from (default: the uncompressed source)"
+    training.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help=teachers)
+    training.add_argument("--max-steps", type=int, metavar="N", help="updates of the weights")
+    training.add_argument("--epochs", dest="num_train_epochs", type=float, metavar="N", help="passes over the data")
+    training.add_argument("--learning-rate", type=float, metavar="RATE", help="(default: by the size of the weights)")
+    rows, passes = "per_device_train_batch_size", "gradient_accumulation_steps"
+    training.add_argument("--train-batch-size", dest=rows, type=int, metavar="N", help="rows in one forward pass")
+    training.add_argument("--accumulate", dest=passes, type=int, metavar="N", help="forward passes for one update")
+    training.add_argument("--mixed-precision", choices=("no", "bf16", "fp16"), help="(default: bf16 where it is fast)")
+    _add_switch(training, "--blockwise", "blockwise", True, "train one block at a time, in little memory")
+    _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
+
+    storage = parser.add_argument_group("storage")
+    storage.add_argument("--runtime", choices=list(RUNTIMES), help="what must read the output (default: transformers)")
+    storage.add_argument("--tensor-parallel-size", type=int, metavar="N", help="the ranks of the server that reads it")
+    add_shard_size(storage)
+    _add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
+    storage.add_argument("--sparse-format", metavar="FORMAT", help="'bitmask' leaves pruned weights out of the files")
+
+
+def add_rerun_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `workbench rerun` and `%recompress`."""
+    parser.add_argument("folder", metavar="FOLDER", help="the output of a run")
+    parser.add_argument("--model", metavar="MODEL", help="the run's model, if it has moved or is not known")
+    parser.add_argument("--dataset", metavar="D", help="the same for its data")
+    parser.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help="the same for a training's teacher")
+    parser.add_argument("--device", help="(default: the run's)")
+    add_remote_code(parser)
+    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
 
 
 def add_fit_flags(parser: argparse.ArgumentParser) -> None:
@@ -97,35 +128,6 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw at random also from a stream")
     _add_switch(data, "--no-shuffle", "shuffle_calibration_samples", False, "take the first rows, in order")
     data.add_argument("--seed", type=int, metavar="N", help="the seed with which rows are drawn")
-
-
-def add_plan_flags(parser: argparse.ArgumentParser) -> None:
-    run = _add_run_flags(parser)
-    run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
-    run.add_argument("--effort", choices=_EFFORTS, help="for every step of the recipe that has one")
-    _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
-    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
-    _add_data_flags(parser)
-
-    training = parser.add_argument_group("training, on the same data")
-    teachers = "the model to distil from (default: the uncompressed source)"
-    training.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help=teachers)
-    training.add_argument("--max-steps", type=int, metavar="N", help="updates of the weights")
-    training.add_argument("--epochs", dest="num_train_epochs", type=float, metavar="N", help="passes over the data")
-    training.add_argument("--learning-rate", type=float, metavar="RATE", help="(default: by the size of the weights)")
-    rows, passes = "per_device_train_batch_size", "gradient_accumulation_steps"
-    training.add_argument("--train-batch-size", dest=rows, type=int, metavar="N", help="rows in one forward pass")
-    training.add_argument("--accumulate", dest=passes, type=int, metavar="N", help="forward passes for one update")
-    training.add_argument("--mixed-precision", choices=("no", "bf16", "fp16"), help="(default: bf16 where it is fast)")
-    _add_switch(training, "--blockwise", "blockwise", True, "train one block at a time, in little memory")
-    _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
-
-    storage = parser.add_argument_group("storage")
-    storage.add_argument("--runtime", choices=list(RUNTIMES), help="what must read the output (default: transformers)")
-    storage.add_argument("--tensor-parallel-size", type=int, metavar="N", help="the ranks of the server that reads it")
-    add_shard_size(storage)
-    _add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
-    storage.add_argument("--sparse-format", metavar="FORMAT", help="'bitmask' leaves pruned weights out of the files")
 
 
 def add_output_flags(parser: argparse.ArgumentParser, description: str, *, required: bool) -> None:
