@@ -205,6 +205,7 @@ def test_lab_serves_the_place_that_is_named(lab_flags, place):
     assert lab_flags(place) == [place]
 
 
+@pytest.mark.slow
 def test_the_progress_bar_can_be_switched_off(model, tmp_path):
     command = [sys.executable, "-m", "workbench", "compress", model, "-r", "fp8", "--no-evaluate", "-o", tmp_path / "o"]
     ended = subprocess.run(command, env=os.environ | {"TQDM_DISABLE": "1"}, capture_output=True, text=True)

@@ -1,6 +1,7 @@
 """Each lesson runs from top to bottom, on a tiny model."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -28,26 +29,48 @@ LESSONS = {
 }
 """A cell to add, and what the output has to say."""
 STAND_INS = {MODEL: "./tiny", r"REPOSITORY = \"": r"REPOSITORY = \"file:///repository", "%pip": "!echo"}
+FRESH_START = """
+import os
+os.chdir({folder!r})
+if "bench" in globals():
+    bench.close()
+get_ipython().extension_manager.loaded.discard("workbench")
+get_ipython().magics_manager.magics["cell"].pop("compress", None)
+%reset -f
+"""
+"""A lesson finds neither the names nor the magic of the one before it."""
 
 
 def test_no_notebook_is_left_out_or_has_a_dead_link():
-    found = [path for folder in ("notebooks", "binder") for path in (ROOT / folder).glob("*.ipynb")]
-    assert {path.relative_to(ROOT).as_posix() for path in found} == set(LESSONS)
-    links = [path.parent / link for path in found for link in re.findall(r"\]\(([^)]*)\)", path.read_text())]
+    notebooks = [path for folder in ("notebooks", "binder") for path in (ROOT / folder).glob("*.ipynb")]
+    assert {path.relative_to(ROOT).as_posix() for path in notebooks} == set(LESSONS)
+    links = [path.parent / link for path in notebooks for link in re.findall(r"\]\(([^)]*)\)", path.read_text())]
     assert links and all(link.exists() for link in links)
 
 
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    """One kernel serves all the lessons, since most of a lesson's time would go to imports."""
+    home = tmp_path_factory.mktemp("kernel")
+    client = NotebookClient(nbformat.v4.new_notebook(), timeout=300, store_widget_state=False)
+    with client.setup_kernel(cwd=home, env=os.environ | {"IPYTHONDIR": str(home)}):
+        yield client
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LESSONS)
-def test_a_lesson_runs(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+def test_a_lesson_runs(name, client, tmp_path):
     tiny_checkpoint(tmp_path / "tiny")
     source, (last_cell, expected) = (ROOT / name).read_text(), LESSONS[name]
     assert MODEL in source
     for words, stand_in in STAND_INS.items():
         source = source.replace(words, stand_in)
     notebook = nbformat.reads(source, 4)
-    notebook.cells.append(nbformat.v4.new_code_cell(last_cell))
-    NotebookClient(notebook, timeout=300, store_widget_state=False).execute(cwd=tmp_path)
+    first_cell = FRESH_START.format(folder=str(tmp_path))
+    notebook.cells = [nbformat.v4.new_code_cell(first_cell), *notebook.cells, nbformat.v4.new_code_cell(last_cell)]
+    client.nb = notebook
+    for index, cell in enumerate(notebook.cells):
+        client.execute_cell(cell, index)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert expected in json.dumps(outputs) and "UsageError" not in json.dumps(outputs)
 

@@ -7,6 +7,7 @@ from traitlets.config import Config
 import workbench as wb
 from tests.tiny import tiny_checkpoint
 from tests.ui.gate import Gate
+from tests.ui.warm import stop_server, warm_workers
 from workbench.ui import tasks
 
 
@@ -15,6 +16,19 @@ def model(tmp_path_factory):
     """Untied, since a random model with tied embeddings answers by repeating the last token."""
     folder = tmp_path_factory.mktemp("models") / "tiny"
     return str(tiny_checkpoint(folder, num_hidden_layers=3, tie_word_embeddings=False))
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    yield
+    stop_server()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def warm(fork_server):
+    """Only the tests that start a kernel or a script of their own get their workers from a fresh interpreter."""
+    with warm_workers():
+        yield
 
 
 @pytest.fixture
@@ -30,7 +44,8 @@ def new_bench(here):
     made = []
 
     def new(*arguments, **keywords):
-        made.append(wb.Workbench(*arguments, **{"num_calibration_samples": 8, "max_seq_length": 64, **keywords}))
+        small = {"num_calibration_samples": 8, "max_seq_length": 64, "evaluation_tokens": 128}
+        made.append(wb.Workbench(*arguments, **small | keywords))
         return made[-1]
 
     yield new

@@ -1,9 +1,11 @@
-"""Holds a run in its child process before each block but the first, so that a test can look at it while it is going."""
+"""Holds a run in its worker before each block but the first, so that a test can look at it while it is going."""
 
 import os
 import time
 from functools import partial
 from pathlib import Path
+
+import psutil
 
 from workbench.engine.events import Progress
 from workbench.ui import tasks
@@ -51,6 +53,13 @@ def until(condition):
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
         time.sleep(0.05)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _compress(folder, report, **keywords):

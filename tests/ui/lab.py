@@ -82,13 +82,13 @@ def _port(server, runtime: Path, log: Path) -> int:
 @contextmanager
 def browser_page(width: int = 1200, height: int = 2000):
     with sync_playwright() as playwright:
-        found = next(filter(None, map(shutil.which, _BROWSERS)), playwright.chromium.executable_path)
-        if not Path(found).exists():
+        chromium = next(filter(None, map(shutil.which, _BROWSERS)), playwright.chromium.executable_path)
+        if not Path(chromium).exists():
             pytest.fail(
                 "This test needs Chromium. Install it with `apt-get install chromium` or the like, "
                 f"or with `{sys.executable} -m playwright install --with-deps chromium`."
             )
-        browser = playwright.chromium.launch(executable_path=found, args=_BROWSER_FLAGS)
+        browser = playwright.chromium.launch(executable_path=chromium, args=_BROWSER_FLAGS)
         try:
             page = browser.new_page(viewport={"width": width, "height": height})
             page.set_default_timeout(PATIENCE_SECONDS * 1000)

@@ -2,8 +2,11 @@
 
 import html
 import re
+from contextlib import suppress
 
 import ipywidgets as widgets
+
+import workbench as wb
 
 
 def visible(widget):
@@ -15,11 +18,11 @@ def visible(widget):
 
 def section(widget, name):
     """A panel; None while it is hidden."""
-    return next((found for found in visible(widget) if f"wb-{name}" in found._dom_classes), None)
+    return next((part for part in visible(widget) if f"wb-{name}" in part._dom_classes), None)
 
 
 def control(widget, label):
-    return next(found for found in visible(widget) if getattr(found, "description", None) == label)
+    return next(part for part in visible(widget) if getattr(part, "description", None) == label)
 
 
 def view(widget, name):
@@ -28,12 +31,24 @@ def view(widget, name):
     return widget
 
 
+def click(bench, **data):
+    """Send what the browser does when plain HTML with those `data-` attributes is clicked."""
+    (listener,) = bench.children[-1].children
+    listener._handle_custom_msg(data, [])
+
+
+def settle(bench):
+    """Wait until the plan is on show, or the reason why there is none."""
+    with suppress(wb.WorkbenchError):
+        _ = bench.plan
+
+
 def cards(widget):
-    return [found for found in visible(widget) if "wb-step" in found._dom_classes]
+    return [part for part in visible(widget) if "wb-step" in part._dom_classes]
 
 
 def markup(widget):
-    return "".join(found.value for found in visible(widget) if isinstance(found, widgets.HTML))
+    return "".join(part.value for part in visible(widget) if isinstance(part, widgets.HTML))
 
 
 def text(widget):

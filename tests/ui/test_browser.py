@@ -13,6 +13,8 @@ import workbench as wb
 from tests.ui.gate import Gate, hold_runs
 from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell, write_notebook
 
+pytestmark = pytest.mark.slow
+
 REPOSITORY = Path(__file__).parents[2]
 WIDGET, OTHER_CELL, BAD_MAGIC, MAGIC, LONG_MAGIC, SUMMARIES = range(6)
 DOWN = "model.layers.1.mlp.down_proj"
@@ -35,13 +37,14 @@ def lab(model, tmp_path_factory):
     hold_runs(home, gate)
     (home / "ipython/profile_default/startup/data.py").write_text(
         "import time\nendless = (time.sleep(0.05) or 'Some text.' for _ in iter(int, 1))\n"
+        "from tests.ui.warm import warm_workers\nwarm_workers().start()\n"
     )
     with jupyterlab(root, home, PYTHONPATH=str(REPOSITORY)) as address, browser_page(height=3000) as page:
         requested = []
         page.on("request", lambda request: requested.append(request.url))
         open_notebook(page, address("tests.ipynb"))
-        found = {"root": root, "home": home, "model": model, "address": address, "requested": requested}
-        yield SimpleNamespace(page=page, gate=Gate(gate), **found)
+        parts = {"root": root, "home": home, "model": model, "address": address, "requested": requested}
+        yield SimpleNamespace(page=page, gate=Gate(gate), **parts)
 
 
 @pytest.fixture
@@ -50,9 +53,9 @@ def bench(lab):
     if (old := output(lab, WIDGET).locator(".wb")).count():
         old.evaluate("widget => widget.classList.add('old')")
     run_cell(lab.page, WIDGET)
-    found = output(lab, WIDGET).locator(".wb:not(.old)")
-    expect(found.locator(".wb-plan")).to_contain_text("21 of 23")
-    return found
+    widget = output(lab, WIDGET).locator(".wb:not(.old)")
+    expect(widget.locator(".wb-plan")).to_contain_text("21 of 23")
+    return widget
 
 
 def output(lab, cell):

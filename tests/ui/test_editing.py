@@ -14,11 +14,10 @@ from pydantic import Field
 
 import workbench as wb
 from tests.tiny import tiny_checkpoint
-from tests.ui.screen import cards, control, markup, section, text, view, visible
+from tests.ui.screen import cards, control, markup, section, settle, text, view, visible
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft
-from workbench.recipe.modifiers import SmoothQuantModifier
-from workbench.ui.editor import Overrides
+from workbench.ui.overrides import Overrides
 
 DOWN, EVERY_DOWN, BLOCK = "model.layers.1.mlp.down_proj", r"re:.*\.down_proj$", "model.layers.1"
 
@@ -29,9 +28,9 @@ def kinds(bench):
 
 def beside(bench, card, name):
     """The text under one field."""
-    bench._planner.wait()
-    found = (x for x in visible(cards(bench)[card]) if "wb-setting" in x._dom_classes and x.schema.name == name)
-    return text(next(found))
+    settle(bench)
+    settings = (x for x in visible(cards(bench)[card]) if "wb-setting" in x._dom_classes and x.schema.name == name)
+    return text(next(settings))
 
 
 def treatments(plan):
@@ -78,7 +77,7 @@ def test_every_kind_of_field_reaches_the_recipe_and_follows_it(new_bench, model)
 
 
 def test_a_new_modifier_needs_no_code_in_the_widget(new_bench, monkeypatch):
-    class NovelModifier(SmoothQuantModifier):
+    class NovelModifier(wb.SmoothQuantModifier):
         """Does something new."""
 
         turns: int = Field(default=1, examples=[2])
@@ -90,6 +89,17 @@ def test_a_new_modifier_needs_no_code_in_the_widget(new_bench, monkeypatch):
     control(cards(bench)[0], "turns").value = "3"
     assert "Does something new." in text(cards(bench)[0]) and "How often it goes round." in text(cards(bench)[0])
     assert bench.steps[0].settings == {"turns": 3}
+
+
+def test_an_exception_is_rounded_by_a_new_quantization_method_too(new_bench, model, monkeypatch):
+    class NovelModifier(wb.GPTQModifier):
+        """Rounds in a new way."""
+
+    monkeypatch.setitem(MODIFIERS, "NovelModifier", NovelModifier)
+    bench = new_bench(model, "NovelModifier:\n  scheme: W4A16\n  dampening_frac: 0.2")
+    bench.override(DOWN, "W8A16")
+    assert bench.steps[1].kind == "NovelModifier"
+    assert bench.steps[1].settings == {"scheme": "W8A16", "targets": [DOWN], "dampening_frac": 0.2}
 
 
 def test_warnings_and_errors_stand_beside_their_fields(new_bench, model):
@@ -202,15 +212,16 @@ def test_any_sequence_of_overrides_changes_the_selected_layers_and_no_others(inf
         steps = getattr(overrides, change)() if change.islower() else overrides.give(change, "QuantizationModifier")
         before, now = now, planned(steps)
         for layer in info.layers:
-            found = now[layer.name]
+            treatment = now[layer.name]
             if not layer.address.match(pattern):
-                assert found.replace(" g64", " g128") == before[layer.name].replace(" g64", " g128")
+                assert treatment.replace(" g64", " g128") == before[layer.name].replace(" g64", " g128")
             elif change == "reset":
-                assert found == usual[layer.name]
+                assert treatment == usual[layer.name]
             else:
-                assert {"exclude": "left alone", "W8A16": "int8 g", "FP8_DYNAMIC": "fp8 channel"}[change] in found
+                assert {"exclude": "left alone", "W8A16": "int8 g", "FP8_DYNAMIC": "fp8 channel"}[change] in treatment
 
 
+@pytest.mark.slow
 def test_the_copied_code_writes_the_same_files_in_all_three_forms(new_bench, model, shell, here):
     bench = new_bench(model, evaluate=False, shuffle_calibration_samples=True)
     bench.override(EVERY_DOWN, "W8A16")

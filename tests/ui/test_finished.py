@@ -9,11 +9,11 @@ import pytest
 
 import workbench as wb
 from tests.runs import stock_weights
-from tests.ui.gate import PATIENCE_SECONDS
+from tests.ui.gate import PATIENCE_SECONDS, until
 from tests.ui.screen import control, markup, section, text, view
 from workbench.units import format_size
 
-DATA = {"num_calibration_samples": 8, "max_seq_length": 64}
+DATA = {"num_calibration_samples": 8, "max_seq_length": 64, "evaluation_tokens": 128}
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +44,14 @@ def test_several_prompts_are_answered_and_scored(bench, model):
     assert control(bench, "Prompt").value == "A second one"
 
 
-def test_it_says_beforehand_when_a_model_will_not_fit(bench):
-    free = bench._state.free_bytes
-    bench._state.free_bytes = 1000
-    assert "Neither model can answer here" in text(bench) and control(bench, "Score")
-    bench._state.free_bytes = free
-    assert "Neither model" not in text(view(bench, "Side by side"))
+def test_it_says_beforehand_when_a_model_will_not_fit(bench, new_bench, model, monkeypatch):
+    assert "Neither model" not in text(bench) and control(bench, "Generate")
+    monkeypatch.setattr("workbench.api.preview.free_for_models", lambda: 1000)
+    cramped = new_bench(model, "fp8", evaluate=False)
+    cramped.run()
+    until(lambda: cramped.runs)
+    until(lambda: "Neither model can answer here" in text(cramped))
+    assert control(cramped, "Score")
 
 
 def test_a_selected_layer_shows_its_weights(bench, model):
@@ -77,7 +79,7 @@ def test_enter_in_the_prompt_generates(bench):
 @pytest.mark.filterwarnings("ignore:A tensor that does not fit")
 def test_the_shards_shown_beforehand_are_those_that_get_written(bench, tmp_path, storage, size):
     control(bench, "Largest shard").value, control(bench, "Format").value = size, storage
-    bench._planner.wait_for_shards()
+    until(lambda: "Laying out" not in text(section(bench, "save")))
     shown = text(section(bench, "save"))
     folder = bench.runs[0].save(tmp_path / "out", size, storage == "compressed")
     files = {path.name: path.stat().st_size for path in folder.glob("*.safetensors")}

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from textwrap import dedent
 
+import pytest
+
 from tests.ui.gate import PATIENCE_SECONDS
 
 PRELUDE = """
@@ -34,6 +36,7 @@ def run(script, model, folder):
     assert done.returncode == 0, (done.stdout + done.stderr).decode()
 
 
+@pytest.mark.slow
 def test_while_the_widgets_own_cell_runs_our_threads_import_only_the_modules_of_an_architecture(model, here):
     script = """
         cell('''
@@ -49,6 +52,7 @@ def test_while_the_widgets_own_cell_runs_our_threads_import_only_the_modules_of_
     run(script, model, here)
 
 
+@pytest.mark.slow
 def test_a_cell_that_is_run_in_the_middle_of_our_import_waits_for_it(model, here):
     script = """
         cell("bench = wb.Workbench(MODEL, **FEW)")

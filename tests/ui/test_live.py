@@ -3,7 +3,7 @@
 from workbench.engine.events import LayerResult, MemorySample, Progress, StageStart, TrainingPoint
 from workbench.ui.live import drawing_pause, progress_html
 from workbench.ui.plots import RunFigure
-from workbench.ui.state import RunLog
+from workbench.ui.run_log import RunLog
 
 
 def log_of(*events):

@@ -8,7 +8,7 @@ from tests.ui.screen import text, visible
 from workbench.engine.events import LayerResult
 from workbench.ui import magic
 from workbench.ui.plots import RunFigure
-from workbench.ui.state import RunLog
+from workbench.ui.run_log import RunLog
 
 SMALL = "--samples 4 --seq-len 32 --no-evaluate"
 YAML = "my_stage:\n  quant_modifiers:\n    GPTQModifier:\n      scheme: W8A16\n      ignore: [lm_head]\n"
@@ -33,7 +33,7 @@ def test_a_notebook_gets_the_live_view(shell, displayed, model):
     shell.run_cell_magic("compress", f"{model} {SMALL}", "w4a16\n")
     (view,) = displayed
     assert "Finished in" in text(view)
-    figure = next(found for found in visible(view) if isinstance(found, RunFigure))
+    figure = next(part for part in visible(view) if isinstance(part, RunFigure))
     assert sum(len(trace.x) for trace in figure.data if trace.yaxis == "y2") == 21
 
 
@@ -50,7 +50,7 @@ def test_a_recipe_that_trains_is_trained_and_its_teacher_may_be_a_variable(shell
     result = shell.run_cell_magic(
         "compress", f"{model} --teacher wise --max-steps 3 --seq-len 32 --no-evaluate", recipe
     )
-    figure = next(found for found in visible(displayed[0]) if isinstance(found, RunFigure))
+    figure = next(part for part in visible(displayed[0]) if isinstance(part, RunFigure))
     assert next(figure.select_traces({"name": "Loss"})).y == tuple(result.history.loss[1:])
 
 

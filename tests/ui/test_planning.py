@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from tests.tiny import tiny_checkpoint
-from tests.ui.screen import control, markup, section, text, view
+from tests.ui.screen import control, markup, section, settle, text, view
 from workbench.models import devices
 from workbench.recipe.sources import presets
 from workbench.units import format_count, format_size
@@ -111,7 +111,7 @@ def test_read_again_finds_a_model_that_has_since_appeared(new_bench, here):
     assert bench.plan
 
 
-def test_data_that_cannot_reach_the_child_is_refused_with_the_remedy(new_bench, model):
+def test_data_that_cannot_reach_the_worker_is_refused_with_the_remedy(new_bench, model):
     with pytest.raises(wb.WorkbenchError, match="Write it to a file"):
         new_bench(model, dataset=["some text"])
 
@@ -135,7 +135,7 @@ def test_what_the_user_brings_stays_text(new_bench, model, here, place):
         bench.dataset = "page.txt"
     else:
         control(view(bench, "YAML"), "YAML").value = f"my_stage:\n  quant_modifiers:\n    {HOSTILE}: {{}}"
-    bench._planner.wait()
+    settle(bench)
     assert HOSTILE in text(bench)
     assert "<img" not in markup(bench)
 
@@ -152,7 +152,7 @@ def test_the_model_is_described_without_its_weights(new_bench, here):
     assert re.search(r"RAM: [\d.]+ GB free of", shown)
 
     bench.model = wb.oneshot(folder, "w8a16", evaluate=False, on_event=[].append).folder
-    bench._planner.wait()
+    settle(bench)
     assert "Compression 14 layers: int8" in text(section(bench, "model"))
     assert wb.inspect(bench.model).parameters == parameters
 

@@ -1,4 +1,4 @@
-"""Runs that do not simply finish, and runs of loaded models. Each starts a real child process."""
+"""Runs that do not simply finish, and runs of loaded models. Each has a worker process of its own."""
 
 import os
 import subprocess
@@ -11,15 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
-from tests.ui.gate import PATIENCE_SECONDS, until
+from tests.ui.gate import PATIENCE_SECONDS, has_ended, until
 from tests.ui.screen import control, section, text
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, model, gate, here):
@@ -28,8 +21,8 @@ def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, mod
     config, attributes = loaded.config.to_dict(), set(vars(loaded))
     bench = new_bench(loaded)
     control(bench, "Run").click()
-    child = gate.wait_for(1)
-    assert child != os.getpid()
+    worker = gate.wait_for(1)
+    assert worker != os.getpid()
     assert list(here.glob("workbench-runs/*partial"))
     assert control(bench, "Run").disabled
     with pytest.raises(wb.WorkbenchError, match="busy"):
@@ -37,7 +30,7 @@ def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, mod
 
     control(bench, "Stop").click()
     bench.wait(PATIENCE_SECONDS)
-    assert has_ended(child)
+    assert has_ended(worker)
     assert not list(here.glob("workbench-runs/*partial")) and "1 of 3 blocks are finished" in text(bench)
     assert not bench.runs and not section(bench, "result")
     until(lambda: "Stopped after" in text(bench))
@@ -60,7 +53,7 @@ def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, mod
     assert list((here / "workbench-runs").iterdir()) == [result.folder]
 
 
-def test_a_killed_child_is_reported_and_the_run_can_start_over(new_bench, model, gate, here):
+def test_a_killed_worker_is_reported_and_the_run_can_start_over(new_bench, model, gate, here):
     bench = new_bench(model)
     bench.run()
     psutil.Process(gate.wait_for(1)).kill()
@@ -76,6 +69,18 @@ def test_a_killed_child_is_reported_and_the_run_can_start_over(new_bench, model,
     assert "Resumed" not in text(bench) and list(here.glob("workbench-runs/*")) == [bench.runs[0].folder]
 
 
+def test_the_run_list_deletes_an_unfinished_run(new_bench, model, gate, here):
+    bench = new_bench(model, "fp8")
+    bench.run()
+    gate.wait_for(1)
+    bench.stop()
+    bench.wait(PATIENCE_SECONDS)
+    control(bench, "Runs").value = True
+    assert bench.comparison is None and "and unfinished ones" in text(bench) and control(bench, "Resume")
+    control(bench, "Delete unfinished runs").click()
+    assert not list(here.glob("workbench-runs/*")) and "Resume goes on" not in text(bench)
+
+
 def test_a_mistake_found_by_the_run_is_a_message(new_bench, model, here):
     bench = new_bench(model)
     assert bench.plan
@@ -87,7 +92,8 @@ def test_a_mistake_found_by_the_run_is_a_message(new_bench, model, here):
     assert "Traceback" not in text(bench)
 
 
-def test_the_child_ends_with_its_kernel_and_leaves_only_its_finished_blocks(model, gate, here, tmp_path):
+@pytest.mark.slow
+def test_the_worker_ends_with_its_kernel_and_leaves_only_its_finished_blocks(model, gate, here, tmp_path):
     script = f"""
 import workbench as wb
 from tests.ui.gate import Gate, tasks
@@ -99,9 +105,9 @@ bench.wait()
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     with subprocess.Popen([sys.executable, "-c", script], env=environment) as kernel:
         try:
-            child = gate.wait_for(1)
+            worker = gate.wait_for(1)
             assert list(here.iterdir())
         finally:
             kernel.kill()
-    until(lambda: has_ended(child))
+    until(lambda: has_ended(worker))
     assert [path.name[:10] for path in here.glob("workbench-runs/*")] == ["unfinished"]

@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,6 +18,7 @@ LAYERS_PER_BLOCK = 7
 HOSTILE = '<img src="data:," onerror="window.ran = true"><script>window.ran = true</script>'
 
 
+@pytest.mark.slow
 def test_from_one_cell_to_a_checkpoint_that_transformers_loads(model, here, tmp_path):
     gate = Gate(tmp_path / "gate")
     write_quickstart(here, model)

@@ -1,1 +1,5 @@
-"""The widget and the magic: they build recipes and draw events. No maths."""
+"""The widget and the magic. They build recipes and draw events, and do no maths.
+
+`State` holds what is to be compressed. Each `Job` holds one kind of background work with its own fields and outcome,
+and runs a function of tasks.py in the worker process. The panels observe both and keep no copy.
+"""

@@ -1,50 +1,77 @@
-"""Work in the child process. Starting it returns at once; a thread follows the child and writes to the state."""
+"""Background work. Jobs take turns in the worker process, and light requests run in threads of the kernel."""
 
 import threading
 from collections.abc import Callable
+from typing import Any
+
+from traitlets import Instance
 
 from workbench.errors import WorkbenchError
+from workbench.processes import Failure, Stopped, Worker, WorkerDied, as_failure
 from workbench.ui import libraries
-from workbench.ui.child import Child, Stopped
-from workbench.ui.failures import Failure, as_failure
-from workbench.ui.state import Activity, State, Status
+from workbench.ui.failures import error_status
+from workbench.ui.state import Observable, State, Status
 
 _IDLE_SECONDS = 120
-"""How long the child waits for more work. Starting one takes seconds, but keeping one takes memory."""
+"""How long the worker waits for another job. Starting one takes seconds, but keeping one takes memory."""
 
 
-class Jobs:
-    """One job at a time, for one workbench."""
+class Job(Observable):
+    """One kind of work for the worker. A subclass adds its fields and outcome as traits, and a method per button."""
+
+    status = Instance(Status, ())
+    needs_fresh_worker = False
+
+    def __init__(self, scheduler: "Scheduler") -> None:
+        super().__init__(scheduler.state.lock)
+        self.scheduler = scheduler
+        self.state = scheduler.state
+
+    def _start(self, doing: str, work: Callable[[Worker], None], **traits: Any) -> None:
+        """Set the traits, call `work` in a thread, and return at once. If it is stopped or fails, `status` says so."""
+        with self.lock:
+            self.scheduler.require_idle()
+            self.update(**traits, status=Status("working", doing))
+            self.scheduler.start(self, work)
+
+    def _show_progress(self, doing: str) -> None:
+        self.status = Status("working", doing)
+
+
+class Scheduler:
+    """Owns the worker of one workbench, and lends it to one job at a time."""
 
     def __init__(self, state: State) -> None:
-        self._state = state
-        self._child: Child | None = None
+        self.state = state
+        self._worker: Worker | None = None
+        self._failure: Failure | None = None
         self._idle_timer: threading.Timer | None = None
         self._idle = threading.Event()
         self._idle.set()
-        self._failure: Failure | None = None
 
-    def start(self, activity: Activity, work: Callable[[Child], None]) -> None:
-        """If `work` is stopped or fails, the status of the state's activity says so."""
-        with self._state.lock:
-            self.require_idle()
-            if self._idle_timer:
-                self._idle_timer.cancel()
-            # A run gets a fresh process, so that the memory plot shows its memory alone.
-            if activity == "run" or self._child is None or not self._child.alive:
-                self._close_child()
-                self._child = Child()
-            self._failure = None
-            self._idle.clear()
-            self._state.activity = activity
-            threading.Thread(target=self._follow, args=(work, self._child), daemon=True).start()
+    def require_idle(self) -> None:
+        if self.state.job:
+            raise WorkbenchError("This workbench is busy. Call `.wait()` or `.stop()` first.")
+
+    def start(self, job: Job, work: Callable[[Worker], None]) -> None:
+        """Call it with the state's lock, while no job is running."""
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if job.needs_fresh_worker or self._worker is None or not self._worker.is_alive:
+            self._close_worker()
+            self._worker = Worker(__name__)
+        self._failure = None
+        self._idle.clear()
+        self.state.job = job
+        threading.Thread(target=self._run, args=(work, self._worker), daemon=True).start()
 
     def stop(self) -> None:
-        with self._state.lock:
-            if self._state.activity and self._child:
-                self._child.stop()
+        with self.state.lock:
+            if self.state.job and self._worker:
+                self._worker.stop()
 
     def wait(self, timeout: float | None = None) -> None:
+        """Block until no job is running, and raise the failure of the last one."""
         libraries.load()
         if not self._idle.wait(timeout):
             raise TimeoutError(f"The workbench is still busy after {timeout} s.")
@@ -53,49 +80,95 @@ class Jobs:
 
     def close(self) -> None:
         self.stop()
-        if self._state.activity:
+        if self.state.job:
             libraries.load()
         self._idle.wait()
-        with self._state.lock:
-            self._close_child()
+        self._close_idle_worker(self._worker)
 
-    def require_idle(self) -> None:
-        if self._state.activity:
-            raise WorkbenchError("This workbench is busy. Call `.wait()` or `.stop()` first.")
-
-    def _follow(self, work: Callable[[Child], None], child: Child) -> None:
-        state = self._state
+    def _run(self, work: Callable[[Worker], None], worker: Worker) -> None:
         try:
-            work(child)
+            work(worker)
         except Stopped:
             self._end_early(Status("stopped", "Stopped."))
         except Exception as error:
-            self._failure = as_failure(error)
-            self._end_early(Status("error", str(self._failure), self._failure.details))
+            self._failure = _with_advice(error) if isinstance(error, WorkerDied) else as_failure(error)
+            self._end_early(error_status(self._failure))
         finally:
-            with state.lock:
-                self._idle_timer = threading.Timer(_IDLE_SECONDS, self._retire, (child,))
+            with self.state.lock:
+                self._idle_timer = threading.Timer(_IDLE_SECONDS, self._close_idle_worker, (worker,))
                 self._idle_timer.daemon = True
                 self._idle_timer.start()
-                state.activity = None
+                self.state.job = None
                 self._idle.set()
 
     def _end_early(self, status: Status) -> None:
-        state = self._state
-        with state.lock:
-            # After a failure the child may be part-way through a task, or hold a broken GPU context.
-            if status.level == "stopped" or status.details or state.activity == "run":
-                self._close_child()
-            if state.activity == "run":
-                state.log.end("stopped" if status.level == "stopped" else "failed")
-            state.update(**{f"{state.activity}_status": status})
+        with self.state.lock:
+            job = self.state.job
+            # After an unexpected error the worker may be part-way through a task, or hold a broken GPU context.
+            if status.level == "stopped" or status.details or job.needs_fresh_worker:
+                self._close_worker()
+            job.status = status
 
-    def _retire(self, child: Child) -> None:
-        with self._state.lock:
-            if child is self._child and not self._state.activity:
-                self._close_child()
+    def _close_idle_worker(self, worker: Worker | None) -> None:
+        with self.state.lock:
+            if worker is self._worker and not self.state.job:
+                self._close_worker()
 
-    def _close_child(self) -> None:
-        if self._child:
-            self._child.close()
-            self._child = None
+    def _close_worker(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None
+
+
+def _with_advice(death: WorkerDied) -> Failure:
+    if death.was_killed:
+        advice = "Your notebook is unharmed. Free some memory, or use fewer or shorter calibration rows, and try again."
+    else:
+        advice = "Your notebook is unharmed; try again."
+    return Failure(f"{death} {advice}", death.details)
+
+
+Publish = Callable[..., None]
+"""Sets traits, given as keywords, unless a newer request has come in."""
+
+
+class LatestRequest:
+    """Serves requests one at a time in threads. It skips those that a newer one has overtaken."""
+
+    def __init__(self, target: Observable) -> None:
+        self._target = target
+        self._latest: object = None
+        self._serving = threading.Lock()
+        self._settled = threading.Event()
+        self._settled.set()
+
+    def submit(self, work: Callable[[Publish], None]) -> None:
+        """`work` gets a function with which to set the traits of the target."""
+        with self._target.lock:
+            self._latest = ticket = object()
+            self._settled.clear()
+        threading.Thread(target=self._serve, args=(ticket, work), daemon=True).start()
+
+    def cancel(self) -> None:
+        with self._target.lock:
+            self._latest = None
+            self._settled.set()
+
+    def wait(self) -> None:
+        libraries.load()
+        self._settled.wait()
+
+    def _serve(self, ticket: object, work: Callable[[Publish], None]) -> None:
+        def publish(**values: Any) -> None:
+            with self._target.lock:
+                if ticket is self._latest:
+                    self._target.update(**values)
+
+        try:
+            with self._serving:
+                if ticket is self._latest:
+                    work(publish)
+        finally:
+            with self._target.lock:
+                if ticket is self._latest:
+                    self._settled.set()

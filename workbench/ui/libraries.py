@@ -24,15 +24,16 @@ _SHARED_MODULES = (
     "transformers.models.auto.tokenization_auto",
     "compressed_tensors",
 )
-"""They leave a plan nothing of transformers to import but the modules of one architecture."""
+"""With these loaded, a plan imports nothing more of transformers than the modules of one architecture."""
 
-_LOADING, _ONE_AT_A_TIME = threading.Lock(), threading.Lock()
+_LOADING = threading.Lock()
+_ONE_AT_A_TIME = threading.Lock()
 _THREADS_MAY_GO = threading.Event()
 
 
 @cache
 def schedule_loading() -> None:
-    """In a notebook they load after this cell, so that its widget shows at once, and the next cell waits for them."""
+    """In a notebook, load them after this cell, so that its widget shows at once. The next cell waits for them."""
     shell = get_ipython()
     if shell is None or not _is_users_thread():
         load()
@@ -52,7 +53,7 @@ def schedule_loading() -> None:
 
 
 def load() -> None:
-    """The user's thread calls this before it waits for one of ours, which may be waiting for the cell to end."""
+    """Import them now. The user's thread must, before it waits for one of ours that waits for the cell to end."""
     try:
         with _LOADING:
             for name in _SHARED_MODULES:
@@ -63,7 +64,7 @@ def load() -> None:
 
 @contextmanager
 def libraries() -> Iterator[None]:
-    """One thread at a time across all workbenches, since transformers cannot import or build models in two at once."""
+    """Use them, one thread at a time, since transformers cannot import or build models in two at once."""
     if not _is_users_thread():
         _THREADS_MAY_GO.wait()
     load()

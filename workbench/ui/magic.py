@@ -19,7 +19,7 @@ from workbench.recipe.stages import call_for
 from workbench.ui.controls import panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
 from workbench.ui.live import LiveView
-from workbench.ui.state import Outcome, RunLog
+from workbench.ui.run_log import Outcome, RunLog
 
 
 class Interrupted(KeyboardInterrupt):
@@ -35,6 +35,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def register(shell: Any) -> None:
+    """Add both magics to an IPython shell."""
+
     def compress(line: str, cell: str) -> Any:
         with _as_messages(cell):
             return _compress(shell, line, cell)
@@ -42,15 +44,16 @@ def register(shell: Any) -> None:
     def recompress(line: str) -> Any:
         with _as_messages(""):
             args, keywords = _read_line(shell, _rerun_parser(), line)
-            return _bound(shell, args, wb.rerun(args.folder, model=args.model, **keywords))
+            return _bind(shell, args, wb.rerun(args.folder, model=args.model, **keywords))
 
-    compress.__doc__, recompress.__doc__ = _parser().format_help(), _rerun_parser().format_help()
+    compress.__doc__, recompress.__doc__ = _compress_parser().format_help(), _rerun_parser().format_help()
     shell.register_magic_function(compress, magic_kind="cell")
     shell.register_magic_function(recompress, magic_kind="line")  # IPython has a %rerun of its own.
 
 
 @contextmanager
 def _as_messages(cell: str) -> Iterator[None]:
+    """Show the user's mistakes and interrupts without a traceback."""
     try:
         yield
     except RecipeError as error:
@@ -61,7 +64,7 @@ def _as_messages(cell: str) -> Iterator[None]:
         raise Interrupted(f"Stopped. {in_full(interrupt)}".strip()) from None
 
 
-def _parser() -> _Parser:
+def _compress_parser() -> _Parser:
     description = "Compress a model. The cell's body is the recipe: YAML, a preset's name or a file's path."
     parser = _Parser(prog="%%compress", usage="%(prog)s MODEL [flags]", description=description, add_help=False)
     parser.add_argument("model", metavar="MODEL", help="a Hub id, a checkpoint folder or a variable of the notebook")
@@ -79,7 +82,7 @@ def _rerun_parser() -> _Parser:
 
 
 def _read_line(shell: Any, parser: _Parser, line: str) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The flags, with the notebook's variables in place of their names, and the keywords that they stand for."""
+    """Return the flags, with the notebook's variables in place of their names, and the keywords that they give."""
     try:
         args = parser.parse_args(shlex.split(line))
     except ValueError as error:
@@ -87,28 +90,30 @@ def _read_line(shell: Any, parser: _Parser, line: str) -> tuple[argparse.Namespa
     if args.variable is not None and (not args.variable.isidentifier() or keyword.iskeyword(args.variable)):
         raise UsageError(f"--as needs the name of a variable, and {args.variable!r} cannot be one.")
     for name in ("model", "dataset", "distill_teacher"):
-        setattr(args, name, shell.user_ns.get(given := getattr(args, name), given))
+        word = getattr(args, name)
+        setattr(args, name, shell.user_ns.get(word, word))
     return args, {name: value for name, value in flags.keywords(args).items() if name != "variable"}
 
 
-def _bound(shell: Any, args: argparse.Namespace, result: Any) -> Any:
+def _bind(shell: Any, args: argparse.Namespace, result: Any) -> Any:
     if args.variable:
         shell.user_ns[args.variable] = result
     return result
 
 
 def _compress(shell: Any, line: str, cell: str) -> Any:
-    args, keywords = _read_line(shell, _parser(), line)
+    args, keywords = _read_line(shell, _compress_parser(), line)
     recipe = wb.Recipe.load(cell)
-    # A terminal has no widgets, and a run draws its own progress bar there.
     run = getattr(wb, call_for(recipe, keywords))
-    run = partial(_run_live, run) if hasattr(shell, "kernel") else run
-    return _bound(shell, args, run(args.model, recipe, **keywords))
+    if hasattr(shell, "kernel"):  # A terminal has no widgets, and a run draws its own progress bar there.
+        run = partial(_run_live, run)
+    return _bind(shell, args, run(args.model, recipe, **keywords))
 
 
 def _run_live(run: Callable[..., Any], model: Any, recipe: Any, **keywords: Any) -> Any:
     # The data is left for the run to read, since an iterator can be read only once.
-    log, live = RunLog(wb.plan(model, recipe, read_data=False, **keywords)), LiveView()
+    log = RunLog(wb.plan(model, recipe, read_data=False, **keywords))
+    live = LiveView()
     display(styled(widgets.VBox([stylesheet(), panel("run", live)]), "wb"))
     live.follow(log)
     outcome: Outcome = "failed"

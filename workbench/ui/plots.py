@@ -14,64 +14,7 @@ import pandas  # noqa: F401 (plotly fails if it finds pandas half imported by an
 import plotly.graph_objects as go
 
 from workbench.engine.events import LayerResult, MemorySample, TrainingPoint
-from workbench.ui.state import PHASE_NAMES, RunLog
-
-GROUP, HEIGHT = "training", 220
-TITLES = (("Training loss", "4"), ("Held-out KL from the teacher", "5"))
-_WITHOUT_TEACHER = "Held-out loss"
-_MOST_POINTS = 400
-
-_Line = list[tuple[int | None, float | None]]
-
-
-def _training_traces() -> list[go.Scatter]:
-    shared = {"legendgroup": GROUP, "showlegend": False, "hovertemplate": "%{y:.4g} at step %{x}<extra></extra>"}
-    return [
-        go.Scatter(shared, name="Loss", mode="lines", xaxis="x4", yaxis="y4", line={"color": "#0072b2", "width": 1.5}),
-        go.Scatter(shared, name="Held out", mode="lines+markers", xaxis="x5", yaxis="y5", line={"color": "#d55e00"}),
-    ]
-
-
-def axes(axis: dict[str, Any]) -> dict[str, Any]:
-    """Hidden, until there is a training to show."""
-    title = {"text": "Step", "standoff": 4, "font": {"size": 11}}
-    steps = {**axis, "visible": False, "showgrid": False, "zeroline": False, "rangemode": "tozero", "title": title}
-    figures = {**axis, "visible": False, "domain": (0.77, 1), "nticks": 5}
-    return {
-        "xaxis4": {**steps, "anchor": "y4", "domain": (0, 0.455)},
-        "yaxis4": {**figures, "anchor": "x4"},
-        "xaxis5": {**steps, "anchor": "y5", "domain": (0.545, 1)},
-        "yaxis5": {**figures, "anchor": "x5"},
-    }
-
-
-def draw(figure: Any, points: Sequence[TrainingPoint]) -> None:
-    """Several trainings follow one another, with a gap between their lines."""
-    has_teacher = not points or any(point.kl is not None for point in points)
-    losses: _Line = []
-    held_out: _Line = []
-    before = 0
-    for run in _trainings(points):
-        losses += [*_thinned([(before + x.step, x.loss) for x in run if x.loss is not None]), (None, None)]
-        measured = ((before + x.step, x.kl if has_teacher else x.held_out_loss) for x in run)
-        held_out += [*(pair for pair in measured if pair[1] is not None), (None, None)]
-        before += run[-1].step
-    for trace, line in zip(figure.select_traces({"legendgroup": GROUP}), (losses, held_out), strict=True):
-        trace.x, trace.y = [step for step, _ in line[:-1]], [value for _, value in line[:-1]]
-    figure.layout.annotations[-1].text = f"<b>{TITLES[1][0] if has_teacher else _WITHOUT_TEACHER}</b>"
-
-
-def _trainings(points: Sequence[TrainingPoint]) -> list[Sequence[TrainingPoint]]:
-    """Each begins with a measurement at step 0."""
-    starts = [number for number, point in enumerate(points) if not number or point.step == 0]
-    return [points[start:stop] for start, stop in pairwise([*starts, len(points)])]
-
-
-def _thinned(line: list[tuple[int, float]]) -> _Line:
-    size = math.ceil(len(line) / _MOST_POINTS) or 1
-    stretches = (line[start : start + size] for start in range(0, len(line), size))
-    return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in stretches]
-
+from workbench.ui.run_log import PHASE_NAMES, RunLog
 
 # Okabe and Ito's colours, with grey for their black. Each kind of layer also has its own marker.
 _KIND_STYLES = (
@@ -85,13 +28,22 @@ _KIND_STYLES = (
     ("#8c8c8c", "star"),
 )
 _GRID = "rgba(128,128,128,0.22)"
-_HEIGHT = 440
-_MOST_SAMPLES = 600
+_HEIGHT, _TRAINING_HEIGHT = 440, 220
+_MOST_SAMPLES, _MOST_STEPS = 600, 400
+"""The most points in a line of memory samples, and in the loss of one training."""
 _ROOM_FOR_A_NAME = 0.07
+"""The share of the time axis that a phase must take for its name to show."""
+
+_TITLES = {"": "Memory", "2": "Output error per layer", "3": "Sparsity per layer (zero weights)"}
+_TRAINING_TITLES = {"4": "Training loss", "5": "Held-out KL from the teacher"}
+"""By the suffix of each subplot's axes."""
+
+_Line = list[tuple[int | None, float | None]]
+"""Steps and values. A pair of Nones leaves a gap."""
 
 
 class RunFigure(go.FigureWidget):
-    """Memory over time, above each layer's output error and sparsity. Any thread may `draw`."""
+    """A training's curves, memory over time, and each layer's output error and sparsity. Any thread may `draw`."""
 
     _config: dict[str, Any]
 
@@ -117,7 +69,7 @@ class RunFigure(go.FigureWidget):
                 self._draw_phases(log)
                 self._draw_layers(log, selected)
                 self._arrange(bool(log.points))
-                draw(self, log.points[:])
+                self._draw_training(log.points[:])
             # plotly sends only differences, and the browser misses those that arrive while it still loads plotly.
             # A view starts from these two, as does a reloaded page.
             self._widget_data, self._widget_layout = deepcopy(self._data), deepcopy(self._layout)
@@ -129,9 +81,11 @@ class RunFigure(go.FigureWidget):
 
     def _arrange(self, trains: bool) -> None:
         """A training's plots go on top, and only a run that trains has them."""
-        layout, rest = self.layout, _HEIGHT / (_HEIGHT + HEIGHT * trains)
-        layout.height = _HEIGHT + HEIGHT * trains
-        layout.yaxis.domain = (0.66 * rest, top := rest * (0.94 if trains else 1))
+        layout = self.layout
+        layout.height = _HEIGHT + _TRAINING_HEIGHT * trains
+        rest = _HEIGHT / layout.height
+        top = rest * (0.94 if trains else 1)
+        layout.yaxis.domain = (0.66 * rest, top)
         layout.yaxis2.domain = layout.yaxis3.domain = (0, 0.42 * rest)
         layout.legend.y, layout.legend2.y = -0.12 * rest, top
         for part in (layout.xaxis4, layout.yaxis4, layout.xaxis5, layout.yaxis5, *layout.annotations[3:]):
@@ -149,10 +103,11 @@ class RunFigure(go.FigureWidget):
 
     def _draw_phases(self, log: RunLog) -> None:
         """A line where each phase begins, with its name if there is room."""
-        starts, end = dict(log.phase_starts), max(log.seconds, 1)
-        ends = dict(zip(starts, [*(start.seconds for start in starts.values()), end][1:], strict=True))
+        starts = {phase: first.seconds for phase, first in dict(log.phase_starts).items()}
+        end = max(log.seconds, 1)
+        ends = dict(zip(starts, [*starts.values(), end][1:], strict=True))
         for phase, line in zip(PHASE_NAMES, self.layout.shapes, strict=True):
-            began = starts[phase].seconds if phase in starts else 0
+            began = starts.get(phase, 0)
             has_room = ends.get(phase, 0) - began > _ROOM_FOR_A_NAME * end
             name = "Earlier stages" if phase == "prepare" and log.stage and log.stage.number else PHASE_NAMES[phase]
             line.update(x0=began, x1=began, visible=phase in starts, label_text=name * has_room)
@@ -160,27 +115,47 @@ class RunFigure(go.FigureWidget):
         self.layout.xaxis.range, self.layout.yaxis.range = (0, end), (0, 1.25 * highest)
 
     def _draw_layers(self, log: RunLog, selected: str) -> None:
-        count = len(_KIND_STYLES)
-        errors, sparsities = self.data[4 : 4 + count], self.data[4 + count : 4 + 2 * count]
+        """Layers outside the blocks are drawn after the last block."""
+        *errors, error_ring = self.select_traces({"yaxis": "y2"})
+        *sparsities, sparsity_ring = self.select_traces({"yaxis": "y3"})
         layers = log.layers[:]
         blocks = len(log.plan.blocks) if log.plan else 1 + max((layer.block or 0 for layer in layers), default=0)
+
+        def places(members: Sequence[LayerResult]) -> list[int]:
+            return [blocks if layer.block is None else layer.block for layer in members]
+
         kinds = _by_kind(layers)
-        kinds += [("", [])] * (count - len(kinds))
+        kinds += [("", [])] * (len(_KIND_STYLES) - len(kinds))
         for (kind, members), error, sparsity in zip(kinds, errors, sparsities, strict=True):
-            shared = {
-                "name": escape(kind),
-                "x": [blocks if layer.block is None else layer.block for layer in members],
-                "text": [escape(layer.name) for layer in members],
-            }
+            shared = {"name": escape(kind), "x": places(members), "text": [escape(layer.name) for layer in members]}
             error.update(shared, y=[layer.error for layer in members], showlegend=bool(members))
             sparsity.update(shared, y=[layer.sparsity for layer in members])
         chosen = [layer for layer in layers if layer.name == selected]
-        for ring, measure in zip(self.select_traces({"name": "Selected"}), ("error", "sparsity"), strict=True):
-            places = [blocks if layer.block is None else layer.block for layer in chosen]
-            ring.update(x=places, y=[getattr(layer, measure) for layer in chosen])
+        error_ring.update(x=places(chosen), y=[layer.error for layer in chosen])
+        sparsity_ring.update(x=places(chosen), y=[layer.sparsity for layer in chosen])
         last = blocks if any(layer.block is None for layer in layers) else blocks - 1
         for axis in (self.layout.xaxis2, self.layout.xaxis3):
-            axis.range, axis.dtick = (-0.8, last + 0.8), math.ceil(blocks / 40) * 5 if blocks > 10 else 1
+            axis.range = (-0.8, last + 0.8)
+            axis.dtick = math.ceil(blocks / 40) * 5 if blocks > 10 else 1
+
+    def _draw_training(self, points: Sequence[TrainingPoint]) -> None:
+        """Several trainings follow one another, with a gap between their lines."""
+        has_teacher = not points or any(point.kl is not None for point in points)
+        losses: _Line = []
+        held_out: _Line = []
+        earlier_steps = 0
+        for training in _trainings(points):
+            measured = [(earlier_steps + point.step, point.loss) for point in training if point.loss is not None]
+            losses += [*_averaged(measured), (None, None)]
+            for point in training:
+                if (value := point.kl if has_teacher else point.held_out_loss) is not None:
+                    held_out.append((earlier_steps + point.step, value))
+            held_out.append((None, None))
+            earlier_steps += training[-1].step
+        for trace, line in zip(self.data[-2:], (losses, held_out), strict=True):
+            trace.x = [step for step, _ in line[:-1]]
+            trace.y = [value for _, value in line[:-1]]
+        self.layout.annotations[-1].text = f"<b>{_TRAINING_TITLES['5'] if has_teacher else 'Held-out loss'}</b>"
 
 
 def _set_line(trace: Any, points: Sequence[tuple[float, int]]) -> None:
@@ -190,21 +165,35 @@ def _set_line(trace: Any, points: Sequence[tuple[float, int]]) -> None:
 
 
 def _peaks(samples: list[MemorySample]) -> list[MemorySample]:
-    """The highest readings of each stretch of a long run, so that thinning hides no peak."""
-    step = math.ceil(len(samples) / _MOST_SAMPLES) or 1
-    stretches = (samples[start : start + step] for start in range(0, len(samples), step))
+    """Return the highest readings of each stretch of a long run, so that thinning hides no peak."""
     return [
         MemorySample(
             max(sample.ram_bytes for sample in stretch),
             max((sample.device_bytes for sample in stretch if sample.device_bytes is not None), default=None),
             stretch[-1].seconds,
         )
-        for stretch in stretches
+        for stretch in _stretches(samples, _MOST_SAMPLES)
     ]
 
 
+def _averaged(line: list[tuple[int, float]]) -> _Line:
+    return [(stretch[-1][0], fmean(value for _, value in stretch)) for stretch in _stretches(line, _MOST_STEPS)]
+
+
+def _stretches(items: list[Any], most: int) -> list[list[Any]]:
+    """Cut a list into at most that many stretches of one length."""
+    length = math.ceil(len(items) / most) or 1
+    return [items[start : start + length] for start in range(0, len(items), length)]
+
+
+def _trainings(points: Sequence[TrainingPoint]) -> list[Sequence[TrainingPoint]]:
+    """Split the points by training. Each begins with a measurement at step 0."""
+    starts = [number for number, point in enumerate(points) if not number or point.step == 0]
+    return [points[start:stop] for start, stop in pairwise([*starts, len(points)])]
+
+
 def _by_kind(layers: Sequence[LayerResult]) -> list[tuple[str, list[LayerResult]]]:
-    """Layers by the last word of their names, which joins those of all experts. The last style takes what is left."""
+    """Group layers by the last word of their names, which joins all experts. The last style takes what is left."""
     groups: dict[str, list[LayerResult]] = {}
     for layer in layers:
         groups.setdefault(re.sub(r"(\.\d+)+$", "", layer.name).rpartition(".")[2], []).append(layer)
@@ -240,25 +229,31 @@ def _layer_traces(subplot: str) -> list[go.Scatter]:
 
 
 def _ring(subplot: str) -> go.Scatter:
+    """The mark around the selected layer's point."""
     marker = {"symbol": "circle-open", "size": 15, "color": "#8c8c8c", "line": {"width": 2}}
     axes = {"xaxis": f"x{subplot}", "yaxis": f"y{subplot}"}
     return go.Scatter(axes, name="Selected", mode="markers", marker=marker, showlegend=False, hoverinfo="skip")
 
 
+def _training_traces() -> list[go.Scatter]:
+    shared = {"showlegend": False, "hovertemplate": "%{y:.4g} at step %{x}<extra></extra>"}
+    return [
+        go.Scatter(shared, name="Loss", mode="lines", xaxis="x4", yaxis="y4", line={"color": "#0072b2", "width": 1.5}),
+        go.Scatter(shared, name="Held out", mode="lines+markers", xaxis="x5", yaxis="y5", line={"color": "#d55e00"}),
+    ]
+
+
 def _layout() -> dict[str, Any]:
-    """Transparent, and with text coloured by style.css, so that it follows the notebook's theme."""
+    """It is transparent and figures.css colours its text, so that it follows the notebook's theme."""
     axis = {"gridcolor": _GRID, "zerolinecolor": _GRID, "ticklabelstandoff": 4}
-    blocks = {
-        **axis,
-        "title": {"text": "Block", "standoff": 4, "font": {"size": 11}},
-        "showgrid": False,
-        "zeroline": False,
-    }
+    counter = {**axis, "showgrid": False, "zeroline": False}
+    title_style = {"standoff": 4, "font": {"size": 11}}
+    blocks = {**counter, "title": {"text": "Block", **title_style}}
     share = {**axis, "domain": (0, 0.42), "tickformat": ".3~%", "rangemode": "tozero", "nticks": 6}
-    titles = [("Memory", ""), ("Output error per layer", "2"), ("Sparsity per layer (zero weights)", "3")]
-    titles += TITLES
+    # These two are hidden until there is a training to show.
+    steps = {**counter, "visible": False, "rangemode": "tozero", "title": {"text": "Step", **title_style}}
+    losses = {**axis, "visible": False, "domain": (0.77, 1), "nticks": 5}
     return {
-        **axes(axis),
         "template": "none",
         "height": _HEIGHT,
         "margin": {"l": 56, "r": 8, "t": 30, "b": 70},
@@ -271,6 +266,10 @@ def _layout() -> dict[str, Any]:
         "yaxis2": {**share, "anchor": "x2"},
         "xaxis3": {**blocks, "anchor": "y3", "domain": (0.545, 1)},
         "yaxis3": {**share, "anchor": "x3"},
+        "xaxis4": {**steps, "anchor": "y4", "domain": (0, 0.455)},
+        "yaxis4": {**losses, "anchor": "x4"},
+        "xaxis5": {**steps, "anchor": "y5", "domain": (0.545, 1)},
+        "yaxis5": {**losses, "anchor": "x5"},
         "showlegend": True,
         "legend": {"orientation": "h", "x": 0.5, "xanchor": "center", "y": -0.12, "yanchor": "top"},
         "legend2": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
@@ -291,7 +290,7 @@ def _layout() -> dict[str, Any]:
                 "text": f"<b>{title}</b>",
                 "font": {"size": 12},
                 "showarrow": False,
-                "visible": (title, subplot) not in TITLES,
+                "visible": subplot in _TITLES,
                 "xref": f"x{subplot} domain",
                 "x": 0,
                 "xanchor": "left",
@@ -300,6 +299,6 @@ def _layout() -> dict[str, Any]:
                 "yanchor": "bottom",
                 "yshift": 4,
             }
-            for title, subplot in titles
+            for subplot, title in (_TITLES | _TRAINING_TITLES).items()
         ],
     }

@@ -1,7 +1,7 @@
-"""What the child process is asked to do. Each task gets a function through which to report as it goes."""
+"""The functions that run in the worker. They are apart from their jobs so that it imports no notebook library."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -9,57 +9,61 @@ from typing import Any
 
 import workbench as wb
 from workbench.errors import ModelError, Notice, WorkbenchWarning
+from workbench.processes import Report
 from workbench.recipe.stages import call_for
 from workbench.storage.side_files import RECORD
 
-Report = Callable[[Any], None]
-
 
 def compress(report: Report, *, model: str, recipe: str, **keywords: Any) -> None:
+    """Run the recipe, and report its events."""
     getattr(wb, call_for(recipe, keywords))(model, recipe, on_event=report, **keywords)
 
 
 def preview(report: Report, **keywords: Any) -> Any:
+    """Return the Answers, and report them as they grow."""
     return wb.preview(on_update=lambda doing, answers: report((doing, answers)), **keywords)
 
 
-def weigh(report: Report, *, model: str, **keywords: Any) -> Any:
-    found = wb.sensitivity(model, on_event=report, **keywords)
-    return found.estimates, found.data
+def save(report: Report, *, run: Path, folder: Path, **keywords: Any) -> Any:
+    """Save a run, and return the Verification of the saved folder."""
+    with _caught_warnings() as notices:
+        wb.Result(run).save(folder, **keywords)
+    report("Verifying the saved files…")
+    return _verification(folder, notices)
 
 
-def admit(report: Report, *, source: str, has_base: bool) -> str:
-    """The folder of a checkpoint that can join the runs."""
+def sensitivity(report: Report, *, model: str, **keywords: Any) -> Any:
+    """Return the parts of a Sensitivity that can be pickled."""
+    measured = wb.sensitivity(model, on_event=report, **keywords)
+    return measured.estimates, measured.data
+
+
+def find_checkpoint(report: Report, *, source: str, has_base: bool) -> str:
+    """Return the folder of a checkpoint that can join the run list."""
     from workbench.api.compare import read_entry
 
-    if not (entry := read_entry(source)).original and not has_base:
+    entry = read_entry(source)
+    if not entry.original and not has_base:
         raise ModelError(f"{source} does not say what it was made from. Put that model's id or folder in Model first.")
     return str(entry.folder)
 
 
-def measure(report: Report, *, where: Path, **keywords: Any) -> None:
-    """The figures reach the kernel through the cache."""
-    with chdir(where):
+def measure(report: Report, *, working_folder: Path, **keywords: Any) -> None:
+    """Measure the runs in the list. The figures reach the kernel through the cache."""
+    with chdir(working_folder):
         wb.compare(on_event=report, **keywords)
 
 
-def answer(report: Report, **keywords: Any) -> None:
-    from workbench.api.compare import answer_in_turn
+def answer_in_turn(report: Report, **keywords: Any) -> None:
+    """Report the name and the answers of one model after another."""
+    from workbench.api import compare
 
-    for answers in answer_in_turn(**keywords):
+    for answers in compare.answer_in_turn(**keywords):
         report(answers)
 
 
-def save(report: Report, *, run: Path, folder: Path, **keywords: Any) -> Any:
-    """Returns the Verification of the saved folder."""
-    with _warnings() as notices:
-        wb.Result(run).save(folder, **keywords)
-    report("Verifying the saved files…")
-    return _verified(folder, notices)
-
-
 def inspect(report: Report, *, source: str, **keywords: Any) -> None:
-    """This and the tasks below report Summaries."""
+    """Report a Summary of the model, and one of its run if it has a record."""
     try:
         report(replace(wb.inspect(source, **keywords).summary(), title=Path(source).name))
     except ModelError as error:
@@ -69,33 +73,38 @@ def inspect(report: Report, *, source: str, **keywords: Any) -> None:
 
 
 def verify(report: Report, *, source: str) -> bool:
-    report((verification := _verified(source, [])).summary())
+    """Report a Summary of the verification, and return whether the checkpoint is sound."""
+    verification = _verification(source, [])
+    report(verification.summary())
     return bool(verification)
 
 
 def decompress(report: Report, *, source: str, folder: Path, overwrite: bool) -> bool:
-    with _warnings() as notices:
+    """Decompress, report a Summary of the verification, and return whether the output is sound."""
+    with _caught_warnings() as notices:
         wb.decompress(source, folder, overwrite=overwrite)
-    report((verification := _verified(folder, notices)).summary())
+    verification = _verification(folder, notices)
+    report(verification.summary())
     return bool(verification)
 
 
 def rerun(report: Report, *, source: str, folder: Path, **keywords: Any) -> bool:
-    """It reports the run's events first."""
-    report((result := wb.rerun(source, folder, on_event=report, **keywords)).summary())
+    """Report the run's events and then its Summary, and return whether the bytes are the same."""
+    result = wb.rerun(source, folder, on_event=report, **keywords)
+    report(result.summary())
     return bool(result.is_identical)
 
 
-def _verified(folder: str | Path, notices: list[Notice]) -> Any:
-    found = wb.verify(folder)
-    return replace(found, name=Path(folder).name, notices=[*notices, *found.notices])
+def _verification(folder: str | Path, notices: list[Notice]) -> Any:
+    verification = wb.verify(folder)
+    return replace(verification, name=Path(folder).name, notices=[*notices, *verification.notices])
 
 
 @contextmanager
-def _warnings() -> Iterator[list[Notice]]:
-    """Nobody reads the child's stderr, so what a call warns of has to travel with its result."""
+def _caught_warnings() -> Iterator[list[Notice]]:
+    """Nobody reads the worker's stderr, so a call's warnings have to travel with its result."""
     notices: list[Notice] = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", WorkbenchWarning)
         yield notices
-    notices += [Notice("warning", str(found.message)) for found in caught if found.category is WorkbenchWarning]
+    notices += [Notice("warning", str(warning.message)) for warning in caught if warning.category is WorkbenchWarning]

@@ -1,4 +1,4 @@
-"""`wb.Workbench`: the panels around one state, and a Python equivalent for each of their controls."""
+"""`wb.Workbench`: the panels around one state and its jobs, and a Python equivalent for each of their controls."""
 
 import os
 from collections.abc import Sequence
@@ -13,15 +13,22 @@ import workbench as wb
 from workbench.errors import WorkbenchError
 from workbench.planning.runtimes import require_runtime
 from workbench.ui import libraries
-from workbench.ui.actions import Actions, Shelf, Sizing
+from workbench.ui.checkpoints import CheckpointTools, RunList
 from workbench.ui.code import FORMS
 from workbench.ui.controls import close_all, row, show, styled, stylesheet
-from workbench.ui.editor import RecipeEditor, Selected
-from workbench.ui.panels.plan import data_panel, fit_view, model_panel, plan_panel
+from workbench.ui.editor import RecipeEditor
+from workbench.ui.fitting import Fitter
+from workbench.ui.jobs import Scheduler
+from workbench.ui.overrides import LayerSelection
+from workbench.ui.panels.checkpoints import checkpoint_panel, run_list_panel
+from workbench.ui.panels.inputs import data_panel, model_panel
+from workbench.ui.panels.plan import plan_panel
+from workbench.ui.panels.preview import preview_panel
 from workbench.ui.panels.recipe import recipe_panel
-from workbench.ui.panels.runs import checkpoint_panel, preview_panel, result_panel, run_panel, runs_panel, save_panel
+from workbench.ui.panels.run import result_panel, run_panel, save_panel
 from workbench.ui.planner import Planner
-from workbench.ui.state import State, storage_named, whole_number
+from workbench.ui.running import Preview, Runner, Saver, storage_named
+from workbench.ui.state import State, whole_number
 from workbench.units import SHARD_SIZE
 
 if TYPE_CHECKING:
@@ -34,27 +41,10 @@ if TYPE_CHECKING:
     from workbench.recipe.recipe import Recipe
 
 
-class Clicks(anywidget.AnyWidget):
+class _Clicks(anywidget.AnyWidget):
+    """Sends the kernel the `data-` attributes of what is clicked in the panels' plain HTML."""
+
     _esm = files("workbench.ui").joinpath("clicks.js").read_text(encoding="utf-8")
-
-
-def clicks(state: State) -> widgets.Box:
-    listener = Clicks()
-    listener.on_msg(lambda _, content, __: follow(state, content))
-    box = widgets.Box(layout={"display": "none"})
-    box.children = (listener,)  # ipywidgets 7 draws nothing around a box that starts with a child that cannot load.
-    return box
-
-
-def follow(state: State, clicked: dict[str, str]) -> None:
-    match clicked:
-        case {"select": layers}:
-            state.selected = layers
-        case {"sort": column}:
-            state.sorted_by = column, state.sorted_by != (column, True)
-        case {"pick": name}:
-            others = tuple(other for other in state.picked if other != name)
-            state.picked = others if name in state.picked else (*others[-1:], name)
 
 
 class Workbench(widgets.VBox):
@@ -79,36 +69,38 @@ class Workbench(widgets.VBox):
     ) -> None:
         libraries.schedule_loading()
         super().__init__()
-        self._state = state = State(options=options)
-        self._actions = actions = Actions(state)
-        self.steps = RecipeEditor(state)
+        self._state = State()
+        self.steps = RecipeEditor(self._state)
         """Add, remove, move, switch and set the recipe's steps."""
-        self._selected = Selected(state, self.steps)
-        self._sizing, self._shelf = Sizing(state, actions.jobs, self.steps), Shelf(state, actions.jobs)
-        self.model, self.recipe, self.dataset = model, recipe, dataset
-        self.num_calibration_samples, self.max_seq_length = num_calibration_samples, max_seq_length
+        self._selection = LayerSelection(self._state, self.steps)
 
-        outcome = widgets.VBox()
+        self._scheduler = Scheduler(self._state)
+        self._preview = Preview(self._scheduler)
+        self._runner = Runner(self._scheduler, self._preview)
+        self._saver = Saver(self._scheduler)
+        self._fitter = Fitter(self._scheduler, self.steps)
+        self._run_list = RunList(self._scheduler, self._runner, self._preview)
 
-        def draw_outcome() -> None:
-            if state.runs and not outcome.children:
-                outcome.children = [result_panel(state), preview_panel(state, actions), save_panel(state, actions)]
-            show(outcome, state.runs and state.activity != "run")
+        self._state.options = options
+        self.model = model
+        self.recipe = recipe
+        self.dataset = dataset
+        self.num_calibration_samples = num_calibration_samples
+        self.max_seq_length = max_seq_length
 
-        state.watch(draw_outcome, "runs", "activity")
         self.children = [
             stylesheet(),
-            styled(row(model_panel(state, self.refresh), data_panel(state)), "wb-setup"),
-            recipe_panel(state, self.steps),
-            plan_panel(state, self._selected, fit_view(state, self._sizing, actions.jobs)),
-            run_panel(state, actions),
-            outcome,
-            runs_panel(state, self._shelf, actions.jobs),
-            checkpoint_panel(state, actions),
-            clicks(state),
+            styled(row(model_panel(self._state, self.refresh), data_panel(self._state)), "wb-setup"),
+            recipe_panel(self._state, self.steps),
+            plan_panel(self._state, self._selection, self._fitter),
+            run_panel(self._runner),
+            self._latest_run_panels(),
+            run_list_panel(self._run_list),
+            checkpoint_panel(CheckpointTools(self._scheduler)),
+            self._click_listener(),
         ]
         styled(self, "wb")
-        self._planner = Planner(state)
+        self._planner = Planner(self._state)
 
     @property
     def model(self) -> Any:
@@ -144,11 +136,11 @@ class Workbench(widgets.VBox):
 
     @property
     def num_calibration_samples(self) -> int | None:
-        return whole_number(self._state.rows, "Rows")
+        return whole_number(self._state.samples, "Rows")
 
     @num_calibration_samples.setter
     def num_calibration_samples(self, count: int | None) -> None:
-        self._state.rows = "" if count is None else str(count)
+        self._state.samples = "" if count is None else str(count)
 
     @property
     def max_seq_length(self) -> int | None:
@@ -168,7 +160,7 @@ class Workbench(widgets.VBox):
     def refresh(self) -> None:
         """Read the model and the data again, after they have changed."""
         self._planner.refresh()
-        self._sizing.forget()
+        self._fitter.forget()
 
     def code(self, form: Literal["python", "magic", "shell"] = "python") -> str:
         """Code that does what Run would."""
@@ -180,7 +172,7 @@ class Workbench(widgets.VBox):
     def selected(self) -> list[str]:
         """The names of the selected layers. Set it to a layer's name, a block's or a `re:` pattern."""
         self._planner.wait()
-        return [layer.name for layer in self._selected.layers()]
+        return [layer.name for layer in self._selection.layers()]
 
     @selected.setter
     def selected(self, layers: str | None) -> None:
@@ -200,7 +192,8 @@ class Workbench(widgets.VBox):
 
     def portrait(self, layer: str) -> "LayerPortrait":
         """Histograms of a layer's weights before and after the latest run, and a patch of its mask."""
-        if not self._state.log or not (finished := self._state.log.finished(layer)):
+        log = self._runner.log
+        if not log or not (finished := log.finished(layer)):
             raise WorkbenchError(f"{layer!r} is not a layer that the latest run has finished. See `.plan.layers`.")
         return finished[0]
 
@@ -216,26 +209,26 @@ class Workbench(widgets.VBox):
     def runs(self) -> "list[Result]":
         """The runs that ./workbench-runs kept when this workbench was made, and then its own."""
         libraries.load()  # A cell may be polling for a run, which needs them to finish.
-        return self._shelf.results()
+        return self._run_list.results()
 
     @property
     def comparison(self) -> "Comparison | None":
         """The table of the Runs panel; None while there are no runs."""
-        self._shelf.refresh()
-        self._shelf.wait()
-        return self._shelf.table
+        self._run_list.refresh()
+        self._run_list.wait()
+        return self._run_list.table
 
     def add_run(self, checkpoint: str | os.PathLike[str]) -> None:
         """List a checkpoint from elsewhere among the runs, and measure it."""
-        self._shelf.add(os.fspath(checkpoint))
+        self._run_list.add(os.fspath(checkpoint))
 
     def delete_run(self, run: "Result | str | os.PathLike[str]") -> None:
         """Delete a run, given as a Result or its folder. A checkpoint from elsewhere only leaves the list."""
-        self._shelf.delete([Path(run if isinstance(run, str | os.PathLike) else run.folder).resolve()])
+        self._run_list.delete([Path(run if isinstance(run, str | os.PathLike) else run.folder).resolve()])
 
     def weigh(self) -> None:
         """Find each layer's sensitivity, which the size slider needs."""
-        self._sizing.weigh()
+        self._fitter.measure()
 
     def fit(
         self,
@@ -247,41 +240,42 @@ class Workbench(widgets.VBox):
         effort: Literal["best", "default"] | None = None,
     ) -> "Fit":
         """Make the recipe the one that loses least within a budget. Blocks while the layers are weighed."""
-        state, given = self._state, {"runtime": runtime, "quantize_table": quantize_table, "fit_effort": effort}
-        require_runtime(runtime or state.runtime)
+        fitter = self._fitter
+        require_runtime(runtime or fitter.runtime)
         if effort not in (None, "best", "default"):
             raise WorkbenchError(f"effort={effort!r} is not on offer here. Use 'best' or 'default'.")
-        state.update(**{name: value for name, value in given.items() if value is not None})
-        if state.sensitivity is None:
-            if state.activity != "fit":
-                self.weigh()
+        choices = {"runtime": runtime, "quantize_table": quantize_table, "effort": effort}
+        fitter.update(**{name: value for name, value in choices.items() if value is not None})
+        if fitter.sensitivity is None:
+            if self._state.job is not fitter:
+                fitter.measure()
             self.wait()
-        self._sizing.wait()
-        self._sizing.try_size(size, bits)
-        found = state.trial
-        self._sizing.adopt()
-        return found
+        fitter.wait()
+        fitter.try_size(size, bits)
+        fit = fitter.trial
+        fitter.adopt_trial()
+        return fit
 
     @property
     def answers(self) -> "list[Answers]":
         """For each prompt on show: `.prompt`, `.original`, `.compressed` and the scores of its `.tokens`."""
-        return list(self._state.answers)
+        return list(self._preview.answers)
 
     def run(self) -> None:
         """Compress the model, then have both models answer the prompts."""
-        self._actions.run()
+        self._runner.run()
 
     def resume(self) -> None:
         """Go on with the run that was stopped or killed, from its last finished block."""
-        self._actions.run(resume=True)
+        self._runner.run(resume=True)
 
     def generate(self, prompts: str | Sequence[str], *, chat: bool = False, max_new_tokens: int | None = None) -> None:
         """Have the original and the latest result answer one prompt or several."""
-        self._actions.require_result()
-        self._state.update(prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts) or ("",), chat=chat)
+        self._preview.require_run()
+        self._preview.update(prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts) or ("",), chat=chat)
         if max_new_tokens is not None:
-            self._state.new_tokens = str(max_new_tokens)
-        self._actions.answer()
+            self._preview.new_tokens = str(max_new_tokens)
+        self._preview.generate()
 
     def save(
         self,
@@ -293,36 +287,66 @@ class Workbench(widgets.VBox):
         sparse_format: str | None = None,
     ) -> None:
         """Save the latest result, and verify the saved files."""
-        self._actions.require_result()
-        self._state.update(
+        self._saver.require_run()
+        self._saver.update(
             storage=storage_named(save_compressed, sparse_format),
             folder=os.fspath(folder),
             max_shard_size=str(max_shard_size),
             overwrite=overwrite,
         )
-        self._actions.save()
+        self._saver.save()
 
     def stop(self) -> None:
         """End the work in progress, if there is any."""
-        self._actions.jobs.stop()
+        self._scheduler.stop()
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the work in progress is over. Raises WorkbenchError if it failed, but not if it was stopped."""
-        self._actions.jobs.wait(timeout)
+        self._scheduler.wait(timeout)
 
     def close(self) -> None:
         """Stop all work and remove the widget. The folders of finished runs stay."""
-        self._actions.close()
+        self._scheduler.close()
+        self._runner.close()
         if self.comm is not None:
             self._planner.close()
+            self._saver.layouts.cancel()
             for part in (*self.children, self.layout):
                 close_all(part)
         super().close()
 
-    def _select(self, layers: str) -> Selected:
+    def _select(self, layers: str) -> LayerSelection:
         self._planner.wait()
         self.selected = layers
-        return self._selected
+        return self._selection
+
+    def _latest_run_panels(self) -> widgets.VBox:
+        """They are built after the first run, and hidden during another."""
+        state, box = self._state, widgets.VBox()
+
+        def draw() -> None:
+            if state.runs and not box.children:
+                box.children = [result_panel(state), preview_panel(self._preview), save_panel(self._saver)]
+            show(box, state.runs and state.job is not self._runner)
+
+        state.watch(draw, "runs", "job")
+        return box
+
+    def _click_listener(self) -> widgets.Box:
+        def follow(_: object, clicked: dict[str, str], __: object) -> None:
+            match clicked:
+                case {"select": layers}:
+                    self.selected = layers
+                case {"sort": column}:
+                    self._run_list.sort(column)
+                case {"pick": name}:
+                    self._run_list.pick(name)
+
+        listener = _Clicks()
+        listener.on_msg(follow)
+        box = widgets.Box(layout={"display": "none"})
+        box.children = (listener,)  # ipywidgets 7 draws nothing around a box that is made with a child that fails.
+        return box
 
     def __repr__(self) -> str:
         model = self._state.model

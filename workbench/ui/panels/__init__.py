@@ -1,1 +1,1 @@
-"""The sections of the widget. Each is a function from the state to a box that observes it."""
+"""The sections of the widget. Each is a function that returns a box, which observes the state and its jobs."""

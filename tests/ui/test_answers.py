@@ -6,7 +6,7 @@ import pytest
 
 from workbench.api.answers import Answers
 from workbench.quality.evaluate import Choice, TokenScore
-from workbench.ui.figures import side_by_side, token_view
+from workbench.ui.panels.preview import side_by_side, token_by_token
 
 
 def marks(original, compressed, finished=True):
@@ -34,13 +34,13 @@ def test_an_answer_that_is_only_ahead_is_not_marked():
 def test_tokens_are_coloured_by_their_divergence():
     choice = Choice("a", 0.5, 0.25)
     scores = tuple(TokenScore(choice, kl, kl < 1, (choice,)) for kl in (0.001, 0.2, 3.0))
-    looks = re.findall('class="wb-token ([^"]*)"', token_view(Answers("", False, "aaa", "aab", scores)))
+    looks = re.findall('class="wb-token ([^"]*)"', token_by_token(Answers("", False, "aaa", "aab", scores)))
     assert looks == ["wb-kl-0", "wb-kl-2", "wb-kl-4 wb-other-top"]
 
 
 def test_prompts_answers_and_tokens_stay_text():
     choice = Choice("<script>", 0.5, 0.25)
     answers = Answers("<img>", False, "<script>1", "<script>2", (TokenScore(choice, 1, True, (choice,)),))
-    for shown in (side_by_side(answers, True), token_view(answers), answers._repr_html_()):
+    for shown in (side_by_side(answers, True), token_by_token(answers), answers._repr_html_()):
         assert "<img" not in shown and "<script" not in shown
         assert "&lt;img&gt;" in shown and "&lt;script&gt;" in shown

@@ -1,0 +1,203 @@
+"""The layer map: a column for each block, a row for each kind of layer, and a colour for each treatment."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.errors import WorkbenchError
+from workbench.recipe.modifiers import QuantizationModifier
+from workbench.recipe.schemes import USUAL_SCHEMES
+from workbench.ui import markup
+from workbench.ui.controls import button, html, linked, menu, row, show, stack, styled, text_field
+from workbench.ui.fitting import Fitter
+from workbench.ui.overrides import LayerSelection
+from workbench.ui.state import State
+from workbench.units import format_count
+
+_ADVICE = "Click a layer, a row's name or a block's number, to exclude it or give it another scheme."
+
+_COLOURS = ("blue", "orange", "green", "pink", "sky", "red", "yellow")
+"""figures.css has their values."""
+_FEW = 4
+"""Up to this many treatments, each has a colour of its own. Among more, the colour tells the bits."""
+_PREFERRED_COLOURS = {4: "blue", 8: "green", 3: "red", 2: "red", None: "pink"}
+_COLOURS_BY_BITS = {2: "red", 3: "orange", 4: "blue", 5: "sky", 6: "pink", 7: "yellow", 8: "green"}
+
+
+def layer_map_view(state: State, selection: LayerSelection, fitter: Fitter) -> widgets.VBox:
+    picture, about = html(), html()
+
+    def attempt(action: Callable[..., None], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except WorkbenchError as error:
+            about.value = markup.error(error)
+
+    name = linked(state, "selected", text_field("Selected layers", "A name or a pattern", "wb-wide"))
+    schemes = [(scheme, scheme) for scheme in USUAL_SCHEMES]
+    give = menu("Give a scheme", "Choose…", schemes, partial(attempt, selection.give))
+    exclude = button("Exclude", partial(attempt, selection.exclude))
+    reset = button("Reset", partial(attempt, selection.reset), tooltip="Treat these layers like the rest again")
+    view = styled(stack(picture, row(name, give, exclude, reset), about), "wb-layers")
+
+    def draw() -> None:
+        show(view, state.info)
+        if state.info is None:
+            return
+        try:
+            layers = selection.layers()
+            about.value = markup.hint(_describe(layers, state.plan) if layers else _ADVICE)
+        except WorkbenchError as error:
+            layers = []
+            about.value = markup.error(error)
+        picture.value = _LayerMap(state.info, state.plan, fitter.trial, layers).html()
+        give.disabled = exclude.disabled = reset.disabled = not layers
+
+    state.watch(draw, "info", "plan", "selected")
+    fitter.on_change(draw, "trial")
+    return view
+
+
+def _describe(layers: list[Any], plan: Any) -> str:
+    """Return the size of the selected layers, and what the plan does to them."""
+    if len(layers) == 1:
+        size = f"{layers[0].rows:,} × {layers[0].columns:,} weights"
+    else:
+        size = f"{len(layers):,} layers, {format_count(sum(layer.rows * layer.columns for layer in layers))} weights"
+    plans = plan.steps.layers if plan else {}
+    counts = Counter(plans[layer.name].description for layer in layers if layer.name in plans)
+    treatments = [f"{words} ({count:,})" if len(counts) > 1 else words for words, count in counts.most_common()]
+    return f"{size}: {'; '.join(treatments)}" if treatments else size
+
+
+class _LayerMap:
+    """A `fit` is shown in place of the plan. Without either, cells have no colour. A block's experts share cells."""
+
+    def __init__(self, info: Any, plan: Any, fit: Any, selected: list[Any]) -> None:
+        plans: Mapping[str, Any] = {}
+        if fit:
+            plans = fit.layer_plans()
+        elif plan and plan.skeleton is info.skeleton:
+            plans = plan.steps.layers
+        self._info = info
+        self._is_fit = bool(fit)
+        self._selected = {layer.name for layer in selected}
+        self._treatments = {layer.name: plans[layer.name].description if plans else "" for layer in info.layers}
+        self._classes = _classes_by_bits(plans.values(), self._is_fit) or _classes_by_treatment(plans.values())
+
+    def html(self) -> str:
+        from workbench.planning.model_info import general_kind
+
+        kinds: dict[str, dict[int | None, list[Any]]] = {}
+        for layer in self._info.layers:
+            kinds.setdefault(general_kind(layer), {}).setdefault(layer.block, []).append(layer)
+        rows, outside = self._header(), ""
+        for kind, by_block in kinds.items():
+            if layers := by_block.pop(None, None):
+                classes, attributes = self._cell(layers, kind)
+                outside += f'<span {attributes}><i class="{classes}"></i>{escape(kind)}</span>'
+            if by_block:
+                rows += self._row(kind, by_block)
+        title = markup.hint("The fit at the slider. It is not the recipe yet.") if self._is_fit else ""
+        return (
+            f'<div class="wb-map{" wb-trial" * self._is_fit}">{title}'
+            f'<div class="wb-grid" style="--wb-blocks:{len(self._info.blocks)}">{rows}</div>'
+            f'<div class="wb-keys">{markup.quiet("Outside the blocks")}{outside}</div>'
+            f'<div class="wb-keys wb-legend">{self._legend()}</div></div>'
+        )
+
+    def _header(self) -> str:
+        count = len(self._info.blocks)
+        every = 1 if count <= 32 else 5 * math.ceil(count / 100)
+        return markup.quiet("Block") + "".join(
+            f'<u data-select="{block}" title="{block}">{index if index % every == 0 else ""}</u>'
+            for index, block in enumerate(map(escape, self._info.blocks))
+        )
+
+    def _row(self, kind: str, by_block: Mapping[int | None, list[Any]]) -> str:
+        stem = self._info.blocks[0].rpartition(".")[0]
+        everywhere = escape(_pattern(f"{stem}.*.{kind}"))
+        cells = [f'<span data-select="{everywhere}" title="{escape(kind)} in every block">{escape(kind)}</span>']
+        for index, block in enumerate(self._info.blocks):
+            if index in by_block:
+                classes, attributes = self._cell(by_block[index], f"{block}.{kind}")
+                cells.append(f'<i class="{classes}" {attributes}></i>')
+            else:
+                cells.append("<b></b>")
+        return "".join(cells)
+
+    def _cell(self, layers: list[Any], name: str) -> tuple[str, str]:
+        """Return the classes that colour a cell, and the attributes that give it its click and its tooltip."""
+        treatments = {self._treatments[layer.name] for layer in layers}
+        if len(treatments) > 1:
+            treatment, classes = "experts that differ", "wb-mixed"
+        else:
+            treatment = treatments.pop()
+            classes = self._classes.get(treatment, "")
+        if any(layer.name in self._selected for layer in layers):
+            classes += " wb-selected"
+        tooltip = layers[0].name
+        if len(layers) > 1:
+            tooltip += f" and {len(layers) - 1} more"
+        if treatment:
+            tooltip += f": {treatment}"
+        return classes, f'data-select="{escape(_pattern(name))}" title="{escape(tooltip)}"'
+
+    def _legend(self) -> str:
+        counts = Counter(filter(None, self._treatments.values()))
+        order = self._classes if len(self._classes) > _FEW else dict(counts.most_common())
+        return "".join(
+            f'<span><i class="{self._classes[words]}"></i>{escape(words)} {markup.quiet(f"({counts[words]:,})")}</span>'
+            for words in order
+        )
+
+
+def _pattern(name: str) -> str:
+    """Return a recipe's pattern for a name in which a star stands for any number."""
+    return "re:" + r"\d+".join(map(re.escape, name.split("*"))) + "$" if "*" in name else name
+
+
+def _classes_by_bits(plans: Collection[Any], is_fit: bool) -> dict[str, str]:
+    """Return CSS classes for each treatment of a fit, or of many schemes with one method. Otherwise it is empty."""
+    examples = {plan.description: plan for plan in plans}
+    active = [plan for plan in examples.values() if plan.active]
+    if not is_fit and len(examples) <= _FEW:
+        return {}
+    if len({plan.method for plan in active} - {QuantizationModifier.method}) > 1:
+        return {}
+    if any(plan.prunings or not plan.quantization for plan in active):
+        return {}
+    return {
+        plan.description: f"wb-{_COLOURS_BY_BITS.get(plan.bits, 'alone')} wb-shade-{_shade(plan)}"
+        for plan in sorted(examples.values(), key=lambda plan: (plan.bits, -_shade(plan)))
+    }
+
+
+def _shade(plan: Any) -> int:
+    """Return 0 to 3, which is the paler the larger the quantization groups are."""
+    group_size = plan.grid.tile[1] if plan.grid else 32
+    return 3 if group_size is None else (group_size > 32) + (group_size > 64)
+
+
+def _classes_by_treatment(plans: Collection[Any]) -> dict[str, str]:
+    """Return CSS classes for each treatment. Colours follow the bits where they can, so that edits keep them still."""
+    classes: dict[str, str] = {}
+    free = list(_COLOURS)
+    for plan in plans:
+        if plan.description in classes:
+            continue
+        if not plan.active:
+            classes[plan.description] = "wb-alone"
+            continue
+        preferred = _PREFERRED_COLOURS.get(plan.bits if plan.quantization else None)
+        colour = preferred if preferred in free else free[0]
+        free = [other for other in free if other != colour] or list(_COLOURS)
+        marks = " wb-pruned" * bool(plan.prunings or plan.keeps_zeros) + " wb-smoothed" * bool(plan.smoothings)
+        classes[plan.description] = f"wb-{colour}{marks}"
+    return classes

@@ -1,0 +1,171 @@
+"""The Compare panel: both models' answers, side by side or token by token."""
+
+import re
+from bisect import bisect
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.api.answers import Answers, bytes_to_generate, loading_for
+from workbench.errors import Notice
+from workbench.ui import markup
+from workbench.ui.controls import (
+    button,
+    checkbox,
+    close_all,
+    field,
+    html,
+    job_controls,
+    linked,
+    panel,
+    row,
+    show,
+    stack,
+    tabs,
+    text_field,
+)
+from workbench.ui.running import FinishedRun, Preview
+from workbench.units import format_size
+
+_KL_LEVELS = (0.02, 0.1, 0.3, 1.0)
+"""The KL divergences at which a token's colour deepens."""
+
+
+def preview_panel(preview: Preview) -> widgets.VBox:
+    generate = button("Generate", preview.generate)
+    stop, status = job_controls(preview, generate)
+    add = button("Add a prompt", lambda: preview.update(prompts=(*preview.prompts, "")))
+    view = tabs("View", [("Side by side", "answers"), ("Token by token", "tokens")])
+    shortage, answers = html(), html()
+
+    def draw_shortage() -> None:
+        if not preview.state.runs:
+            return
+        run = preview.state.runs[-1]
+        loading = loading_for(run.loaded_bytes, run.free_bytes)
+        shortage.value = "" if loading == "both" else markup.notices([_shortage_notice(run, loading)])
+        generate.description = "Score" if loading == "neither" else "Generate"
+        if loading == "neither":
+            view.value = "tokens"
+
+    def draw_answers() -> None:
+        if view.value == "answers":
+            finished = preview.status.level == "done"
+            answers.value = "".join(side_by_side(pair, finished) for pair in preview.answers)
+        elif scored := "".join(map(token_by_token, preview.answers)):
+            answers.value = scored + _token_key()
+        else:
+            answers.value = markup.hint("The tokens are scored after the answers.")
+
+    view.observe(lambda _: draw_answers(), "value")
+    preview.state.watch(draw_shortage, "runs")
+    preview.watch(draw_answers, "answers", "status")
+    length = linked(preview, "new_tokens", text_field("New tokens", "", "wb-narrow"))
+    chat = linked(preview, "chat", checkbox("As chat messages"))
+    return panel(
+        "preview",
+        html(markup.heading("Compare", "Each model always picks its likeliest token")),
+        shortage,
+        _prompt_fields(preview, generate.click),
+        row(length, chat, add, generate, stop, view),
+        answers,
+        status,
+    )
+
+
+def _shortage_notice(run: FinishedRun, loading: str) -> Notice:
+    needed, free = format_size(bytes_to_generate(run.loaded_bytes)), format_size(run.free_bytes)
+    if loading == "one":
+        return Notice("note", f"A model takes {needed} and {free} is free, so the two answer one after the other.")
+    return Notice(
+        "warning",
+        f"Neither model can answer here: one takes {needed}, and {free} is free. Write or paste a text as the prompt, "
+        "and its own tokens are scored instead, which works at any size.",
+    )
+
+
+def _prompt_fields(preview: Preview, submit: Callable[[], None]) -> widgets.VBox:
+    box = stack()
+
+    def replace_prompt(index: int, *texts: str) -> None:
+        preview.prompts = (*preview.prompts[:index], *texts, *preview.prompts[index + 1 :])
+
+    def new_line(index: int) -> widgets.Box:
+        """Every keystroke changes the prompt, since the browser reports Enter before the text."""
+        text = widgets.Text(preview.prompts[index], description=f"Prompt {index + 1}" if index else "Prompt")
+        text.observe(lambda change: replace_prompt(index, change.new), "value")
+        text.on_msg(lambda _, content, __: submit() if content.get("event") == "submit" else None)
+        return row(field(text, "wb-wide"), button("Remove", lambda: replace_prompt(index)))
+
+    def draw() -> None:
+        lines, count = box.children, len(preview.prompts)
+        box.children = (*lines[:count], *map(new_line, range(len(lines), count)))
+        for removed in lines[count:]:
+            close_all(removed)
+        for line, prompt in zip(box.children, preview.prompts, strict=True):
+            text, remove = line.children
+            text.value = prompt
+            show(remove, count > 1)
+
+    preview.watch(draw, "prompts")
+    return box
+
+
+def side_by_side(answers: Answers, finished: bool) -> str:
+    """Return both answers to one prompt, with the first word that differs marked."""
+    if finished and answers.original is None:
+        return ""
+    original, compressed = answers.original or "", answers.compressed or ""
+    difference = answers.first_difference
+    is_only_ahead = original.startswith(compressed) or compressed.startswith(original)
+    if not finished and is_only_ahead:
+        difference = None
+    cards = "".join(
+        f'<div class="wb-answer" data-model="{side}"><b>{side.capitalize()}</b>'
+        f"<div>{markup.prompt(answers.prompt, answers.chat)}"
+        f'<span class="wb-continuation">{_marked(text, difference)}</span></div></div>'
+        for side, text in (("original", original), ("compressed", compressed))
+    )
+    verdict = "The answers are the same" if difference is None else "The first difference is marked"
+    return f'<div class="wb-answers">{cards}</div>' + (markup.hint(verdict) if finished else "")
+
+
+def _marked(text: str, start: int | None) -> str:
+    if start is None:
+        return escape(text)
+    word = re.match(r"\s*(\w{1,20}|\S)?", text[start:])
+    end = start + (word.end() if word else 0)
+    return f"{escape(text[:start])}<mark>{escape(text[start:end])}</mark>{escape(text[end:])}"
+
+
+def token_by_token(answers: Answers) -> str:
+    """Return the scored tokens of one prompt, each coloured by its KL divergence."""
+    if not answers.tokens:
+        return ""
+    opening = escape(answers.unscored) if answers.original is None else markup.prompt(answers.prompt, answers.chat)
+    tokens = "".join(map(_token_html, answers.tokens))
+    return f'<div class="wb-answer wb-tokens"><div>{opening}{tokens}</div></div>{markup.hint(answers.agreement)}'
+
+
+def _token_html(score: Any) -> str:
+    choices = score.alternatives if score.token in score.alternatives else (*score.alternatives, score.token)
+    rows = ""
+    for choice in choices:
+        visible = escape(choice.text).replace("\n", "↵").replace(" ", "·")
+        rows += f'<span class="{"wb-own" * (choice == score.token)}">{visible}</span>'
+        rows += f"<span>{choice.compressed:.1%}</span><span>{choice.original:.1%}</span>"
+    tooltip = f'<span role="tooltip"><b>KL {score.kl:.2g}</b><b>Compressed</b><b>Original</b>{rows}</span>'
+    classes = f"wb-token wb-kl-{bisect(_KL_LEVELS, score.kl)}{' wb-other-top' * (not score.same_top)}"
+    text = escape(score.token.text).replace("\n", "↵\n")
+    return f'<span class="{classes}" tabindex="0"><span class="wb-piece">{text}</span>{tooltip}</span>'
+
+
+def _token_key() -> str:
+    labels = [f"under {_KL_LEVELS[0]:g}", *(f"{kl:g}+" for kl in _KL_LEVELS)]
+    levels = "".join(f'<span class="wb-kl-{level}">{label}</span>' for level, label in enumerate(labels))
+    return (
+        f'<div class="wb-keys wb-token-key">{markup.quiet("KL divergence at the token")}{levels}'
+        f'<span class="wb-other-top">another first choice</span>{markup.quiet("Hover for the alternatives.")}</div>'
+    )

@@ -1,0 +1,235 @@
+"""The recipe as a card for each step. The steps on offer and their forms come from `MODIFIERS`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from workbench.errors import RecipeError
+from workbench.recipe.catalogue import MODIFIERS
+from workbench.recipe.draft import Draft, FormField, fields_of, purpose_of
+from workbench.ui import markup
+from workbench.ui.controls import button, checkbox, close_all, dropdown, field, html, menu, row, show, stack, styled
+from workbench.ui.editor import RecipeEditor
+from workbench.ui.state import State
+
+_UNSET: Any = object()
+_OTHER: Any = object()
+"""The entry of a list of choices that opens a field to type in."""
+_UNKNOWN_HELP = "Not a current setting of this step. Empty the field to remove it."
+
+Messages = dict[str | None, str]
+"""HTML for a step, by the setting that it is about."""
+
+
+def steps_view(state: State, editor: RecipeEditor) -> widgets.VBox:
+    cards, advice = stack(), html()
+    offers = [(f"{_title(kind)} ({modifier.family})", kind) for kind, modifier in MODIFIERS.items()]
+    add = styled(menu("Add a step", "Add a step…", offers, editor.add), "wb-unlabelled", "wb-add")
+
+    def draw() -> None:
+        try:
+            draft = editor.draft
+        except RecipeError:
+            is_readable = False
+            advice.value = markup.hint("The steps show here again once the YAML is laid out as steps.")
+        else:
+            is_readable = True
+            advice.value = "" if draft.steps else markup.hint("There are no steps. Add one, or pick a preset.")
+            _draw_cards(cards, draft, editor)
+        show(cards, is_readable)
+        show(add, is_readable)
+
+    def draw_messages() -> None:
+        if state.plan_status.level == "working" or cards.layout.display == "none":
+            return
+        by_card: list[Messages] = [{} for _ in cards.children]
+        for index, setting, message in _messages(state, editor.draft):
+            by_card[index][setting] = by_card[index].get(setting, "") + message
+        for card, messages in zip(cards.children, by_card, strict=True):
+            card.draw_messages(messages)
+
+    state.watch(draw, "recipe_text")
+    state.watch(draw_messages, "plan_status")
+    return styled(stack(cards, advice, add), "wb-steps")
+
+
+def _draw_cards(cards: widgets.VBox, draft: Draft, editor: RecipeEditor) -> None:
+    """A card stays for as long as its place holds the same kind of step, so that editing a field keeps the focus."""
+    unused = {(card.index, card.kind): card for card in cards.children}
+    wanted = [(index, step.kind) for index, step in enumerate(draft.steps)]
+    cards.children = [unused.pop(key, None) or _Card(editor, *key) for key in wanted]
+    for card in unused.values():
+        close_all(card)
+    for card in cards.children:
+        card.draw(draft)
+
+
+def _messages(state: State, draft: Draft) -> Iterator[tuple[int, str | None, str]]:
+    """Yield the step, the setting and the HTML of the recipe's error and of each notice about a step."""
+    error = state.error_of("recipe")
+    if isinstance(error, RecipeError) and (place := draft.place_of(error.line)):
+        yield *place, markup.error(RecipeError(str(error).removeprefix(f"line {error.line}: ")))
+    for notice in state.plan.notices if state.plan else ():
+        if notice.step is not None and (place := draft.place_of(state.plan.recipe.line_of(notice.step))):
+            yield place[0], notice.field, markup.notices([notice])
+
+
+def _title(kind: str) -> str:
+    return kind.removesuffix("Modifier") or kind
+
+
+class _Card(widgets.VBox):
+    """One step: its switch, its buttons and its form."""
+
+    def __init__(self, editor: RecipeEditor, index: int, kind: str) -> None:
+        self.index = index
+        self.kind = kind
+        self._editor = editor
+        self._schema = {schema.name: schema for schema in fields_of(MODIFIERS[kind])} if kind in MODIFIERS else {}
+        self._settings: dict[str, _Setting] = {}
+
+        self._switch = checkbox(f"{index + 1}. {_title(kind)}")
+        self._switch.value = editor[index].enabled
+        self._switch.tooltip = "Untick to switch this step off without losing it"
+        self._switch.observe(lambda change: editor.switch(index, change.new), "value")
+        self._show_all = styled(widgets.ToggleButton(description="All settings"), "wb-fold")
+        self._show_all.observe(lambda _: self.draw(editor.draft), "value")
+        self._up = button("Up", partial(editor.move, index, index - 1))
+        self._down = button("Down", partial(editor.move, index, index + 1))
+        remove = button("Remove", partial(editor.remove, index))
+        head = styled(row(self._switch, self._show_all, self._up, self._down, remove), "wb-head")
+
+        self._purpose, self._messages = html(), html()
+        self._form = styled(widgets.Box(), "wb-form")
+        super().__init__([head, self._purpose, self._messages, self._form])
+        styled(self, "wb-step")
+
+    def draw(self, draft: Draft) -> None:
+        step = draft.steps[self.index]
+        self._switch.value = step.enabled
+        self._up.disabled = self.index == 0
+        self._down.disabled = self.index == len(draft.steps) - 1
+
+        purpose = purpose_of(MODIFIERS[self.kind]) if self.kind in MODIFIERS else ""
+        has_stages = len({other.stage for other in draft.steps}) > 1
+        stage = f"<b>{escape(step.stage)}</b>: " if has_stages else ""
+        self._purpose.value = (
+            f'<div class="wb-quiet">{stage}{escape(purpose if step.enabled else "Switched off.")}</div>'
+        )
+
+        offered = [name for name, schema in self._schema.items() if schema.prominent or self._show_all.value]
+        shown = [name for name in {**self._schema, **step.settings} if name in offered or name in step.settings]
+        self._form.children = [self._setting(name) for name in shown]
+        for setting in self._form.children:
+            setting.draw(step.settings)
+        show(self._form, step.enabled)
+        show(self._show_all, step.enabled and self._schema)
+
+    def draw_messages(self, messages: Messages) -> None:
+        """A message about a setting that is not on show goes to the top of the card."""
+        shown = {setting.schema.name for setting in self._form.children}
+        for name, setting in self._settings.items():
+            setting.messages.value = messages.get(name, "")
+        self._messages.value = "".join(message for name, message in messages.items() if name not in shown)
+
+    def close(self) -> None:
+        """Settings that are folded away are not among its children."""
+        for setting in getattr(self, "_settings", {}).values():
+            close_all(setting)
+        super().close()
+
+    def _setting(self, name: str) -> "_Setting":
+        if name not in self._settings:
+            schema = self._schema.get(name) or FormField(name, help=_UNKNOWN_HELP)
+            self._settings[name] = _Setting(schema, partial(self._edit, name))
+        return self._settings[name]
+
+    def _edit(self, name: str, value: Any) -> None:
+        if value is _UNSET:
+            self._editor.unset(self.index, name)
+        else:
+            self._editor.set(self.index, **{name: value})
+
+
+class _Setting(widgets.VBox):
+    """One field of a form. `edit` gets the new value, or _UNSET when the user goes back to the default."""
+
+    def __init__(self, schema: FormField, edit: Callable[[Any], None]) -> None:
+        self.schema = schema
+        self.messages = html()
+        self._edit = edit
+        self._is_drawing = False
+        self._list = self._text = None
+        self._help = html(_help_html(schema.help))
+        unset = f"Default: {default}" if schema.default is not None and (default := self._label(schema.default)) else ""
+        if schema.kind == "choice" or (schema.choices and all(isinstance(choice, str) for choice in schema.choices)):
+            self._values = [_UNSET, *schema.choices, _OTHER]
+            self._list = dropdown(schema.name, [unset or "Not set", *map(self._label, schema.choices), "Other…"])
+            self._list.observe(self._picked, "index")
+        else:
+            self._text = self._text_control(schema.name, unset or "Not set")
+        super().__init__([self._list or self._text, self._help, self.messages])
+        styled(self, "wb-setting", f"wb-setting-{schema.kind}")
+
+    def draw(self, settings: Mapping[str, Any]) -> None:
+        value = settings.get(self.schema.name, _UNSET)
+        if value is None and self.schema.default is None:
+            value = _UNSET
+        self._is_drawing = True
+        try:
+            if self._list:
+                # By type too, since True equals 1.
+                matches = [type(known) is type(value) and known == value for known in self._values]
+                self._list.index = matches.index(True) if any(matches) else len(self._values) - 1
+                self._offer_typing()
+            if self._text:
+                self._text.value = "" if value is _UNSET else self.schema.to_text(value)
+                if self.schema.kind == "nested":
+                    self._text.rows = min(self._text.value.count("\n") + 2, 14)
+        finally:
+            self._is_drawing = False
+
+    def _label(self, value: Any) -> str:
+        if isinstance(value, bool):
+            return "yes" if value else "no"
+        return "null" if value is None else self.schema.to_text(value)
+
+    def _text_control(self, label: str, placeholder: str) -> Any:
+        kind = widgets.Textarea if self.schema.kind == "nested" else widgets.Text
+        control = kind(description=label, placeholder=placeholder, continuous_update=False)
+        control.observe(self._typed, "value")
+        return field(control, "wb-code")
+
+    def _offer_typing(self) -> None:
+        """Show a field under the list while "Other…" is picked."""
+        assert self._list
+        is_other = self._values[self._list.index] is _OTHER
+        if is_other and not self._text:
+            self._text = styled(self._text_control(f"Other {self.schema.name}", "As in YAML"), "wb-unlabelled")
+            self.children = (self._list, self._text, self._help, self.messages)
+        if self._text:
+            show(self._text, is_other)
+
+    def _picked(self, change: Any) -> None:
+        if self._is_drawing:
+            return
+        self._offer_typing()
+        if (value := self._values[change.new]) is not _OTHER:
+            self._edit(value)
+
+    def _typed(self, change: Any) -> None:
+        if not self._is_drawing:
+            self._edit(self.schema.from_text(change.new) if change.new.strip() else _UNSET)
+
+
+def _help_html(text: str) -> str:
+    """Return the first sentence, with all of the text on hover."""
+    if not text:
+        return ""
+    first_sentence = re.split(r"(?<=\.) (?=[A-Z])", text)[0]
+    with_code = re.sub("`([^`]*)`", r"<code>\1</code>", escape(first_sentence))
+    return f'<div class="wb-quiet" title="{escape(text)}">{with_code}</div>'
