@@ -47,7 +47,7 @@ def told(call, *arguments, **keywords):
         (401, "", True, "it has expired or is not valid"),
         (401, "GatedRepo", True, "it has expired or is not valid"),
         (403, "", True, "You have no right"),
-        (418, "", True, "418"),
+        (418, "", True, "Client error '418 "),
     ],
 )
 def test_each_refusal_has_its_remedy(hub, model, monkeypatch, status, code, is_signed_in, remedy):

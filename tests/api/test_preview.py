@@ -10,7 +10,6 @@ from tests.tiny import tiny_checkpoint
 from workbench.api import preview
 from workbench.api.answers import bytes_to_generate
 from workbench.planning.estimate import LIBRARY_BYTES
-from workbench.quality.evaluate import _pieces
 
 PROMPT = "Once upon a time"
 
@@ -27,7 +26,7 @@ def stock_continuation(folder):
     return stock(folder).generate(ids, max_new_tokens=8, do_sample=False), ids.shape[1]
 
 
-def previewed(pair, models_that_fit):
+def previewed(pair, models_that_fit, prompt=PROMPT):
     """The answers, and for each update which sides had begun."""
     (result, base), begun = pair, []
     limit = LIBRARY_BYTES + bytes_to_generate(models_that_fit * result.loaded_bytes)
@@ -35,7 +34,7 @@ def previewed(pair, models_that_fit):
     def note(doing, answers):
         begun.append((answers[0].original is not None, answers[0].compressed is not None))
 
-    return wb.preview(result.folder, base, PROMPT, max_new_tokens=8, max_memory=limit, on_update=note)[0], begun
+    return wb.preview(result.folder, base, prompt, max_new_tokens=8, max_memory=limit, on_update=note)[0], begun
 
 
 @pytest.mark.parametrize("models_that_fit", [2, 1])
@@ -69,17 +68,8 @@ def test_where_no_model_fits_the_prompt_is_scored_and_nothing_is_loaded(pair, mo
 
 
 def test_a_character_that_spans_tokens_stays_whole(pair):
-    tokenizer = AutoTokenizer.from_pretrained(pair[1])
-    ids = tokenizer("né 水", add_special_tokens=False)["input_ids"]
-    assert _pieces(tokenizer, ids) == [
-        "n",
-        "",
-        "é",
-        " ",
-        "",
-        "",
-        "水",
-    ]
+    answers, _ = previewed(pair, 0, "né 水")
+    assert [score.token.text for score in answers.tokens] == ["n", "", "é", " ", "", "", "水"]
 
 
 @pytest.mark.parametrize(

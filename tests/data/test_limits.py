@@ -67,7 +67,7 @@ def peak_of(path, **options):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("shuffles", [None, False])
+@pytest.mark.parametrize("shuffles", [pytest.param(None, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_large_file_needs_no_more_memory_than_a_small_one(tmp_path, name, shuffles):
     texts = [text * 100 for text in numbered(2500)]

@@ -1,4 +1,4 @@
-"""What a preview gives. It needs no torch, so views can import it at once."""
+"""The result of a preview, and the memory that one takes. It loads no torch, so the widget can import it at once."""
 
 import os
 import re
@@ -13,25 +13,27 @@ if TYPE_CHECKING:
 Loading = Literal["both", "one", "neither"]
 
 NEW_TOKENS = 48
-_HEADROOM, _WORKING_BYTES = 1.15, 150_000_000
+"""The default of `max_new_tokens`."""
+_HEADROOM = 1.15
+_WORKING_BYTES = 150_000_000
 
 
 @dataclass(frozen=True, repr=False)
 class Answers(Summarised):
-    """The two models' continuations of one prompt; None until a model has begun, or if it does not fit in memory."""
+    """Both models' continuations of one prompt. Each is None until its model has begun, or if that does not fit."""
 
     prompt: str
     chat: bool = False
     original: str | None = None
     compressed: str | None = None
     tokens: "tuple[TokenScore, ...]" = ()
-    """Of the original's answer; of the prompt if there is none."""
+    """The scores of the original's answer, or of the prompt if there is no answer."""
     unscored: str = ""
-    """The first token of a prompt that is scored itself: nothing comes before it to predict it from."""
+    """If the prompt is scored, its first token, which has nothing before it to predict it from."""
 
     @property
     def first_difference(self) -> int | None:
-        """Where in both answers the first word that differs begins; None if they are the same."""
+        """The position of the first word in which the answers differ, or None if they are the same."""
         if self.original is None or self.compressed is None or self.original == self.compressed:
             return None
         shared = os.path.commonprefix([self.original, self.compressed])  # noqa: RUF071 (They are not paths.)
@@ -40,7 +42,7 @@ class Answers(Summarised):
 
     @property
     def agreement(self) -> str:
-        """The scores in a sentence; empty without any."""
+        """The scores in a sentence, or "" if there are none."""
         if not self.tokens:
             return ""
         kl, same = sum(score.kl for score in self.tokens), sum(score.same_top for score in self.tokens)
@@ -52,11 +54,12 @@ class Answers(Summarised):
 
 
 def bytes_to_generate(loaded_bytes: int) -> int:
+    """Estimates the memory that generating takes, with models whose weights take `loaded_bytes`."""
     return int(loaded_bytes * _HEADROOM) + _WORKING_BYTES
 
 
 def loading_for(loaded_bytes: int, free_bytes: int) -> Loading:
-    """How many models of that size fit at once."""
+    """Tells how many models of that size fit in memory at once."""
     if bytes_to_generate(2 * loaded_bytes) <= free_bytes:
         return "both"
     return "one" if bytes_to_generate(loaded_bytes) <= free_bytes else "neither"

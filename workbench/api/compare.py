@@ -1,4 +1,4 @@
-"""Finished checkpoints in one table, with their differences and their answers."""
+"""Compares finished checkpoints: their figures in one table, their recipes, and their answers."""
 
 import difflib
 import gc
@@ -38,9 +38,33 @@ from workbench.storage.side_files import RECIPE, RECORD
 from workbench.storage.source import as_path, open_checkpoint
 from workbench.units import counted, format_duration, format_size
 
+_ORIGINAL = "original"
+SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "name": ("Run", str),
+    "recipe": ("Recipe", str),
+    "bytes": ("Size", format_size),
+    "kl": ("KL", "{:.3g}".format),
+    "perplexity": ("Perplexity", "{:,.2f}".format),
+    "seconds": ("Time", format_duration),
+    "peak_bytes": ("Peak RAM", format_size),
+    "disk_bytes": ("On disk", format_size),
+}
+"""The title and the format of each column that a person is shown."""
+_COLUMNS = [*SHOWN, "top1", "frontier", "original", "text", "folder"]
+_TYPES = {
+    **dict.fromkeys(("bytes", "peak_bytes", "disk_bytes"), "Int64"),
+    **dict.fromkeys(("kl", "perplexity", "seconds", "top1"), "float64"),
+}
+_LOADING_KEYWORDS = ("device", "trust_remote_code")
+"""The keywords of `evaluate` that do not change the text that is measured on."""
+_TINTS = {"-": "rgba(213,94,0,0.16)", "+": "rgba(0,158,115,0.16)"}
+_SHOWN_CHANGES = 8
+
 
 @dataclass(frozen=True)
 class Entry:
+    """What is known about one checkpoint. Without a run record, that is only its size and its formats."""
+
     folder: Path
     bytes: int
     disk_bytes: int
@@ -49,61 +73,105 @@ class Entry:
     original: Original | None
     original_bytes: int | None = None
     quality: Quality | None = None
-    """Against `original`."""
+    """It was measured against `original`."""
     seconds: float | None = None
     peak_bytes: int | None = None
     layers: dict[str, str] = field(default_factory=dict)
-    """What was done to each, where a run record says."""
+    """The method and the scheme of each layer."""
+
+
+def compare(
+    runs: Iterable[Any] | None = None,
+    base: str | os.PathLike[str] | None = None,
+    dataset: Any = None,
+    *,
+    measure: bool = True,
+    on_event: Listener | None = None,
+    **keywords: Any,
+) -> "Comparison":
+    """Return a DataFrame of size, KL, perplexity, time and memory, with the original as a baseline.
+
+    Args:
+        runs: results, folders or Hub ids, also of other tools. Left out, what ./workbench-runs keeps.
+        base: the original. Left out, the one that each run record names; other tools' checkpoints share that.
+        dataset: the text to measure on. Left out, the recorded figures stand if all are from one text. Otherwise the
+            built-in held-out text is used, and its figures are cached.
+        measure: False shows only the figures that are recorded or cached.
+        keywords: those of `evaluate`.
+    """
+    keywords |= {} if dataset is None else {"dataset": dataset}
+    if runs is None:
+        entries, problems = kept_entries()
+        for problem in problems:
+            warnings.warn(problem, WorkbenchWarning, stacklevel=2)
+    else:
+        is_one = isinstance(runs, Result | str | os.PathLike) or not isinstance(runs, Iterable)
+        entries = [read_entry(run) for run in ([runs] if is_one else runs)]
+    if not entries:
+        raise WorkbenchError(f"There is nothing to compare. Pass results or folders, or make runs in ./{RUNS}.")
+    with listening(on_event) if measure else nullcontext() as listener:
+        return tabulate(entries, base, keywords, listener)
 
 
 def read_entry(run: Any) -> Entry:
-    """Of a Result, a folder or a Hub id."""
+    """Reads the entry of a Result, a folder or a Hub id."""
     if not isinstance(run, Result | str | os.PathLike):
         raise WorkbenchError(f"Only results and folders can be compared, not a {type(run).__name__}. Save it first.")
     checkpoint = open_checkpoint(run.folder if isinstance(run, Result) else run)
     folder = checkpoint.folder
     assert folder
-    known = folder, weight_bytes(folder), used_bytes(folder)
+    size, disk_size, recipe_text = weight_bytes(folder), used_bytes(folder), _recipe_text(folder)
     if not (folder / RECORD).is_file():
         description = "; ".join(inspect(folder).compression) or "not quantized"
-        return Entry(*known, description, _recipe_text(folder), None)
+        return Entry(folder, size, disk_size, description, recipe_text, original=None)
 
     result, record = Result(folder), read_record(folder)
+    # The original is the first model of a chain of runs, so it may not be this run's source.
     source = None if record.source.is_changed else record.source.name
-    found = record.original or (Original(source) if source else None)
-    layers = {layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers}
+    original = record.original or (Original(source) if source else None)
+    has_own_quality = not original or original.name == (record.measured_against or source)
     return Entry(
-        *known,
-        description=_description(record),
-        recipe_text=_recipe_text(folder),
-        original=found and Original.named(found.name, found.revision),
-        original_bytes=result.source_bytes if found and found.name == source else None,
-        quality=result.quality if not found or found.name == (record.measured_against or source) else None,
+        folder,
+        size,
+        disk_size,
+        _description(record),
+        recipe_text,
+        original=original and Original.named(original.name, original.revision),
+        original_bytes=result.source_bytes if original and original.name == source else None,
+        quality=result.quality if has_own_quality else None,
         seconds=result.seconds,
         peak_bytes=result.peak_bytes,
-        layers=layers,
+        layers={layer.name: ", ".join(filter(None, (layer.method, layer.scheme))) for layer in record.layers},
     )
 
 
-def are_alike(first: Quality, second: Quality) -> bool:
-    """Whether both were measured on the same text. The original's perplexity tells texts apart that share a name."""
-    is_same_size = (first.text, first.tokens) == (second.text, second.tokens)
-    return is_same_size and math.isclose(first.base_perplexity, second.base_perplexity, rel_tol=2e-3)
+def kept_entries() -> tuple[list[Entry], list[str]]:
+    """Returns the entries of ./workbench-runs, and a sentence for each run there that cannot be read."""
+    entries, problems = [], []
+    for folder, base in {**dict.fromkeys(map(str, kept_runs()), ""), **others()}.items():
+        try:
+            entry = read_entry(as_path(folder))
+            entries.append(entry if entry.original or not base else _against(entry, Original.named(base)))
+        except WorkbenchError as error:
+            problems.append(f"{folder} is left out: {error}")
+    return entries, problems
 
 
 def _description(record: Record) -> str:
+    """Names the commonest method, the sparsity and the schemes."""
     layers = record.layers
     methods = Counter(layer.method for layer in layers).most_common(1)
     schemes = list(dict.fromkeys(layer.scheme for layer in layers if layer.scheme))
     if len(schemes) > 2:
         low, *_, high = sorted(layer.bits for layer in layers if layer.scheme)
-        schemes = [f"{len(schemes)} schemes of {low} " + f"to {high} " * (high > low) + "bits"]
-    zeros = {x.pattern or f"{x.sparsity:.0%} zeros" for x in record.plan.layers if x.sparsity}
+        bits = f"{low} to {high}" if high > low else low
+        schemes = [f"{len(schemes)} schemes of {bits} bits"]
+    zeros = {layer.pattern or f"{layer.sparsity:.0%} zeros" for layer in record.plan.layers if layer.sparsity}
     return ", ".join([*(method for method, _ in methods), *(zeros if len(zeros) == 1 else ()), *schemes])
 
 
 def _recipe_text(folder: Path) -> str:
-    """In our own spelling if it can be read, so that recipes differ only where their meanings do."""
+    """Returns the recipe in our own spelling if it parses, so that recipes differ only where their meanings do."""
     with suppress(WorkbenchError):
         return Recipe.load(folder / RECIPE).to_yaml()
     with suppress(OSError):
@@ -111,50 +179,83 @@ def _recipe_text(folder: Path) -> str:
     return ""
 
 
-PLACING = ("device", "trust_remote_code")
-"""The keywords that do not change the text."""
+def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener: Listener | None) -> "Comparison":
+    """Groups the entries by their original, and measures each group on one text. Without a `listener`, none is."""
+    entries = list({entry.folder: entry for entry in entries}.values())
+    known = {entry.original.identity: entry.original for entry in entries if entry.original}
+    if base is not None:
+        original = Original.named(base if isinstance(base, str) else as_path(base))
+        entries = [_against(entry, original) for entry in entries]
+    elif len(known) == 1:
+        # Only another tool's checkpoint may be taken to share it. Of ours, the record would have named it.
+        shared = next(iter(known.values()))
+        entries = [_against(x, x.original or shared) if x.original or x.seconds is None else x for x in entries]
+    groups: dict[object, list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault(entry.original and entry.original.identity, []).append(entry)
+    if listener and None in groups:
+        raise WorkbenchError(
+            f"{groups[None][0].folder} does not say what it was made from. Name the original with base=."
+        )
+
+    def on_measure(entry: Entry) -> None:
+        assert listener
+        listener(Progress("evaluate", entries.index(entry), len(entries), entry.folder.name, 0.0))
+
+    measured = [_measure_group(group, keywords, on_measure if listener else None) for group in groups.values()]
+    return Comparison.of(measured, {key: keywords[key] for key in _LOADING_KEYWORDS if key in keywords})
 
 
-def on_one_text(
+def _against(entry: Entry, original: Original) -> Entry:
+    """Returns the entry with this original, and without any figures that it had against another."""
+    if not entry.original or entry.original.identity != original.identity:
+        entry = replace(entry, original=original, original_bytes=None, quality=None)
+    # A checkpoint unpacks to the size of its original.
+    return replace(entry, original_bytes=entry.original_bytes or plain_bytes(open_checkpoint(entry.folder)))
+
+
+def _measure_group(
     entries: Sequence[Entry], keywords: Mapping[str, Any], on_measure: Callable[[Entry], None] | None
 ) -> list[Entry]:
-    """Recorded figures stand if they agree in their text. Without `on_measure`, nothing new is measured."""
-    is_usual_text = all(key in PLACING for key in keywords)
+    """Returns the entries with their quality on one text. Without `on_measure`, nothing new is measured."""
     first = entries[0].quality
-    if is_usual_text and first and all(x.quality and are_alike(x.quality, first) for x in entries):
+    if _is_default_text(keywords) and first and all(x.quality and _on_same_text(x.quality, first) for x in entries):
         return list(entries)
-    found: dict[Path, Quality | None] = {}
+    qualities: dict[Path, Quality | None] = {}
+    # The first measurement shows which recorded figures are from the same text, and need not be measured again.
     for entry in sorted(entries, key=lambda entry: entry.quality is not None):
-        reference = next(filter(None, found.values()), None)
-        if reference and entry.quality and are_alike(entry.quality, reference):
-            found[entry.folder] = entry.quality
+        reference = next(filter(None, qualities.values()), None)
+        if reference and entry.quality and _on_same_text(entry.quality, reference):
+            qualities[entry.folder] = entry.quality
         elif entry.original:
-            found[entry.folder] = _measured(entry, entry.original, keywords, is_usual_text, on_measure)
-    return [replace(entry, quality=found.get(entry.folder) or entry.quality) for entry in entries]
+            qualities[entry.folder] = _measure(entry, entry.original, keywords, on_measure)
+    return [replace(entry, quality=qualities.get(entry.folder) or entry.quality) for entry in entries]
 
 
-def _measured(
-    entry: Entry,
-    original: Original,
-    keywords: Mapping[str, Any],
-    is_cached: bool,
-    on_measure: Callable[[Entry], None] | None,
+def _is_default_text(keywords: Mapping[str, Any]) -> bool:
+    return all(key in _LOADING_KEYWORDS for key in keywords)
+
+
+def _measure(
+    entry: Entry, original: Original, keywords: Mapping[str, Any], on_measure: Callable[[Entry], None] | None
 ) -> Quality | None:
-    folders: list[Path | str] = [entry.folder, *([original.name] if original.is_folder else [])]
-    files = [(weights_identity(found, True), found.config) for found in map(open_checkpoint, folders)]
-    name = f"quality-{digest([files, asdict(original), library_versions()])}"
-    with suppress(ValidationError):
-        return TypeAdapter(Quality).validate_python(recall(name) if is_cached else None)
+    """Evaluates a checkpoint. Figures on the built-in text are cached for as long as both models stay as they are."""
+    folders: list[Path | str] = [entry.folder, original.name] if original.is_folder else [entry.folder]
+    models = [(weights_identity(checkpoint, True), checkpoint.config) for checkpoint in map(open_checkpoint, folders)]
+    cache_name = f"quality-{digest([models, asdict(original), library_versions()])}"
+    if _is_default_text(keywords):
+        with suppress(ValidationError):
+            return TypeAdapter(Quality).validate_python(recall(cache_name))
     if on_measure is None:
         return None
     on_measure(entry)
-    quality = evaluate(entry.folder, files_of(original), **keywords)
-    if is_cached:
-        remember(name, asdict(quality))
+    quality = evaluate(entry.folder, _original_folder(original), **keywords)
+    if _is_default_text(keywords):
+        remember(cache_name, asdict(quality))
     return quality
 
 
-def files_of(original: Original) -> Path:
+def _original_folder(original: Original) -> Path:
     try:
         folder = open_checkpoint(original.name, revision=original.revision).folder
     except WorkbenchError as error:
@@ -163,15 +264,140 @@ def files_of(original: Original) -> Path:
     return folder
 
 
-_TINTS = {"-": "rgba(213,94,0,0.16)", "+": "rgba(0,158,115,0.16)"}
-_SHOWN_CHANGES = 8
+def _on_same_text(first: Quality, second: Quality) -> bool:
+    """The original's perplexity tells texts apart that share a name and a length."""
+    is_same_size = (first.text, first.tokens) == (second.text, second.tokens)
+    return is_same_size and math.isclose(first.base_perplexity, second.base_perplexity, rel_tol=2e-3)
+
+
+class Comparison(pandas.DataFrame):
+    """A row for each checkpoint and each original, the least KL first. What is made from it is a plain DataFrame."""
+
+    _metadata = ["entries", "originals", "loading"]  # noqa: RUF012 (pandas defines it.)
+
+    @classmethod
+    def of(cls, groups: Sequence[Sequence[Entry]], loading: dict[str, Any]) -> "Comparison":
+        """Makes the table from groups that each share an original. `loading` has the keywords to load models with."""
+        folders = [entry.folder for group in groups for entry in group]
+        names = [folder.name for folder in folders]
+        name_of = {x: x.name if names.count(x.name) == 1 and x.name != _ORIGINAL else str(x) for x in folders}
+        rows, originals = [], {}
+        for group in groups:
+            if original := group[0].original:
+                name = _ORIGINAL if len(groups) == 1 else f"{_ORIGINAL} {original.identity[0]}"
+                originals[name] = original
+                rows.append(_baseline_row(name, original, group))
+            ranked = sorted(group, key=lambda entry: entry.quality.kl if entry.quality else float("inf"))
+            rows += [_run_row(name_of[entry.folder], entry, group) for entry in ranked]
+        table = cls(pandas.DataFrame(rows, columns=_COLUMNS).astype(_TYPES))
+        table.entries = {name_of[entry.folder]: entry for group in groups for entry in group}
+        table.originals, table.loading = originals, loading
+        return table
+
+    @property
+    def is_comparable(self) -> bool:
+        """Whether the checkpoints of each original are all measured, and on one text."""
+        first: dict[object, Any] = {}
+        return all(
+            x.original and x.quality and _on_same_text(x.quality, first.setdefault(x.original.identity, x.quality))
+            for x in self.entries.values()
+        )
+
+    def difference(self, first: Any, second: Any) -> "Difference":
+        """Show how two runs differ. Each is given by its name, its folder or its Result."""
+        names = self._name(first), self._name(second)
+        return Difference.of(names, self.entries[names[0]], self.entries[names[1]])
+
+    def answers(
+        self,
+        prompts: str | Sequence[str],
+        runs: Sequence[Any] | None = None,
+        *,
+        chat: bool = False,
+        max_new_tokens: int = NEW_TOKENS,
+    ) -> pandas.DataFrame:
+        """Generate a row for each prompt, with a column for the original and each of `runs`, one model at a time."""
+        prompts = checked_prompts(prompts, max_new_tokens)
+        sources = self.sources(runs)
+        columns = answer_in_turn(sources, prompts, chat=chat, max_new_tokens=max_new_tokens, **self.loading)
+        return pandas.DataFrame(dict(columns), index=pandas.Index(prompts, name="prompt"))
+
+    def sources(self, runs: Sequence[Any] | None = None) -> dict[str, Original | Path]:
+        """Returns by name the originals of those runs (or of all), and then the runs' folders."""
+        chosen = {name: self.entries[name] for name in (self.entries if runs is None else map(self._name, runs))}
+        wanted = {entry.original.identity for entry in chosen.values() if entry.original}
+        originals = {name: original for name, original in self.originals.items() if original.identity in wanted}
+        return {**originals, **{name: entry.folder for name, entry in chosen.items()}}
+
+    def points(self, chosen: Sequence[str] = ()) -> list[Point]:
+        """Returns the points of the chart, each labelled with its run's place in the table."""
+        runs = enumerate(self[self["folder"].notna()].itertuples(), 1)
+        return [
+            Point(int(x.bytes), x.kl, str(place), x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
+            for place, x in runs
+            if pandas.notna(x.kl)
+        ]
+
+    def text(self) -> str:
+        """Returns the table for a terminal. A star marks the Pareto frontier of size and KL."""
+        rows = [["*" * row["frontier"], *_cells(row)] for row in self.to_dict("records")]
+        return str(pandas.DataFrame(rows, columns=["", *(title for title, _ in SHOWN.values())]).to_string(index=False))
+
+    def _repr_html_(self) -> str:
+        places = iter(range(1, len(self) + 1))
+        titles = "".join(f"<th>{title}</th>" for title, _ in SHOWN.values())
+        rows = "".join(
+            f"<tr><td>{next(places) if pandas.notna(row['folder']) else ''}</td>{cells_html(row)}</tr>"
+            for row in self.to_dict("records")
+        )
+        return f"<div><table><tr><th></th>{titles}</tr>{rows}</table>{size_against_kl(self.points())}</div>"
+
+    def _name(self, run: Any) -> str:
+        given = str(getattr(run, "folder", run))
+        if given in self.entries:
+            return given
+        for name, entry in self.entries.items():
+            if entry.folder == Path(given).resolve():
+                return str(name)
+        hint = suggest(given, self.entries) or " See its names."
+        raise WorkbenchError(f"{given!r} is not a run of this table.{hint}")
+
+
+def cells_html(row: dict[str, Any]) -> str:
+    return "".join(f"<td>{escape(text)}</td>" for text in _cells(row))
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return ["" if pandas.isna(row[column]) else shown(row[column]) for column, (_, shown) in SHOWN.items()]
+
+
+def _baseline_row(name: str, original: Original, group: Sequence[Entry]) -> dict[str, Any]:
+    row = {"name": name, "recipe": "", "kl": 0.0, "top1": 1.0, "frontier": False, "original": original.identity[0]}
+    row["bytes"] = next((entry.original_bytes for entry in group if entry.original_bytes), None)
+    if quality := next((entry.quality for entry in group if entry.quality), None):
+        row |= {"perplexity": quality.base_perplexity, "text": quality.text}
+    return row
+
+
+def _run_row(name: str, entry: Entry, group: Sequence[Entry]) -> dict[str, Any]:
+    row = {key: getattr(entry, key) for key in ("bytes", "seconds", "peak_bytes", "disk_bytes")}
+    row |= {"name": name, "recipe": entry.description, "folder": str(entry.folder), "frontier": False}
+    row["original"] = entry.original and entry.original.identity[0]
+    if quality := entry.quality:
+        rivals = {(x.bytes, x.quality.kl) for x in group if x.quality and _on_same_text(x.quality, quality)}
+        rivals.discard((entry.bytes, quality.kl))
+        row["frontier"] = not any(size <= entry.bytes and kl <= quality.kl for size, kl in rivals)
+        row |= {key: getattr(quality, key) for key in ("kl", "perplexity", "top1", "text")}
+    return row
 
 
 @dataclass(frozen=True, repr=False)
 class Difference:
+    """How two runs differ in their recipes and their layers."""
+
     names: tuple[str, str]
     lines: list[str]
-    """A unified diff of the recipes; empty if they are the same."""
+    """A unified diff of the recipes, which is empty if they are the same."""
     layers: dict[str, tuple[str, str]]
     """What each run did, for the layers where that differs. Empty unless both have a run record."""
 
@@ -213,10 +439,13 @@ def answer_in_turn(
     trust_remote_code: bool = False,
     **settings: Any,
 ) -> Iterator[tuple[str, list[str]]]:
+    """Loads one model after another, and yields its name and its answers to the prompts."""
     prompts = checked_prompts(prompts, settings.get("max_new_tokens", NEW_TOKENS))
     for name, source in sources.items():
-        checkpoint = open_checkpoint(folder := files_of(source) if isinstance(source, Original) else source)
-        if (needed := bytes_to_generate(plain_bytes(checkpoint))) > (free := free_for_models(device)):
+        folder = _original_folder(source) if isinstance(source, Original) else source
+        checkpoint = open_checkpoint(folder)
+        needed, free = bytes_to_generate(plain_bytes(checkpoint)), free_for_models(device)
+        if needed > free:
             raise WorkbenchError(
                 f"To answer, {name} takes {format_size(needed)}, and {format_size(free)} is free. "
                 "wb.preview scores a text at any size."
@@ -226,224 +455,3 @@ def answer_in_turn(
         yield name, [generate(model, tokenizer, prompt, **settings) for prompt in prompts]
         del model
         gc.collect()
-
-
-ORIGINAL = "original"
-SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "name": ("Run", str),
-    "recipe": ("Recipe", str),
-    "bytes": ("Size", format_size),
-    "kl": ("KL", "{:.3g}".format),
-    "perplexity": ("Perplexity", "{:,.2f}".format),
-    "seconds": ("Time", format_duration),
-    "peak_bytes": ("Peak RAM", format_size),
-    "disk_bytes": ("On disk", format_size),
-}
-"""The title and the format of each column that a person is shown."""
-_COLUMNS = [*SHOWN, "top1", "frontier", "original", "text", "folder"]
-_TYPES = {
-    **dict.fromkeys(("bytes", "peak_bytes", "disk_bytes"), "Int64"),
-    **dict.fromkeys(("kl", "perplexity", "seconds", "top1"), "float64"),
-}
-
-
-class Comparison(pandas.DataFrame):
-    """A row for each checkpoint and each original, the least KL first. What is made from it is a plain DataFrame."""
-
-    _metadata = ["entries", "originals", "loading"]  # noqa: RUF012 (pandas defines it.)
-
-    @classmethod
-    def of(cls, groups: Sequence[Sequence[Entry]], loading: dict[str, Any]) -> "Comparison":
-        """Each group has one original. `loading` has the `device` and `trust_remote_code` for answers."""
-        folders = [entry.folder for group in groups for entry in group]
-        names = [folder.name for folder in folders]
-        name_of = {x: x.name if names.count(x.name) == 1 and x.name != ORIGINAL else str(x) for x in folders}
-        rows, originals = [], {}
-        for group in groups:
-            if original := group[0].original:
-                originals[name := ORIGINAL if len(groups) == 1 else f"{ORIGINAL} {original.identity[0]}"] = original
-                rows.append(_baseline(name, original, group))
-            ranked = sorted(group, key=lambda entry: entry.quality.kl if entry.quality else float("inf"))
-            rows += [_row(name_of[entry.folder], entry, group) for entry in ranked]
-        table = cls(pandas.DataFrame(rows, columns=_COLUMNS).astype(_TYPES))
-        table.entries = {name_of[entry.folder]: entry for group in groups for entry in group}
-        table.originals, table.loading = originals, loading
-        return table
-
-    @property
-    def is_comparable(self) -> bool:
-        """Whether the checkpoints of each original are all measured, and on one text."""
-        first: dict[object, Any] = {}
-        return all(
-            x.original and x.quality and are_alike(x.quality, first.setdefault(x.original.identity, x.quality))
-            for x in self.entries.values()
-        )
-
-    def difference(self, first: Any, second: Any) -> Difference:
-        """Between two runs, each given by its name, its folder or its Result."""
-        names = self._name(first), self._name(second)
-        return Difference.of(names, self.entries[names[0]], self.entries[names[1]])
-
-    def answers(
-        self,
-        prompts: str | Sequence[str],
-        runs: Sequence[Any] | None = None,
-        *,
-        chat: bool = False,
-        max_new_tokens: int = NEW_TOKENS,
-    ) -> pandas.DataFrame:
-        """A row for each prompt, and a column for the original and each of `runs`. One model is loaded at a time."""
-        prompts = checked_prompts(prompts, max_new_tokens)
-        found = answer_in_turn(self.sources(runs), prompts, chat=chat, max_new_tokens=max_new_tokens, **self.loading)
-        return pandas.DataFrame(dict(found), index=pandas.Index(prompts, name="prompt"))
-
-    def sources(self, runs: Sequence[Any] | None = None) -> dict[str, Original | Path]:
-        """Those runs, or all, and before them their originals."""
-        chosen = {name: self.entries[name] for name in (self.entries if runs is None else map(self._name, runs))}
-        wanted = {entry.original.identity for entry in chosen.values() if entry.original}
-        originals = {name: original for name, original in self.originals.items() if original.identity in wanted}
-        return {**originals, **{name: entry.folder for name, entry in chosen.items()}}
-
-    def points(self, chosen: Sequence[str] = ()) -> list[Point]:
-        """Each is labelled with its place among the runs of the table."""
-        runs = enumerate(self[self["folder"].notna()].itertuples(), 1)
-        return [
-            Point(int(x.bytes), x.kl, str(place), x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
-            for place, x in runs
-            if pandas.notna(x.kl)
-        ]
-
-    def text(self) -> str:
-        """For a terminal. A star marks the frontier."""
-        rows = [["*" * row["frontier"], *_cells(row)] for row in self.to_dict("records")]
-        return str(pandas.DataFrame(rows, columns=["", *(title for title, _ in SHOWN.values())]).to_string(index=False))
-
-    def _repr_html_(self) -> str:
-        places = iter(range(1, len(self) + 1))
-        titles = "".join(f"<th>{title}</th>" for title, _ in SHOWN.values())
-        rows = "".join(
-            f"<tr><td>{next(places) if pandas.notna(row['folder']) else ''}</td>{cells_html(row)}</tr>"
-            for row in self.to_dict("records")
-        )
-        return f"<div><table><tr><th></th>{titles}</tr>{rows}</table>{size_against_kl(self.points())}</div>"
-
-    def _name(self, run: Any) -> str:
-        given = str(getattr(run, "folder", run))
-        if given in self.entries:
-            return given
-        if found := [name for name, entry in self.entries.items() if entry.folder == Path(given).resolve()]:
-            return str(found[0])
-        raise WorkbenchError(
-            f"{given!r} is not a run of this table.{suggest(given, self.entries) or ' See its names.'}"
-        )
-
-
-def cells_html(row: dict[str, Any]) -> str:
-    return "".join(f"<td>{escape(text)}</td>" for text in _cells(row))
-
-
-def _cells(row: dict[str, Any]) -> list[str]:
-    return ["" if pandas.isna(row[column]) else shown(row[column]) for column, (_, shown) in SHOWN.items()]
-
-
-def _baseline(name: str, original: Original, group: Sequence[Entry]) -> dict[str, Any]:
-    row = {"name": name, "recipe": "", "kl": 0.0, "top1": 1.0, "frontier": False, "original": original.identity[0]}
-    row["bytes"] = next((entry.original_bytes for entry in group if entry.original_bytes), None)
-    if quality := next((entry.quality for entry in group if entry.quality), None):
-        row |= {"perplexity": quality.base_perplexity, "text": quality.text}
-    return row
-
-
-def _row(name: str, entry: Entry, group: Sequence[Entry]) -> dict[str, Any]:
-    row = {key: getattr(entry, key) for key in ("bytes", "seconds", "peak_bytes", "disk_bytes")}
-    row |= {"name": name, "recipe": entry.description, "folder": str(entry.folder), "frontier": False}
-    row["original"] = entry.original and entry.original.identity[0]
-    if quality := entry.quality:
-        own = entry.bytes, quality.kl
-        rivals = [(x.bytes, x.quality.kl) for x in group if x.quality and are_alike(x.quality, quality)]
-        is_beaten = any(other != own and other[0] <= own[0] and other[1] <= own[1] for other in rivals)
-        row |= {key: getattr(quality, key) for key in ("kl", "perplexity", "top1", "text")} | {
-            "frontier": not is_beaten
-        }
-    return row
-
-
-def compare(
-    runs: Iterable[Any] | None = None,
-    base: str | os.PathLike[str] | None = None,
-    dataset: Any = None,
-    *,
-    measure: bool = True,
-    on_event: Listener | None = None,
-    **keywords: Any,
-) -> Comparison:
-    """A DataFrame of size, KL, perplexity, time and memory, with the original as a baseline.
-
-    Args:
-        runs: results, folders or Hub ids, also of other tools. Left out, what ./workbench-runs keeps.
-        base: the original. Left out, the one that each run record names; other tools' checkpoints share that.
-        dataset: the text to measure on. Left out, the recorded figures stand if all are from one text. Otherwise the
-            built-in held-out text is used, and its figures are cached.
-        measure: False shows only the figures that are at hand.
-        keywords: those of `evaluate`.
-    """
-    keywords |= {} if dataset is None else {"dataset": dataset}
-    if runs is None:
-        entries, problems = kept_entries()
-        for problem in problems:
-            warnings.warn(problem, WorkbenchWarning, stacklevel=2)
-    else:
-        is_one = isinstance(runs, Result | str | os.PathLike) or not isinstance(runs, Iterable)
-        entries = [read_entry(run) for run in ([runs] if is_one else runs)]
-    if not entries:
-        raise WorkbenchError(f"There is nothing to compare. Pass results or folders, or make runs in ./{RUNS}.")
-    with listening(on_event) if measure else nullcontext() as listener:
-        return tabulate(entries, base, keywords, listener)
-
-
-def kept_entries() -> tuple[list[Entry], list[str]]:
-    """With a sentence for each that cannot be read."""
-    entries, problems = [], []
-    for folder, base in {**dict.fromkeys(map(str, kept_runs()), ""), **others()}.items():
-        try:
-            entry = read_entry(as_path(folder))
-            entries.append(entry if entry.original or not base else _against(entry, Original.named(base)))
-        except WorkbenchError as error:
-            problems.append(f"{folder} is left out: {error}")
-    return entries, problems
-
-
-def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener: Listener | None) -> Comparison:
-    """Without a `listener`, nothing is measured."""
-    entries = list({entry.folder: entry for entry in entries}.values())
-    known = {entry.original.identity: entry.original for entry in entries if entry.original}
-    if base is not None:
-        entries = [
-            _against(entry, Original.named(base if isinstance(base, str) else as_path(base))) for entry in entries
-        ]
-    elif len(known) == 1:
-        # Only another tool's checkpoint may be taken to share it. Of ours, the record would have named it.
-        shared = next(iter(known.values()))
-        entries = [_against(x, x.original or shared) if x.original or x.seconds is None else x for x in entries]
-    groups: dict[object, list[Entry]] = {}
-    for entry in entries:
-        groups.setdefault(entry.original and entry.original.identity, []).append(entry)
-    if listener and None in groups:
-        raise WorkbenchError(
-            f"{groups[None][0].folder} does not say what it was made from. Name the original with base=."
-        )
-
-    def tell(entry: Entry) -> None:
-        assert listener
-        order = [entry.folder for entry in entries]
-        listener(Progress("evaluate", order.index(entry.folder), len(order), entry.folder.name, 0.0))
-
-    measured = [on_one_text(group, keywords, tell if listener else None) for group in groups.values()]
-    return Comparison.of(measured, {key: keywords[key] for key in PLACING if key in keywords})
-
-
-def _against(entry: Entry, original: Original) -> Entry:
-    if not entry.original or entry.original.identity != original.identity:
-        entry = replace(entry, original=original, original_bytes=None, quality=None)
-    # A checkpoint unpacks to the size of its original.
-    return replace(entry, original_bytes=entry.original_bytes or plain_bytes(open_checkpoint(entry.folder)))

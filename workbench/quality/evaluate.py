@@ -1,4 +1,4 @@
-"""How far a checkpoint's predictions lie from the original's. Both models run one block at a time."""
+"""Measures how far a checkpoint's predictions lie from the original's. Both models run one block at a time."""
 
 import math
 import os
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -23,88 +23,21 @@ from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
 
 BATCH_TOKENS = 1024
-MOST_BYTES_ON_A_DEVICE = 1 << 28
-"""Of one model's hidden states. More than that wait in RAM."""
-_LARGE_BLOCK_BYTES = 300_000_000
-
-
-class HeldOut:
-    def __init__(self, runner: SequentialRunner, ids: Sequence[torch.Tensor]) -> None:
-        self.runner, self.ids = runner, ids
-        self.at = 0
-        """The block before which the rows stand."""
-        width = runner.model.config.get_text_config().hidden_size
-        size = sum(batch.numel() for batch in ids) * width * runner.module_loader.dtype.itemsize
-        self._place = runner.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
-
-    @classmethod
-    def of(cls, runner: SequentialRunner, rows: Sequence[torch.Tensor]) -> Self:
-        return cls(runner, batches(rows, None, BATCH_TOKENS))
-
-    @property
-    def can_go_along(self) -> bool:
-        """With calibration, which saves sending each block to an accelerator again, but rounds no activations."""
-        quantization = quantization_config(self.runner.module_loader.skeleton.checkpoint.config)
-        return self._place.type != "cpu" and not (quantization and activation_args(quantization))
-
-    @cached_property
-    def batches(self) -> list[Batch]:
-        found = []
-        for ids in self.ids:
-            found.append(batch := self.runner.start(ids))
-            batch.hidden = batch.hidden.to(self._place)
-        return found
-
-    def through_next_block(self) -> None:
-        """It is loaded."""
-        for batch in self.batches:
-            batch.hidden = self.runner.run_on_device(self.at, batch).to(self._place)
-        self.at += 1
-
-    def through_the_rest(self) -> Iterator[int]:
-        """Yields each block's index before it is loaded."""
-        round_activations(self.runner.module_loader.skeleton)
-        while self.at < len(self.runner.blocks):
-            yield self.at
-            with _resident(self.runner, self.at):
-                self.through_next_block()
-            release_heap()
-
-
-def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
-    """On a CPU, reading a layer again for each batch costs little beside multiplying by it."""
-    return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
-
-
-def _resident(runner: SequentialRunner, index: int) -> AbstractContextManager[object]:
-    name, module_loader = runner.blocks[index], runner.module_loader
-    weights = sum(parameter.numel() for parameter in runner.model.get_submodule(name).parameters())
-    if is_read_by_turns(weights * module_loader.dtype.itemsize, runner.device):
-        with module_loader.loaded_by_turns(name), suppress(RuntimeError):
-            if runner.peek(index, runner.probe()).isfinite().all():
-                return module_loader.loaded_by_turns(name)
-    return module_loader.loaded(name)
-
-
-def round_activations(skeleton: Skeleton) -> None:
-    """As transformers does, which leaves the activations inside fused experts alone."""
-    checkpoint, model = skeleton.checkpoint, skeleton.model
-    hooks = make_hooks(model, quantization_config(checkpoint.config), activation_tensors(checkpoint))
-    experts = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
-    install_hooks(model, [(name, hook) for name, hook in hooks if not name.startswith(experts)])
-
-
 LOGIT_TOKENS = 128
+"""The number of positions whose logits are computed at a time."""
+MOST_BYTES_ON_A_DEVICE = 1 << 28
+"""One model's hidden states stay on the device up to this size, and wait in RAM beyond it."""
+_LARGE_BLOCK_BYTES = 300_000_000
+_ALTERNATIVES = 5
 
 OnProgress = Callable[[int, int], None]
-
-
-def _unwatched(done: int, total: int) -> None:
-    pass
+"""Is called with the number of steps that are done, and their total."""
 
 
 @dataclass(frozen=True, repr=False)
 class Quality(Summarised):
+    """A compressed model's predictions against the original's, on held-out text."""
+
     kl: float
     """The mean KL divergence of the compressed model's next-token distribution from the original's, in nats."""
     perplexity: float
@@ -124,6 +57,55 @@ class Quality(Summarised):
         return Summary("Quality against the original", facts)
 
 
+class HeldOut:
+    """Batches of held-out samples on their way through one model, block by block."""
+
+    def __init__(self, runner: SequentialRunner, ids: Sequence[torch.Tensor]) -> None:
+        self.runner, self.ids = runner, ids
+        self.at = 0
+        """The index of the next block to run."""
+        width = runner.model.config.get_text_config().hidden_size
+        size = sum(batch.numel() for batch in ids) * width * runner.module_loader.dtype.itemsize
+        self._storage_device = runner.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
+
+    @classmethod
+    def of(cls, runner: SequentialRunner, rows: Sequence[torch.Tensor]) -> Self:
+        return cls(runner, batches(rows, None, BATCH_TOKENS))
+
+    @property
+    def can_go_along(self) -> bool:
+        """Whether to run them during calibration, which saves sending each block to an accelerator again.
+
+        Calibration does not quantize activations, so this is only for an original that has none to quantize.
+        """
+        quantization = quantization_config(self.runner.module_loader.skeleton.checkpoint.config)
+        return self._storage_device.type != "cpu" and not (quantization and activation_args(quantization))
+
+    @cached_property
+    def batches(self) -> list[Batch]:
+        started = []
+        for ids in self.ids:
+            batch = self.runner.start(ids)
+            batch.hidden = batch.hidden.to(self._storage_device)
+            started.append(batch)
+        return started
+
+    def through_next_block(self) -> None:
+        """Runs the next block, which the caller has loaded."""
+        for batch in self.batches:
+            batch.hidden = self.runner.run_on_device(self.at, batch).to(self._storage_device)
+        self.at += 1
+
+    def through_remaining_blocks(self) -> Iterator[int]:
+        """Loads and runs each remaining block, and yields its index before it does."""
+        round_activations(self.runner.module_loader.skeleton)
+        while self.at < len(self.runner.blocks):
+            yield self.at
+            with _loaded_block(self.runner, self.at):
+                self.through_next_block()
+            release_heap()
+
+
 def evaluate(
     folder: str | os.PathLike[str] | Any,
     base: Any,
@@ -137,22 +119,22 @@ def evaluate(
     known = [each.name for each in fields(DataOptions)]
     for name in data_keywords.keys() - known:
         raise WorkbenchError(f"There is no keyword {name!r}.{suggest(name, known) or ' Remove it.'}")
-    place = pick_device(device)
+    device = pick_device(device)
     compressed, original = (open_model(model, None, trust_remote_code) for model in (folder, base))
     needs = data_needs(original, calibration=False, held_out=True)
-    if data_needs(compressed, False, True).vocab_size != needs.vocab_size:
+    if compressed.model.config.get_text_config().vocab_size != needs.vocab_size:
         raise ModelError(f"{folder} and {original.checkpoint.name} differ in vocabulary. Give its original as base.")
 
     def tokenizer() -> Any:
-        found = (load_tokenizer(skeleton.checkpoint, trust_remote_code) for skeleton in (original, compressed))
-        return next((one for one in found if one is not None), None)
+        tokenizers = (load_tokenizer(skeleton.checkpoint, trust_remote_code) for skeleton in (original, compressed))
+        return next((each for each in tokenizers if each is not None), None)
 
     data = prepare(DataOptions(dataset=dataset, **data_keywords), needs, tokenizer)
     if not data.held_out:
         raise DataError("There is no text to measure on. Pass a dataset, and a tokenizer if the model has none.")
     with torch.no_grad(), exact_products():
-        held_out = HeldOut.of(runner_for(original, place), data.held_out)
-        return measure_quality(runner_for(compressed, place), held_out, data.report.held_out_source)
+        held_out = HeldOut.of(runner_for(original, device), data.held_out)
+        return measure_quality(runner_for(compressed, device), held_out, data.report.held_out_source)
 
 
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:
@@ -162,46 +144,78 @@ def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_inp
 
 
 def measure_quality(
-    compressed: SequentialRunner, original: HeldOut, text: str, progress: OnProgress = _unwatched
+    compressed: SequentialRunner, original: HeldOut, text: str, progress: OnProgress = lambda done, total: None
 ) -> Quality:
-    parts, count = [torch.zeros(4, device=compressed.device)], 0
-    for _, wanted, p, q in predictions(compressed, original, progress):
-        agreed = (p.argmax(-1) == q.argmax(-1)).sum().float()
-        surprises = -q.gather(-1, wanted).sum(), -p.gather(-1, wanted).sum()
-        parts.append(torch.stack([q.neg_().add_(p).mul_(p.exp_()).sum(), *surprises, agreed]))
-        count += wanted.numel()
-    kl, loss, base_loss, top1 = (torch.stack(parts).cpu().double().sum(0) / max(count, 1)).tolist()
+    """Runs both models on the original's held-out samples. `text` says where those came from."""
+    sums, tokens = [torch.zeros(4, device=compressed.device)], 0
+    for _, targets, log_p, log_q in _predictions(compressed, original, progress):
+        same_top = (log_p.argmax(-1) == log_q.argmax(-1)).sum().float()
+        cross_entropy = -log_q.gather(-1, targets).sum()
+        base_cross_entropy = -log_p.gather(-1, targets).sum()
+        divergence = log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum()  # It overwrites both, to save memory.
+        sums.append(torch.stack([divergence, cross_entropy, base_cross_entropy, same_top]))
+        tokens += targets.numel()
+    kl, loss, base_loss, top1 = (torch.stack(sums).cpu().double().sum(0) / max(tokens, 1)).tolist()
     if not math.isfinite(base_loss):
         raise overflow_error(original.runner)
-    return Quality(max(kl, 0.0), math.exp(min(loss, 700)), math.exp(min(base_loss, 700)), top1, count, text)
+    perplexity, base_perplexity = (math.exp(min(each, 700)) for each in (loss, base_loss))  # 710 would overflow.
+    return Quality(max(kl, 0.0), perplexity, base_perplexity, top1, tokens, text)
 
 
-def predictions(
-    compressed: SequentialRunner, original: HeldOut, progress: OnProgress = _unwatched
-) -> Iterator[tuple[int, torch.Tensor, torch.Tensor, torch.Tensor]]:
-    """A few positions at a time: their batch's number, the tokens that follow them, and the log-probabilities of the
-    original and of the compressed model."""
-    own, runner = HeldOut(compressed, original.ids), original.runner
-    blocks = len(runner.blocks) + len(compressed.blocks)
+def round_activations(skeleton: Skeleton) -> None:
+    """Makes the model quantize its activations as transformers does, which leaves those inside fused experts alone."""
+    checkpoint, model = skeleton.checkpoint, skeleton.model
+    hooks = make_hooks(model, quantization_config(checkpoint.config), activation_tensors(checkpoint))
+    experts = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, Experts))
+    install_hooks(model, [(name, hook) for name, hook in hooks if not name.startswith(experts)])
+
+
+def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
+    """Tells whether a block is run with one layer in memory at a time. On a CPU, reading it again costs little."""
+    return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
+
+
+def _loaded_block(runner: SequentialRunner, index: int) -> AbstractContextManager[object]:
+    name, loader = runner.blocks[index], runner.module_loader
+    weights = sum(parameter.numel() for parameter in runner.model.get_submodule(name).parameters())
+    if is_read_by_turns(weights * loader.dtype.itemsize, runner.device):
+        # A block that uses a layer's weight without calling the layer gives NaN or fails, and is loaded whole.
+        with loader.loaded_by_turns(name), suppress(RuntimeError):
+            if runner.peek(index, runner.probe()).isfinite().all():
+                return loader.loaded_by_turns(name)
+    return loader.loaded(name)
+
+
+class _Prediction(NamedTuple):
+    """The log-probabilities of the original (p) and the compressed model (q) at a few positions of one batch."""
+
+    batch_index: int
+    targets: torch.Tensor  # (samples, positions, 1): the tokens that follow
+    log_p: torch.Tensor  # (samples, positions, vocabulary)
+    log_q: torch.Tensor
+
+
+def _predictions(compressed: SequentialRunner, original: HeldOut, progress: OnProgress) -> Iterator[_Prediction]:
+    teacher, student = original.runner, HeldOut(compressed, original.ids)
+    blocks = len(teacher.blocks) + len(compressed.blocks)
     total = blocks + len(original.ids)
-    for done, held_out in ((0, original), (len(runner.blocks), own)):
-        for index in held_out.through_the_rest():
-            progress(done + index, total)
+    for index in original.through_remaining_blocks():
+        progress(index, total)
+    for index in student.through_remaining_blocks():
+        progress(len(teacher.blocks) + index, total)
 
-    with runner.keeping_head(), compressed.keeping_head():
-        for number, (before, after) in enumerate(zip(original.batches, own.batches, strict=True)):
-            progress(blocks + number, total)
-            (height, length), ids = before.ids.shape, before.ids.to(runner.device)
-            step = max(LOGIT_TOKENS // height, 1)
+    with teacher.keeping_head(), compressed.keeping_head():
+        for index, (before, after) in enumerate(zip(original.batches, student.batches, strict=True)):
+            progress(blocks + index, total)
+            ids = before.ids.to(teacher.device)
+            samples, length = ids.shape
+            step = max(LOGIT_TOKENS // samples, 1)
             for start in range(0, length - 1, step):
                 span = slice(start, min(start + step, length - 1))
-                wanted = ids[:, span.start + 1 : span.stop + 1, None]
-                p = runner.logits(before, span).float().log_softmax(-1)
-                yield number, wanted, p, compressed.logits(after, span).float().log_softmax(-1)
+                targets = ids[:, span.start + 1 : span.stop + 1, None]
+                log_p = teacher.logits(before, span).float().log_softmax(-1)
+                yield _Prediction(index, targets, log_p, compressed.logits(after, span).float().log_softmax(-1))
     progress(total, total)
-
-
-_ALTERNATIVES = 5
 
 
 @dataclass(frozen=True)
@@ -215,9 +229,11 @@ class Choice:
 
 @dataclass(frozen=True)
 class TokenScore:
+    """How the two models compare at one token of a text."""
+
     token: Choice
     kl: float
-    """Of the compressed model's whole distribution from the original's, at this position."""
+    """The KL divergence of the compressed model's distribution from the original's, at this position."""
     same_top: bool
     """Whether both models find the same token most likely here."""
     alternatives: tuple[Choice, ...]
@@ -225,34 +241,35 @@ class TokenScore:
 
 
 def score_tokens(
-    compressed: SequentialRunner, original: SequentialRunner, rows: Sequence[Sequence[int]], tokenizer: Any
+    compressed: SequentialRunner, original: SequentialRunner, samples: Sequence[Sequence[int]], tokenizer: Any
 ) -> list[list[TokenScore]]:
-    """For each row, a score for every token but the first, given the tokens before it."""
-    texts = [_pieces(tokenizer, row) for row in rows]
-    scores: list[list[TokenScore]] = [[] for _ in rows]
-    batches = [torch.tensor([row]) for row in rows]
-    for number, wanted, p, q in predictions(compressed, HeldOut(original, batches)):
-        p, q, wanted = p[0], q[0], wanted[0]
-        kl = (p - q).mul_(p.exp()).sum(-1).clamp_(min=0).tolist()
-        same = (p.argmax(-1) == q.argmax(-1)).tolist()
-        shown = torch.cat([wanted, q.topk(min(_ALTERNATIVES, q.shape[-1])).indices], dim=-1)
-        columns = shown.tolist(), p.gather(-1, shown).exp().tolist(), q.gather(-1, shown).exp().tolist()
-        for divergence, agreed, ids, before, after in zip(kl, same, *columns, strict=True):
-            own = texts[number][len(scores[number]) + 1]
-            names = [own, *(own if other == ids[0] else tokenizer.decode([other]) for other in ids[1:])]
-            token, *alternatives = map(Choice, names, before, after)
-            scores[number].append(TokenScore(token, divergence, agreed, tuple(alternatives)))
+    """Returns a score for every token of each sample but its first, given the tokens before it."""
+    texts = [_token_texts(tokenizer, sample) for sample in samples]
+    scores: list[list[TokenScore]] = [[] for _ in samples]
+    held_out = HeldOut(original, [torch.tensor([sample]) for sample in samples])
+    for index, targets, log_p, log_q in _predictions(compressed, held_out, lambda done, total: None):
+        targets, log_p, log_q = targets[0], log_p[0], log_q[0]
+        kl = (log_p - log_q).mul_(log_p.exp()).sum(-1).clamp_(min=0).tolist()
+        same_top = (log_p.argmax(-1) == log_q.argmax(-1)).tolist()
+        # At each position, the token that follows and then the alternatives.
+        shown = torch.cat([targets, log_q.topk(min(_ALTERNATIVES, log_q.shape[-1])).indices], dim=-1)
+        p, q = log_p.gather(-1, shown).exp().tolist(), log_q.gather(-1, shown).exp().tolist()
+        for position, ids in enumerate(shown.tolist()):
+            text = texts[index][len(scores[index]) + 1]
+            names = [text if each == ids[0] else tokenizer.decode([each]) for each in ids]
+            token, *alternatives = map(Choice, names, p[position], q[position])
+            scores[index].append(TokenScore(token, kl[position], same_top[position], tuple(alternatives)))
     return scores
 
 
-def _pieces(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """What each token adds to the text. Decoded alone, it would lose its leading space, or be half a character."""
-    pieces, context, pending = [], 0, 0
+def _token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    """Returns what each token adds to the text. Decoded alone, it would lose its space or be half a character."""
+    texts, context, pending = [], 0, 0
     for end in range(1, len(ids) + 1):
         known, text = (tokenizer.decode(ids[context:stop]) for stop in (pending, end))
         if text.endswith("\ufffd") and end - pending < 4 and end < len(ids):
-            pieces.append("")
+            texts.append("")
         else:
-            pieces.append(text[len(known) :])
+            texts.append(text[len(known) :])
             context, pending = pending, end
-    return pieces
+    return texts
