@@ -231,7 +231,7 @@ def _csv_rows(lines: Iterator[str], name: str, text_column: str | None, usual_se
     marked_header = "\ufeff" + head[start - 1]
     body = (line[1:] if line == marked_header else line for line in chain(head[start - 1 :], lines))
     for number, cells in islice(_records(body, name, separator, start, is_spaced), 1, None):
-        if any(cell.strip() for cell in cells[len(names) :]):
+        if "".join(cells[len(names) :]).strip():
             raise DataError(
                 f"{name}, line {number} has {len(cells)} cells but the header has {len(names)}. "
                 f"Put text that contains {separator!r} in double quotes."
@@ -246,8 +246,8 @@ def _find_header(head: list[str], name: str, known: frozenset[str], usual_separa
     for separator in dict.fromkeys(usual_separator + _SEPARATORS):
         records = []
         with suppress(DataError):  # The wrong separator, or the end of the head, may break a quoted cell.
-            for record in _records(head, name, separator, 1, strict=False):
-                records.append(record)
+            for line, cells in _records(head, name, separator, 1, strict=False):
+                records.append(_Record(line, cells))
         for record in filter(_could_be_header, records):
             if not known.isdisjoint(map(column_key, record.cells)):
                 named.append((separator, record))
@@ -273,8 +273,11 @@ def _could_be_header(record: _Record) -> bool:
 
 def _records(
     lines: Iterable[str], name: str, separator: str, first_line: int, is_spaced: bool = False, strict: bool = True
-) -> Iterator[_Record]:
-    """Yields the records that are not blank. `is_spaced` says that a space follows each separator."""
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields the first line and the cells of each record that is not blank.
+
+    `is_spaced` says that a space follows each separator.
+    """
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=strict)
     while True:
         number = first_line + reader.line_num
@@ -293,8 +296,8 @@ def _records(
             csv.field_size_limit(limit)
         if cells is None:
             return
-        if any(cell.strip() for cell in cells):
-            yield _Record(number, cells)
+        if "".join(cells).strip():
+            yield number, cells
 
 
 # JSON
