@@ -1,10 +1,11 @@
 import json
-import warnings
+from itertools import product
 
 import pytest
 import torch
 
 import workbench as wb
+from tests.models.tiers import slow_except
 from tests.runs import distance, logits, run, stock, stock_kl
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
 from workbench.errors import BudgetError
@@ -18,7 +19,7 @@ KINDS = {
 }
 
 
-def weigh(model, **keywords):
+def sensitivity(model, **keywords):
     return wb.sensitivity(model, **{**DATA, "on_event": [].append, **keywords})
 
 
@@ -33,47 +34,55 @@ def models(tmp_path_factory):
     return {kind: tiny_checkpoint(root / kind, **config) for kind, config in KINDS.items()}
 
 
-@pytest.mark.parametrize("runtime", ["vllm", "transformers", "workbench"])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("runtime", ["vllm", "transformers"])
+def test_a_runtime_that_loads_no_fit_is_refused(models, runtime):
+    with pytest.raises(wb.WorkbenchError, match=r"Conv1D.*runtime='workbench'"):
+        wb.fit(models["conv1d"], bits=5, runtime=runtime, **DATA)
+
+
+@pytest.mark.parametrize(
+    ("kind", "runtime"),
+    slow_except(
+        [*product(["tied", "untied", "experts"], ["vllm", "transformers", "workbench"]), ("conv1d", "workbench")],
+        ("tied", "transformers"),
+    ),
+)
 def test_the_files_fit_and_their_runtime_reads_them(models, kind, runtime):
-    if kind == "conv1d" and runtime != "workbench":
-        with pytest.raises(wb.WorkbenchError, match=r"Conv1D.*runtime='workbench'"):
-            wb.fit(models[kind], bits=5, runtime=runtime, **DATA)
-        return
-    found = weigh(models[kind]).curve(runtime).at(bits=5.5)
-    assert found.bits <= 5.5 and wb.Recipe.load(found.recipe.to_yaml()) == found.recipe
-    result = run(models[kind], found.recipe, "out", **DATA)
-    assert 0.98 * found.bytes < result.output_bytes <= found.bytes
+    fit = sensitivity(models[kind]).curve(runtime).at(bits=5.5)
+    assert fit.bits <= 5.5 and wb.Recipe.load(fit.recipe.to_yaml()) == fit.recipe
+    result = run(models[kind], fit.recipe, "out", **DATA)
+    assert 0.98 * fit.bytes < result.output_bytes <= fit.bytes
     assert dict(zip(result.layers.name, result.layers.bits, strict=True)).items() >= {
-        (layer.name, candidate.bits) for layer, candidate in found.schemes.items()
+        (layer.name, candidate.bits) for layer, candidate in fit.schemes.items()
     }
     reader = stock(wb.decompress("out", "dense") if runtime == "workbench" else "out")
     assert distance(logits(reader), logits(wb.load("out"))) < 1e-4
     assert runtime != "vllm" or not [message for message in result.warnings if "vLLM" in message]
 
 
+@pytest.mark.slow
 def test_the_prediction_follows_the_measurement_and_a_fit_beats_a_uniform_recipe(models):
     model, measured = models["untied"], []
     held_out = torch.tensor([row["input_ids"] for row in token_rows(32, seed=1)])
     uniform = run(model, "w4a16", "uniform", **DATA)
-    curve = weigh(model).curve("workbench", effort="default")
+    curve = sensitivity(model).curve("workbench", effort="default")
     for share in (0.5, 0.7, 1):
-        found = curve.at(int(share * uniform.output_bytes))
-        run(model, found.recipe, f"at-{share}", **DATA)
+        fit = curve.at(int(share * uniform.output_bytes))
+        run(model, fit.recipe, f"at-{share}", **DATA)
         measured.append(stock_kl(wb.decompress(f"at-{share}", f"dense-{share}"), model, held_out))
-        assert found.kl == pytest.approx(measured[-1], rel=0.3)
+        assert fit.kl == pytest.approx(measured[-1], rel=0.3)
     assert measured == sorted(measured, reverse=True) and measured[-1] < stock_kl("uniform", model) / 4
 
 
 def test_a_layer_counts_by_its_effect_on_the_predictions_and_not_by_its_own_error():
     model = tiny_model()
     model.model.layers[0].self_attn.o_proj.weight.data /= 100
-    kl = weigh(model).layers["int4 channel"]
+    kl = sensitivity(model).layers["int4 channel"]
     assert kl["model.layers.0.self_attn.v_proj"] < kl["model.layers.1.self_attn.v_proj"] / 100
 
 
-def test_vllm_gets_its_own_widths_a_dense_table_and_one_scheme_for_fused_siblings(models):
-    curve = weigh(models["tied"]).curve("vllm")
+def test_vllm_gets_its_own_widths_a_dense_embedding_and_one_scheme_for_fused_siblings(models):
+    curve = sensitivity(models["tied"]).curve("vllm")
     for size, _ in curve.points[::20]:
         schemes = {layer.name: candidate for layer, candidate in curve.at(size).schemes.items()}
         assert {x.bits for x in schemes.values()} <= {4, 8} and "model.embed_tokens" not in schemes
@@ -82,7 +91,7 @@ def test_vllm_gets_its_own_widths_a_dense_table_and_one_scheme_for_fused_sibling
             assert schemes[name] == schemes[f"{name.rpartition('.')[0]}.{first}"]
 
 
-def test_widths_and_a_dense_table_narrow_the_choice(models):
+def test_widths_and_a_dense_embedding_narrow_the_choice(models):
     narrowed = {"runtime": "workbench", "widths": [3, 6], "quantize_table": False}
     layers = run(models["tied"], wb.fit(models["tied"], bits=5, **narrowed, **DATA), "out", **DATA).layers
     assert set(layers.bits) == {3, 6} and "model.embed_tokens" not in set(layers.name)
@@ -101,7 +110,7 @@ def test_an_impossible_budget_is_refused_before_any_work_with_a_size_that_can_be
 
 def test_a_budget_that_needs_no_compression_is_pointed_out(models):
     with pytest.warns(wb.WorkbenchWarning, match="fits as it is"):
-        assert wb.fit(weigh(models["tied"]), "1GB").modifiers
+        assert wb.fit(sensitivity(models["tied"]), "1GB").modifiers
 
 
 @pytest.mark.parametrize(
@@ -133,7 +142,7 @@ def test_the_cache_goes_by_the_weights_and_the_data_and_survives_damage(tmp_path
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
     def works(**keywords):
-        weigh(model, on_event=(events := []).append, **keywords)
+        sensitivity(model, on_event=(events := []).append, **keywords)
         return bool(events)
 
     assert works() and not works() and works(cache=False)
@@ -150,7 +159,5 @@ def test_the_cache_goes_by_the_weights_and_the_data_and_survives_damage(tmp_path
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(models, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "file/cache"))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert len(weigh(models["tied"]).layers) == 15
-    assert any("Set WORKBENCH_CACHE" in str(warning.message) for warning in caught)
+    with pytest.warns(wb.WorkbenchWarning, match="Set WORKBENCH_CACHE"):
+        assert len(sensitivity(models["tied"]).layers) == 15

@@ -1,5 +1,7 @@
 """The families that the docs promise, blocks that share state, towers, and the models that are refused."""
 
+from itertools import product
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from safetensors.torch import load_file
 import workbench as wb
 from benchmarks.judging import walked_logits
 from benchmarks.shrinking import small_model
+from tests.models.tiers import slow_except
 from tests.runs import PROMPT, distance, has_pattern, logits, run, stock
 from tests.tiny import SIZES, tiny_checkpoint, tiny_model, token_rows
 from tests.tokenizer import tiny_tokenizer
@@ -54,6 +57,21 @@ FAMILIES = {
         "shared_expert_intermediate_size": 64,
     },
 }
+SIGNATURES = {
+    "mistral": {"sliding_window": 8},
+    "qwen2": {},
+    "qwen3_moe": {},
+    "qwen2_moe": {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64},
+    "gemma3_text": WINDOWS,
+    "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "phi": {},
+    "gpt_neox": {},
+    "gptj": {"rotary_dim": 8},
+    "bloom": {},
+    "opt": {"word_embed_proj_dim": 32},
+    "starcoder2": {},
+}
+"""Families that differ in what their blocks take, return and are called."""
 VISION = {"hidden_size": 32, "intermediate_size": 64}
 MULTIMODAL = {
     "llava": {
@@ -102,13 +120,23 @@ def assert_sound(result, model):
     assert has_pattern(model.get_submodule(last).weight, 2, 4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "deepseek_v3"))
 def test_awq_sparsegpt_and_gptq(family, tmp_path, out):
     result = run(tiny_checkpoint(tmp_path / "source", family, **FAMILIES[family]), RECIPE, out)
     assert_sound(result, stock(out))
 
 
-@pytest.mark.parametrize("family", MULTIMODAL)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", SIGNATURES)
+def test_smoothing_and_gptq_keep_the_predictions(tmp_path, family):
+    source = tiny_checkpoint(tmp_path / "source", family, **SIGNATURES[family])
+    result = run(source, wb.AWQModifier(n_grid=4) + wb.GPTQModifier(scheme="W8A16"), tmp_path / "out", evaluate=True)
+    assert result.layers.method.str.endswith("gptq").all() and (result.layers.tokens == 16 * 48).all()
+    assert 0 < distance(logits(stock(result.folder)), logits(stock(source))) < 0.05
+    assert result.quality.kl < 0.002
+
+
+@pytest.mark.parametrize("family", slow_except(MULTIMODAL, "llava"))
 def test_the_language_part_is_compressed_and_the_tower_stays(family, tmp_path, out):
     auto, source = transformers.AutoModelForImageTextToText, tmp_path / "source"
     with torch.random.fork_rng(devices=[]):
@@ -123,8 +151,9 @@ def test_the_language_part_is_compressed_and_the_tower_stays(family, tmp_path, o
     assert len(result.layers) == 14 and result.quality.kl > 0
 
 
-@pytest.mark.parametrize("family", SHARING)
-@pytest.mark.parametrize("in_sequence", [False, True])
+@pytest.mark.parametrize(
+    ("family", "in_sequence"), slow_except(product(SHARING, [False, True]), ("glm_moe_dsa", False))
+)
 def test_blocks_that_pass_state_to_later_ones(family, in_sequence, tmp_path, out):
     source = tiny_checkpoint(tmp_path / "source", family, **SHARING[family])
     recipe = wb.SmoothQuantModifier() + wb.GPTQModifier(scheme="W8A16", sequential_update=in_sequence)
@@ -140,6 +169,7 @@ def test_a_buffer_that_the_whole_model_initialises(tmp_path):
     assert distance(walked_logits(source, PROMPT), logits(stock(source))) < 1e-4
 
 
+@pytest.mark.slow
 def test_blocks_of_one_build_that_use_different_adapters_are_each_smoothed(tmp_path, out):
     small_model("zamba2", transformers.Zamba2ForCausalLM).save_pretrained(source := tmp_path / "source")
     run(source, wb.SmoothQuantModifier(), out, dataset=token_rows(2))
@@ -168,6 +198,20 @@ def test_encoders_are_refused_by_name(name, loaded, tmp_path, out):
     assert not out.exists()
 
 
+@pytest.mark.filterwarnings("error::workbench.WorkbenchWarning")
+def test_a_diffusion_model_is_refused_as_one_but_loads_and_saves(tmp_path, out):
+    if not hasattr(transformers, "DiffusionGemmaForBlockDiffusion"):
+        pytest.skip("this release of transformers has no diffusion model")
+    source = tmp_path / "source"
+    small_model("diffusion_gemma", transformers.DiffusionGemmaForBlockDiffusion).save_pretrained(source)
+    model = wb.load(source)
+    for given in (source, model):
+        with pytest.raises(wb.WorkbenchError, match="is a diffusion model"):
+            run(given, "w4a16", out)
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, wb.save(model, out)))
+    assert before.keys() == after.keys() and all(torch.equal(before[key], after[key]) for key in before)
+
+
 def test_a_model_that_works_between_its_blocks_is_refused_but_can_be_rounded(tmp_path, out):
     tiny_model("rwkv", rescale_every=1).save_pretrained(source := tmp_path / "source")
     with pytest.raises(wb.WorkbenchError, match="RwkvForCausalLM cannot be run one block at a time"):
@@ -180,6 +224,7 @@ def test_a_model_that_works_between_its_blocks_is_refused_but_can_be_rounded(tmp
     [("idefics3", "Idefics3ForConditionalGeneration"), ("chameleon", "ChameleonForConditionalGeneration")],
     ids=["asks its tower for its device", "has a norm with gains for each head"],
 )
+@pytest.mark.slow
 def test_an_unusual_model_is_smoothed_and_calibrated(tmp_path, kind, name):
     model = small_model(kind, model_class := getattr(transformers, name))
     model.save_pretrained(tmp_path / "source")

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import workbench as wb
 from benchmarks.judging import walked_logits
+from tests.models.tiers import slow_except
 from tests.runs import PROMPT, distance, has_pattern, logits, run, stock
 from tests.tiny import tiny_checkpoint
 
@@ -17,7 +18,7 @@ def gpt2(tmp_path_factory):
     return tiny_checkpoint(tmp_path_factory.mktemp("gpt2"), "gpt2")
 
 
-@pytest.mark.parametrize("scheme", ["W4A16_ASYM", "NVFP4A16", "W8A8", "FP8"])
+@pytest.mark.parametrize("scheme", slow_except(["W4A16_ASYM", "NVFP4A16", "W8A8", "FP8"], "W4A16_ASYM"))
 def test_the_default_form_holds_the_weights_of_the_packed_one(gpt2, scheme, tmp_path, out):
     recipe = wb.GPTQModifier(scheme=scheme)
     result = run(gpt2, recipe, out, runtime="workbench")

@@ -31,7 +31,7 @@ def test_routed_tokens_are_those_of_the_models_own_router(mixtral, out):
     assert wb.Result(out).experts.empty and "Tokens routed" not in repr(wb.Result(out))
 
 
-def test_fused_experts_are_parted_where_transformers_fuses_them_again(mixtral, tmp_path, out):
+def test_fused_experts_are_split_where_transformers_fuses_them_again(mixtral, tmp_path, out):
     tiny_model("mixtral").save_pretrained(source := tmp_path / "fused", save_original_format=False)
     assert load_file(source / "model.safetensors")["model.layers.0.mlp.experts.down_proj"].dim() == 3
     result = run(source, "w4a16", out)
@@ -42,8 +42,8 @@ def test_fused_experts_are_parted_where_transformers_fuses_them_again(mixtral, t
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("gpt_oss", {}),
-        ("granitemoe", {"num_local_experts": 4}),
+        pytest.param("gpt_oss", {}, marks=pytest.mark.slow),
+        pytest.param("granitemoe", {"num_local_experts": 4}, marks=pytest.mark.slow),
         ("llama4_text", {"num_local_experts": 4, "intermediate_size_mlp": 64}),
     ],
 )
@@ -73,6 +73,7 @@ def test_fused_experts_that_are_only_pruned_stay_fused(tmp_path, out):
     assert distance(after[3].detach(), before[3].detach()) < 0.7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["W4A16_ASYM", "W8A8", "FP8"])
 def test_experts_that_the_plan_keeps_from_transformers_really_fail_there_and_load_dense(mixtral, scheme, tmp_path, out):
     result = run(mixtral, wb.QuantizationModifier(scheme=scheme), out, runtime="workbench")

@@ -4,10 +4,13 @@ import torch
 import workbench as wb
 from tests.models.formats import quantized_checkpoint
 from tests.models.loaded import TOKENS, logits, rewrite, stock
+from tests.models.tiers import slow_except
 from workbench.models.activations import install_hooks
 
 
-@pytest.mark.parametrize("scheme", ["w8a8-static", "w8a8-dynamic", "int8-outputs", "kv-cache"])
+@pytest.mark.parametrize(
+    "scheme", slow_except(["w8a8-static", "w8a8-dynamic", "int8-outputs", "kv-cache"], "w8a8-static", "kv-cache")
+)
 def test_rounding_matters_needs_no_cache_and_lets_gradients_through(scheme, tmp_path):
     model = wb.load(quantized_checkpoint(tmp_path, scheme))
     expected = logits(stock(tmp_path))

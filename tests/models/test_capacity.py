@@ -30,8 +30,8 @@ def ram_under(monkeypatch, folder, own, files):
 
 @pytest.mark.parametrize(("own", "files"), [("0::/pod/job", VERSION_2), ("5:cpu:/x\n4:memory:/docker/x", VERSION_1)])
 def test_a_containers_limit_holds_and_its_page_cache_counts_as_free(monkeypatch, tmp_path, own, files):
-    found = ram_under(monkeypatch, tmp_path, own, files)
-    assert (found.free_bytes, found.total_bytes) == (800, 2000)
+    ram = ram_under(monkeypatch, tmp_path, own, files)
+    assert (ram.free_bytes, ram.total_bytes) == (800, 2000)
 
 
 def test_without_a_limit_it_is_the_machines(monkeypatch, tmp_path):

@@ -6,6 +6,7 @@ import workbench as wb
 from tests.models.formats import quantized_checkpoint
 from tests.models.graphs import tie_groups
 from tests.models.loaded import assert_same, logits, placed, rewrite, stock, stored, values
+from tests.models.tiers import slow_except
 from tests.tiny import SIZES, tiny_checkpoint, tiny_model
 from workbench.models.loaded import checkpoint_of
 from workbench.models.skeleton import build_skeleton
@@ -28,7 +29,7 @@ def unfused(folder):
 
 
 @pytest.mark.parametrize("place", ["memory", "cpu", "disk", "mapped-block"])
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", slow_except(["mixtral", "qwen3_moe"], "mixtral"))
 def test_fused_experts_are_stored_as_transformers_stores_them(family, place, tmp_path):
     source = tiny_checkpoint(tmp_path / "source", family)
     model = placed(tiny_model(family), place, tmp_path / "place")
@@ -37,7 +38,7 @@ def test_fused_experts_are_stored_as_transformers_stores_them(family, place, tmp
     assert_same(values(other), values(tiny_model(family)))
 
 
-@pytest.mark.parametrize("family", ["gpt2", "opt", "gpt_neox", "gemma3_text", "gpt_oss"])
+@pytest.mark.parametrize("family", slow_except(["gpt2", "opt", "gpt_neox", "gemma3_text", "gpt_oss"], "gpt_neox"))
 def test_other_families_keep_their_keys(family, tmp_path):
     source = tiny_checkpoint(tmp_path / "source", family, **({"num_local_experts": 4} if family == "gpt_oss" else {}))
     model = wb.load(source)
@@ -54,7 +55,7 @@ def test_keys_without_the_models_prefix_are_found_and_kept(tmp_path):
     assert_same(stored(wb.save(model, tmp_path / "saved")), stored(source))
 
 
-@pytest.mark.parametrize("how", ["load", "memory", "disk", "stock"])
+@pytest.mark.parametrize("how", slow_except(["load", "memory", "disk", "stock"], "load", "stock"))
 def test_quantized_experts_run_fused_and_are_packed_again(experts, how, tmp_path):
     assert "model.layers.0.block_sparse_moe.experts.3.w2.weight_packed" in stored(experts)
     if how in ("load", "stock"):

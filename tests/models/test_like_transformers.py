@@ -1,12 +1,9 @@
 """Corners in which `from_pretrained`, `save_pretrained` and `generate` do more than one would think."""
 
 import json
-import shutil
 
 import pytest
-import torch
-from huggingface_hub import constants
-from transformers import AutoModelForCausalLM, CompileConfig
+from transformers import CompileConfig
 
 import workbench as wb
 from tests.runs import distance, logits, run, stock
@@ -18,6 +15,7 @@ def changed(folder, name="config.json", **settings):
     return folder
 
 
+@pytest.mark.slow
 def test_a_mistral_with_alternating_attention_is_read_as_transformers_reads_it(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", "mistral", sliding_window=4)
     changed(source, layer_types=["full_attention", "sliding_attention"])
@@ -43,38 +41,3 @@ def test_answers_are_greedy_whatever_the_checkpoint_asks_for(tmp_path):
     greedy = result.generate("Hello", 8)
     changed(result.folder, "generation_config.json", repetition_penalty=9.0, num_beams=3, return_dict_in_generate=True)
     assert wb.Result(result.folder).generate("Hello", 8) == greedy
-
-
-def test_a_cache_with_several_revisions_is_not_guessed_at_in_silence(tmp_path, monkeypatch):
-    repo, main, other = tmp_path / "cache/models--me--tiny", "a" * 40, "b" * 40
-    shutil.copytree(tiny_checkpoint(repo / "snapshots" / other), repo / "snapshots" / main)
-    (repo / "snapshots" / other / "LICENSE").write_text("Another.")
-    (repo / "refs").mkdir()
-    (repo / "refs/main").write_text(main)
-    assert wb.load("me/tiny", cache_dir=repo.parent, local_files_only=True).config.model_type == "llama"
-
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
-    model = AutoModelForCausalLM.from_pretrained(repo / "snapshots" / other, dtype=torch.float32)
-    model.name_or_path = "me/tiny"
-    with pytest.warns(wb.WorkbenchWarning, match="Several revisions"):
-        wb.save(model, tmp_path / "doubtful")
-    shutil.rmtree(repo / "snapshots" / main)
-    assert (wb.save(model, tmp_path / "certain") / "LICENSE").read_text() == "Another."
-
-
-@pytest.mark.parametrize("is_tuned", [False, True])
-def test_the_side_files_are_those_of_the_cached_revision_that_has_the_models_weights(tmp_path, monkeypatch, is_tuned):
-    repo, main, other = tmp_path / "cache/models--me--tiny", "a" * 40, "b" * 40
-    later = stock(tiny_checkpoint(repo / "snapshots" / other))
-    for parameter in later.parameters():
-        parameter.data += 0.01
-    later.save_pretrained(repo / "snapshots" / main)
-    (repo / "snapshots" / other / "LICENSE").write_text("Another.")
-    (repo / "refs").mkdir()
-    (repo / "refs/main").write_text(main)
-
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
-    model = AutoModelForCausalLM.from_pretrained(repo / "snapshots" / other, dtype=torch.bfloat16)
-    model.name_or_path = "me/tiny"
-    model.model.layers[0].self_attn.q_proj.weight.data += is_tuned
-    assert (wb.save(model, tmp_path / "out") / "LICENSE").read_text() == "Another."

@@ -11,13 +11,14 @@ from torch import nn
 import workbench as wb
 from tests.models.graphs import offloaded, output, random_net, shared_net, tie_groups
 from tests.models.loaded import assert_same, assert_sharded, stored, values
+from tests.models.tiers import slow_except
 
 OFFLOADS = ["none", "cpu", "disk", "map"]
 
 
 @pytest.mark.filterwarnings("ignore:A tensor that does not fit")
 @pytest.mark.parametrize("how", OFFLOADS)
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", slow_except(range(15), 0, 1, 2))
 def test_any_graph_of_ties_and_views_comes_back(seed, how, tmp_path):
     choose = random.Random(f"{seed} {how}")
     net = random_net(seed, 1)

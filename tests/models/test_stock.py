@@ -5,9 +5,11 @@ from transformers import CompressedTensorsConfig
 import workbench as wb
 from tests.models.formats import quantized_checkpoint
 from tests.models.loaded import assert_same, config, device_map, generated, logits, stock, stored
+from tests.models.tiers import slow_except
 from tests.tiny import tiny_checkpoint
 
 SCHEMES = ["int4-asymmetric", "w8a8-static", "fp8", "nvfp4", "int4-kv-cache"]
+ON_DISK = ("int4-kv-cache", ["model.layers.1"])
 
 
 def unpack(model):
@@ -16,7 +18,7 @@ def unpack(model):
 
 
 @pytest.mark.parametrize("has_run", [False, True])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", slow_except(SCHEMES, "w8a8-static", "int4-kv-cache"))
 def test_a_model_that_transformers_loaded_is_saved_compressed(scheme, has_run, tmp_path):
     source = quantized_checkpoint(tmp_path / "source", scheme)
     model = stock(source)
@@ -46,7 +48,7 @@ def test_also_when_transformers_dequantized_it(tmp_path):
 
 @pytest.mark.parametrize("is_unpacked", [False, True])
 @pytest.mark.parametrize(
-    ("scheme", "on_disk"), [("w8a8-static", []), ("int4-kv-cache", []), ("int4-kv-cache", ["model.layers.1"])]
+    ("scheme", "on_disk"), slow_except([("w8a8-static", []), ("int4-kv-cache", []), ON_DISK], ON_DISK)
 )
 def test_it_takes_another_checkpoint_and_keeps_nothing_of_its_own(scheme, is_unpacked, on_disk, tmp_path):
     source = quantized_checkpoint(tmp_path / "source", scheme)

@@ -1,17 +1,24 @@
-"""Codes are not weights, an adapter is not nothing, and a model that has changed is not the folder it came from."""
+"""Knowing what a model is: whether its files hold plain weights, and which folder a loaded one came from."""
 
 import json
+import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import workbench as wb
-from tests.runs import run, train
+from tests.models.tiers import slow_except
+from tests.runs import run, stock, train
 from tests.tiny import tiny_checkpoint, token_rows
 
 LAYER = "model.layers.0.mlp.up_proj"
+LOADERS = [
+    pytest.param(AutoModelForCausalLM.from_pretrained, id="transformers", marks=pytest.mark.slow),
+    pytest.param(wb.load, id="wb.load"),
+]
 DISTILLING = wb.LogitDistillationModifier()
 
 
@@ -62,13 +69,13 @@ def test_an_adapter_beside_the_weights_is_refused(source, tmp_path):
         run(source, "w8a16", tmp_path / "out")
 
 
-@pytest.mark.parametrize("load", [AutoModelForCausalLM.from_pretrained, wb.load], ids=["transformers", "wb.load"])
+@pytest.mark.parametrize("load", LOADERS)
 def test_a_model_that_was_only_loaded_is_its_folder_in_any_dtype(source, tmp_path, load):
     folder = run(load(source, dtype=torch.float32), "w8a16", tmp_path / "out").folder
     assert wb.plan(folder, DISTILLING, read_data=False).teacher.name == str(source)
 
 
-@pytest.mark.parametrize("change", ["fine-tuned", "one weight", "resized"])
+@pytest.mark.parametrize("change", slow_except(["fine-tuned", "one weight", "resized"], "one weight"))
 def test_a_model_that_was_changed_after_loading_is_not(source, tmp_path, change):
     model = AutoModelForCausalLM.from_pretrained(source)
     if change == "resized":
@@ -83,7 +90,7 @@ def test_a_model_that_was_changed_after_loading_is_not(source, tmp_path, change)
         wb.rerun(result.folder, dataset=token_rows(16), output_dir=tmp_path / "again")
 
 
-@pytest.mark.parametrize("load", [AutoModelForCausalLM.from_pretrained, wb.load], ids=["transformers", "wb.load"])
+@pytest.mark.parametrize("load", LOADERS)
 def test_a_run_that_is_fine_tuned_loses_its_original(source, tmp_path, load):
     pruned = run(source, wb.MagnitudePruningModifier(sparsity=0.5), tmp_path / "pruned").folder
     assert wb.plan(load(pruned), DISTILLING, read_data=False).teacher.name == str(source)
@@ -97,6 +104,40 @@ def test_a_run_that_is_fine_tuned_loses_its_original(source, tmp_path, load):
 def test_a_model_that_is_compressed_in_place_twice_keeps_its_original(source, tmp_path):
     model = AutoModelForCausalLM.from_pretrained(source)
     run(model, wb.MagnitudePruningModifier(sparsity=0.5), tmp_path / "pruned")
-    assert wb.plan(run(model, "w8a16", tmp_path / "out").folder, DISTILLING, read_data=False).teacher.name == str(
-        source
-    )
+    folder = run(model, "w8a16", tmp_path / "out").folder
+    assert wb.plan(folder, DISTILLING, read_data=False).teacher.name == str(source)
+
+
+def test_a_cache_with_several_revisions_is_not_guessed_at_in_silence(tmp_path, monkeypatch):
+    repo, main, other = tmp_path / "cache/models--me--tiny", "a" * 40, "b" * 40
+    shutil.copytree(tiny_checkpoint(repo / "snapshots" / other), repo / "snapshots" / main)
+    (repo / "snapshots" / other / "LICENSE").write_text("Another.")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(main)
+    assert wb.load("me/tiny", cache_dir=repo.parent, local_files_only=True).config.model_type == "llama"
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
+    model = AutoModelForCausalLM.from_pretrained(repo / "snapshots" / other, dtype=torch.float32)
+    model.name_or_path = "me/tiny"
+    with pytest.warns(wb.WorkbenchWarning, match="Several revisions"):
+        wb.save(model, tmp_path / "doubtful")
+    shutil.rmtree(repo / "snapshots" / main)
+    assert (wb.save(model, tmp_path / "certain") / "LICENSE").read_text() == "Another."
+
+
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_the_side_files_are_those_of_the_cached_revision_that_has_the_models_weights(tmp_path, monkeypatch, is_tuned):
+    repo, main, other = tmp_path / "cache/models--me--tiny", "a" * 40, "b" * 40
+    later = stock(tiny_checkpoint(repo / "snapshots" / other))
+    for parameter in later.parameters():
+        parameter.data += 0.01
+    later.save_pretrained(repo / "snapshots" / main)
+    (repo / "snapshots" / other / "LICENSE").write_text("Another.")
+    (repo / "refs").mkdir()
+    (repo / "refs/main").write_text(main)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
+    model = AutoModelForCausalLM.from_pretrained(repo / "snapshots" / other, dtype=torch.bfloat16)
+    model.name_or_path = "me/tiny"
+    model.model.layers[0].self_attn.q_proj.weight.data += is_tuned
+    assert (wb.save(model, tmp_path / "out") / "LICENSE").read_text() == "Another."
