@@ -13,7 +13,7 @@ from workbench.planning.layer_plan import LayerPlan, Quantization, Steps, fused_
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.output import layer_specs
 from workbench.planning.quantization import for_layer
-from workbench.planning.readers import server_obstacles, stock_obstacles
+from workbench.planning.readers import obstacles, output_model
 from workbench.planning.runtimes import RUNTIMES, SERVERS, WIDTHS, require_runtime
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 from workbench.storage.lazy import Spec
@@ -230,16 +230,16 @@ class SearchSpace:
 
     def _loadable(self, groupings: Iterable[list[LayerGroup]]) -> list[Configuration]:
         """The configurations of those groupings that the runtime loads. Raises ModelError if there is none."""
-        loadable, obstacles = [], []
+        loadable, reasons = [], []
         for groups in groupings:
             fixed_bytes = self._bytes_beside(layer for group in groups for layer in group.layers)
             configuration = Configuration(groups, fixed_bytes)
             if obstacle := self._obstacle(configuration):
-                obstacles.append(obstacle)
+                reasons.append(obstacle)
             else:
                 loadable.append(configuration)
         if not loadable:
-            raise ModelError(f"{obstacles[0]}, so no fit is for runtime={self.runtime!r}. Pass runtime='workbench'.")
+            raise ModelError(f"{reasons[0]}, so no fit is for runtime={self.runtime!r}. Pass runtime='workbench'.")
         return loadable
 
     def _obstacle(self, configuration: Configuration) -> str | None:
@@ -251,11 +251,8 @@ class SearchSpace:
         if len(groups) > 1:
             choices[0] = [candidate for candidate in groups[0].sizes if candidate][-1]
         steps = Steps(self.layer_plans(configuration.schemes(choices)))
-        if self.runtime in SERVERS:
-            obstacles = server_obstacles(steps, self.runtime, True)
-        else:
-            obstacles = stock_obstacles(steps, self.info.skeleton)
-        return next((obstacle.what for obstacle in obstacles), None)
+        model = output_model(steps, self.info.skeleton, self.runtime)
+        return next((obstacle.what for obstacle in obstacles(model, self.runtime)), None)
 
     def _bytes_beside(self, layers: Iterable[Layer]) -> int:
         return self.dense_bytes - sum(map(self._layer_bytes, layers))

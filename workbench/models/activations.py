@@ -14,9 +14,9 @@ from torch import nn
 
 from workbench.backends import with_float8
 from workbench.errors import CheckpointError, WorkbenchWarning
-from workbench.formats.compressed_tensors.config import Config
-from workbench.formats.compressed_tensors.decoding import scheme_of
-from workbench.formats.dense import activation_args
+from workbench.formats.compressed_tensors.activations import activation_args
+from workbench.formats.compressed_tensors.config import scheme_of
+from workbench.formats.config import Config
 from workbench.models.conversion import to_modules
 from workbench.storage.lazy import Spec, Tensors
 

@@ -12,7 +12,8 @@ from torch import nn
 
 from workbench.errors import CheckpointError, ModelError, WorkbenchError, WorkbenchWarning, some, suggest
 from workbench.formats.compressed_tensors.config import is_wide_float
-from workbench.formats.dense import dense_config, dense_tensors, model_dtype
+from workbench.formats.config import dense_config, model_dtype
+from workbench.formats.dense import dense_tensors
 from workbench.models.conversion import Converted, specs_of, to_modules
 from workbench.models.offload import ScratchFolder, fill, require_tensors, slots_of, unwrapped, with_ties
 from workbench.models.provenance import attach, compression_of, read_compression

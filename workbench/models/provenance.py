@@ -11,15 +11,10 @@ import torch
 from torch import nn
 
 from workbench.errors import Notice, WorkbenchError
-from workbench.formats.compressed_tensors.config import is_wide_float
-from workbench.formats.compressed_tensors.decoding import WEIGHT_PARTS
-from workbench.formats.dense import (
-    activation_tensors,
-    dense_tensors,
-    model_dtype,
-    quantization_config,
-    quantized_layers,
-)
+from workbench.formats.compressed_tensors.config import is_wide_float, quantization_config
+from workbench.formats.compressed_tensors.layers import WEIGHT_PARTS
+from workbench.formats.config import model_dtype
+from workbench.formats.dense import activation_tensors, dense_tensors, quantized_layers
 from workbench.models.activations import Hook, install_hooks, make_hooks
 from workbench.models.conversion import Converted, module_keys
 from workbench.models.offload import Slot, is_pretrained, slots_of

@@ -11,7 +11,8 @@ from workbench.data.options import DataOptions
 from workbench.data.prepare import Data, Needs, prepare
 from workbench.display import Summarised, Summary, Table
 from workbench.formats.bitmask import bitmask_layers
-from workbench.formats.dense import quantization_config, quantized_layers
+from workbench.formats.compressed_tensors.config import quantization_config
+from workbench.formats.dense import quantized_layers
 from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
