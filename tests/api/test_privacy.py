@@ -82,10 +82,10 @@ def test_a_run_holds_nothing_private_and_names_what_it_left(home, result):
 
 def test_what_is_made_from_a_run_holds_nothing_private(home, result, tmp_path):
     data = {"dataset": home / "chats.jsonl", "max_seq_length": 48, "evaluation_tokens": 48, "max_steps": 1}
-    taught = train(result.folder, wb.LogitDistillationModifier(), tmp_path / "taught", **data)
+    trained = train(result.folder, wb.LogitDistillationModifier(), tmp_path / "trained", **data)
     assert f"The teacher is {home / 'source'}" in str(wb.plan(result.folder, wb.LogitDistillationModifier(), **data))
     saved, dense = result.save(tmp_path / "saved", "20kB"), wb.decompress(result.folder, tmp_path / "dense")
-    for folder in (taught.folder, saved, dense, wb.save(result.model, tmp_path / "loaded")):
+    for folder in (trained.folder, saved, dense, wb.save(result.model, tmp_path / "loaded")):
         assert_clean(files_of(folder))
 
 

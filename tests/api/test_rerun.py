@@ -95,13 +95,13 @@ def test_other_bytes_are_reported_with_their_likely_cause(first, capsys):
 
 def test_a_training_is_repeated_with_its_teacher_its_settings_and_its_threads(first, home, tmp_path):
     teacher, threads = tiny_checkpoint(tmp_path / "teacher", num_hidden_layers=1, seed=1), torch.get_num_threads()
-    taught = train(first.folder, wb.LogitDistillationModifier(), "taught", distill_teacher=teacher, max_steps=3)
-    edit_record(taught.folder, lambda record: record["settings"].update(threads=threads + 1))
+    trained = train(first.folder, wb.LogitDistillationModifier(), "trained", distill_teacher=teacher, max_steps=3)
+    edit_record(trained.folder, lambda record: record["settings"].update(threads=threads + 1))
     seen = set()
-    wb.rerun(taught.folder, dataset=token_rows(44, 24), on_event=lambda _: seen.add(torch.get_num_threads()))
+    wb.rerun(trained.folder, dataset=token_rows(44, 24), on_event=lambda _: seen.add(torch.get_num_threads()))
     assert seen == {threads + 1} and torch.get_num_threads() == threads
-    edit_record(taught.folder, lambda record: record["settings"].update(threads=threads))
-    assert wb.rerun(taught.folder, dataset=iter(token_rows(44, 24))).is_identical
+    edit_record(trained.folder, lambda record: record["settings"].update(threads=threads))
+    assert wb.rerun(trained.folder, dataset=iter(token_rows(44, 24))).is_identical
 
 
 def test_a_loaded_model_is_loaded_again_and_the_given_tokenizer_is_used(home):
@@ -166,6 +166,6 @@ def test_verify_holds_every_file_against_its_hash(first, tmp_path):
     for number, (name, changed) in enumerate(changes.items()):
         copy = shutil.copytree(first.folder, tmp_path / str(number))
         (copy / name).write_bytes(changed)
-        found = wb.verify(copy, architecture=False)
-        assert [problem.split()[0] for problem in found.problems] == [name] * (name != "README.md")
-    assert "README.md" in str(found)
+        verification = wb.verify(copy, architecture=False)
+        assert [problem.split()[0] for problem in verification.problems] == [name] * (name != "README.md")
+    assert "README.md" in str(verification)

@@ -55,9 +55,10 @@ def test_launched_ranks_leave_nothing_else_and_can_work_apart(launched):
 def test_a_rank_that_dies_ends_the_run_with_its_cause_and_the_run_resumes(launched, tmp_path):
     def kill(event):
         if isinstance(event, Progress) and event.detail.endswith(".2"):
-            ranks = (child for child in psutil.Process().children() if "running.ranks" in " ".join(child.cmdline()))
-            next(ranks).kill()
+            (rank,) = set(psutil.Process().children()) - earlier_children
+            rank.kill()
 
+    earlier_children = set(psutil.Process().children())
     source, out = launched / "llama", tmp_path / "out"
     with pytest.raises(wb.WorkbenchError, match=r"(?s)Rank 1 was killed.*2 of 3 blocks are finished"):
         run(source, "w4a16", out, device=TWO, on_event=kill)

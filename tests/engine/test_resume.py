@@ -12,7 +12,7 @@ import pytest
 import workbench as wb
 from tests.runs import STATIC_RECIPE, finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
-from workbench.engine import resume as resume_store
+from workbench.engine import resume
 from workbench.engine.events import Progress
 from workbench.storage.writer import ShardWriter
 
@@ -95,11 +95,11 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(source, tmp
 
 @pytest.mark.parametrize(("worth_syncing_after", "worked_on"), [(0, [2]), (1e9, [0, 1, 2])])
 def test_after_a_restart_only_what_reached_the_disk_counts(source, out, monkeypatch, worth_syncing_after, worked_on):
-    monkeypatch.setattr(resume_store, "_WORTH_SYNCING_SECONDS", worth_syncing_after)
+    monkeypatch.setattr(resume, "_WORTH_SYNCING_SECONDS", worth_syncing_after)
     stop(in_block(2), source, "w4a16", out)
-    monkeypatch.setattr(resume_store, "_boot", lambda: "another")
-    result, found = finish(source, "w4a16", out)
-    assert found == worked_on and ("starts over" in repr(result)) == (0 in worked_on)
+    monkeypatch.setattr(resume, "_boot", lambda: "another")
+    result, blocks = finish(source, "w4a16", out)
+    assert blocks == worked_on and ("starts over" in repr(result)) == (0 in worked_on)
 
 
 def test_two_runs_cannot_write_one_output(source, out):

@@ -1,16 +1,17 @@
-"""Recipes of several legs: their order, their plan, their refusals, and resuming them."""
+"""Recipes of several stages: their order, their plan, their refusals, and resuming them."""
 
 import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_pre_hook, register_module_module_registration_hook
 
 import workbench as wb
-from tests.runs import has_pattern, stock_kl, stock_weights, train, weights_of
+from tests.runs import has_pattern, in_block, stock_kl, stock_weights, train, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.engine.events import Progress, StageStart, TrainingPoint
-from workbench.recipe.stages import legs_of
+from workbench.engine.events import Progress, ResumePoint, StageStart, TrainingPoint
 
 LOGITS, PRUNE, ROUND = (
     wb.LogitDistillationModifier(),
@@ -47,8 +48,9 @@ pack_stage:
         (wb.Recipe([PRUNE]), [(False, 0), (True,)]),
     ],
 )
-def test_steps_run_as_written_but_plain_rounding_is_trained_through(recipe, wanted):
-    assert [(leg.trains, *leg.steps) for leg in legs_of(recipe)] == wanted
+def test_steps_run_as_written_but_plain_rounding_is_trained_through(pruned, recipe, wanted):
+    stages = wb.plan(pruned, recipe, max_steps=1, read_data=False).legs
+    assert [(stage.trains, *stage.steps) for stage in stages] == wanted
 
 
 def test_stages_alternate_and_each_is_measured(dense, tmp_path, out):
@@ -63,7 +65,7 @@ def test_stages_alternate_and_each_is_measured(dense, tmp_path, out):
     assert len(result.history) == 22 == sum(isinstance(event, TrainingPoint) for event in events)
     times = [event.seconds for event in events if isinstance(event, Progress)]
     assert times == sorted(times) and result.recipe == wb.Recipe.load(ALTERNATING)
-    assert list(tmp_path.iterdir()) == [out] and not (out / "leg.json").exists()
+    assert list(tmp_path.iterdir()) == [out]
     assert json.loads((out / "workbench.json").read_text())["source"]["recipes"] == []
     plan = wb.plan(dense, ALTERNATING, dataset=token_rows(44, 24), max_steps=10, max_shard_size="100kB")
     assert plan.output_bytes == result.output_bytes and "distill-logits, 10 steps of 1 row" in repr(plan)
@@ -82,7 +84,7 @@ def test_splits_name_the_rows_of_each_purpose(dense):
     splits = {"train": "a", "calibration": "b", "validation": "c"}
     plan = wb.plan(dense, PRUNE + LOGITS, dataset=dataset, splits=splits, num_train_epochs=1.5)
     assert (plan.data.tokens, plan.calibration.report.tokens, plan.data.held_out_tokens) == (120, 100, 90)
-    assert [lesson.steps for lesson in plan.lessons.values()] == [18]
+    assert "distill-logits, 18 steps" in repr(plan)
 
 
 def test_rows_that_are_held_out_are_never_trained_on(pruned):
@@ -185,6 +187,50 @@ def test_a_stopped_training_resumes_to_the_same_bytes(tmp_path, out, keywords, r
     assert {path.name for path in tmp_path.iterdir()} == {"source", "whole", "out"}
 
 
+def test_an_attempt_that_fails_before_any_work_keeps_what_earlier_ones_finished(pruned, out, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        train(pruned, LOGITS, out, on_event=stopping_at("default", 5), save_steps=2)
+    full = shutil.disk_usage(pruned)._replace(free=-1 << 40)
+    with monkeypatch.context() as patch, pytest.raises(wb.WorkbenchError, match="Free some space"):
+        patch.setattr(shutil, "disk_usage", lambda _: full)
+        train(pruned, LOGITS, out)
+    assert "Resumed after 4 of 10 steps" in repr(train(pruned, LOGITS, out))
+
+
+def test_a_one_shot_stage_resumes_from_its_last_block_with_one_note(dense, tmp_path, out):
+    recipe, events = wb.MagnitudePruningModifier(sparsity=0.3) + LOGITS + PRUNE, []
+
+    def stop_in_the_last_block(event):
+        events.append(event)
+        if in_block(1)(event) and event.method.startswith("sparsegpt"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stopped:
+        train(dense, recipe, out, on_event=stop_in_the_last_block, max_steps=2)
+    (note,), (kept,) = stopped.value.__notes__, tmp_path.iterdir()
+    assert note.startswith("1 of 2 blocks are finished") and note.endswith(f"{kept}.")
+    assert {event.folder for event in events if isinstance(event, ResumePoint)} == {str(kept)}
+    again = train(dense, recipe, out, max_steps=2)
+    whole = train(dense, recipe, tmp_path / "whole", max_steps=2)
+    assert "Resumed after 1 of 2 blocks" in repr(again) and weights_of(out) == weights_of(whole.folder)
+    assert again.layers.equals(whole.layers) and again.history.equals(whole.history)
+
+
+@pytest.mark.parametrize("measured_at_first", [True, False])
+def test_a_resumed_run_measures_the_stages_whose_weights_it_still_has(dense, out, measured_at_first):
+    recipe = wb.MagnitudePruningModifier(sparsity=0.3) + LOGITS + PRUNE
+
+    def stop_at_the_last_stage(event):
+        if isinstance(event, StageStart) and event.number == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(dense, recipe, out, max_steps=2, evaluate=measured_at_first, on_event=stop_at_the_last_stage)
+    result = train(dense, recipe, out, max_steps=2, evaluate=True)
+    assert "Resumed after training" in repr(result)
+    assert list(result.stages.kl.notna()) == [measured_at_first, True, True]
+
+
 @pytest.mark.parametrize("change", [{"learning_rate": 2e-3}, {"resume": False}, {"seed": 1}])
 def test_other_settings_start_over(pruned, tmp_path, out, change):
     with pytest.raises(KeyboardInterrupt):
@@ -193,18 +239,20 @@ def test_other_settings_start_over(pruned, tmp_path, out, change):
     assert list(tmp_path.iterdir()) == [out]
 
 
-def test_block_by_block_wins_quality_back_with_one_block_loaded(dense, pruned, out, monkeypatch):
-    from workbench.training.state import Descent
+def test_block_by_block_wins_quality_back_with_one_block_loaded(dense, pruned, out):
+    stacks, loaded = [], set()
 
-    loaded, step = set(), Descent.step
+    def collect(_, name, module):
+        if name == "layers":
+            stacks.append(module)
 
-    def watch(self, parts):
-        blocks = self._objective._runner.model.model.layers
-        loaded.add(tuple(not block.mlp.up_proj.weight.is_meta for block in blocks))
-        return step(self, parts)
+    def watch(module, _):
+        for blocks in stacks:
+            if torch.is_grad_enabled() and module in blocks:
+                loaded.add(tuple(not block.mlp.up_proj.weight.is_meta for block in blocks))
 
-    monkeypatch.setattr(Descent, "step", watch)
-    result = train(pruned, LOGITS, out, blockwise=True, max_steps=30)
+    with register_module_module_registration_hook(collect), register_module_forward_pre_hook(watch):
+        result = train(pruned, LOGITS, out, blockwise=True, max_steps=30)
     assert loaded == {(True, False), (False, True)} and set(result.layers.method) == {"distill-blocks"}
     assert stock_kl(out, dense) < 0.85 * stock_kl(pruned, dense)
     before, after = (load_file(folder / "model.safetensors") for folder in (pruned, out))

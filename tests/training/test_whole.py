@@ -6,11 +6,12 @@ import pytest
 import torch
 from accelerate.state import PartialState
 from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_pre_hook
+from transformers import LlamaForCausalLM
 
 import workbench as wb
 from tests.runs import distance, group, has_pattern, logits, run, stock, stock_kl, stock_weights, train, weights_of
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
-from workbench.errors import TrainingError
 
 LOGITS = wb.LogitDistillationModifier()
 ATTENTION_ONLY = r"""
@@ -87,8 +88,8 @@ def test_the_first_loss_is_that_of_llm_compressors_formula(dense, pruned, out):
         block.register_forward_hook(lambda _, __, output: outputs.append(output[:, :-1]))
     text, _ = (model(ids, labels=ids).loss for model in models)
     heads = [
-        (own - taught).square().sum() / taught.square().sum()
-        for own, taught in zip(outputs[:2], outputs[2:], strict=True)
+        (output - target).square().sum() / target.square().sum()
+        for output, target in zip(outputs[:2], outputs[2:], strict=True)
     ]
     for scale, wanted in ((1, sum(heads)), (3, 3 * sum(heads) / 2)):
         step = wb.OutputDistillationModifier(orig_scale=0.5, distill_scale=scale)
@@ -166,18 +167,16 @@ def test_other_families_are_pruned_quantized_and_distilled(tmp_path, out, family
 
 
 @pytest.mark.parametrize("pattern", ["0:0", "2:4"])
-def test_magnitude_pruning_follows_its_schedule(dense, out, pattern, monkeypatch):
-    from workbench.training.state import Descent
+def test_magnitude_pruning_follows_its_schedule(dense, out, pattern):
+    seen = []
 
-    seen, step = [], Descent.step
+    def watch(module, _):
+        if isinstance(module, LlamaForCausalLM) and torch.is_grad_enabled():
+            seen.append(float((module.model.layers[0].mlp.up_proj.weight == 0).float().mean()))
 
-    def watch(self, parts):
-        seen.append(float((self._objective.student.model.layers[0].mlp.up_proj.weight == 0).float().mean()))
-        return step(self, parts)
-
-    monkeypatch.setattr(Descent, "step", watch)
     timing = {"start": 0.2, "end": 0.8, "update": 0.2, "update_scheduler": "linear", "mask_structure": pattern}
-    train(dense, wb.MagnitudePruningModifier(init_sparsity=0.2, final_sparsity=0.5, **timing) + LOGITS, out)
+    with register_module_forward_pre_hook(watch):
+        train(dense, wb.MagnitudePruningModifier(init_sparsity=0.2, final_sparsity=0.5, **timing) + LOGITS, out)
     assert seen == pytest.approx([0, 0, 0.2, 0.2, 0.3, 0.3, 0.4, 0.4, 0.5, 0.5], abs=1e-3)
     for weight in (weight for name, weight in tensors(out).items() if "proj" in name):
         assert (weight == 0).float().mean() == 0.5 and (pattern == "0:0" or has_pattern(weight, 2, 4))
@@ -206,7 +205,7 @@ def test_the_best_state_is_kept_when_it_is_not_the_first(pruned, out):
 
 @pytest.mark.parametrize("blockwise", [False, True])
 def test_a_loss_that_is_not_finite_stops_with_the_last_good_state(pruned, tmp_path, out, blockwise):
-    with pytest.raises(TrainingError, match=r"finite at step \d.*out-last-good.*learning_rate") as raised:
+    with pytest.raises(wb.WorkbenchError, match=r"finite at step \d.*out-last-good.*learning_rate") as raised:
         train(pruned, LOGITS, out, learning_rate=1e30, optim="sgd", max_grad_norm=0, blockwise=blockwise)
     assert list(tmp_path.iterdir()) == [raised.value.folder]
     assert logits(stock(raised.value.folder)).equal(logits(stock(pruned)))

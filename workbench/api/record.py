@@ -3,14 +3,13 @@
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
 from pydantic import BaseModel, Field, FiniteFloat, JsonValue, TypeAdapter, ValidationError, field_validator
-from torch import nn
 
 from workbench.data.report import DataReport
 from workbench.data.sources import dataset_name
@@ -27,9 +26,9 @@ from workbench.engine.outputs import (
     published,
 )
 from workbench.engine.reporter import Reporter
+from workbench.engine.run import Outcome, StageResult
 from workbench.errors import CheckpointError, Notice
 from workbench.models.provenance import is_its_folder
-from workbench.planning.options import Options
 from workbench.planning.plan import Plan
 from workbench.quality.evaluate import Quality
 from workbench.recipe.modifiers import OPTIMIZER_SETTINGS
@@ -47,9 +46,7 @@ from workbench.storage.side_files import (
     tokenizer_fingerprint,
     write_json,
 )
-from workbench.storage.source import Checkpoint
-from workbench.training.plan import Course, precision_of
-from workbench.training.stages import StageResult
+from workbench.training.plan import TrainingPlan
 from workbench.units import counted
 
 DATA_KEYWORDS = (
@@ -62,8 +59,10 @@ Unrecorded = Literal["model", "dataset", "preprocessing_func", "raw_kwargs"]
 
 
 class RunSettings(BaseModel):
+    """What `rerun` needs to make the same call again."""
+
     keywords: dict[str, JsonValue]
-    """Those of `oneshot` or `train` whose values are plain."""
+    """The keywords of `oneshot` or `train` whose values are plain."""
     dataset: str | list[str] | None = None
     """Paths or a Hub id. None is the built-in set."""
     unrecorded: list[Unrecorded] = []
@@ -74,7 +73,7 @@ class RunSettings(BaseModel):
     loaded_dtype: str | None = None
     """None if the model was streamed from its files."""
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
-    """torch's, for all ranks together. They decide the order of its sums."""
+    """The number of torch's threads over all ranks, which decides the order of its sums."""
 
     @field_validator("keywords")
     @classmethod
@@ -84,16 +83,16 @@ class RunSettings(BaseModel):
         return {name: value for name, value in keywords.items() if name in known}
 
 
-def settings_of(plan: Plan) -> RunSettings:
+def _settings(plan: Plan) -> RunSettings:
     options, data, source = plan.options, plan.options.data, plan.skeleton.checkpoint
     keywords = {name: _plain(getattr(data, name)) for name in DATA_KEYWORDS}
     keywords |= {name: getattr(options, name) for name in _RUN_KEYWORDS}
     keywords |= {"runtime": plan.readers.chosen_for, "device": _devices(plan), "max_memory": dict(options.limits)}
     teacher: Any = None
-    if isinstance(plan, Course):
+    if isinstance(plan, TrainingPlan):
         keywords |= _training_keywords(plan)
-        if options.teacher is not None:
-            teacher = options.teacher if plan.teacher.source is None else "named"
+        if plan.options.teacher is not None:
+            teacher = "named" if plan.teacher.source else plan.options.teacher
 
     dataset = dataset_name(data)
     unrecorded: dict[Unrecorded, bool] = {
@@ -113,13 +112,15 @@ def settings_of(plan: Plan) -> RunSettings:
     )
 
 
-def _training_keywords(course: Course) -> dict[str, Any]:
-    """With what was left to the machine: the precision, and whether the whole model fitted in its memory."""
-    options, blockwise = course.options, {lesson.blockwise for lesson in course.lessons.values()}
-    checked = next(iter(course.lessons.values())).settings.model_dump(mode="json")
-    keywords = {name: checked[name] for name in options.descent}
-    keywords |= {"mixed_precision": precision_of(options), "gradient_checkpointing": options.gradient_checkpointing}
-    return keywords | ({"blockwise": blockwise.pop()} if len(blockwise) == 1 else {})
+def _training_keywords(plan: TrainingPlan) -> dict[str, Any]:
+    """They include what was left to the machine: the precision, and whether the whole model fitted in its memory."""
+    options, configs = plan.options, list(plan.lessons.values())
+    checked = configs[0].settings.model_dump(mode="json")
+    keywords = {name: checked[name] for name in options.overrides}
+    keywords |= {"mixed_precision": options.mixed_precision, "gradient_checkpointing": options.gradient_checkpointing}
+    if len({config.blockwise for config in configs}) == 1:
+        keywords["blockwise"] = configs[0].blockwise
+    return keywords
 
 
 def _devices(plan: Plan) -> list[str]:
@@ -139,7 +140,7 @@ def _plain(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class SourceModel:
+class RecordedSource:
     name: str
     bytes: int
     recipes: list[str]
@@ -165,7 +166,7 @@ class RecordedPlan:
 class Record:
     """The part of a run record that is read back. A field that is added later needs a default."""
 
-    source: SourceModel
+    source: RecordedSource
     device: str
     plan: RecordedPlan
     data: DataReport | None
@@ -175,33 +176,24 @@ class Record:
     seconds: FiniteFloat
     peak_bytes: int
     peak_device_bytes: int | None
-    original: Original | None = None
-    measured_against: str | None = None
+    original: Original | None
+    measured_against: str | None
     """The teacher of a training. Any other run is measured against its source."""
-    stages: Sequence[StageResult] = ()
-    history: Sequence[TrainingPoint] = ()
-    versions: Mapping[str, str] = field(default_factory=dict)
-    settings: RunSettings | None = None
-    left_out: Sequence[str] = ()
+    stages: list[StageResult]
+    history: list[TrainingPoint]
+    versions: dict[str, str]
+    left_out: list[str]
     """The files beside the source that were not copied. Like local paths, they are known only where the run was."""
+    settings: RunSettings | None = None
+    """The first release recorded none."""
 
 
-_RECORD, _MOST_DIGITS = TypeAdapter(Record), 18
-
-
-def inputs_of_run(model: Any, source: Checkpoint, options: Options) -> Inputs:
-    """`source` is the checkpoint of `model`, which may be a loaded one."""
-    inputs = Inputs.of_model(model, source.record) if isinstance(model, nn.Module) else Inputs.of_folder(source.folder)
-    return inputs.with_tokenizer(options.data.given_tokenizer)
+_RECORD = TypeAdapter(Record)
+_MOST_DIGITS = 18
 
 
 def write_record(
-    folder: Path,
-    plan: Plan,
-    inputs: Inputs,
-    reporter: Reporter,
-    quality: Quality | None,
-    stages: Sequence[StageResult] = (),
+    folder: Path, plan: Plan, outcome: Outcome, quality: Quality | None, inputs: Inputs, reporter: Reporter
 ) -> None:
     """Replaces the source's own record, whose recipes are kept in the new one."""
     source = _source(plan, folder)
@@ -210,19 +202,19 @@ def write_record(
         "run_id": secrets.token_hex(8),
         "versions": library_versions(),
         "source": asdict(source),
-        "settings": settings_of(plan).model_dump(),
+        "settings": _settings(plan).model_dump(),
         "original": asdict(original) if (original := _original(plan, source)) else None,
         "tokenizer": tokenizer_fingerprint(inputs.files),
         "device": plan.device,
         "ranks": plan.options.ranks,
         "plan": {"output_bytes": plan.output_bytes, "peak_bytes": plan.peak_bytes, "layers": plan.layer_records()},
         "data": asdict(plan.data) if plan.data else None,
-        "layers": [asdict(layer) for layer in reporter.layers],
+        "layers": [asdict(layer) for layer in outcome.layers],
         "notices": [asdict(notice) for notice in reporter.notices],
         "quality": asdict(quality) if quality else None,
-        "measured_against": plan.teacher.name if isinstance(plan, Course) else None,
-        "stages": [asdict(stage) for stage in stages],
-        "history": [asdict(point) for point in reporter.points],
+        "measured_against": plan.teacher.name if isinstance(plan, TrainingPlan) else None,
+        "stages": [asdict(stage) for stage in outcome.stages],
+        "history": [asdict(point) for point in outcome.history],
         "seconds": reporter.seconds,
         "phase_seconds": reporter.phase_seconds,
         "peak_bytes": reporter.peak_bytes,
@@ -243,7 +235,7 @@ def read_record(folder: Path) -> Record:
             + either_way
         )
     try:
-        content = located(json.loads(path.read_bytes(), parse_int=_count))
+        content = located(json.loads(path.read_bytes(), parse_int=_bounded_int))
         return _RECORD.validate_json(json.dumps(content | {"left_out": local_notes(content).left_out}), strict=True)
     except ValidationError as error:
         first = error.errors()[0]
@@ -253,29 +245,29 @@ def read_record(folder: Path) -> Record:
     raise CheckpointError(f"{path} is damaged ({fault}). Restore it, or delete it. {either_way}")
 
 
-def _count(digits: str) -> int:
+def _bounded_int(digits: str) -> int:
     if len(digits) > _MOST_DIGITS:
         raise ValueError(f"a whole number has over {_MOST_DIGITS} digits")
     return int(digits)
 
 
-def _source(plan: Plan, folder: Path) -> SourceModel:
+def _source(plan: Plan, folder: Path) -> RecordedSource:
     source = plan.skeleton.checkpoint
     commit = source.folder.name if source.folder and source.folder.parent.name == "snapshots" else None
     is_changed = source.model is not None and not is_its_folder(source.model, source)
-    return SourceModel(
-        source.name, plan.source_bytes, _earlier(folder), commit, weights_fingerprint(source), is_changed
+    return RecordedSource(
+        source.name, plan.source_bytes, _earlier_recipes(folder), commit, weights_fingerprint(source), is_changed
     )
 
 
-def _original(plan: Plan, source: SourceModel) -> Original | None:
+def _original(plan: Plan, source: RecordedSource) -> Original | None:
     """The last model on the way here that was not compressed; None if that is this one, or is in no files."""
     is_compressed = any(layer.prunings or layer.quantization for layer in plan.steps.active) or plan.steps.cache
     own = Original(source.name, plan.options.revision) if is_compressed and not source.is_changed else None
     return original_of(plan.skeleton.checkpoint) or own
 
 
-def _earlier(folder: Path) -> list[str]:
+def _earlier_recipes(folder: Path) -> list[str]:
     """The recipes that made the source, first to last, from the side files that were copied from it."""
     try:
         before = read_record(folder).source.recipes
@@ -300,23 +292,39 @@ def _is_ours(card: bytes | Path) -> bool:
     return _MARK.encode() in content_of(card)
 
 
-def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequence[StageResult] = ()) -> None:
+def write_card(folder: Path, plan: Plan, outcome: Outcome, quality: Quality | None) -> None:
+    """The source's own card is kept under another name, unless it is one of these."""
     card, base = folder / CARD, folder / BASE_CARD
     if card.is_file() and not base.exists() and not _is_ours(card):
         card.rename(base)
     source = plan.skeleton.checkpoint.name
-    on_hub, stated = "/" in source and not is_local(source), card_metadata(base)
+    stated = card_metadata(base)
     metadata = {key: stated[key] for key in _INHERITED if key in stated} | {"library_name": "transformers"}
-    metadata |= {"base_model": source} if on_hub else {}
-    metadata |= {"tags": ["compressed-tensors"]} if "quantization_config" in plan.output.config else {}
+    if "/" in source and not is_local(source):
+        metadata["base_model"] = source
+    if "quantization_config" in plan.output.config:
+        metadata["tags"] = ["compressed-tensors"]
 
-    lines = [f"- {stage.name}: {stage.description}" for stage in stages]
+    recipe = plan.recipe.to_yaml().strip()
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
+    parts = [
+        f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
+        f"# {_as_text(last_name(source))}, compressed",
+        f"{_MARK}." + BASE_CARD_LINK * base.is_file(),
+        "\n".join(_card_facts(plan, outcome, quality)),
+        f"{fence}yaml\n{recipe}\n{fence}",
+    ]
+    card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[str]:
+    lines = [f"- {stage.name}: {stage.description}" for stage in outcome.stages]
     lines += [f"- {counted(count, 'layer')}: {kind}" for kind, count in plan.treatments()]
     data = plan.data if plan.data and plan.data.rows_used else None
     calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"
-    lines.append(f"- {'Training data' if stages else 'Calibration'}: {calibration}")
+    lines.append(f"- {'Training data' if outcome.stages else 'Calibration'}: {calibration}")
     if quality:
-        other = f"the teacher, {last_name(plan.teacher.name)}" if isinstance(plan, Course) else "the original"
+        other = f"the teacher, {last_name(plan.teacher.name)}" if isinstance(plan, TrainingPlan) else "the original"
         lines.append(
             f"- Against {other}, on {quality.tokens:,} held-out tokens from {quality.text}: "
             f"KL divergence {quality.kl:.4f}, perplexity {quality.base_perplexity:.2f} to {quality.perplexity:.2f}, "
@@ -330,18 +338,9 @@ def write_card(folder: Path, plan: Plan, quality: Quality | None, stages: Sequen
         lines.append("- Some weight scales are negative, so a converter must not assume that they are all positive")
     if plan.options.sparse_format:
         lines.append("- Stored with bitmasks: open it with `workbench.load` or `workbench.decompress`")
-    recipe = plan.recipe.to_yaml().strip()
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
-    parts = [
-        f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
-        f"# {_as_text(last_name(source))}, compressed",
-        f"{_MARK}." + BASE_CARD_LINK * base.is_file(),
-        "\n".join(lines),
-        f"{fence}yaml\n{recipe}\n{fence}",
-    ]
-    card.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    return lines
 
 
 def _as_text(text: str) -> str:
     """One line of Markdown that shows as it is written. Names of folders, files and stages are the user's."""
-    return _MARKUP.sub(lambda found: f"&#{ord(found[0])};", " ".join(text.splitlines()))
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", " ".join(text.splitlines()))

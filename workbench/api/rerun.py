@@ -15,6 +15,7 @@ from workbench.api.oneshot import oneshot, plan
 from workbench.api.record import DATA_KEYWORDS, Record, RunSettings, read_record
 from workbench.api.result import Result
 from workbench.api.train import train
+from workbench.data.report import DataReport
 from workbench.data.sources import BUILT_IN
 from workbench.engine.events import Listener
 from workbench.errors import CheckpointError, DataError, ModelError, Notice, some
@@ -26,7 +27,7 @@ from workbench.storage.manifest import hashes_of, read_manifest
 from workbench.storage.runs import new_run_folder
 from workbench.storage.shards import weight_files
 from workbench.storage.side_files import CONFIG, INDEX, RECIPE, is_local, is_shard_or_index, is_tokenizer_file
-from workbench.storage.source import as_path, open_checkpoint
+from workbench.storage.source import Checkpoint, as_path, open_checkpoint
 
 
 def rerun(
@@ -40,12 +41,12 @@ def rerun(
 ) -> Result:
     """Repeat the run that wrote `folder`. The result's `.is_identical` says whether the bytes are the same.
 
-    The model and the rows are held against the record's fingerprints before any work.
+    The model and the rows are checked against the record's fingerprints before any work.
 
     Args:
         output_dir: left out, a new folder in ./workbench-runs.
         model, dataset: where they have moved, or were Python objects.
-        keywords: those of `oneshot` or `train`, which go before the record's. It has none for `overwrite`,
+        keywords: those of `oneshot` or `train`, which override the record's. It has none for `overwrite`,
             `trust_remote_code`, `preprocessing_func` or `raw_kwargs`.
     """
     folder = as_path(folder).absolute()
@@ -62,34 +63,41 @@ def rerun(
         model = load(model, dtype=settings.loaded_dtype, revision=revision, trust_remote_code=trusts)
 
     info = open_model_info(model, revision, trusts)
-    if record.source.fingerprint not in (None, weights_fingerprint(source := info.skeleton.checkpoint)):
-        raise ModelError(
-            f"The weights of {source.name} are not those that this run compressed: they were changed before the run "
-            "or since. Name the model as it was with model= (--model)."
-        )
-    planned = dict(keywords)
+    _require_same_weights(record, info.skeleton.checkpoint)
+    to_plan = dict(keywords)
     if isinstance(keywords.get("dataset"), Iterator):
-        planned["dataset"], keywords["dataset"] = tee(keywords["dataset"])
-    rows = plan(info, recipe, **planned).data
-    if record.data and record.data.fingerprint != (rows.fingerprint if rows else ""):
-        raise DataError(
-            f"{rows.source if rows else 'The data'} does not give the rows that this run had from "
-            f"{record.data.source}. Name the data as it was with dataset= (--dataset)."
-        )
+        to_plan["dataset"], keywords["dataset"] = tee(keywords["dataset"])
+    _require_same_data(record, plan(info, recipe, **to_plan).data)
 
     with _threads(settings.threads):
         call = train if record.stages else oneshot
         result = call(model, recipe, output_dir=output_dir or new_run_folder(), on_event=on_event, **keywords)
     if result is not None:
-        found = _hashes(result.folder)
-        differing = sorted(name for name in expected | found if expected.get(name) != found.get(name))
+        actual = _hashes(result.folder)
+        differing = sorted(name for name in expected | actual if expected.get(name) != actual.get(name))
         result.is_identical = not differing
         result.notices = (*result.notices, _verdict(record, folder, differing))
     return result
 
 
+def _require_same_weights(record: Record, source: Checkpoint) -> None:
+    if record.source.fingerprint not in (None, weights_fingerprint(source)):
+        raise ModelError(
+            f"The weights of {source.name} are not those that this run compressed: they were changed before the run "
+            "or since. Name the model as it was with model= (--model)."
+        )
+
+
+def _require_same_data(record: Record, data: DataReport | None) -> None:
+    if record.data and record.data.fingerprint != (data.fingerprint if data else ""):
+        raise DataError(
+            f"{data.source if data else 'The data'} does not give the rows that this run had from "
+            f"{record.data.source}. Name the data as it was with dataset= (--dataset)."
+        )
+
+
 def _hashes(folder: Path) -> dict[str, str]:
-    """Of the files that decide what the model computes, as they were written if the record says."""
+    """The hashes of the files that decide what the model computes, from the record if it lists them."""
     listed = read_manifest(folder).files
     names = listed or [path.name for path in folder.iterdir() if path.is_file()]
     wanted = [name for name in names if name == CONFIG or is_shard_or_index(name) or is_tokenizer_file(name)]
@@ -104,7 +112,7 @@ def _recipe(folder: Path) -> Recipe:
 
 
 def _settings_from_files(record: Record, folder: Path) -> RunSettings:
-    """For a record that has no settings: those that its account of the data and the shards imply."""
+    """The first release recorded no settings. These are the ones that its data report and its shards imply."""
     shards = [(folder / name).stat().st_size for name in weight_files(folder) if not name.endswith(INDEX)]
     keywords: dict[str, Any] = {"device": record.device, "evaluate": record.quality is not None}
     keywords |= {"max_shard_size": max(shards), "shuffle_calibration_samples": False}
@@ -123,6 +131,7 @@ def _settings_from_files(record: Record, folder: Path) -> RunSettings:
 def _keywords(
     record: Record, settings: RunSettings, folder: Path, dataset: Any, given: dict[str, Any]
 ) -> dict[str, Any]:
+    """The keywords of the recorded call, overridden by those that are `given`."""
     keywords: dict[str, Any] = dict(settings.keywords)
     if launched_ranks() > 1:
         keywords.pop("device", None)

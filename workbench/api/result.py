@@ -16,6 +16,7 @@ from workbench.api.record import read_record
 from workbench.display import Summarised, Summary, Table
 from workbench.engine.events import LayerResult
 from workbench.engine.outputs import left_out_notices
+from workbench.engine.run import StageResult
 from workbench.engine.saving import repack, shard_layout
 from workbench.errors import WorkbenchError, WorkbenchWarning, warn
 from workbench.formats.forms import plain_bytes
@@ -26,7 +27,6 @@ from workbench.storage.shards import weight_bytes
 from workbench.storage.side_files import RECIPE
 from workbench.storage.source import as_path, open_checkpoint
 from workbench.storage.writer import Shard
-from workbench.training.stages import StageResult
 from workbench.units import SHARD_SIZE, counted, format_duration, format_size
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Result(Summarised):
         self._device, self._trust_remote_code = device, trust_remote_code
         self.notices = (*record.notices, *left_out_notices(record.left_out))
         self.quality = record.quality
-        """Against the original, or a training's teacher, on held-out text. None if it was not measured."""
+        """The quality against the original, or a training's teacher, on held-out text. None if not measured."""
         self.data = record.data
         self.seconds: float = record.seconds
         self.peak_bytes: int = record.peak_bytes
@@ -70,8 +70,8 @@ class Result(Summarised):
     @cached_property
     def experts(self) -> "pandas.DataFrame":
         """A row for each expert that calibration reached, with the tokens that the router sent to it."""
-        found = self.layers.dropna(subset="routed_tokens")[["name", "block", "routed_tokens"]]
-        return found.assign(name=[name.rpartition(".")[0] for name in found.name]).drop_duplicates(ignore_index=True)
+        layers = self.layers.dropna(subset="routed_tokens")[["name", "block", "routed_tokens"]]
+        return layers.assign(name=[name.rpartition(".")[0] for name in layers.name]).drop_duplicates(ignore_index=True)
 
     @cached_property
     def stages(self) -> "pandas.DataFrame":
@@ -87,8 +87,8 @@ class Result(Summarised):
         import pandas
 
         columns = ["stage", "step", "loss", "held_out_loss", "kl"]
-        found = pandas.DataFrame(map(vars, self._record.history), columns=columns)
-        return found.astype(dict.fromkeys(columns[2:], float))
+        history = pandas.DataFrame(map(vars, self._record.history), columns=columns)
+        return history.astype(dict.fromkeys(columns[2:], float))
 
     @property
     def loaded_bytes(self) -> int:
@@ -172,19 +172,19 @@ class Result(Summarised):
 
 
 def runs() -> list[Result]:
-    """Those that ./workbench-runs keeps, oldest first."""
+    """The runs that ./workbench-runs keeps, oldest first."""
     return opened(kept_runs())
 
 
 def opened(folders: Iterable[Path]) -> list[Result]:
-    """One that is damaged does not hide the others."""
-    found = []
+    """The runs in these folders. One that is damaged is left out, with a warning."""
+    results = []
     for folder in folders:
         try:
-            found.append(Result(folder))
+            results.append(Result(folder))
         except WorkbenchError as error:
             warnings.warn(f"{folder.name} is left out: {error}", WorkbenchWarning, stacklevel=3)
-    return found
+    return results
 
 
 def _stage_line(stage: StageResult) -> str:

@@ -1,4 +1,4 @@
-"""The processes that share a run. The first one leads: it alone writes the output and reports."""
+"""The processes that share a run. Rank 0 alone writes the output and reports."""
 
 import io
 import itertools
@@ -16,13 +16,13 @@ from torch import distributed
 from workbench.errors import RankError
 
 PATIENCE = timedelta(hours=6)
-"""For another rank's solve. A process that ends is noticed at once; only a machine that vanishes takes this long."""
+"""How long to wait for another rank. This matters only for a lost machine: a process that ends is noticed at once."""
 
 _RUNS_JOINED = itertools.count()
 
 
 class ProcessGroup:
-    """Without a `group` it is one process alone. What NCCL does not carry travels through RAM and gloo."""
+    """The ranks of a run, or without a `group` a single process. What NCCL does not carry goes through gloo."""
 
     def __init__(self, group: Any = None, store: Any = None, is_local: bool = False) -> None:
         self._group, self._store, self._stores = group, store, itertools.count()
@@ -66,18 +66,18 @@ class ProcessGroup:
         return values
 
     def gather(self, value: Any) -> Iterator[Any]:
-        """On the leader, the others' values, one at a time."""
+        """On rank 0, the other ranks' values, one at a time. They get nothing."""
         if not self.is_main:
             self._send(value, 0)
             return iter(())
         return map(self._receive, range(1, self.size))
 
     def new_store(self) -> Any:
-        """Through which the same ranks can meet for another group."""
+        """A key-value store through which the same ranks can form another group."""
         return distributed.PrefixStore(f"group-{next(self._stores)}", self._store)
 
     def leave(self) -> None:
-        """Closing the connections is what tells ranks that are still waiting."""
+        """Close the connections, which raises RankError on the ranks that are still waiting."""
         if self._nccl:
             self._nccl.abort()
         self._group = self._store = self._nccl = None
@@ -119,7 +119,7 @@ class ProcessGroup:
 
 
 def _nccl_identity(device: torch.device) -> str | None:
-    """Ranks on other machines, or that see other GPUs, may give different ones the same index."""
+    """The GPU's UUID. Its index would not do, since different ranks may give different GPUs the same one."""
     has_nccl = device.type == "cuda" and distributed.is_nccl_available()
     return str(torch.cuda.get_device_properties(device).uuid) if has_nccl else None
 
@@ -131,7 +131,7 @@ def _are_distinct(identities: list[str | None]) -> bool:
 
 @contextmanager
 def launched_group() -> Iterator[ProcessGroup]:
-    """A group of our own, so that the script's process group, or its lack of one, stays as it is."""
+    """The ranks that a launcher has started, in a new group, so that the script's own stays as it is."""
     if distributed.is_initialized():
         store = distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
         rank, size = distributed.get_rank(), distributed.get_world_size()
@@ -147,7 +147,7 @@ def launched_group() -> Iterator[ProcessGroup]:
 
 
 def local_group(meeting_file: str, rank: int, size: int) -> ProcessGroup:
-    """Of processes on this machine, which talk over loopback."""
+    """A group of processes on this machine, which talk over loopback."""
     gloo: Any = distributed.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], PATIENCE
@@ -157,6 +157,6 @@ def local_group(meeting_file: str, rank: int, size: int) -> ProcessGroup:
 
 @cache
 def _rendezvous() -> tuple[Any, int, int]:
-    """Once for the process: the first rank may be the one that serves the store."""
+    """Joins the launcher's store only once for each process, since rank 0 may be the one that serves it."""
     store, rank, size = next(distributed.rendezvous("env://"))
     return store, rank, size

@@ -18,7 +18,7 @@ class Progress:
     total: int
     detail: str
     seconds: float
-    """Since the run began."""
+    """The time since the run began."""
 
 
 @dataclass(frozen=True)
@@ -87,15 +87,15 @@ class StageStart:
 
 @dataclass(frozen=True)
 class TrainingPoint:
-    """How a training stands after `step` steps. Block by block, the steps of all the blocks so far count."""
+    """The losses of a training after `step` steps. Block by block, the steps of all the blocks so far count."""
 
     step: int
     loss: float | None
-    """Of that step's rows."""
+    """The training loss on that step's samples."""
     held_out_loss: float | None = None
-    """The surprise at held-out text, in nats for each token. This and `kl` are measured only now and then."""
+    """The cross-entropy on held-out text, in nats for each token. This and `kl` are measured only now and then."""
     kl: float | None = None
-    """From the teacher, on the same text."""
+    """The KL divergence from the teacher, on the same text."""
     stage: str = ""
 
 

@@ -4,10 +4,11 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import psutil
 import torch
@@ -21,9 +22,10 @@ from workbench.engine.events import (
     Phase,
     Progress,
     ResumePoint,
+    StageStart,
     TrainingPoint,
 )
-from workbench.engine.resume import ResumeStore
+from workbench.engine.resume import Commit, ResumeStore
 from workbench.errors import Notice
 from workbench.models.devices import device_bytes
 
@@ -57,20 +59,22 @@ _REPORT_SECONDS = 0.25
 
 
 class Reporter:
-    """Memory is sampled from a thread, but the listener is only ever called from the run's own.
+    """Passes a run's events to its listener, and keeps those that go into the run record.
 
-    Without a listener, as on every rank but the leader, layers and notices wait in an outbox.
+    Memory is sampled from a thread, but the listener is only ever called from the run's own. Without a listener, as on
+    every rank but rank 0, layers and notices wait in an outbox.
     """
 
     def __init__(self, listener: Listener | None, device: torch.device) -> None:
         self.layers: list[LayerResult] = []
-        self.notices: list[Notice] = []
         self.points: list[TrainingPoint] = []
-        self.last_resume_point: ResumePoint | None = None
+        self.notices: list[Notice] = []
         self.phase_seconds: dict[str, float] = {}
         self.peak_bytes = 0
         self.peak_device_bytes = device_bytes(device)
         self._outbox: list[Event] = []
+        self._stage = ""
+        self._resume_folder: Path | None = None
         self._listener, self._device = listener or self._hold, device
         self._process = psutil.Process()
         self._began = time.monotonic()
@@ -91,6 +95,12 @@ class Reporter:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
+
+    def start_stage(self, start: StageStart, resume_folder: Path) -> None:
+        """From here on, `layers` and `points` are those of this stage, and resume points name the run's folder."""
+        self.layers, self.points, self._outbox = [], [], []
+        self._stage, self._resume_folder = start.name, resume_folder
+        self._listener(start)
 
     def progress(self, phase: Phase, done: int, total: int, detail: str = "") -> None:
         last, self._latest = self._latest, Progress(phase, done, total, detail, self.seconds)
@@ -113,37 +123,52 @@ class Reporter:
             self._listener(notice)
 
     def point(self, point: TrainingPoint) -> None:
+        point = replace(point, stage=self._stage)
         self.points.append(point)
         self._listener(point)
 
     def resume_point(self, folder: Path, done: int, total: int, unit: str = "blocks") -> None:
-        self.last_resume_point = ResumePoint(str(folder), done, total, unit)
-        self._listener(self.last_resume_point)
+        self._listener(ResumePoint(str(self._resume_folder or folder), done, total, unit))
 
-    def restore(self, resume_store: ResumeStore, blocks: int) -> None:
-        """Tell again what an earlier attempt committed."""
-        last, done = resume_store.entries[-1], min(resume_store.done, blocks)
-        layers = [LayerResult(**layer) for entry in resume_store.entries for layer in entry.layers]
-        self.deliver([*layers, *(Notice(**notice) for notice in last.notices)])
-        self._outbox.clear()
-        for point in (point for entry in resume_store.entries for point in entry.points):
+    def to_commit(self, earlier: Sequence[Commit] = ()) -> dict[str, Any]:
+        """The fields of a Commit that hold what has been reported since the `earlier` ones."""
+        layers = self.layers[sum(len(commit.layers) for commit in earlier) :]
+        points = self.points[sum(len(commit.points) for commit in earlier) :]
+        return {
+            "layers": [asdict(layer) for layer in layers],
+            "notices": [asdict(notice) for notice in self.notices],
+            "points": [asdict(point) for point in points],
+        }
+
+    def replay(self, commit: Commit) -> None:
+        """Report again what an earlier attempt committed."""
+        self.deliver([LayerResult(**layer) for layer in commit.layers])
+        self.deliver([Notice(**notice) for notice in commit.notices])
+        for point in commit.points:
             self.point(TrainingPoint(**point))
-        self.notice(Notice("note", f"Resumed after {done} of {blocks} blocks."))
-        self.resume_point(resume_store.folder, done, blocks)
+        self._outbox.clear()
+
+    def restore(self, store: ResumeStore, total: int) -> None:
+        """Replay all of a store's commits, and say that the run goes on after them."""
+        for commit in store.entries:
+            self.replay(commit)
+        done = min(store.done, total)
+        self.notice(Notice("note", f"Resumed after {done:,} of {total:,} {store.unit}."))
+        self.resume_point(store.folder, done, total, store.unit)
 
     def take_outbox(self) -> list[Event]:
         events, self._outbox = self._outbox, []
         return events
 
-    def deliver(self, events: list[Event]) -> None:
+    def deliver(self, events: Sequence[Event]) -> None:
+        """Report the layers and notices of another rank or an earlier attempt."""
         for event in events:
             if isinstance(event, Notice):
                 self.notice(event)
-            elif isinstance(event, TrainingPoint):
-                self.point(event)
-            else:
-                self.layers += [event] if isinstance(event, LayerResult) else []
-                self._listener(event)
+                continue
+            if isinstance(event, LayerResult):
+                self.layers.append(event)
+            self._listener(event)
 
     def tick(self) -> None:
         """Report the memory samples that have gathered."""

@@ -1,4 +1,8 @@
-"""What a run has finished, kept in a folder beside its output so that the same call can go on from there."""
+"""What a run has finished, kept in a folder beside its output so that the same call can go on from there.
+
+A run moves from stop to stop, and commits at each. In one shot the stops are the blocks. In a recipe that trains they
+are the stages, and the stage under way has a nested store, whose stops are its blocks or its optimizer steps.
+"""
 
 import glob
 import json
@@ -15,14 +19,19 @@ from typing import Any
 import psutil
 from filelock import FileLock, Timeout
 
-from workbench.errors import Notice
+from workbench.engine.distributed import ProcessGroup
+from workbench.errors import Notice, RankError
+from workbench.models.devices import compute_dtype
 from workbench.planning.estimate import DISK_BYTES_PER_SECOND
+from workbench.planning.options import TrainingOptions
+from workbench.planning.plan import Plan
+from workbench.storage.cache import digest, digest_of_values, library_versions, weights_identity
 from workbench.storage.runs import RUNS, UNFINISHED, remove_run
 from workbench.storage.staging import beside
 from workbench.storage.writer import sync
 
 _WORTH_SYNCING_SECONDS = 10
-"""Quicker blocks do not wait for the disk. They survive anything but a restart of the machine."""
+"""Work that took less time does not wait for the disk. It survives anything but a restart of the machine."""
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
@@ -56,35 +65,47 @@ class SaveSchedule:
 
 @dataclass(frozen=True)
 class Commit:
-    """Work from stop `since` to stop `done`. Each block is a stop, and what lies outside the blocks is the last."""
+    """The work from stop `since` to stop `done`. In one shot, the layers outside the blocks are the last stop."""
 
     since: int
     done: int
     rows_at: int | None
-    """The block whose saved activations the run would go on from, or 0 for the rows' tokens. None if it could not."""
+    """The stop whose saved state the run would go on from: 0 if it needs none, and None if it could not go on."""
     pieces: int
-    """How many parts each batch is run in."""
+    """The number of parts in which each batch is run."""
     written: list[str]
+    """The tensors that were finished."""
     layers: list[dict[str, Any]]
     notices: list[dict[str, Any]]
     points: list[dict[str, Any]] = field(default_factory=list)
-    """Of a training block by block."""
+    stage: dict[str, Any] = field(default_factory=dict)
+    """The StageResult, if the work was a whole stage."""
 
 
 class ResumeStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.weights, self.rows = folder, folder / "weights", folder / "rows"
-        self.fishers = folder / "couplings"
+    """One rank's commits, and the files that they rely on. The whole work is `total` of `unit`."""
+
+    def __init__(self, folder: Path, total: int, unit: str = "blocks") -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.total, self.unit = folder, total, unit
+        self.weights = folder / "weights"
+        self.rows = folder / "states"
+        """Holds a folder for each saved state, named for its stop: activations, a trainer's state, or a checkpoint."""
+        self.fishers = folder / "fishers"
         self.avoids_fp16 = folder / "avoids-fp16"
         """An empty file, which is there once an activation has overflowed."""
+        self.nested = folder / "nested"
+        """Holds what this store's commits do not rely on: other stores, and copies of loaded models."""
         self.entries: list[Commit] = []
         self._trusted: set[int] = set()
-        self._committed = time.monotonic()
+        self._stage: ResumeStore | None = None
+        self._committed_at = time.monotonic()
         with suppress(OSError, ValueError, TypeError, KeyError):
             while True:
                 stored = json.loads(self._file(self.done).read_text(encoding="utf-8"))
                 self.entries.append(Commit(**stored["entry"]))
-                self._trusted |= {self.done} if stored["boot"] in (None, _boot()) else set()
+                if stored["boot"] in (None, _boot()):
+                    self._trusted.add(self.done)
 
     @property
     def done(self) -> int:
@@ -95,43 +116,77 @@ class ResumeStore:
         """The last stop from which the run could go on, as long as no file is lost."""
         return max((entry.done for entry in self.entries if entry.rows_at is not None), default=0)
 
-    def stops(self) -> set[int]:
-        """Those from which the run could go on."""
-        whole = (entry for entry in self.entries if entry.rows_at == 0 or (self.rows / str(entry.rows_at)).is_dir())
-        return {0, *(entry.done for entry in whole if entry.done in self._trusted and self.weights.is_dir())}
+    @property
+    def holds_work(self) -> bool:
+        """Whether it or a stage's store is resumable, be that from this attempt or from an earlier one."""
+        stages = (ResumeStore(folder, 0) for folder in self.nested.glob("stage-*"))
+        return any(store.resumable for store in (self, *stages))
+
+    @property
+    def finished_work(self) -> str | None:
+        """How far the run has got, in words such as "3 of 8 blocks"."""
+        if self._stage and self._stage.resumable:
+            return self._stage.finished_work
+        return f"{min(self.resumable, self.total):,} of {self.total:,} {self.unit}" if self.resumable else None
+
+    def for_rank(self, rank: int) -> "ResumeStore":
+        """The store of a rank that this process starts."""
+        return ResumeStore(self.nested / f"rank-{rank}", self.total, self.unit)
+
+    def for_next_stage(self, total: int, unit: str) -> "ResumeStore":
+        self._stage = ResumeStore(self.nested / f"stage-{self.done}", total, unit)
+        return self._stage
+
+    def drop_stage(self) -> None:
+        """Delete the store of the stage that has just been committed."""
+        self._stage = None
+        for folder in self.nested.glob("stage-*"):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def rewind(self, world: ProcessGroup, tell: Callable[[Notice], None]) -> None:
+        """Go back to the last stop from which every rank can go on."""
+        stop = max(set.intersection(*world.all_gather(self._stops())))
+        if self.done and not stop:
+            cause = "it was killed before it first saved its activations"
+            if self.resumable:
+                cause = "the machine has restarted before its files were on the disk, or a rank has lost its files"
+            tell(Notice("note", f"The stopped run cannot be resumed, and starts over: {cause}."))
+        self.go_back_to(stop)
 
     def go_back_to(self, stop: int) -> None:
         while self.done > stop:
             self._file(self.entries.pop().since).unlink()
         if not stop:
-            for part in (self.weights, self.rows):
-                shutil.rmtree(part, ignore_errors=True)
-                part.mkdir()
+            _make_empty(self.weights)
+            _make_empty(self.rows)
+
+    def new_state(self, stop: int) -> Path:
+        """An empty folder for the state that the run needs to go on from `stop`."""
+        return _make_empty(self.rows / str(stop))
 
     def commit(self, entry: Commit, durable: bool = False) -> None:
-        """The rename is the moment from which the work counts. An entry may replace the last one."""
-        durable = entry.rows_at is not None and (
-            durable or time.monotonic() - self._committed >= _WORTH_SYNCING_SECONDS
-        )
+        """Count the work as finished. A `durable` commit waits for the disk. An entry may replace the last one."""
+        took_long = time.monotonic() - self._committed_at >= _WORTH_SYNCING_SECONDS
+        durable = entry.rows_at is not None and (durable or took_long)
         draft = self.folder / "entry.partial"
         draft.write_text(json.dumps({"boot": None if durable else _boot(), "entry": asdict(entry)}), encoding="utf-8")
-        for path in self.folder.rglob("*") if durable else ():
-            if path.parent.parent != self.rows or path.parent.name == str(entry.rows_at):
-                sync(path)
+        if durable:
+            self._sync(entry)
         draft.replace(self._file(entry.since))
         if durable:
             sync(self.folder)
         self.entries = [*(earlier for earlier in self.entries if earlier.since < entry.since), entry]
-        self._committed = time.monotonic()
+        self._committed_at = time.monotonic()
 
-    def drop_rows_but(self, *blocks: int) -> None:
-        """Once every rank has committed."""
+    def drop_rows_but(self, *stops: int) -> None:
+        """Delete the saved states of all other stops. Call it only once every rank has committed."""
         for folder in list(self.rows.iterdir()):
-            if folder.name not in map(str, blocks):
-                shutil.rmtree(folder.rename(self.rows / f"dropped-{secrets.token_hex(3)}"))  # Gone in one step.
+            if folder.name not in map(str, stops):
+                # The rename makes it vanish in one step, so that half a state is never taken for a whole one.
+                shutil.rmtree(folder.rename(self.rows / f"dropped-{secrets.token_hex(3)}"))
 
     def hand_over(self, folder: Path) -> None:
-        """Put the finished weights into `folder`. Links leave them here too, in case the run still ends early."""
+        """Put the finished weights into `folder`. Hard links leave them here too, in case the run still ends early."""
         for path in sorted(self.weights.iterdir()):
             try:
                 os.link(path, folder / path.name)
@@ -140,30 +195,94 @@ class ResumeStore:
                 path.rename(folder / path.name)
 
     def forget(self) -> None:
-        """The folder then goes when the run ends."""
+        """Drop every commit, so that the folder is deleted when the run ends."""
+        self.drop_stage()
         while self.entries:
-            self._file(self.entries.pop().since).unlink(missing_ok=True)  # The leader may have cleared up already.
+            self._file(self.entries.pop().since).unlink(missing_ok=True)  # Rank 0 may have cleared up already.
+
+    def _stops(self) -> set[int]:
+        """The stops whose files are all there, and have not been lost in a restart of the machine."""
+        whole = (entry for entry in self.entries if entry.rows_at == 0 or (self.rows / str(entry.rows_at)).is_dir())
+        return {0, *(entry.done for entry in whole if entry.done in self._trusted and self.weights.is_dir())}
+
+    def _sync(self, entry: Commit) -> None:
+        """Flush the files that `entry` relies on."""
+        parts = [part for part in self.folder.iterdir() if part not in (self.rows, self.nested)]
+        for part in (*parts, *self.rows.glob(str(entry.rows_at))):
+            for path in (*part.rglob("*"), part):
+                sync(path)
+        sync(self.rows)
 
     def _file(self, since: int) -> Path:
         return self.folder / f"from-{since}.json"
 
 
 @contextmanager
-def open_resume_store(output: Path, fingerprint: str, rank: int) -> Iterator[ResumeStore]:
-    """The folder stays only if it holds finished work when the run ends."""
-    with work_folder(output, fingerprint + f".{rank}" * bool(rank)) as folder:
-        resume_store = ResumeStore(folder)
+def open_resume_store(
+    output: Path, fingerprint: str, total: int, unit: str, *, rank: int, resume: bool, tell: Callable[[Notice], None]
+) -> Iterator[ResumeStore]:
+    """The store of the run with this fingerprint. It stays only if the run ends early with some work finished."""
+    with _locked_folder(output, f"{fingerprint}.{rank}" if rank else fingerprint) as folder:
+        store = ResumeStore(folder, total, unit)
+        if not resume:
+            store.forget()
+            shutil.rmtree(store.nested, ignore_errors=True)
+        leftovers = [] if rank else _leftovers(output, folder, tell)
         try:
-            yield resume_store
-        finally:
-            if not resume_store.resumable:
+            yield store
+        except BaseException as error:
+            if not store.holds_work:
                 shutil.rmtree(folder, ignore_errors=True)
+            elif not rank and (finished := store.finished_work):
+                error.add_note(f"{finished} are finished, and the same call goes on from there. They are in {folder}.")
+            raise
+        store.forget()
+        for path in (folder, *leftovers):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def discard_resume_store(folder: Path) -> None:
+    """Delete a stopped run's store and those of its other ranks, unless a run has taken it up."""
+    with suppress(Timeout), _lock(folder):
+        for part in (*folder.parent.glob(f"{glob.escape(folder.name)}.*"), folder):
+            remove_run(part)
+
+
+def fingerprint(plan: Plan, in_files: bool) -> str:
+    """A hash of everything that decides the output's bytes. `in_files` says that the model is not a loaded one."""
+    device = plan.options.device
+    arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), plan.options.ranks, library_versions()]
+    if plan.work.tries_fp16:
+        arithmetic.append("fp16 if safe")
+    return digest([_work(plan), weights_identity(plan.skeleton.checkpoint, in_files), arithmetic])
+
+
+def require_same_work(plan: Plan, world: ProcessGroup) -> None:
+    if world.size == 1:
+        return
+    own = {**_work(plan), "model": digest_of_values(plan.skeleton.checkpoint.tensors, whole=False)}
+    first, *others = world.all_gather({what: digest(value) for what, value in own.items()})
+    for rank, other in enumerate(others, start=1):
+        if differing := [what for what in first if first[what] != other[what]]:
+            raise RankError(
+                f"Rank {rank} differs from rank 0 in its {' and '.join(differing)}. Give every rank the same call and "
+                "the same files, or pass distributed=False for separate runs."
+            )
+
+
+def _work(plan: Plan) -> dict[str, object]:
+    options = plan.options
+    config = {key: value for key, value in plan.output.config.items() if key != "_name_or_path"}
+    return {
+        "recipe": [plan.recipe.to_yaml(), options.overrides if isinstance(options, TrainingOptions) else {}],
+        "data": [plan.data and plan.data.fingerprint, options.data.batch_size],
+        "output": [config, plan.output.specs, options.max_shard_size],
+    }
 
 
 @contextmanager
-def work_folder(output: Path, fingerprint: str) -> Iterator[Path]:
-    """Where the run with this fingerprint keeps its unfinished work. No other run has it meanwhile."""
-    folder = Path(f"{_prefix(output)}{fingerprint}")
+def _locked_folder(output: Path, name: str) -> Iterator[Path]:
+    folder = Path(f"{_prefix(output)}{name}")
     try:
         (lock := _lock(folder)).acquire()
     except Timeout:  # The same call is running elsewhere, towards another folder in workbench-runs.
@@ -175,27 +294,28 @@ def work_folder(output: Path, fingerprint: str) -> Iterator[Path]:
         lock.release()
 
 
-def leftovers(output: Path, own: Path, tell: Callable[[Notice], None]) -> list[Path]:
-    """What stopped runs with other weights, recipes or data have left for the same output. The caller deletes them."""
+def _leftovers(output: Path, own: Path, tell: Callable[[Notice], None]) -> list[Path]:
+    """The stores that stopped runs with other weights, recipes or data have left for the same output."""
     if output.parent.name == RUNS.name:
         return []
     prefix = _prefix(output)
-    found = sorted(path for path in prefix.parent.glob(f"{glob.escape(prefix.name)}*") if path != own)
-    for folder in (folder for folder in found if not folder.suffix.removeprefix(".").isdecimal()):
-        message = "is from a stopped run with other weights, recipe or data, so it is not used"
-        tell(Notice("note", f"{folder.name} {message}. It is deleted once this run has finished."))
-    return found
+    folders = sorted(path for path in prefix.parent.glob(f"{glob.escape(prefix.name)}*") if path != own)
+    for folder in folders:
+        is_of_rank_0 = not folder.suffix.removeprefix(".").isdecimal()
+        if is_of_rank_0:
+            message = "is from a stopped run with other weights, recipe or data, so it is not used"
+            tell(Notice("note", f"{folder.name} {message}. It is deleted once this run has finished."))
+    return folders
 
 
-def discard_resume_store(folder: Path) -> None:
-    """With those of its other ranks, unless a run has taken it up."""
-    with suppress(Timeout), _lock(folder):
-        for part in (*folder.parent.glob(f"{glob.escape(folder.name)}.*"), folder):
-            remove_run(part)
+def _make_empty(folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    return folder
 
 
 def _prefix(output: Path) -> Path:
-    """A run that was given no folder gets a new name each time, so there the fingerprint alone finds it."""
+    """A run that was given no folder gets a new name each time, so its store is found by the fingerprint alone."""
     return output.with_name(UNFINISHED) if output.parent.name == RUNS.name else beside(output, "resume-")
 
 

@@ -1,176 +1,173 @@
-"""A rank's part in a run: agree with the others, find what is finished already, and go through the blocks."""
+"""One rank's part in a one-shot pass: start any other ranks, choose the dtype, and run the block loop."""
 
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
-from workbench.data.options import DataOptions
+from workbench.data.prepare import Data
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.fingerprint import fingerprint, require_same_work
+from workbench.engine.events import LayerResult, TrainingPoint
 from workbench.engine.loop import Loop
 from workbench.engine.ranks import started_group
 from workbench.engine.reporter import Reporter
-from workbench.engine.resume import ResumeStore, leftovers, open_resume_store
+from workbench.engine.resume import ResumeStore, require_same_work
 from workbench.engine.rotating import rotated
 from workbench.engine.saving import save
 from workbench.errors import ActivationOverflow, Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
-from workbench.models.loaded import side_files_of
-from workbench.models.runner import fp16_if_safe, runner_for
-from workbench.planning.estimate import require_disk, require_memory
+from workbench.models.runner import SequentialRunner, fp16_if_safe, runner_for
+from workbench.models.skeleton import Skeleton
+from workbench.models.source import ModelSource
+from workbench.planning.estimate import require_memory
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
-from workbench.quality.evaluate import HeldOut
-from workbench.storage.runs import used_bytes
-from workbench.storage.side_files import side_files, write_files
-from workbench.storage.source import Checkpoint
+from workbench.quality.evaluate import HeldOut, Quality, measure_quality
+from workbench.recipe.recipe import Recipe
 
-_CHECKED_ROWS = 2
+_FP16_CHECK_SAMPLES = 2
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """One stage of a recipe that trains, and the quality after it."""
+
+    name: str
+    description: str
+    seconds: float
+    quality: Quality | None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the work of a run leaves on rank 0 to be published."""
+
+    weights: Path
+    """A folder with the packed weights and config.json."""
+    layers: Sequence[LayerResult]
+    original: HeldOut | None = None
+    """The held-out samples in the original model, if the quality is still to be measured."""
+    stages: Sequence[StageResult] = ()
+    history: Sequence[TrainingPoint] = ()
+    diverged_at: int | None = None
+    """The optimizer step at which a training met a loss that is not finite."""
+
+
+def compress(plan: Plan, model: ModelSource, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> Outcome:
+    """Carry out `plan`, going on from what `store` holds. The finished weights are in the store of rank 0."""
+    device = plan.options.device
+    release_cache(device)
+    require_memory(plan.forecast, plan.options)
+    with working(device), _all_ranks(plan, model, store, world) as world:
+        world.connect(device)
+        store.rewind(world, reporter.notice)
+        original = _run_loop(plan, store, reporter, world)
+        world.all_gather(None)
+    return Outcome(store.weights, reporter.layers, original)
+
+
+def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> HeldOut | None:
+    """Runs in float16 if the plan tries that, and starts over in float32 if an activation overflows."""
+    device, rows = plan.options.device, plan.rows
+    transformed = rotated(plan, reporter.notice)
+
+    def attempt(runner: SequentialRunner | None) -> HeldOut | None:
+        original = None
+        if world.is_main and rows and rows.held_out:
+            reference = runner if runner and transformed is plan else runner_for(plan.skeleton, device)
+            original = HeldOut.of(reference, rows.held_out)
+        goes_along = original and original.runner is runner and original.can_go_along
+        Loop(transformed, runner, store, reporter, world, original if goes_along else None).run()
+        return original
+
+    if plan.work.tries_fp16 and rows and not store.avoids_fp16.exists():
+        with suppress(ActivationOverflow):
+            return attempt(_fp16_runner(transformed.skeleton, rows, device, reporter))
+        reporter.notice(Notice("note", "An activation overflowed in float16, so the run started over in float32."))
+        reporter.layers.clear()
+        store.go_back_to(0)
+        store.avoids_fp16.touch()
+    return attempt(runner_for(transformed.skeleton, device) if plan.steps.needs_data else None)
+
+
+def _fp16_runner(skeleton: Skeleton, rows: Data, device: torch.device, reporter: Reporter) -> SequentialRunner:
+    samples = [*rows.calibration[:_FP16_CHECK_SAMPLES], *rows.held_out[:_FP16_CHECK_SAMPLES]]
+    runner = fp16_if_safe(skeleton, device, samples)
+    safety = "is safe" if runner.module_loader.dtype == torch.float16 else "is not safe, so it runs in float32"
+    message = f"{device} has no bfloat16 units. A check found that for this model float16 {safety}."
+    reporter.notice(Notice("note", message))
+    return runner
+
+
+def measure(plan: Plan, saved: Skeleton, original: HeldOut, reporter: Reporter) -> Quality:
+    """The quality of a saved checkpoint on the plan's held-out text."""
+    assert plan.data
+    device = plan.options.device
+    with working(device):
+        progress = partial(reporter.progress, "evaluate")
+        return measure_quality(runner_for(saved, device), original, plan.data.held_out_source, progress)
 
 
 @contextmanager
 def working(device: torch.device) -> Iterator[None]:
-    """torch as the solvers need it, and afterwards as it was."""
+    """Sets torch up for the solvers, with no gradients and exact matrix products, and puts it back afterwards."""
+    message = (
+        f"{device} ran out of memory, with batches as small as they go. Free it of other work, use shorter "
+        "calibration rows, or run on a larger device or with device='cpu'."
+    )
+    with out_of_memory_as(message, device), torch.no_grad(), torch.random.fork_rng(devices=[]), exact_products():
+        yield
+
+
+@contextmanager
+def out_of_memory_as(message: str, device: torch.device) -> Iterator[None]:
+    """Turns torch's error into one with `message`. The device's cache is released however the work ends."""
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]), exact_products():
-            yield
+        yield
     except torch.OutOfMemoryError as error:
-        failure = WorkbenchError(
-            f"{device} ran out of memory, with batches as small as they go. Free it of other work, use shorter "
-            "calibration rows, or run on a larger device or with device='cpu'."
-        )
-        raise with_notes_of(error, failure) from error
+        raise with_notes_of(error, WorkbenchError(message)) from error
     finally:
         release_cache(device)
 
 
-@contextmanager
-def compressed(
-    plan: Plan, model: Any, output: Path, reporter: Reporter, world: ProcessGroup, scratch: Path | None = None
-) -> Iterator[tuple[ResumeStore, HeldOut | None]]:
-    """The journal, whose weights are finished on the leader, and the original's held-out rows if quality is measured.
-
-    If the run ends early, here or in the caller's block, the journal stays. A leader with several devices starts
-    their ranks, which read a loaded model from a copy in `scratch`.
-    """
-    options = plan.options
-    release_cache(options.device)
-    require_memory(plan.forecast, options)
-    with ExitStack() as stack:
-        if scratch and len(options.devices) > 1:
-            world = stack.enter_context(_own_group(plan, model, output, scratch))
-        require_same_work(plan, world)
-        world.connect(options.device)
-        identity = fingerprint(plan, world, in_files=not isinstance(model, nn.Module))
-        resume_store = stack.enter_context(open_resume_store(output, identity, world.rank))
-        rewind(resume_store, options.resume, reporter, world)
-        require_disk(plan.forecast, world.is_main, resume_store.folder, used_bytes(resume_store.folder))
-        others = leftovers(output, resume_store.folder, reporter.notice) if world.is_main else []
-        try:
-            original = _compress(plan, rotated(plan, reporter.notice), resume_store, reporter, world)
-            yield resume_store, original
-            world.all_gather(None)
-        except BaseException as error:
-            if resume_store.resumable and world.is_main:
-                done = f"{min(resume_store.resumable, len(plan.blocks))} of {len(plan.blocks)} blocks"
-                error.add_note(
-                    f"{done} are finished, and the same call goes on from there. They are in {resume_store.folder}."
-                )
-            raise
-        resume_store.forget()
-    for folder in others:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _compress(
-    plan: Plan, start: Plan, resume_store: ResumeStore, reporter: Reporter, world: ProcessGroup
-) -> HeldOut | None:
-    """`start` is `plan`, for the model as it is after any rotation."""
-    if plan.work.tries_fp16 and not resume_store.avoids_fp16.exists():
-        with suppress(ActivationOverflow):
-            return _go_through(plan, start, resume_store, reporter, world, tries_fp16=True)
-        reporter.notice(Notice("note", "An activation overflowed in float16, so the run started over in float32."))
-        reporter.layers.clear()
-        resume_store.go_back_to(0)
-        resume_store.avoids_fp16.touch()
-    return _go_through(plan, start, resume_store, reporter, world, tries_fp16=False)
-
-
-def _go_through(
-    plan: Plan, start: Plan, resume_store: ResumeStore, reporter: Reporter, world: ProcessGroup, tries_fp16: bool
-) -> HeldOut | None:
-    device, rows, runner, original = plan.options.device, plan.rows, None, None
-    if tries_fp16 and rows:
-        runner = fp16_if_safe(
-            start.skeleton, device, [*rows.calibration[:_CHECKED_ROWS], *rows.held_out[:_CHECKED_ROWS]]
-        )
-        safety = "is safe" if runner.module_loader.dtype == torch.float16 else "is not safe, so it runs in float32"
-        reporter.notice(
-            Notice("note", f"{device} has no bfloat16 units. A check found that for this model float16 {safety}.")
-        )
-    elif plan.steps.needs_data:
-        runner = runner_for(start.skeleton, device)
-    if world.is_main and rows and rows.held_out:
-        original = HeldOut.of(runner if runner and start is plan else runner_for(plan.skeleton, device), rows.held_out)
-    goes_along = original and original.runner is runner and original.can_go_along
-    Loop(start, runner, resume_store, reporter, world, original if goes_along else None).run()
-    return original
-
-
-def rewind(resume_store: ResumeStore, resume: bool, reporter: Reporter, world: ProcessGroup) -> None:
-    """To the last stop from which every rank can go on."""
-    stop = max(set.intersection(*world.all_gather(resume_store.stops() if resume else {0})))
-    if resume and resume_store.done and not stop:
-        causes = "the machine has restarted before its files were on the disk, or a rank has lost its files"
-        causes = causes if resume_store.resumable else "it was killed before it first saved its activations"
-        reporter.notice(Notice("note", f"The stopped run cannot be resumed, and starts over: {causes}."))
-    resume_store.go_back_to(stop)
-
-
-def put_side_files(model: Any, checkpoint: Checkpoint, folder: Path) -> None:
-    """Those of the source, which is a loaded model or else the files of `checkpoint`."""
-    write_files(folder, side_files_of(model) if isinstance(model, nn.Module) else side_files(checkpoint.folder))
-
-
-def follow(plan: Plan, model: Any, output: Path, world: ProcessGroup) -> None:
-    with (
-        Reporter(None, plan.options.device) as reporter,
-        working(plan.options.device),
-        compressed(plan, model, output, reporter, world),
-    ):
-        pass
+def saved_copy(model: nn.Module, store: ResumeStore, name: str = "model") -> Path:
+    """A loaded model as a checkpoint, which the ranks that the call starts can read."""
+    folder = store.nested / name
+    return folder if folder.exists() else save(model, folder)
 
 
 @contextmanager
-def _own_group(plan: Plan, model: Any, output: Path, scratch: Path) -> Iterator[ProcessGroup]:
-    options, is_loaded = plan.options, isinstance(model, nn.Module)
-    source = save(model, scratch / ".source") if is_loaded else plan.skeleton.checkpoint.folder
-    assert source
-    # The rows are passed on as they are, since the data may be an iterator or hold what cannot be pickled.
-    data = DataOptions(batch_size=options.data.batch_size)
-    each = [replace(options, data=data, device=device, teacher=None) for device in options.devices[1:]]
-    with started_group([partial(_join, source, is_loaded, plan.recipe, x, plan.rows, output) for x in each]) as world:
+def _all_ranks(plan: Plan, model: ModelSource, store: ResumeStore, world: ProcessGroup) -> Iterator[ProcessGroup]:
+    """`world`, or a new group with a process for each device if the call names several."""
+    if len(plan.options.devices) <= world.size:
         yield world
-    shutil.rmtree(scratch / ".source", ignore_errors=True)
+        return
+    source = saved_copy(model.source, store) if model.is_loaded else plan.skeleton.checkpoint.folder
+    assert source
+    others = [
+        partial(_run_other_rank, source, plan.recipe, options, plan.rows, store.for_rank(rank))
+        for rank, options in plan.options.for_other_ranks().items()
+    ]
+    with started_group(others) as world:
+        require_same_work(plan, world)
+        yield world
 
 
-def _join(
+def _run_other_rank(
     source: Path,
-    is_copy: bool,
-    recipe: Any,
+    recipe: Recipe,
     options: Options,
-    rows: Any,
-    output: Path,
+    rows: Data | None,
+    store: ResumeStore,
     join: Callable[[], ProcessGroup],
 ) -> None:
     plan = make_plan(open_model_info(source, None, options.trust_remote_code), recipe, options, rows=rows)
-    # A copy's files are new each time, so it is known by its values, as a loaded model is.
-    follow(plan, plan.skeleton.model if is_copy else source, output, join())
+    world = join()
+    require_same_work(plan, world)
+    with Reporter(None, options.device) as reporter:
+        compress(plan, ModelSource(source), store, reporter, world)

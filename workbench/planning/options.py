@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import distributed
@@ -11,7 +11,7 @@ from torch import distributed
 from workbench.data.options import DataOptions
 from workbench.errors import SIGN_IN, TOKEN_KEYWORDS, WorkbenchError, suggest
 from workbench.formats.forms import check_options
-from workbench.models.devices import named_devices, pick_device
+from workbench.models.devices import compute_dtype, named_devices, pick_device
 from workbench.planning.runtimes import require_runtime
 from workbench.recipe.modifiers import OPTIMIZER_SETTINGS
 from workbench.units import SHARD_SIZE, parse_size
@@ -42,40 +42,21 @@ _OLD_SPELLINGS = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    data: DataOptions
-    device: torch.device
-    """This process's."""
-    devices: tuple[torch.device, ...]
-    """Those that the call names. With several, it starts a rank for each."""
-    max_shard_size: int
-    limits: Mapping[str, int]
-    """From `max_memory`, by device."""
-    asked_device: Any = "auto"
-    """As the call gives it. Left to choose, a model that is loaded may spread over several."""
-    launched: int = 1
-    """The ranks that a launcher has started, if they share the run."""
-    threads: int = field(default_factory=torch.get_num_threads)
-    """torch's, when the call began."""
-    resume: bool = True
-    evaluate: bool = True
-    overwrite: bool = False
-    save_compressed: bool = True
-    sparse_format: str | None = None
-    stage: str | None = None
-    effort: str | None = None
-    runtime: str | None = None
-    tensor_parallel_size: int | None = None
-    revision: str | None = None
-    trust_remote_code: bool = False
+class DeviceOptions:
+    """Where a run computes, on how many ranks, and with how much memory."""
 
-    teacher: Any = None
-    """This and the rest are for a training."""
-    descent: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that go before those of the recipe's steps."""
-    mixed_precision: str | None = None
-    gradient_checkpointing: bool = False
-    save_steps: int | None = None
+    device: torch.device
+    """The device of this process."""
+    devices: tuple[torch.device, ...]
+    """The devices that the call names. If there are several, it starts a rank for each."""
+    asked_device: Any
+    """The `device` keyword as it was given. With "auto", the result's model may spread over several devices."""
+    limits: Mapping[str, int]
+    """The bytes that `max_memory` allows, by device."""
+    launched: int
+    """The number of ranks that a launcher such as `torchrun` has started for this run, or 1."""
+    threads: int = field(default_factory=torch.get_num_threads)
+    """The number of threads that torch had when the call began."""
 
     @property
     def ranks(self) -> int:
@@ -83,12 +64,12 @@ class Options:
 
     @property
     def ranks_here(self) -> int:
-        """On this machine."""
+        """The number of ranks on this machine."""
         return len(self.devices) if self.launched == 1 else int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
     @property
     def max_ram(self) -> int | None:
-        """This process's share."""
+        """This process's share of the limit on RAM."""
         return self.limits["cpu"] // self.ranks_here if "cpu" in self.limits else None
 
     @property
@@ -97,18 +78,60 @@ class Options:
             return None
         return self.limits.get(str(self.device.index), self.limits.get(str(self.device)))
 
+
+@dataclass(frozen=True, kw_only=True)
+class SaveOptions:
+    """How the output is stored."""
+
+    max_shard_size: int
+    save_compressed: bool = True
+    sparse_format: str | None = None
+    overwrite: bool = False
+
     @property
     def is_repacked(self) -> bool:
-        """The loop writes the packed form, whose sizes are known beforehand. The other forms are made from that."""
+        """Whether the output is converted from the packed form, which is the one that the block loop writes."""
         return bool(self.sparse_format) or not self.save_compressed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(DeviceOptions, SaveOptions):
+    """The keywords of `oneshot`."""
+
+    data: DataOptions
+    resume: bool = True
+    evaluate: bool = True
+    stage: str | None = None
+    effort: str | None = None
+    runtime: str | None = None
+    tensor_parallel_size: int | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def for_other_ranks(self) -> dict[int, Self]:
+        """The options of each rank that the call starts. They leave out the dataset, which may not pickle."""
+        data = DataOptions(batch_size=self.data.batch_size)
+        return {rank: replace(self, data=data, device=device) for rank, device in enumerate(self.devices) if rank}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(Options):
+    """The keywords of `train`."""
+
+    teacher: Any
+    """The `distill_teacher` argument as it was given."""
+    overrides: Mapping[str, Any]
+    """Optimizer settings that take precedence over those in the recipe."""
+    mixed_precision: str
+    """As accelerate names it: "no", "bf16" or "fp16"."""
+    gradient_checkpointing: bool
+    save_steps: int | None
 
 
 _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
 _PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "runtime", "tensor_parallel_size")
-
-
 _TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *OPTIMIZER_SETTINGS)
-# Those of transformers' Trainer for its logs and its files. None changes a result.
+# The keywords of transformers' Trainer for its logs and its files. None changes a result.
 _TRAINER = frozenset(
     {"logging_steps", "logging_dir", "logging_strategy", "report_to", "run_name", "disable_tqdm", "save_total_limit"}
     | {"save_strategy", "eval_strategy", "evaluation_strategy", "per_device_eval_batch_size", "save_safetensors"}
@@ -116,43 +139,14 @@ _TRAINER = frozenset(
 )
 
 
-def parse_training_options(keywords: Mapping[str, Any]) -> Options:
-    given = {key: value for key, value in keywords.items() if key not in _TRAINER}
-    if (resumed := given.pop("resume_from_checkpoint", None)) is not None:
-        if not isinstance(resumed, bool):
-            raise WorkbenchError("resume_from_checkpoint takes no path: the same call finds its own. Leave it out.")
-        given["resume"] = resumed
-    switched = [name for name in ("bf16", "fp16") if given.pop(name, False)]
-    own = {key: value for key in _TRAINING if (value := given.pop(key, None)) is not None}
-    if own.get("max_steps") == -1:  # Trainer's way to leave it out.
-        del own["max_steps"]
-    precision, *others = {*switched, own.get("mixed_precision")} - {None} or [_launchers_precision()]
-    if others or precision not in (None, "no", "bf16", "fp16"):
-        raise WorkbenchError("mixed_precision must be one of 'no', 'bf16' and 'fp16', and agree with bf16 and fp16.")
-    if type(every := own.get("save_steps", 1)) is not int or every < 1:
-        raise WorkbenchError(f"save_steps={every!r} must be a whole number, 1 or more.")
-    if own.get("gradient_checkpointing", False) not in (True, False):
-        raise WorkbenchError(f"gradient_checkpointing={own['gradient_checkpointing']!r} must be True or False.")
-    return replace(
-        parse_options(given, also_known=_TRAINING),
-        teacher=own.get("distill_teacher"),
-        descent={name: own[name] for name in OPTIMIZER_SETTINGS if name in own},
-        mixed_precision=precision,
-        gradient_checkpointing=own.get("gradient_checkpointing", False),
-        save_steps=own.get("save_steps"),
-    )
-
-
-def _launchers_precision() -> str | None:
-    return os.environ.get("ACCELERATE_MIXED_PRECISION", "").lower() or None
-
-
 def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ()) -> Options:
+    """`also_known` are further keywords that an error message may suggest."""
     given = {key: value for key, value in keywords.items() if key not in _WITHOUT_EFFECT}
     given |= {new: given.pop(old) for old, new in _OLD_SPELLINGS.items() if old in given}
     for key, (only, remedy) in _FIXED.items():
         if (value := given.pop(key, None)) not in (None, only):
             raise WorkbenchError(f"{key}={value!r} is not available. {remedy}")
+
     data_keys = [each.name for each in fields(DataOptions)]
     known = [*data_keys, *_PLAIN, "device", "distributed", "max_memory", "max_shard_size"]
     for key in given:
@@ -169,21 +163,64 @@ def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ())
         require_runtime(given["runtime"])
     if (size := given.get("tensor_parallel_size")) is not None and (type(size) is not int or not 0 < size <= 1024):
         raise WorkbenchError(f"tensor_parallel_size={size!r} must be a whole number from 1 to 1,024.")
+
     launched = launched_ranks() if given.get("distributed", True) else 1
     devices = _devices(given.get("device", "auto"), launched)
     limits = given.get("max_memory")
     limits = limits if isinstance(limits, Mapping) else {"cpu": limits}
-    sizes = {str(place): parse_size(size, "max_memory") for place, size in limits.items() if size is not None}
     return Options(
-        data=DataOptions(**{key: given[key] for key in data_keys if key in given}),
         device=devices[0],
         devices=devices,
         asked_device=given.get("device", "auto"),
+        limits={str(place): parse_size(size, "max_memory") for place, size in limits.items() if size is not None},
         launched=launched,
+        data=DataOptions(**{key: given[key] for key in data_keys if key in given}),
         max_shard_size=parse_size(given.get("max_shard_size", SHARD_SIZE), "max_shard_size"),
-        limits=sizes,
         **{key: given[key] for key in _PLAIN if key in given},
     )
+
+
+def parse_training_options(keywords: Mapping[str, Any]) -> TrainingOptions:
+    given = {key: value for key, value in keywords.items() if key not in _TRAINER}
+    if (resume := given.pop("resume_from_checkpoint", None)) is not None:
+        if not isinstance(resume, bool):
+            raise WorkbenchError("resume_from_checkpoint takes no path: the same call finds its own. Leave it out.")
+        given["resume"] = resume
+    precisions = {name for name in ("bf16", "fp16") if given.pop(name, False)}
+    training = {key: value for key in _TRAINING if (value := given.pop(key, None)) is not None}
+    if training.get("max_steps") == -1:  # This is Trainer's way to leave it out.
+        del training["max_steps"]
+    if type(every := training.get("save_steps", 1)) is not int or every < 1:
+        raise WorkbenchError(f"save_steps={every!r} must be a whole number, 1 or more.")
+    if (checkpointing := training.get("gradient_checkpointing", False)) not in (True, False):
+        raise WorkbenchError(f"gradient_checkpointing={checkpointing!r} must be True or False.")
+    if "mixed_precision" in training:
+        precisions.add(training["mixed_precision"])
+
+    options = parse_options(given, also_known=_TRAINING)
+    return TrainingOptions(
+        **vars(options),
+        teacher=training.get("distill_teacher"),
+        overrides={name: training[name] for name in OPTIMIZER_SETTINGS if name in training},
+        mixed_precision=_mixed_precision(precisions, options.device),
+        gradient_checkpointing=checkpointing,
+        save_steps=training.get("save_steps"),
+    )
+
+
+def _mixed_precision(asked: set[str], device: torch.device) -> str:
+    """The one that the call asks for, or else the launcher's, or else bf16 if the hardware has it."""
+    if not asked and (of_launcher := os.environ.get("ACCELERATE_MIXED_PRECISION")):
+        asked = {of_launcher.lower()}
+    if not asked:
+        has_bf16 = compute_dtype(device, torch.bfloat16) == torch.bfloat16 and device.type != "mps"
+        return "bf16" if has_bf16 else "no"
+    precision, *others = asked
+    if others or precision not in ("no", "bf16", "fp16"):
+        raise WorkbenchError("mixed_precision must be one of 'no', 'bf16' and 'fp16', and agree with bf16 and fp16.")
+    if precision == "fp16" and device.type == "cpu":
+        raise WorkbenchError("Training in fp16 needs a GPU. Use mixed_precision='bf16' or 'no'.")
+    return precision
 
 
 def _devices(wanted: Any, launched: int) -> tuple[torch.device, ...]:

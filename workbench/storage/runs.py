@@ -12,11 +12,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from workbench.errors import CheckpointError, Notice, some
+from workbench.storage.manifest import all_files, read_manifest, unchanged_files
 from workbench.storage.side_files import RECORD
 
 RUNS = Path("workbench-runs")
 UNFINISHED, MODEL_COPY = "unfinished-", ".model-"
-"""How the names begin of a stopped run's folder, and of the widget's copy of a loaded model."""
+"""The prefixes of a stopped run's folder and of the widget's copy of a loaded model."""
 _OTHERS = "others.json"
 
 
@@ -33,8 +34,6 @@ def remove_run(folder: Path) -> None:
 
 def remove_written(folder: Path) -> list[str]:
     """Remove the files that Workbench wrote there, unless they have been changed. Returns the names of those left."""
-    from workbench.storage.manifest import all_files, unchanged_files
-
     names = list(all_files(folder)) if folder.is_dir() else []
     ours = unchanged_files(folder, names)
     for name in sorted(ours, key=lambda name: name == RECORD):  # The record goes last, so that a second try works.
@@ -46,9 +45,7 @@ def remove_written(folder: Path) -> list[str]:
 
 
 def delete_run(folder: Path) -> list[Notice]:
-    """Only one that was given no folder. The notice names the user's own files, which stay."""
-    from workbench.storage.manifest import read_manifest
-
+    """Delete a run from ./workbench-runs. The notice names the user's own files, which stay."""
     if folder.parent.name != RUNS.name or folder.is_symlink() or not (folder / RECORD).is_file():
         raise CheckpointError(f"{folder} is not a run in {RUNS}, and no other folder is deleted here. Do so yourself.")
     if not read_manifest(folder).is_unchanged:
@@ -65,7 +62,7 @@ def delete_run(folder: Path) -> list[Notice]:
 
 
 def kept_runs() -> list[Path]:
-    """The finished ones, oldest first."""
+    """The finished runs, oldest first."""
     return sorted(path.parent.resolve() for path in RUNS.glob(f"[!.]*/{RECORD}"))
 
 
@@ -91,7 +88,7 @@ def set_others(listed: Mapping[str, str]) -> None:
 
 
 def used_bytes(folder: Path) -> int:
-    """Of the disk. A link into a cache counts as the file that it names."""
+    """The disk space that a folder takes. A link into a cache counts as the file that it names."""
     total = 0
     for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
         with suppress(OSError):
@@ -101,7 +98,7 @@ def used_bytes(folder: Path) -> int:
 
 @contextmanager
 def scratch_folder(purpose: str) -> Iterator[Path]:
-    """Not among the system's temporary files, which are often kept in memory. What killed processes left is cleared."""
+    """A temporary folder on the disk, where /tmp is often in memory. Those that killed processes left are deleted."""
     for left in RUNS.glob(f".{purpose}-*"):
         with suppress(Timeout, OSError), FileLock(left / "lock", timeout=0):
             shutil.rmtree(left)

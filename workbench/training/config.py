@@ -1,4 +1,4 @@
-"""One training, resolved: how long it takes, which teacher it learns from, and which weights may change."""
+"""The config of one training stage: how long it takes, which teacher it learns from, and which weights may change."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ from workbench.engine.outputs import original_of
 from workbench.errors import ModelError, RecipeError, WorkbenchError, some
 from workbench.methods.pruning import Amount, Schedule
 from workbench.models.layers import tower_modules
+from workbench.models.source import ModelSource
 from workbench.planning.layer_plan import LayerPlan, Steps
 from workbench.planning.model_info import ModelInfo, inspect
-from workbench.planning.options import Options
+from workbench.planning.options import TrainingOptions
 from workbench.planning.resolve import assign_sparsity
 from workbench.planning.selection import Selection
 from workbench.recipe.matching import Address, Match
@@ -28,24 +29,30 @@ from workbench.recipe.modifiers import (
     TimedModifier,
     TrainingModifier,
 )
-from workbench.recipe.stages import Leg, legs_of
+from workbench.recipe.recipe import Recipe
+from workbench.recipe.stages import RunStage, split_into_stages
+
+DEFAULT_MAX_STEPS = 1000
+_ALL_SAMPLES = 1 << 40
+
+Kind = TypeVar("Kind", bound=Modifier)
 
 
 @dataclass(frozen=True)
 class Teacher:
     info: ModelInfo
-    source: Any = None
-    """A Hub id, a folder or a loaded model; None for the model that is being trained, as it was given."""
-    revision: str | None = None
+    source: ModelSource | None = None
+    """None for the model that is being trained, as it was given."""
 
     @property
     def name(self) -> str:
         return self.info.skeleton.checkpoint.name
 
 
-def find_teacher(student: ModelInfo, options: Options, distills: bool) -> Teacher:
-    """The one that is named; or else, to distil from, the model that the student was compressed from."""
+def find_teacher(student: ModelInfo, recipe: Recipe, options: TrainingOptions) -> Teacher:
+    """The one that the call names, or else, if the recipe distils, the model that the student was compressed from."""
     source, revision = options.teacher, None
+    distills = any(isinstance(modifier, DistillingModifier) for modifier in recipe.modifiers)
     if source is None and distills and (original := original_of(student.skeleton.checkpoint)):
         source, revision = original.name, original.revision
     if source is None or (isinstance(source, str) and source in ("self", "disable")):
@@ -59,7 +66,7 @@ def find_teacher(student: ModelInfo, options: Options, distills: bool) -> Teache
             f"This model was compressed from {source}, which would be its teacher, but cannot be opened: {error} "
             "Name the original with distill_teacher (--teacher)."
         ) from error
-    teacher = Teacher(info, source, revision)
+    teacher = Teacher(info, ModelSource(source, revision, options.trust_remote_code))
     require_same(student, teacher, "vocab_size", "Choose one with the same tokenizer.")
     return teacher
 
@@ -70,37 +77,35 @@ def require_same(student: ModelInfo, teacher: Teacher, size: str, remedy: str) -
         raise ModelError(f"The teacher {teacher.name} has a {size} of {other:,}, and the model {own:,}. {remedy}")
 
 
-USUAL_STEPS = 1000
-EVERY_ROW = 1 << 40
-
-Kind = TypeVar("Kind", bound=Modifier)
-
-
 @dataclass(frozen=True)
-class Term:
-    """A part of the loss, and the steps at which it counts."""
+class LossTerm:
+    """A part of the loss, and the optimizer steps at which it counts."""
 
     modifier: TrainingModifier
     steps: range
     modules: tuple[str, ...] = ()
-    """Those whose outputs it compares."""
+    """The modules whose outputs it compares with the teacher's."""
 
 
 @dataclass(frozen=True)
-class Gradual:
+class GradualPruning:
+    """Gradual magnitude pruning, as in Zhu and Gupta (2017), arXiv:1710.01878."""
+
     schedule: Schedule
     amounts: dict[str, Amount]
-    """At the end, by layer."""
+    """How much of each layer is pruned at the end."""
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainingConfig:
     settings: TrainingModifier
+    """The optimizer's settings, merged from the stage's modifiers and the call."""
     steps: int
-    rows_per_step: int
-    """Over all ranks."""
-    terms: tuple[Term, ...]
-    gradual: tuple[Gradual, ...]
+    """The number of optimizer steps, for each block if it is `blockwise`."""
+    samples_per_step: int
+    """The batch size over all ranks and micro-batches."""
+    terms: tuple[LossTerm, ...]
+    gradual: tuple[GradualPruning, ...]
     frozen: frozenset[str]
     """Modules whose own parameters stay as they are."""
     seed: int
@@ -119,86 +124,95 @@ class Lesson:
         return self.settings.optim or ("adafactor" if self.blockwise else "adamw")
 
     @property
-    def settled_at(self) -> int:
+    def masks_final_at(self) -> int:
         """How many steps are done once the masks have stopped changing."""
         return max((gradual.schedule.end + 1 for gradual in self.gradual), default=0)
 
-    def terms_at(self, step: int) -> list[Term]:
+    def terms_at(self, step: int) -> list[LossTerm]:
         return [term for term in self.terms if step in term.steps]
 
     def text_weight(self, step: int) -> float:
-        """Where no step asks for anything else, the model learns the text."""
+        """The weight of the cross-entropy. While no term counts, the model learns the text."""
         return max((getattr(term.modifier, "orig_scale", 1.0) for term in self.terms_at(step)), default=1.0)
 
 
-def descent_settings(selection: Selection, leg: Leg, options: Options) -> TrainingModifier:
-    """Those of the leg's steps, and over them those of the call."""
+def _optimizer_settings(selection: Selection, stage: RunStage, options: TrainingOptions) -> TrainingModifier:
+    """The settings of the stage's modifiers, overridden by those of the call."""
     written: dict[str, Any] = {}
-    for step, modifier in _steps(selection, leg, TrainingModifier):
+    for index, modifier in _modifiers(selection, stage, TrainingModifier):
         for name, value in modifier.written().items():
-            if name in OPTIMIZER_SETTINGS and written.setdefault(name, value) != value and name not in options.descent:
-                raise selection.error(step, f"{name} differs from that of the step it trains with. Set it once.")
-    if "num_train_epochs" in options.descent:
+            if name not in OPTIMIZER_SETTINGS or name in options.overrides:
+                continue
+            if written.setdefault(name, value) != value:
+                raise selection.error(index, f"{name} differs from that of the step it trains with. Set it once.")
+    if "num_train_epochs" in options.overrides:
         written.pop("max_steps", None)
     try:
-        return FineTuningModifier(**written | dict(options.descent))
+        return FineTuningModifier(**written | dict(options.overrides))
     except SettingError as error:
         raise WorkbenchError(str(error).removeprefix("FineTuningModifier: ")) from None
 
 
-def rows_per_step(settings: TrainingModifier, options: Options) -> int:
+def _samples_per_step(settings: TrainingModifier, options: TrainingOptions) -> int:
     return settings.per_device_train_batch_size * settings.gradient_accumulation_steps * options.ranks
 
 
-def rows_wanted(selection: Selection, leg: Leg, settings: TrainingModifier, options: Options) -> int:
-    """To count in epochs is to read all the data."""
-    timed = [x for _, x in _steps(selection, leg, TimedModifier) if x.time_unit == "epoch"]
-    if any((getattr(x, name, None) or 0) > 0 for x in timed for name in ("start", "end", "update")) or any(
-        getattr(x, "update_scheduler", None) == "multi_step" for x in timed
-    ):
-        return EVERY_ROW
+def samples_wanted(selection: Selection, stage: RunStage, options: TrainingOptions) -> int:
+    """How many samples to read for this stage. Whatever counts in epochs needs them all."""
+    settings = _optimizer_settings(selection, stage, options)
+    if any(_counts_epochs(modifier) for _, modifier in _modifiers(selection, stage, TimedModifier)):
+        return _ALL_SAMPLES
     if settings.num_train_epochs and not settings.max_steps:
-        return EVERY_ROW
-    return (settings.max_steps or USUAL_STEPS) * rows_per_step(settings, options)
+        return _ALL_SAMPLES
+    return (settings.max_steps or DEFAULT_MAX_STEPS) * _samples_per_step(settings, options)
 
 
-def losses_of(selection: Selection, leg: Leg, options: Options) -> list[tuple[int | None, TrainingModifier]]:
-    """The leg's steps that train. One that has none learns from the teacher of the call, or else from the text."""
+def _counts_epochs(modifier: TimedModifier) -> bool:
+    has_times = any((getattr(modifier, name, None) or 0) > 0 for name in ("start", "end", "update"))
+    return modifier.time_unit == "epoch" and (has_times or getattr(modifier, "update_scheduler", None) == "multi_step")
+
+
+def losses_of(
+    selection: Selection, stage: RunStage, options: TrainingOptions
+) -> list[tuple[int | None, TrainingModifier]]:
+    """The stage's modifiers that train, with their indices. Without any, it distils if the call names a teacher."""
     refused = isinstance(options.teacher, str) and options.teacher == "disable"
-    for step, _ in _steps(selection, leg, DistillingModifier) if refused else ():
-        raise selection.error(step, "it needs a teacher, and distill_teacher is 'disable'. Remove one of them.")
-    if found := _steps(selection, leg, TrainingModifier):
-        return [*found]
+    for index, _ in _modifiers(selection, stage, DistillingModifier) if refused else ():
+        raise selection.error(index, "it needs a teacher, and distill_teacher is 'disable'. Remove one of them.")
+    if written := _modifiers(selection, stage, TrainingModifier):
+        return [*written]
     if options.teacher is None or refused:
-        selection.note(None, f"No step of {leg.name} distils, so it fine-tunes on the text itself.")
+        selection.note(None, f"No step of {stage.name} distils, so it fine-tunes on the text itself.")
         return [(None, FineTuningModifier())]
-    selection.note(None, f"No step of {leg.name} says how to use distill_teacher, so it distils the logits.")
+    selection.note(None, f"No step of {stage.name} says how to use distill_teacher, so it distils the logits.")
     return [(None, LogitDistillationModifier())]
 
 
-def make_lesson(
-    selection: Selection, leg: Leg, info: ModelInfo, teacher: Teacher, options: Options, rows: int
-) -> Lesson:
-    settings = descent_settings(selection, leg, options)
-    per_step = rows_per_step(settings, options)
-    epoch = math.ceil(rows / per_step)
+def make_config(
+    selection: Selection, stage: RunStage, info: ModelInfo, teacher: Teacher, options: TrainingOptions, samples: int
+) -> TrainingConfig:
+    settings = _optimizer_settings(selection, stage, options)
+    per_step = _samples_per_step(settings, options)
+    epoch = math.ceil(samples / per_step)
     steps = settings.max_steps or math.ceil(epoch * (settings.num_train_epochs or 1))
-    if not settings.max_steps and not settings.num_train_epochs and steps >= USUAL_STEPS:
-        steps = USUAL_STEPS
+    if not settings.max_steps and not settings.num_train_epochs and steps >= DEFAULT_MAX_STEPS:
+        steps = DEFAULT_MAX_STEPS
         selection.note(None, f"Training stops after {steps:,} steps. For more, set max_steps or num_train_epochs.")
     clock = _Clock(selection, epoch, steps)
-    terms = [_term(clock, step, x, info, teacher) for step, x in losses_of(selection, leg, options)]
-    for step, modifier in _steps(selection, leg, ConstantPruningModifier):
+    terms = [_term(clock, index, x, info, teacher) for index, x in losses_of(selection, stage, options)]
+    for index, modifier in _modifiers(selection, stage, ConstantPruningModifier):
         if clock.window(modifier) != range(steps):
-            selection.warn(step, "Zeros are held from the first step to the last, whatever start and end say.")
-    gradual = [_gradual(clock, step, x, info) for step, x in _steps(selection, leg, MagnitudePruningModifier)]
-    frozen = _frozen(selection, leg, info)
-    seed = options.data.seed + legs_of(selection.recipe).index(leg)
-    return Lesson(settings, steps, per_step, tuple(terms), tuple(gradual), frozen, seed)
+            selection.warn(index, "Zeros are held from the first step to the last, whatever start and end say.")
+    gradual = [_gradual(clock, index, x, info) for index, x in _modifiers(selection, stage, MagnitudePruningModifier)]
+    frozen = _frozen(selection, stage, info)
+    seed = options.data.seed + split_into_stages(selection.recipe).index(stage)
+    return TrainingConfig(settings, steps, per_step, tuple(terms), tuple(gradual), frozen, seed)
 
 
 @dataclass(frozen=True)
 class _Clock:
+    """Turns a modifier's times into optimizer steps, of which `epoch` make one epoch."""
+
     selection: Selection
     epoch: int
     steps: int
@@ -211,44 +225,44 @@ class _Clock:
         return range(self.step_at(modifier, modifier.start), min(end, self.steps))
 
 
-def _term(clock: _Clock, step: int | None, modifier: TrainingModifier, info: ModelInfo, teacher: Teacher) -> Term:
+def _term(clock: _Clock, index: int | None, modifier: TrainingModifier, info: ModelInfo, teacher: Teacher) -> LossTerm:
     selection = clock.selection
-    if step is None or not isinstance(modifier, DistillingModifier):
-        return Term(modifier, range(clock.steps))
+    if index is None or not isinstance(modifier, DistillingModifier):
+        return LossTerm(modifier, range(clock.steps))
     if not (window := clock.window(modifier)):
         remedy = "Change start and end, which count epochs unless time_unit is 'step', or train for longer."
-        raise selection.error(step, f"it would act at none of the {clock.steps:,} steps. {remedy}")
+        raise selection.error(index, f"it would act at none of the {clock.steps:,} steps. {remedy}")
     if not isinstance(modifier, OutputDistillationModifier):
-        return Term(modifier, window)
+        return LossTerm(modifier, window)
     targets = modifier.targets or tuple(info.blocks)
-    modules = [name for name, x in selection.modules.items() if any(_names(x, pattern) for pattern in targets)]
+    modules = [name for name, x in selection.modules.items() if any(_is_target(x, pattern) for pattern in targets)]
     for pattern in targets:
-        if not any(_names(selection.modules[name], pattern) for name in modules):
+        if not any(_is_target(selection.modules[name], pattern) for name in modules):
             message = f"the target {pattern!r} matches no module.{selection.near(pattern)}"
-            raise selection.error(step, f"{message} Blocks have names such as {info.blocks[0]}.")
+            raise selection.error(index, f"{message} Blocks have names such as {info.blocks[0]}.")
     remedy = "LogitDistillationModifier learns from a teacher of any shape."
     require_same(info, teacher, "hidden_size", remedy)
     if absent := [name for name in modules if name not in teacher.info.modules]:
-        raise selection.error(step, f"the teacher {teacher.name} has no {some(absent)}. {remedy}")
-    return Term(modifier, window, tuple(modules))
+        raise selection.error(index, f"the teacher {teacher.name} has no {some(absent)}. {remedy}")
+    return LossTerm(modifier, window, tuple(modules))
 
 
-def _names(address: Address, pattern: str) -> bool:
-    """The module itself, and not one that it lies in."""
+def _is_target(address: Address, pattern: str) -> bool:
+    """Whether the pattern names the module itself, and not one that it lies in."""
     return address.match(pattern) not in (Match.NONE, Match.ANCESTOR)
 
 
-def _gradual(clock: _Clock, step: int, modifier: MagnitudePruningModifier, info: ModelInfo) -> Gradual:
+def _gradual(clock: _Clock, index: int, modifier: MagnitudePruningModifier, info: ModelInfo) -> GradualPruning:
     selection, args = clock.selection, modifier.scheduler_args or SchedulerArgs()
     if modifier.effort == "best":
-        raise selection.error(step, "effort: best refits in one shot, and cannot follow a schedule. Remove one.")
+        raise selection.error(index, "effort: best refits in one shot, and cannot follow a schedule. Remove one.")
     stairs = [(clock.step_at(modifier, time), share) for time, share in args.steps]
     start, end = clock.step_at(modifier, modifier.start), clock.step_at(modifier, modifier.end)
     end = max([end, *(since for since, _ in stairs)]) if (modifier.end or 0) > 0 or stairs else clock.steps - 1
     end, squeeze = max(start, end), 1.0
     if end > clock.steps:
         selection.warn(
-            step,
+            index,
             f"The schedule would end at step {end:,}, so it is squeezed into the training's {clock.steps:,}. "
             "Its times count epochs, unless time_unit is 'step'.",
             "end",
@@ -269,24 +283,24 @@ def _gradual(clock: _Clock, step: int, modifier: MagnitudePruningModifier, info:
         stairs=tuple((fitted(since), share) for since, share in stairs),
     )
     alone = Steps({layer.name: LayerPlan(layer) for layer in selection.layers})
-    layers = assign_sparsity(selection, alone, step, modifier)
+    layers = assign_sparsity(selection, alone, index, modifier)
     if tied := [x.name for x in layers if any(f"{x.key}.weight" in pair for pair in info.skeleton.ties.items())]:
-        raise selection.error(step, f"{some(tied)} is tied to another layer, so it cannot be pruned alone. Ignore it.")
-    return Gradual(schedule, {layer.name: alone.layers[layer.name].prunings[0].amount for layer in layers})
+        raise selection.error(index, f"{some(tied)} is tied to another layer, so it cannot be pruned alone. Ignore it.")
+    return GradualPruning(schedule, {layer.name: alone.layers[layer.name].prunings[0].amount for layer in layers})
 
 
-def _frozen(selection: Selection, leg: Leg, info: ModelInfo) -> frozenset[str]:
-    model, steps = info.skeleton.model, _steps(selection, leg, TrainingModifier)
-    for step, _ in steps:
-        selection.check_ignore(step)
+def _frozen(selection: Selection, stage: RunStage, info: ModelInfo) -> frozenset[str]:
+    model, steps = info.skeleton.model, _modifiers(selection, stage, TrainingModifier)
+    for index, _ in steps:
+        selection.check_ignore(index)
     towers = tower_modules(model)
     frozen = {name for name, module in model.named_modules() if module in towers}
     frozen |= {name for name, address in selection.modules.items() for _, x in steps if selection.ignores(x, address)}
     if all(name.rpartition(".")[0] in frozen for name, _ in model.named_parameters()):
-        raise RecipeError(f"ignore leaves {leg.name} no weights to train. Shorten it.")
+        raise RecipeError(f"ignore leaves {stage.name} no weights to train. Shorten it.")
     return frozenset(frozen)
 
 
-def _steps(selection: Selection, leg: Leg, kind: type[Kind]) -> list[tuple[int, Kind]]:
+def _modifiers(selection: Selection, stage: RunStage, kind: type[Kind]) -> list[tuple[int, Kind]]:
     modifiers = selection.recipe.modifiers
-    return [(step, modifier) for step in leg.steps if isinstance(modifier := modifiers[step], kind)]
+    return [(index, modifier) for index in stage.steps if isinstance(modifier := modifiers[index], kind)]

@@ -1,17 +1,17 @@
 """The plan of a recipe that trains: its stages in order, and the memory, disk and time that each will take."""
 
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from workbench.data.options import HELD_OUT_TOKENS, split_for
 from workbench.data.prepare import DEFAULT_LENGTH, Data, default_samples, first_rows
 from workbench.display import Summary
-from workbench.errors import DataError, ModelError, RecipeError, WorkbenchError
+from workbench.engine.resume import fingerprint
+from workbench.errors import DataError, ModelError, RecipeError
 from workbench.models.devices import capacity, compute_dtype
+from workbench.models.source import ModelSource
 from workbench.planning.estimate import (
     FP32_BYTES,
     LIBRARY_BYTES,
@@ -23,95 +23,42 @@ from workbench.planning.estimate import (
     free_ram,
 )
 from workbench.planning.model_info import ModelInfo
-from workbench.planning.options import Options
+from workbench.planning.options import TrainingOptions
 from workbench.planning.plan import Plan, make_plan, selection_of
 from workbench.planning.resolve import resolve
 from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.modifiers import DistillingModifier, OutputDistillationModifier, SpinQuantModifier
 from workbench.recipe.recipe import Recipe
-from workbench.recipe.stages import Leg, legs_of
+from workbench.recipe.stages import RunStage, split_into_stages
+from workbench.storage.cache import digest, weights_identity
 from workbench.training.config import (
-    USUAL_STEPS,
-    Lesson,
+    DEFAULT_MAX_STEPS,
     Teacher,
-    descent_settings,
+    TrainingConfig,
     find_teacher,
     losses_of,
-    make_lesson,
+    make_config,
     require_same,
-    rows_wanted,
+    samples_wanted,
 )
 from workbench.units import counted, format_size
 
 _OPTIMIZER_BYTES = {"adamw": 8, "sgd": 4, "adafactor": 0}
 _KEPT_WIDEST, _KEPT_WIDTHS = 4, 12
 """For each token, a block keeps so many of its widest activations, and of its hidden states, for the backward pass."""
-_SECONDS_PER_WEIGHT = 4e-9
-"""Of one update on a CPU."""
-
-
-@dataclass(frozen=True)
-class Cost:
-    """For one rank."""
-
-    ram_bytes: int
-    device_bytes: int
-    """0 on the CPU."""
-    disk_bytes: int
-    seconds: float
-
-
-def cost_of(lesson: Lesson, plan: Plan, weights: int, teacher: Teacher, row_tokens: int) -> Cost:
-    """`plan` is that of all the one-shot steps, and `weights` counts the model's."""
-    options, work, device = plan.options, plan.work, plan.options.device
-    itemsize = FP32_BYTES if precision_of(options) == "no" else 2
-    tokens = row_tokens * lesson.settings.per_device_train_batch_size
-    each_step = tokens * lesson.settings.gradient_accumulation_steps
-    kept = tokens * itemsize * (_KEPT_WIDEST * work.widest + _KEPT_WIDTHS * work.width)
-    layers = [x for x in plan.steps.layers.values() if x.layer.block == 0 or not lesson.blockwise]
-    rounded = sum(x.layer.rows * x.layer.columns for x in layers if x.grid)
-    largest = max((x.layer.rows * x.layer.columns for x in layers), default=0)
-
-    in_hand = work.block_weights if lesson.blockwise else weights
-    state = FP32_BYTES + _OPTIMIZER_BYTES[lesson.optimizer]
-    # With each weight go its gradient and its mask, and copies for 16-bit products and for the ranks' exchange.
-    each = state + FP32_BYTES + 1 + 2 * (itemsize < FP32_BYTES) + FP32_BYTES * (options.ranks > 1)
-    held = in_hand * each + FP32_BYTES * rounded + kept + 2 * FP32_BYTES * largest
-    if lesson.blockwise:
-        rows = lesson.steps * each_step * work.width * FP32_BYTES
-        disk, calibrator = 4 * rows * options.ranks_here, 10 * work.blocks * work.block_weights
-    else:
-        taught = teacher.info.parameters * lesson.distills
-        held += taught * compute_dtype(device, teacher.info.skeleton.dtype).itemsize
-        held += work.blocks * (tokens * work.width * FP32_BYTES if options.gradient_checkpointing else kept)
-        held += (2 + lesson.distills) * FP32_BYTES * tokens * work.vocabulary
-        disk, calibrator = (
-            2 * weights * (state + FP32_BYTES),
-            (6 + 2 * options.gradient_checkpointing) * weights + 2 * taught,
-        )
-    on_cpu, base = device.type == "cpu", LIBRARY_BYTES + RUNNING_BYTES
-    seconds = lesson.steps * (
-        1.2 * each_step * calibrator / flops(device, itemsize) + on_cpu * weights * _SECONDS_PER_WEIGHT
-    )
-    return Cost(base + (held if on_cpu else FP32_BYTES * largest), held * (not on_cpu), disk, seconds)
-
-
-def precision_of(options: Options) -> str:
-    """As accelerate names it. Left to choose, bf16 where the hardware multiplies it natively."""
-    is_native = compute_dtype(options.device, torch.bfloat16) == torch.bfloat16 and options.device.type != "mps"
-    return options.mixed_precision or ("bf16" if is_native else "no")
-
-
-_NO_SHAPE = "LogitDistillationModifier with blockwise=False learns from a teacher of any shape."
+_CPU_SECONDS_PER_UPDATED_WEIGHT = 4e-9
+_ANY_SHAPE = "LogitDistillationModifier with blockwise=False learns from a teacher of any shape."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Course(Plan):
-    """Its layers and its output are those of all the one-shot steps together. `rows` are those to train on."""
+class TrainingPlan(Plan):
+    """Its layers and its output are those of all the one-shot steps together. `rows` are the samples to train on."""
 
-    legs: list[Leg]
-    lessons: dict[Leg, Lesson]
+    options: TrainingOptions
+    legs: list[RunStage]
+    lessons: dict[RunStage, TrainingConfig]
+    """The config of each stage that trains."""
     teacher: Teacher
     calibration: Data | None
     training_seconds: float
@@ -121,142 +68,219 @@ class Course(Plan):
         return duration(self.work, self.steps, self.options, self.forecast) + self.training_seconds
 
     def summary(self) -> Summary:
-        found = super().summary()
-        legs = [(f"{number}. {leg.name}", self.describe(leg)) for number, leg in enumerate(self.legs, 1)]
-        facts = [("Training data" if label == "Calibration" else label, fact) for label, fact in found.facts]
-        return replace(found, facts=[*legs, *facts])
+        summary = super().summary()
+        stages = [(f"{number}. {stage.name}", self.describe(stage)) for number, stage in enumerate(self.legs, 1)]
+        facts = [("Training data" if label == "Calibration" else label, fact) for label, fact in summary.facts]
+        return replace(summary, facts=[*stages, *facts])
 
-    def describe(self, leg: Leg) -> str:
-        if not (lesson := self.lessons.get(leg)):
-            return "+".join(self.recipe.modifiers[step].method for step in leg.steps) + ", in one shot"
-        rows = counted(lesson.rows_per_step, "row")
-        taught = f", from {Path(self.teacher.name).name}" * lesson.distills
-        return f"{lesson.method}, {lesson.steps:,} steps of {rows}{' for each block' * lesson.blockwise}{taught}"
+    def describe(self, stage: RunStage) -> str:
+        if not (config := self.lessons.get(stage)):
+            return "+".join(self.recipe.modifiers[step].method for step in stage.steps) + ", in one shot"
+        text = f"{config.method}, {config.steps:,} steps of {counted(config.samples_per_step, 'row')}"
+        if config.blockwise:
+            text += " for each block"
+        if config.distills:
+            text += f", from {Path(self.teacher.name).name}"
+        return text
 
 
-def make_course(info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True) -> Course:
-    """Every step is held against the model now, so that no leg fails for its recipe after hours of work."""
-    if precision_of(options) == "fp16" and options.device.type == "cpu":
-        raise WorkbenchError("Training in fp16 needs a GPU. Use mixed_precision='bf16' or 'no'.")
+def make_training_plan(
+    info: ModelInfo, recipe: Recipe, options: TrainingOptions, read_data: bool = True
+) -> TrainingPlan:
+    """Every step is checked against the model now, so that no stage fails for its recipe after hours of work."""
     selection = selection_of(info, recipe, options)
-    legs = legs_of(recipe)
-    trainings = [leg for leg in legs if leg.trains]
-    distills = any(
-        isinstance(x, DistillingModifier) for leg in trainings for _, x in losses_of(selection, leg, options)
-    )
-    teacher = find_teacher(info, options, distills)
-    if teacher.source is not None and options.teacher is None:
+    stages = split_into_stages(recipe)
+    trainings = [stage for stage in stages if stage.trains]
+    losses = (modifier for stage in trainings for _, modifier in losses_of(selection, stage, options))
+    distills = any(isinstance(modifier, DistillingModifier) for modifier in losses)
+    teacher = find_teacher(info, recipe, options)
+    if teacher.source and options.teacher is None:
         selection.note(None, f"The teacher is {teacher.name}, from which this model was compressed.")
-    elif teacher.source is not None and not distills:
+    elif teacher.source and not distills:
         selection.note(None, f"No step distils, so {teacher.name} is only what quality is measured against.")
 
-    rows, calibration = _read(info, selection, trainings, options) if read_data else (None, None)
-    plan = make_plan(info, recipe, options, read_data, calibration)
-    count = len(rows.calibration) if rows else USUAL_STEPS
-    row_tokens = max(rows.report.lengths) if rows else options.data.max_seq_length or DEFAULT_LENGTH
-    lessons, costs = {}, []
-    for leg in trainings:
-        lesson = make_lesson(selection, leg, info, teacher, options, count)
-        whole = cost_of(lesson, plan, info.parameters, teacher, row_tokens)
-        lessons[leg] = lesson = _whole_or_by_block(selection, lesson, whole, options)
-        _check_teacher(selection, legs[: legs.index(leg)], lesson, info, teacher)
-        cost = cost_of(lesson, plan, info.parameters, teacher, row_tokens)
-        share = rows.report.tokens / count / row_tokens if rows else 1.0
-        costs.append(replace(cost, seconds=cost.seconds * share))
+    data, calibration = _read_data(info, selection, trainings, options) if read_data else (None, None)
+    one_shot = make_plan(info, recipe, options, read_data, calibration)
+    samples = len(data.calibration) if data else DEFAULT_MAX_STEPS
+    length = max(data.report.lengths) if data else options.data.max_seq_length or DEFAULT_LENGTH
+    cost_of = partial(_cost, one_shot, options, info, teacher, length)
+    configs, costs = {}, []
+    for stage in trainings:
+        config = make_config(selection, stage, info, teacher, options, samples)
+        config = replace(config, blockwise=_is_blockwise(selection, config, cost_of(config), options))
+        _check_teacher(selection, stages[: stages.index(stage)], config, info, teacher)
+        configs[stage] = config
+        costs.append(cost_of(config))
 
-    forecast = _with_costs(plan, costs)
+    forecast = _with_costs(one_shot, costs)
     check_limits(forecast, options)
-    notices = tuple(dict.fromkeys([*plan.notices, *selection.notices, *(rows.notices if rows else ())]))
-    known: dict[str, Any] = {field.name: getattr(plan, field.name) for field in fields(Plan)}
-    known.update(notices=notices, rows=rows, forecast=forecast)
-    return Course(
-        **known,
-        legs=legs,
-        lessons=lessons,
+    notices = tuple(dict.fromkeys([*one_shot.notices, *selection.notices, *(data.notices if data else ())]))
+    inherited: dict[str, Any] = {field.name: getattr(one_shot, field.name) for field in fields(Plan)}
+    inherited.update(notices=notices, rows=data, forecast=forecast)
+    mean_length = data.report.tokens / samples if data else length
+    return TrainingPlan(
+        **inherited,
+        legs=stages,
+        lessons=configs,
         teacher=teacher,
         calibration=calibration,
-        training_seconds=sum(cost.seconds for cost in costs),
+        training_seconds=sum(cost.seconds for cost in costs) * mean_length / length,
     )
 
 
-def _read(info: ModelInfo, selection: Selection, trainings: list[Leg], options: Options) -> tuple[Data, Data]:
-    """The rows to train on, and those to calibrate on."""
-    data, needs = options.data, data_needs(info.skeleton, calibration=False, held_out=True)
+def training_fingerprint(plan: TrainingPlan, source: ModelSource) -> str:
+    """A hash of everything that decides the output's bytes, as `fingerprint` is for one shot."""
+    options, teacher = plan.options, plan.teacher.source or source
+    return digest(
+        [
+            fingerprint(plan, in_files=not source.is_loaded),
+            [replace(config, frozen=frozenset()) for config in plan.lessons.values()],  # A set has no fixed order.
+            plan.calibration and plan.calibration.report.fingerprint,
+            plan.rows and [sample.tolist() for sample in plan.rows.held_out],
+            options.data.evaluation_tokens,
+            options.mixed_precision,
+            weights_identity(teacher.open().checkpoint, not teacher.is_loaded),
+        ]
+    )
+
+
+def _read_data(
+    info: ModelInfo, selection: Selection, trainings: list[RunStage], options: TrainingOptions
+) -> tuple[Data, Data]:
+    """The samples to train on, and those to calibrate on."""
+    asked = options.data
+    needs = data_needs(info.skeleton, calibration=False, held_out=True)
     calibrates = resolve(replace(selection, notices=[]), info.skeleton).needs_data
-    samples = (data.num_calibration_samples or default_samples(needs.width)) * calibrates
-    if data.num_calibration_samples and not calibrates:
+    to_calibrate = (asked.num_calibration_samples or default_samples(needs.width)) if calibrates else 0
+    if asked.num_calibration_samples and not calibrates:
         selection.note(None, "No step calibrates, so num_calibration_samples is not used. max_steps sets the length.")
-    wanted = sum(rows_wanted(selection, x, descent_settings(selection, x, options), options) for x in trainings)
-    rows = info.rows(data, replace(needs, training_rows=max(wanted, samples)))
-    if not rows.held_out:
+    to_train = sum(samples_wanted(selection, stage, options) for stage in trainings)
+    data = info.rows(asked, replace(needs, training_rows=max(to_train, to_calibrate)))
+    if not data.held_out:
         raise DataError(
             "Training needs text to hold out, and there is none to spare. Give it ten different rows or more, a "
             "'validation' key in splits, or a tokenizer for the built-in held-out set."
         )
-    if calibrates and (split := split_for("calibration", data.splits)):
-        return rows, info.rows(replace(data, splits=split), replace(needs, calibration=True, held_out=False))
-    held_out = min(data.evaluation_tokens or HELD_OUT_TOKENS, rows.report.held_out_tokens) * options.evaluate
-    calibration = first_rows(rows, samples)
-    if len(calibration.calibration) < samples:
-        tell = selection.warn if data.num_calibration_samples else selection.note
-        tell(None, f"There are only {len(calibration.calibration):,} rows to calibrate on, of {samples:,} wanted.")
-    return rows, replace(calibration, report=replace(calibration.report, held_out_tokens=held_out))
+    if calibrates and (split := split_for("calibration", asked.splits)):
+        return data, info.rows(replace(asked, splits=split), replace(needs, calibration=True, held_out=False))
+    calibration = first_rows(data, to_calibrate)
+    if (count := len(calibration.calibration)) < to_calibrate:
+        tell = selection.warn if asked.num_calibration_samples else selection.note
+        tell(None, f"There are only {count:,} rows to calibrate on, of {to_calibrate:,} wanted.")
+    held_out = min(asked.evaluation_tokens or HELD_OUT_TOKENS, data.report.held_out_tokens) if options.evaluate else 0
+    return data, replace(calibration, report=replace(calibration.report, held_out_tokens=held_out))
 
 
-def _whole_or_by_block(selection: Selection, lesson: Lesson, whole: Cost, options: Options) -> Lesson:
-    on_cpu = options.device.type == "cpu"
-    free = free_ram(options) if on_cpu else capacity(options.device).free_bytes
-    room = min(free, (options.max_ram if on_cpu else options.max_device_memory) or free)
-    needed = whole.ram_bytes if on_cpu else whole.device_bytes
-    if lesson.settings.blockwise is None and needed > room and lesson.distills:
+def _check_teacher(
+    selection: Selection, earlier: list[RunStage], config: TrainingConfig, info: ModelInfo, teacher: Teacher
+) -> None:
+    if config.distills and not teacher.source and not config.gradual and not earlier:
+        message = "The model is its own teacher, since no stage compresses it first and no run record names an original"
+        remedy = "Name the original with distill_teacher (--teacher), or add a step that prunes or quantizes."
+        if config.blockwise or not config.text_weight(0):
+            raise RecipeError(f"{message}, so there is nothing to learn. {remedy}")
+        selection.warn(None, f"{message}, so the teacher only holds it near to where it began. {remedy}")
+    if config.blockwise:
+        require_same(info, teacher, "hidden_size", _ANY_SHAPE)
+        if len(teacher.info.blocks) != len(info.blocks):
+            raise ModelError(f"The teacher {teacher.name} has another number of blocks than the model. {_ANY_SHAPE}")
+    if config.blockwise or any(isinstance(term.modifier, OutputDistillationModifier) for term in config.terms):
+        for step in (step for stage in earlier for step in stage.steps):
+            modifier = selection.recipe.modifiers[step]
+            if isinstance(modifier, SpinQuantModifier) and "R1" in modifier.rotations:
+                message = "R1 turns the hidden states, so they can no longer be compared with the teacher's"
+                raise selection.error(step, f"{message}. {_ANY_SHAPE}")
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """What one training stage takes on one rank. `device_bytes` is 0 on the CPU."""
+
+    ram_bytes: int
+    device_bytes: int
+    disk_bytes: int
+    seconds: float
+
+
+def _cost(
+    plan: Plan, options: TrainingOptions, info: ModelInfo, teacher: Teacher, length: int, config: TrainingConfig
+) -> _Cost:
+    """`plan` is that of all the one-shot steps, and every sample is taken to be `length` tokens long."""
+    work, device, weights = plan.work, options.device, info.parameters
+    itemsize = FP32_BYTES if options.mixed_precision == "no" else 2
+    tokens = length * config.settings.per_device_train_batch_size
+    tokens_per_step = tokens * config.settings.gradient_accumulation_steps
+    block_activations = tokens * itemsize * (_KEPT_WIDEST * work.widest + _KEPT_WIDTHS * work.width)
+    layers = [each for each in plan.steps.layers.values() if each.layer.block == 0 or not config.blockwise]
+    quantized = sum(each.layer.rows * each.layer.columns for each in layers if each.grid)
+    largest = max((each.layer.rows * each.layer.columns for each in layers), default=0)
+
+    state_per_weight = FP32_BYTES + _OPTIMIZER_BYTES[config.optimizer]
+    # With each weight go its gradient and its mask, and copies for 16-bit products and for the ranks' exchange.
+    per_weight = state_per_weight + FP32_BYTES + 1 + 2 * (itemsize < FP32_BYTES) + FP32_BYTES * (options.ranks > 1)
+    memory = FP32_BYTES * quantized + block_activations + 2 * FP32_BYTES * largest
+    if config.blockwise:
+        memory += work.block_weights * per_weight
+        hidden_states = config.steps * tokens_per_step * work.width * FP32_BYTES
+        disk = 4 * hidden_states * options.ranks_here
+        flops_per_token = 10 * work.blocks * work.block_weights
+    else:
+        teacher_weights = teacher.info.parameters if config.distills else 0
+        kept_per_block = tokens * work.width * FP32_BYTES if options.gradient_checkpointing else block_activations
+        memory += weights * per_weight
+        memory += teacher_weights * compute_dtype(device, teacher.info.skeleton.dtype).itemsize
+        memory += work.blocks * kept_per_block
+        memory += (2 + config.distills) * FP32_BYTES * tokens * work.vocabulary
+        disk = 2 * weights * (state_per_weight + FP32_BYTES)
+        flops_per_token = (6 + 2 * options.gradient_checkpointing) * weights + 2 * teacher_weights
+
+    base = LIBRARY_BYTES + RUNNING_BYTES
+    seconds_per_step = 1.2 * tokens_per_step * flops_per_token / flops(device, itemsize)
+    if device.type == "cpu":
+        seconds_per_step += weights * _CPU_SECONDS_PER_UPDATED_WEIGHT
+        return _Cost(base + memory, 0, disk, config.steps * seconds_per_step)
+    return _Cost(base + FP32_BYTES * largest, memory, disk, config.steps * seconds_per_step)
+
+
+def _is_blockwise(selection: Selection, config: TrainingConfig, whole: _Cost, options: TrainingOptions) -> bool:
+    """Whether the settings ask for it, or leave it open while distilling the `whole` model would not fit."""
+    if options.device.type == "cpu":
+        needed, free, limit = whole.ram_bytes, free_ram(options), options.max_ram
+    else:
+        needed, free, limit = whole.device_bytes, capacity(options.device).free_bytes, options.max_device_memory
+    room = min(free, limit or free)
+    if config.settings.blockwise is None and needed > room and config.distills:
         selection.warn(
             None,
             f"Training the whole model needs about {format_size(needed)}, and there is {format_size(room)}. "
             "It is trained block by block, which wins back less.",
         )
-    elif not lesson.settings.blockwise:
-        return lesson
-    if not lesson.distills:
+    elif not config.settings.blockwise:
+        return False
+    if not config.distills:
         raise RecipeError("A block cannot be fine-tuned by itself. Drop blockwise, or use LogitDistillationModifier.")
     selection.note(
         None,
         "Block by block, the loss is each block's error against the teacher's, in place of the recipe's. "
         "The table, the head and all else outside the blocks stay as they are.",
     )
-    return replace(lesson, blockwise=True)
+    return True
 
 
-def _check_teacher(selection: Selection, earlier: list[Leg], lesson: Lesson, info: ModelInfo, teacher: Teacher) -> None:
-    if lesson.distills and teacher.source is None and not lesson.gradual and not earlier:
-        message = "The model is its own teacher, since no stage compresses it first and no run record names an original"
-        remedy = "Name the original with distill_teacher (--teacher), or add a step that prunes or quantizes."
-        if lesson.blockwise or not lesson.text_weight(0):
-            raise RecipeError(f"{message}, so there is nothing to learn. {remedy}")
-        selection.warn(None, f"{message}, so the teacher only holds it near to where it began. {remedy}")
-    if lesson.blockwise:
-        require_same(info, teacher, "hidden_size", _NO_SHAPE)
-        if len(teacher.info.blocks) != len(info.blocks):
-            raise ModelError(f"The teacher {teacher.name} has another number of blocks than the model. {_NO_SHAPE}")
-    if lesson.blockwise or any(isinstance(term.modifier, OutputDistillationModifier) for term in lesson.terms):
-        for step in (step for other in earlier for step in other.steps):
-            modifier = selection.recipe.modifiers[step]
-            if isinstance(modifier, SpinQuantModifier) and "R1" in modifier.rotations:
-                message = "R1 turns the hidden states, so they can no longer be compared with the teacher's"
-                raise selection.error(step, f"{message}. {_NO_SHAPE}")
-
-
-def _with_costs(plan: Plan, costs: list[Cost]) -> Forecast:
-    found = plan.forecast
-    ram, on_device = max(cost.ram_bytes for cost in costs), max(cost.device_bytes for cost in costs)
-    is_dearest = ram > found.least_ram if found.device_bytes is None else on_device > found.least_on_device
-    # A leg reads the checkpoint of the one before it, which is at most the size of the source.
-    between = 2 * max(plan.source_bytes, found.output_bytes)
+def _with_costs(plan: Plan, costs: list[_Cost]) -> Forecast:
+    """The forecast of the one-shot steps, raised to what the dearest training needs."""
+    forecast = plan.forecast
+    ram = max(cost.ram_bytes for cost in costs)
+    on_device = max(cost.device_bytes for cost in costs)
+    is_dearest = ram > forecast.least_ram if forecast.device_bytes is None else on_device > forecast.least_on_device
+    # A stage reads the checkpoint of the one before it, which is at most the size of the source.
+    checkpoints = 2 * max(plan.source_bytes, forecast.output_bytes)
     return replace(
-        found,
-        disk_bytes=max(found.disk_bytes, *(cost.disk_bytes for cost in costs)) + between,
-        least_ram=max(found.least_ram, ram),
-        least_on_device=max(found.least_on_device, on_device),
-        dearest="training" if is_dearest else found.dearest,
-        ram_bytes=max(found.ram_bytes, ram),
-        device_bytes=None if found.device_bytes is None else max(found.device_bytes, on_device),
+        forecast,
+        disk_bytes=max(forecast.disk_bytes, *(cost.disk_bytes for cost in costs)) + checkpoints,
+        least_ram=max(forecast.least_ram, ram),
+        least_on_device=max(forecast.least_on_device, on_device),
+        dearest="training" if is_dearest else forecast.dearest,
+        ram_bytes=max(forecast.ram_bytes, ram),
+        device_bytes=None if forecast.device_bytes is None else max(forecast.device_bytes, on_device),
     )

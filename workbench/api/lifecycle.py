@@ -1,0 +1,237 @@
+"""The life of every run, one-shot or training, on every rank: plan, resume, work, measure, record, verify, publish."""
+
+import os
+import secrets
+import weakref
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from workbench.api.load import updated
+from workbench.api.record import described_by, write_card, write_record
+from workbench.api.result import Result
+from workbench.data.report import DataReport
+from workbench.engine.distributed import ProcessGroup, launched_group
+from workbench.engine.events import Listener
+from workbench.engine.outputs import Inputs, new_output
+from workbench.engine.reporter import Reporter, listening
+from workbench.engine.resume import ResumeStore, fingerprint, open_resume_store, require_same_work
+from workbench.engine.run import Outcome, compress, measure
+from workbench.engine.saving import write_checkpoint
+from workbench.errors import Notice, TrainingError, warn
+from workbench.models.devices import release_cache
+from workbench.models.offload import slots_of, unwrapped
+from workbench.models.skeleton import build_skeleton
+from workbench.models.source import ModelSource
+from workbench.planning.estimate import require_disk, require_memory
+from workbench.planning.model_info import ModelInfo
+from workbench.planning.options import Options, TrainingOptions
+from workbench.planning.plan import Plan, make_plan
+from workbench.quality.verify import verify
+from workbench.recipe.recipe import Recipe
+from workbench.storage.runs import new_run_folder, remove_written, used_bytes
+from workbench.storage.side_files import RECORD
+from workbench.storage.source import as_path, open_checkpoint
+from workbench.training.config import find_teacher
+from workbench.training.plan import TrainingPlan, make_training_plan, training_fingerprint
+from workbench.training.stages import StageRunner
+
+
+def plan_run(info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True) -> Plan:
+    if isinstance(options, TrainingOptions):
+        return make_training_plan(info, recipe, options, read_data)
+    return make_plan(info, recipe, options, read_data)
+
+
+def run(
+    model: Any, recipe: Recipe, options: Options, output_dir: str | os.PathLike[str] | None, on_event: Listener | None
+) -> Any:
+    """Returns the Result, or None on a rank that cannot see the output."""
+    source = ModelSource(model, options.revision, options.trust_remote_code)
+    in_place = source.is_loaded and not _shares_weights_with_teacher(model, options)
+    output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
+
+    with launched_group() if options.launched > 1 else nullcontext(ProcessGroup()) as world:
+        try:
+            with (
+                listening(on_event) if world.is_main else nullcontext() as listener,
+                Reporter(listener, options.device) as reporter,
+                torch.random.fork_rng(devices=[]),
+            ):
+                data = _write_output(source, recipe, options, output, reporter, world)
+        except BaseException as error:
+            if in_place:
+                error.add_note("No block of the model has changed.")
+            raise
+
+        result = None
+        if folder := _output_of_rank_0(output, world):
+            result = Result(folder, device=options.asked_device, trust_remote_code=options.trust_remote_code)
+            result.data = data or result.data  # This one has its first row, which no file holds.
+            if in_place:
+                result.model = updated(model, folder)
+        elif in_place:
+            warn([Notice("warning", f"Rank {world.rank} cannot see the output, so its model stays as it was.")])
+        world.all_gather(None)
+
+    if in_place and output_dir is None and world.is_main:
+        weakref.finalize(result, remove_written, output)
+    return result
+
+
+def _write_output(
+    source: ModelSource, recipe: Recipe, options: Options, output: Path, reporter: Reporter, world: ProcessGroup
+) -> DataReport | None:
+    """Every rank works, and rank 0 writes. Returns the report on the data."""
+    reporter.progress("prepare", 0, 1)
+    info = ModelInfo(source.open(), options.trust_remote_code)
+    with ExitStack() as stack:
+        # The output is claimed first, so that one which cannot be written is refused before any data is read.
+        if world.is_main:
+            inputs = _inputs(source, info, recipe, options)
+            draft = stack.enter_context(_new_output(output, inputs, options.overwrite))
+
+        plan = _agreed(plan_run(info, recipe, options), world)
+        if world.is_main:
+            reporter.deliver(plan.notices)
+        if source.is_loaded and _shares_weights_with_teacher(source.source, options):
+            message = "The model and its teacher share their weights, so both stay as they are. Use result.model."
+            reporter.notice(Notice("warning", message))
+
+        store = stack.enter_context(_open_store(plan, source, output, reporter, world))
+        _require_room(plan, source, store, world)
+        if isinstance(plan, TrainingPlan):
+            outcome = StageRunner(plan, source, store, reporter, world).run()
+        else:
+            outcome = compress(plan, source, store, reporter, world)
+
+        if outcome.diverged_at is not None:
+            _rescue(plan, inputs if world.is_main else None, outcome, output, store, reporter, world)
+        if world.is_main:
+            _publish(plan, inputs, outcome, draft, store, reporter)
+        world.all_gather(None)
+    return plan.data
+
+
+def _inputs(source: ModelSource, info: ModelInfo, recipe: Recipe, options: Options) -> Inputs:
+    """The side files that the output takes over, and the folders that it must never replace."""
+    checkpoint = info.skeleton.checkpoint
+    if source.is_loaded:
+        inputs = Inputs.of_model(source.source, checkpoint.record)
+    else:
+        inputs = Inputs.of_folder(checkpoint.folder)
+    if isinstance(options, TrainingOptions) and (teacher := find_teacher(info, recipe, options).source):
+        inputs = inputs.also_from(teacher.folders())
+    return inputs.with_tokenizer(options.data.given_tokenizer)
+
+
+def _new_output(output: Path, inputs: Inputs, overwrite: bool) -> AbstractContextManager[Path]:
+    return new_output(output, inputs, overwrite=overwrite, to_come=described_by(inputs))
+
+
+def _agreed(plan: Plan, world: ProcessGroup) -> Plan:
+    """The plan that all ranks follow. Whether to train by block depends on free memory, so rank 0 decides."""
+    require_same_work(plan, world)
+    if isinstance(plan, TrainingPlan):
+        return replace(plan, lessons=world.all_gather(plan.lessons)[0])
+    return plan
+
+
+def _open_store(
+    plan: Plan, source: ModelSource, output: Path, reporter: Reporter, world: ProcessGroup
+) -> AbstractContextManager[ResumeStore]:
+    if isinstance(plan, TrainingPlan):
+        identity, total, unit = training_fingerprint(plan, source), len(plan.legs), "stages"
+    else:
+        identity, total, unit = fingerprint(plan, in_files=not source.is_loaded), len(plan.blocks), "blocks"
+    return open_resume_store(
+        output, identity, total, unit, rank=world.rank, resume=plan.options.resume, tell=reporter.notice
+    )
+
+
+def _require_room(plan: Plan, source: ModelSource, store: ResumeStore, world: ProcessGroup) -> None:
+    release_cache(plan.options.device)
+    require_memory(plan.forecast, plan.options)
+    # The ranks that the call starts read a loaded model from a copy, which the forecast does not count.
+    copy_bytes = plan.source_bytes if source.is_loaded and len(plan.options.devices) > 1 else 0
+    require_disk(plan.forecast, world.is_main, store.folder, used_bytes(store.folder) - copy_bytes)
+
+
+def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: ResumeStore, reporter: Reporter) -> None:
+    """Fill the draft of the output with the weights, the card and the record, and verify it."""
+    options, is_trained = plan.options, bool(outcome.stages)
+    if is_trained or options.is_repacked:
+        notices = write_checkpoint(
+            open_checkpoint(outcome.weights),
+            draft,
+            max_shard_size=options.max_shard_size,
+            save_compressed=options.save_compressed,
+            sparse_format=options.sparse_format,
+            link=is_trained,
+        )
+        reporter.deliver(notices)
+    else:
+        store.hand_over(draft)
+
+    quality = outcome.stages[-1].quality if is_trained else None
+    if outcome.original:  # The saved files are measured, so that the figure is that of what the user gets.
+        saved = build_skeleton(open_checkpoint(draft), like=plan.skeleton.model)
+        quality = measure(plan, saved, outcome.original, reporter)
+
+    reporter.progress("verify", 0, 1)
+    write_card(draft, plan, outcome, quality)
+    write_record(draft, plan, outcome, quality, inputs, reporter)
+    verification = verify(draft)
+    if not verification and not is_trained:  # Resuming would give the same files. A training is too dear to drop.
+        store.forget()
+    verification.require()
+    reporter.progress("verify", 1, 1)
+
+
+def _rescue(
+    plan: Plan,
+    inputs: Inputs | None,
+    outcome: Outcome,
+    output: Path,
+    store: ResumeStore,
+    reporter: Reporter,
+    world: ProcessGroup,
+) -> NoReturn:
+    """Publish the last good state of a training that diverged beside the output, and raise on every rank."""
+    message = f"The loss or its gradient stopped being finite at step {outcome.diverged_at:,}, so training ended there."
+    folder = output.with_name(f"{output.name}-last-good")
+    if folder.exists():
+        folder = folder.with_name(f"{folder.name}-{secrets.token_hex(3)}")
+    if inputs:  # Only rank 0 has them.
+        reporter.notice(Notice("warning", message))
+        with _new_output(folder, inputs, overwrite=False) as draft:
+            _publish(plan, inputs, outcome, draft, store, reporter)
+    folder = world.all_gather(folder)[0]
+    store.forget()
+    remedy = "Lower learning_rate, or use mixed_precision='no'."
+    raise TrainingError(f"{message} The last good state is saved in {folder}. {remedy}", folder)
+
+
+def _output_of_rank_0(output: Path, world: ProcessGroup) -> Path | None:
+    """None on a machine that cannot see it, and which may well have an older run at the same path."""
+
+    def record(folder: Path) -> bytes | None:
+        return (folder / RECORD).read_bytes() if (folder / RECORD).is_file() else None
+
+    folder, written = world.all_gather((output, record(output)))[0]
+    return folder if record(folder) == written else None
+
+
+def _shares_weights_with_teacher(model: nn.Module, options: Options) -> bool:
+    if not isinstance(options, TrainingOptions) or not isinstance(options.teacher, nn.Module):
+        return False
+
+    def identities(module: nn.Module) -> set[Any]:
+        slots = slots_of(unwrapped(module)).values()
+        return {identity for slot in slots if not slot.file for identity in slot.identities()}
+
+    return model is options.teacher or not identities(model).isdisjoint(identities(options.teacher))
