@@ -93,6 +93,7 @@ def test_other_bytes_are_reported_with_their_likely_cause(first, capsys):
     assert "config.json. That run had other versions: torch 1.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_training_is_repeated_with_its_teacher_its_settings_and_its_threads(first, home, tmp_path):
     teacher, threads = tiny_checkpoint(tmp_path / "teacher", num_hidden_layers=1, seed=1), torch.get_num_threads()
     trained = train(first.folder, wb.LogitDistillationModifier(), "trained", distill_teacher=teacher, max_steps=3)

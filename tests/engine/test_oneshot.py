@@ -70,6 +70,7 @@ def test_a_record_from_a_later_release_is_refused(llama, out):
         wb.Result(out)
 
 
+@pytest.mark.slow
 def test_yaml_objects_and_the_saved_recipe_give_the_same_weights(llama, tmp_path):
     text = """
     first_stage:
@@ -135,7 +136,7 @@ def test_a_head_that_differs_from_its_tied_table_is_kept(tmp_path):
     assert torch.equal(stock(run(source, "fp8", tmp_path / "out").folder).lm_head.weight, head)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("mixtral", marks=pytest.mark.slow)])
 def test_a_loaded_model_is_compressed_in_place(tmp_path, monkeypatch, family):
     monkeypatch.chdir(tmp_path)
     source = tiny_checkpoint(tmp_path / "source", family)
@@ -189,6 +190,7 @@ def test_w8a8_on_an_offloaded_model_with_chat_rows_of_unequal_length(llama, tmp_
     assert distance(logits(stock(tmp_path / "saved")), logits(stock(llama))) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [{"sparse_format": "bitmask"}, {"save_compressed": False}])
 def test_other_forms_hold_the_same_model(llama, tmp_path, form):
     plain = run(llama, "sparse-2of4-fp8", tmp_path / "plain", evaluate=True)

@@ -39,6 +39,7 @@ def assert_as_one_process(shared, alone, source):
         assert distance(found, wanted) < 0.7 * distance(original, wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_launched_ranks_give_the_result_of_one_process(launched, out, case):
     family, recipe, keywords = CASES[case]
@@ -48,10 +49,12 @@ def test_launched_ranks_give_the_result_of_one_process(launched, out, case):
         assert weights_of(launched / case) == weights_of(out)
 
 
+@pytest.mark.slow
 def test_launched_ranks_leave_nothing_else_and_can_work_apart(launched):
     assert {path.name for path in launched.iterdir()} == {*CASES, "llama", "mixtral", "alone-0", "alone-1"}
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_ends_the_run_with_its_cause_and_the_run_resumes(launched, tmp_path):
     def kill(event):
         if isinstance(event, Progress) and event.detail.endswith(".2"):
@@ -75,6 +78,7 @@ def test_a_loaded_model_is_shared_out_and_changed_in_place(tmp_path):
     assert not list(shared.folder.glob(".*"))
 
 
+@pytest.mark.slow
 def test_another_ranks_error_is_quoted(tmp_path):
     model = tiny_model()
     model.model.layers[1].mlp.up_proj.weight.data[3, 3] = float("nan")

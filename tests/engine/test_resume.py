@@ -19,10 +19,14 @@ from workbench.storage.writer import ShardWriter
 BLOCKS = 3
 RECIPES = {
     "gptq": "w4a16",
-    "no data": "fp8",
-    "awq": wb.AWQModifier(n_grid=2) + wb.QuantizationModifier(scheme="W4A16_ASYM"),
-    "static scales": STATIC_RECIPE,
-    "in sequence, with the head": wb.GPTQModifier(scheme="W4A16", sequential_update=True, ignore=[]),
+    "no data": pytest.param("fp8", marks=pytest.mark.slow),
+    "awq": pytest.param(
+        wb.AWQModifier(n_grid=2) + wb.QuantizationModifier(scheme="W4A16_ASYM"), marks=pytest.mark.slow
+    ),
+    "static scales": pytest.param(STATIC_RECIPE, marks=pytest.mark.slow),
+    "in sequence, with the head": pytest.param(
+        wb.GPTQModifier(scheme="W4A16", sequential_update=True, ignore=[]), marks=pytest.mark.slow
+    ),
 }
 
 
@@ -44,6 +48,7 @@ def test_stopped_again_and_again_it_ends_as_an_unbroken_run(source, tmp_path, re
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "whole"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "gemma3n_text"])
 def test_experts_and_state_that_blocks_pass_on_resume_too(tmp_path, family):
     shared = {"num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 3, "vocab_size_per_layer_input": 272}
@@ -131,6 +136,7 @@ for delay in map(float, delays):
 """
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_it_ends_as_an_unbroken_run(tmp_path, pytestconfig):
     source, out = tiny_checkpoint(tmp_path / "source", num_hidden_layers=12), tmp_path / "out"
     delays = [str(random.Random(seed).uniform(0, 0.25)) for seed in range(5)]

@@ -53,6 +53,7 @@ def test_steps_run_as_written_but_plain_rounding_is_trained_through(pruned, reci
     assert [(stage.trains, *stage.steps) for stage in stages] == wanted
 
 
+@pytest.mark.slow
 def test_stages_alternate_and_each_is_measured(dense, tmp_path, out):
     events = []
     result = train(dense, ALTERNATING, out, evaluate=True, on_event=events.append, max_shard_size="100kB")
@@ -161,6 +162,7 @@ def stopping_at(stage, step):
     return listen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("keywords", "resumed"),
     [
@@ -216,6 +218,7 @@ def test_a_one_shot_stage_resumes_from_its_last_block_with_one_note(dense, tmp_p
     assert again.layers.equals(whole.layers) and again.history.equals(whole.history)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("measured_at_first", [True, False])
 def test_a_resumed_run_measures_the_stages_whose_weights_it_still_has(dense, out, measured_at_first):
     recipe = wb.MagnitudePruningModifier(sparsity=0.3) + LOGITS + PRUNE
@@ -231,6 +234,7 @@ def test_a_resumed_run_measures_the_stages_whose_weights_it_still_has(dense, out
     assert list(result.stages.kl.notna()) == [measured_at_first, True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"learning_rate": 2e-3}, {"resume": False}, {"seed": 1}])
 def test_other_settings_start_over(pruned, tmp_path, out, change):
     with pytest.raises(KeyboardInterrupt):
@@ -259,6 +263,7 @@ def test_block_by_block_wins_quality_back_with_one_block_loaded(dense, pruned, o
     assert all((after[name] == 0).equal(before[name] == 0) for name in before)
 
 
+@pytest.mark.slow
 def test_a_block_that_training_harms_stays_as_it_was(pruned, out):
     result = train(pruned, LOGITS, out, blockwise=True, learning_rate=0.5)
     assert "error of model.layers.0 worse" in repr(result)

@@ -16,6 +16,7 @@ def launched(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_launched_ranks_give_the_result_of_one_process(launched, tmp_path, out, case):
     alone, shared = train(launched / "source", RECIPE, out, **CASES[case]), wb.Result(launched / case)
@@ -25,10 +26,12 @@ def test_launched_ranks_give_the_result_of_one_process(launched, tmp_path, out, 
     assert distance(found, wanted) < 0.1 * distance(before, wanted)
 
 
+@pytest.mark.slow
 def test_launched_ranks_leave_nothing_else(launched):
     assert {path.name for path in launched.iterdir()} == {*CASES, "source", "never-last-good"}
 
 
+@pytest.mark.slow
 def test_ranks_that_the_call_starts_resume_to_the_same_bytes(launched, tmp_path, out):
     start = run(launched / "source", RECIPE.part([0, 1]), tmp_path / "start").folder
     keywords = {"device": ["cpu", "cpu"], "per_device_train_batch_size": 2, "save_steps": 2, **CASES["whole"]}

@@ -37,9 +37,12 @@ def assert_same_zeros(after, before):
     "step",
     [
         LOGITS,
-        wb.LogitDistillationModifier(temperature=2, optim="adafactor"),
-        wb.OutputDistillationModifier(orig_scale=0),
-        wb.OutputDistillationModifier(orig_scale=0, comparison="l1_distance", targets="re:.*(mlp|self_attn)$"),
+        pytest.param(wb.LogitDistillationModifier(temperature=2, optim="adafactor"), marks=pytest.mark.slow),
+        pytest.param(wb.OutputDistillationModifier(orig_scale=0), marks=pytest.mark.slow),
+        pytest.param(
+            wb.OutputDistillationModifier(orig_scale=0, comparison="l1_distance", targets="re:.*(mlp|self_attn)$"),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_distillation_brings_a_pruned_model_nearer_to_its_source(dense, pruned, out, step):
@@ -49,6 +52,7 @@ def test_distillation_brings_a_pruned_model_nearer_to_its_source(dense, pruned, 
     assert f"The teacher is {dense}" in repr(result) and not result.warnings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optim", ["adamw", "sgd", "adafactor"])
 def test_every_zero_outlasts_momentum_and_weight_decay(pruned, out, optim):
     result = train(pruned, ATTENTION_ONLY, out, optim=optim, weight_decay=0.5, keep_best=False)
@@ -71,6 +75,7 @@ def test_ignored_modules_stay_as_they_were(pruned, out):
     assert changed == {name for name in before if "layers.1." in name or name == "model.norm.weight"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step", [wb.FineTuningModifier(), wb.ConstantPruningModifier(), wb.OutputDistillationModifier()]
 )
@@ -103,6 +108,7 @@ def test_distillation_acts_only_from_start_to_end(pruned, out):
     assert [loss < 1 for loss in losses] == [False, False, True, True, False, False]
 
 
+@pytest.mark.slow
 def test_batching_and_checkpointing_do_not_change_the_result(pruned, tmp_path):
     uneven = [{"input_ids": row["input_ids"][: 8 + number % 17]} for number, row in enumerate(token_rows(44, 24))]
     recipe, shared = LOGITS + wb.OutputDistillationModifier(), {"dataset": uneven, "optim": "sgd", "keep_best": False}
@@ -113,6 +119,7 @@ def test_batching_and_checkpointing_do_not_change_the_result(pruned, tmp_path):
     assert distance(first, second) < 1e-3 * distance(first, start)
 
 
+@pytest.mark.slow
 def test_mixed_precision_trains_a_bf16_model_and_saves_it_so(tmp_path, out):
     source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
     recipe = wb.MagnitudePruningModifier(sparsity=0.5) + LOGITS
@@ -124,13 +131,19 @@ def test_mixed_precision_trains_a_bf16_model_and_saves_it_so(tmp_path, out):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"config_groups": group(weights={"num_bits": 3, "strategy": "group", "group_size": 32})},
-        {"config_groups": group(weights={"num_bits": 3, "strategy": "tensor", "symmetric": False})},
+        pytest.param(
+            {"config_groups": group(weights={"num_bits": 3, "strategy": "group", "group_size": 32})},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"config_groups": group(weights={"num_bits": 3, "strategy": "tensor", "symmetric": False})},
+            marks=pytest.mark.slow,
+        ),
         {"scheme": "W4A16_ASYM"},
-        {"scheme": "NVFP4A16"},
-        {"scheme": "MXFP4A16"},
-        {"scheme": "W8A8"},
-        {"scheme": "FP8"},
+        pytest.param({"scheme": "NVFP4A16"}, marks=pytest.mark.slow),
+        pytest.param({"scheme": "MXFP4A16"}, marks=pytest.mark.slow),
+        pytest.param({"scheme": "W8A8"}, marks=pytest.mark.slow),
+        pytest.param({"scheme": "FP8"}, marks=pytest.mark.slow),
     ],
     ids=["3 bits", "one scale", "asymmetric", "nvfp4", "mxfp4", "dynamic inputs", "static inputs"],
 )
@@ -148,6 +161,7 @@ def test_quantized_layers_train_through_their_rounding(dense, tmp_path, out, set
     assert distance(logits(stock(out, torch.bfloat16)), logits(result.model)) < 0.15
 
 
+@pytest.mark.slow
 def test_a_pruned_and_quantized_model_gains_and_keeps_its_pattern(dense, tmp_path, out):
     both = run(dense, "sparse-2of4-w4a16", tmp_path / "both").folder
     train(both, LOGITS, out, max_steps=30)
@@ -155,6 +169,7 @@ def test_a_pruned_and_quantized_model_gains_and_keeps_its_pattern(dense, tmp_pat
     assert all(has_pattern(weight, 2, 4) for name, weight in stock_weights(out).items() if "proj" in name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "gpt2", "opt"])
 @pytest.mark.parametrize("blockwise", [False, True])
 def test_other_families_are_pruned_quantized_and_distilled(tmp_path, out, family, blockwise):
@@ -188,12 +203,14 @@ def test_a_training_that_harms_keeps_the_start_and_says_so(pruned, out):
     assert weights_of(out)["model.safetensors"] == weights_of(pruned)["model.safetensors"]
 
 
+@pytest.mark.slow
 def test_kl_that_was_lost_to_the_text_is_blamed_on_it(pruned, out):
     few_words = [{"input_ids": [token % 8 for token in row["input_ids"]]} for row in token_rows(40)]
     result = train(pruned, wb.LogitDistillationModifier(orig_scale=50), out, dataset=few_words, max_steps=30)
     assert any("KL ended worse" in text and "orig_scale: 0" in text for text in result.warnings)
 
 
+@pytest.mark.slow
 def test_the_best_state_is_kept_when_it_is_not_the_first(pruned, out):
     late_harm = wb.LogitDistillationModifier(end=10, time_unit="step")  # Then it learns random text.
     keywords = {"lr_scheduler_type": "constant", "eval_steps": 5, "evaluate": True, "evaluation_tokens": 96}
@@ -232,6 +249,7 @@ def test_a_model_that_is_its_own_teacher_is_not_changed(out):
     assert any("share their weights" in text for text in result.warnings)
 
 
+@pytest.mark.slow
 def test_a_larger_teacher_can_teach_its_logits(tmp_path, dense, out):
     teacher = tiny_checkpoint(tmp_path / "teacher", hidden_size=96, num_hidden_layers=3, seed=1)
     train(dense, wb.ConstantPruningModifier(), out, distill_teacher=teacher, max_steps=30)
