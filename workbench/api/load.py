@@ -47,9 +47,9 @@ def save_pretrained(
     max_shard_size: int | str = SHARD_SIZE,
     **options: Any,
 ) -> None:
-    """`wb.save`, which takes its keywords here too."""
+    """Stand in for transformers' method on a model from `wb.load`. It takes the keywords of `wb.save` too."""
     repo_id = options.pop("repo_id", None)
-    for_saving, for_upload = _sorted_options(options)
+    for_saving, for_upload = _split_options(options)
     if not model.should_save_on_this_rank(is_main_process):
         return
     if state_dict is not None and not _is_own(model, state_dict):
@@ -60,15 +60,15 @@ def save_pretrained(
 
 
 def push_to_hub(model: Any, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any) -> Any:
-    """`wb.push_to_hub`, with the model's tags."""
-    for_saving, for_upload = _sorted_options(options)
+    """Stand in for transformers' method, by calling `wb.push_to_hub` with the model's tags."""
+    for_saving, for_upload = _split_options(options)
     tags = for_upload.pop("tags", None) or []
     tags = [*(model.model_tags or []), *([tags] if isinstance(tags, str) else tags)]
     return upload.push_to_hub(model, repo_id, max_shard_size or SHARD_SIZE, tags=tags, **for_saving, **for_upload)
 
 
-def _sorted_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keywords that are `save`'s, and those that are the upload's."""
+def _split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the keywords that are for saving, and those that are for uploading."""
     saving, uploading = SAVE_OPTIONS, upload.UPLOAD_OPTIONS
     known = [*saving, *uploading, *_FIXED, *_WITHOUT_EFFECT]
     for name, value in options.items():
@@ -76,7 +76,8 @@ def _sorted_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, 
             raise WorkbenchError(f"{name!r} is not a setting for saving.{suggest(name, known) or ' Leave it out.'}")
         if name in _FIXED and value != _FIXED[name]:
             raise WorkbenchError(f"Workbench cannot save with {name}={value!r}. Leave it out.")
-    return {n: options[n] for n in saving if n in options}, {n: options[n] for n in uploading if n in options}
+    for_saving = {name: options[name] for name in saving if name in options}
+    return for_saving, {name: options[name] for name in uploading if name in options}
 
 
 def _is_own(model: Any, state_dict: Mapping[str, torch.Tensor]) -> bool:
@@ -102,7 +103,7 @@ def load(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """A transformers model from a folder or a Hub id: plain, ours or llm-compressor's.
+    """Load a transformers model from a folder or a Hub id: a plain one, ours or llm-compressor's.
 
     `options` are as in `from_pretrained`: `max_memory`, `offload_folder`, `attn_implementation`, `token`, `cache_dir`,
     `local_files_only` and the settings of the config.
@@ -140,14 +141,14 @@ def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
 
 
 def decompress_into(model: Model, folder: str | os.PathLike[str]) -> Model:
-    """`load_into`, after which no output that is made from the model replaces `folder`."""
+    """Call `load_into`, and note `folder` as a source, so that no output made from the model replaces it."""
     load_into(model, folder)
     setattr(unwrapped(model), FILLED_FROM, as_path(folder).resolve())
     return model
 
 
 def _ties_of(checkpoint: Checkpoint, tensors: Mapping[str, Any], possible: list[list[str]]) -> list[list[str]]:
-    """Those of the `possible` ties that neither the checkpoint's config nor its tensors speak against."""
+    """Return those of the `possible` ties that neither the checkpoint's config nor its tensors contradict."""
     return [] if is_tied(checkpoint.config) is False else [names for names in possible if agree(names, tensors)]
 
 
@@ -165,6 +166,7 @@ def _adopt(model: Any, state: Compression) -> None:
 
 
 def updated(model: nn.Module, folder: Path) -> nn.Module:
+    """Put a run's output into the model that it was made from. An error says how to finish that."""
     try:
         return load_into(model, folder)
     except BaseException as error:

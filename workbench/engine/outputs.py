@@ -48,7 +48,7 @@ class LocalNotes(BaseModel):
     """What only the machine that made a run knows of it."""
 
     paths: dict[str, str] = {}
-    """By the name that the record has for each."""
+    """The full path of each local model and dataset, by the name that the record has for it."""
     left_out: list[str] = []
     """The files beside the source that were not copied."""
 
@@ -60,7 +60,7 @@ def local_notes(record: dict[str, Any]) -> LocalNotes:
 
 
 def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str, Any]:
-    """A record, from any release, as it may leave this machine. `located` puts its paths back."""
+    """Return a record from any release without its paths and quoted data. `located` puts the paths back."""
     record = copy.deepcopy(record)
     record.setdefault("run_id", digest(record))
     notes = local_notes(record)
@@ -74,8 +74,11 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
         path = name if is_public else str(Path(os.path.expanduser(name)).absolute())  # noqa: PTH111 (It never raises.)
         if path not in public_names:
             short = ELSEWHERE + last_name(path)
-            public_names[path] = short + f" ({len(public_names) + 1})" * (short in public_names.values())
-            notes.paths |= {} if is_public else {public_names[path]: path}
+            if short in public_names.values():
+                short += f" ({len(public_names) + 1})"
+            public_names[path] = short
+            if not is_public:
+                notes.paths[short] = path
         return public_names[path]
 
     _rename(record, public)
@@ -83,27 +86,29 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
         notice["message"] = _QUOTED_ROLE.sub("", notice["message"])
     if record["data"]:
         record["data"]["example"] = ""
-    record["source"]["recipes"] = [steps for text in record["source"]["recipes"] if (steps := steps_alone(text))]
+    record["source"]["recipes"] = [
+        recipe for text in record["source"]["recipes"] if (recipe := _without_comments(text))
+    ]
     if notes.model_dump() != local_notes(record).model_dump():
         remember(_notes_name(record), notes.model_dump())
     return record
 
 
 def located(record: dict[str, Any]) -> dict[str, Any]:
-    """A record with the paths that this machine knows. What is wrong with a damaged one is left to its reader."""
-    paths, found = local_notes(record).paths, copy.deepcopy(record)
+    """Return a record with the paths that this machine knows. A damaged one is left for its reader to refuse."""
+    paths, record = local_notes(record).paths, copy.deepcopy(record)
     with suppress(KeyError, TypeError, AttributeError):
-        _rename(found, lambda name: paths.get(name, name))
-    return found
+        _rename(record, lambda name: paths.get(name, name))
+    return record
 
 
 def last_name(name: str) -> str:
-    """Of a Hub id, or of a path from any system."""
+    """Return the last part of a Hub id, or of a path from any system."""
     return PureWindowsPath(os.path.normpath(name)).name
 
 
-def steps_alone(recipe: str) -> str | None:
-    """A recipe's text without its comments. None if it is no recipe."""
+def _without_comments(recipe: str) -> str | None:
+    """Return a recipe's text without its comments, or None if it is no recipe."""
     from workbench.recipe.recipe import Recipe
 
     with suppress(WorkbenchError):
@@ -112,14 +117,15 @@ def steps_alone(recipe: str) -> str | None:
 
 
 def _rename(record: dict[str, Any], rename: Callable[[str], str]) -> None:
-    """The name of every model and dataset."""
+    """Change the name of every model and dataset in the record, in place."""
     for model in filter(None, (record.get("original"), record["source"])):
         model["name"] = rename(model["name"])
     if teacher := record.get("measured_against"):
         record["measured_against"] = rename(teacher)
         # A name without folders is no secret, and may be an ordinary word of a message.
-        for notice in record["notices"] if last_name(teacher) != teacher else ():
-            notice["message"] = notice["message"].replace(teacher, record["measured_against"])
+        if last_name(teacher) != teacher:
+            for notice in record["notices"]:
+                notice["message"] = notice["message"].replace(teacher, record["measured_against"])
     if (settings := record.get("settings")) and (dataset := settings["dataset"]):
         settings["dataset"] = rename(dataset) if isinstance(dataset, str) else list(map(rename, dataset))
 
@@ -130,6 +136,8 @@ def _notes_name(record: dict[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Original:
+    """The uncompressed model that a checkpoint goes back to."""
+
     name: str
     revision: str | None = None
 
@@ -144,13 +152,13 @@ class Original:
 
     @property
     def identity(self) -> tuple[str, str | None]:
-        """The widget copies a loaded model to a new folder for each run."""
+        """What two runs of one model share, though the widget copies a loaded model to a new folder for each."""
         path = Path(self.name)
         return path.name if path.parent.name.startswith(MODEL_COPY) else self.name, self.revision
 
 
 def original_of(checkpoint: Checkpoint) -> Original | None:
-    """None unless its run record says."""
+    """Return the original that the checkpoint's run record names, if there is one."""
     with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
         record = json.loads(checkpoint.record or (checkpoint.folder / RECORD).read_bytes())  # type: ignore[operator]
         return TypeAdapter(Original).validate_python(located(record)["original"])
@@ -158,7 +166,7 @@ def original_of(checkpoint: Checkpoint) -> Original | None:
 
 
 FORMAT_VERSION = 1
-"""Of the run record."""
+"""The version of the run record."""
 BASE_CARD_LINK = f" The original's card is [{BASE_CARD}]({BASE_CARD})."
 _OF_ONE_FORM = re.compile(rb"^- (Read by|Tensor-parallel sizes): .*\n", re.MULTILINE)
 """What a card says of the form in which its run was saved."""
@@ -181,7 +189,7 @@ class Inputs:
 
     @classmethod
     def of_model(cls, model: nn.Module, record: bytes | None) -> "Inputs":
-        """`record` is that of the model's checkpoint, which says so if the weights have changed since their run."""
+        """`record` replaces the model's own run record, because it also says whether the weights have changed."""
         from workbench.models.loaded import origin_of, side_files_of, source_folders
 
         files = side_files_of(model)
@@ -200,7 +208,7 @@ class Inputs:
         return replace(self, folders=[*self.folders, *folders], ancestors=ancestors)
 
     def with_tokenizer(self, given: Any) -> "Inputs":
-        """The tokenizer or processor that a call was given takes the place of the source's."""
+        """Put the tokenizer or processor that a call was given in the place of the source's."""
         if given is None:
             return self
         own = without_local_paths(_files_of_tokenizer(given))
@@ -209,13 +217,13 @@ class Inputs:
         return replace(self, files=kept | own)
 
     def stored_as(self, **storage: Any) -> "Inputs":
-        """A run's record, for when its weights are written again with these keywords, so that a rerun gives those."""
+        """Note in a run's record the keywords with which its weights are saved again, so that a rerun uses them."""
         record = json.loads(content_of(self.files.get(RECORD, b"{}")))
         if not isinstance(keywords := (record.get("settings") or {}).get("keywords"), dict):
             return self
         files = dict(self.files)
-        form = (keywords.get("save_compressed", True) and storage["save_compressed"], storage["sparse_format"])
-        if CARD in files and form != (keywords.get("save_compressed", True), keywords.get("sparse_format")):
+        becomes_dense = keywords.get("save_compressed", True) and not storage["save_compressed"]
+        if CARD in files and (becomes_dense or storage["sparse_format"] != keywords.get("sparse_format")):
             files[CARD] = _OF_ONE_FORM.sub(b"", content_of(files[CARD]))
         keywords |= storage
         return replace(self, files=files | {RECORD: json_bytes(record)})
@@ -234,7 +242,7 @@ def left_out_notices(names: Collection[str]) -> list[Notice]:
 def new_output(
     output: str | os.PathLike[str], inputs: Inputs, *, overwrite: bool, to_come: Collection[str] = ()
 ) -> Iterator[Path]:
-    """A folder with the side files in it, which gets its manifest and becomes `output` on a clean exit.
+    """Yield a folder with the side files in it, which gets its manifest and becomes `output` on a clean exit.
 
     `to_come` names the files that the caller will write, other than the weights and config.json.
     """
@@ -250,19 +258,19 @@ def new_output(
 
 
 def publishable(files: Files) -> Files:
-    """Side files without the paths and the data that other tools and earlier releases wrote into them."""
+    """Return side files without the paths and the data that other tools and earlier releases wrote into them."""
     files = without_local_paths(files)
     if RECORD in files and (record := _published_record(files.pop(RECORD))):
         files[RECORD] = json_bytes(record)
         if CARD in files and BASE_CARD not in files:
             files[CARD] = content_of(files[CARD]).replace(BASE_CARD_LINK.encode(), b"")
-    elif RECIPE in files and (steps := steps_alone(content_of(files.pop(RECIPE)).decode(errors="replace"))):
-        files[RECIPE] = steps.encode()
+    elif RECIPE in files and (recipe := _without_comments(content_of(files.pop(RECIPE)).decode(errors="replace"))):
+        files[RECIPE] = recipe.encode()
     return files
 
 
 def _published_record(file: bytes | Path) -> dict[str, Any] | None:
-    """None for one that is damaged or from a later release, since nothing says what is private in it."""
+    """Return None for a record that is damaged or from a later release, since nothing says what is private in it."""
     try:
         record = json.loads(content_of(file))
         if record["format_version"] != FORMAT_VERSION:
@@ -275,9 +283,9 @@ def _published_record(file: bytes | Path) -> dict[str, Any] | None:
 def _files_of_tokenizer(given: Any) -> Files:
     if isinstance(given, str | os.PathLike):
         if (folder := Path(given).expanduser()).is_dir():
-            found = side_files(folder)
-            if own := {name: found[name] for name in found if is_tokenizer_file(name) or is_processor_file(name)}:
-                return own | {name: found[name] for name in found if name.startswith("tokeniz")}
+            files = side_files(folder)
+            if own := {name: files[name] for name in files if is_tokenizer_file(name) or is_processor_file(name)}:
+                return own | {name: files[name] for name in files if name.startswith("tokeniz")}
         given = load_named_tokenizer(os.fspath(given))
     if not hasattr(given, "save_pretrained"):
         raise DataError(f"tokenizer must be a transformers tokenizer, an id or a folder, not {type(given)}.")

@@ -8,7 +8,7 @@ last part of their names.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,8 +16,10 @@ from workbench.errors import Notice
 from workbench.formats.config import Config
 from workbench.formats.output_model import Architecture, Names, OutputModel, Runtime
 from workbench.methods.grid import Scales
-from workbench.recipe.schemes import Scheme
 from workbench.storage.lazy import Spec, Tensors
+
+if TYPE_CHECKING:
+    from workbench.recipe.schemes import Scheme
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Format(ABC):
 
 class QuantizationFormat(Format):
     @abstractmethod
-    def stored_scheme(self, scheme: Scheme, is_embedding: bool) -> Any:
+    def stored_scheme(self, scheme: "Scheme", is_embedding: bool) -> Any:
         """Return a recipe's scheme as this format states it in a config. Raises Misfit if it cannot."""
 
     @abstractmethod

@@ -1,10 +1,10 @@
-"""The programs that an output can be for. It needs no torch, so views can import it at once."""
+"""The runtimes that an output can be made for. It needs no torch, so views can import it at once."""
 
 from workbench.errors import WorkbenchError, suggest
 
 WIDTHS = (2, 3, 4, 5, 6, 7, 8)
 RUNTIMES = {"vllm": (4, 8), "sglang": (4, 8), "transformers": WIDTHS, "workbench": WIDTHS}
-"""The bits that each loads."""
+"""The widths of integer weights that each runtime loads, in bits."""
 TITLES = {"vllm": "vLLM", "sglang": "SGLang", "transformers": "transformers", "workbench": "Workbench"}
 SERVERS = ("vllm", "sglang")
 

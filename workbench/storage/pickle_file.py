@@ -12,11 +12,11 @@ from workbench.errors import CheckpointError
 from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_file, in_memory
 
 EMPTY_BYTES = 2048
-"""More than a file takes besides its tensors and their entries."""
+"""An upper bound on what a file takes besides its tensors and their entries."""
 
 
 def read(path: Path) -> Tensors:
-    """The file's tensors; names of the very same tensor share one object. Raises ValueError if it is damaged."""
+    """Return the file's tensors, with one object for tied names. Raises ValueError if it is damaged."""
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
     if not is_zip:
@@ -30,7 +30,7 @@ def read(path: Path) -> Tensors:
 
 
 def entry_bytes(name: str, spec: Spec, max_shard_size: int) -> int:
-    """More than a tensor adds besides its bytes: two zip headers, padding, and its part of the pickle."""
+    """Return more than a tensor adds besides its bytes: two zip headers, padding, and its part of the pickle."""
     return 480 + len(name.encode()) + 20 * len(spec.shape)
 
 

@@ -32,7 +32,7 @@ EMPTY_BYTES = 8 + len(_METADATA) + 2 + 7
 
 
 def read(path: Path) -> Tensors:
-    """The file's tensors, in the order of their bytes. Raises ValueError with what is wrong if it is damaged."""
+    """Return the file's tensors in the order of their bytes. Raises ValueError with what is wrong if it is damaged."""
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -60,12 +60,12 @@ def spec_of(name: str, dtype: str, shape: list[int]) -> Spec:
 
 
 def entry_bytes(name: str, spec: Spec, max_shard_size: int) -> int:
-    """The most that a tensor adds to the header of a file within the limit."""
+    """Return the most that a tensor adds to the header of a file within the limit."""
     return len(_entry(name, spec, max_shard_size, max_shard_size)) + 1
 
 
 def layout(specs: Mapping[str, Spec]) -> tuple[bytes, dict[str, int]]:
-    """A file's first bytes, and where each tensor starts. Wide dtypes come first, which aligns all of them."""
+    """Return a file's header, and where each tensor starts. Wide dtypes come first, which aligns all of them."""
     entries, starts, end = [_METADATA], {}, 0
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
         entries.append(_entry(name, spec, end, end + spec.nbytes))
@@ -111,8 +111,8 @@ def _parse_entry(name: str, entry: Any) -> tuple[int, int, str, Spec]:
 
 
 def _without_doubles(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    by_name = dict(pairs)
+    if len(by_name) < len(pairs):
         counts = Counter(name for name, _ in pairs)
         raise ValueError(f"lists {some(name for name in counts if counts[name] > 1)} twice")
-    return found
+    return by_name

@@ -1,4 +1,4 @@
-"""The weight files of a folder, held against their index."""
+"""Reading the weight files of a folder, and checking them against their index."""
 
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
@@ -13,10 +13,10 @@ _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def entry_point(names: Iterable[str], where: object) -> str:
-    """Which of a checkpoint's files its weights are opened through."""
-    names = sorted(names)
+    """Return the file through which a checkpoint's weights are opened: its only shard, or its index."""
+    names = set(names)
     # Where peft is installed, transformers adds an adapter to the weights beside it, even if they have it merged.
-    if "adapter_config.json" in names and set(ENTRY_POINTS) & {*names} and set(_ADAPTERS) & {*names}:
+    if "adapter_config.json" in names and names.intersection(ENTRY_POINTS) and names.intersection(_ADAPTERS):
         raise CheckpointError(
             f"{where} holds an adapter beside its weights, and nothing says whether they include it. If they do, move "
             "the adapter's files away. If not, merge it with peft, and pass the merged model."
@@ -37,13 +37,13 @@ def entry_point(names: Iterable[str], where: object) -> str:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The entry point, followed by its shards if it is an index."""
+    """Return the entry point, followed by its shards if it is an index."""
     entry = entry_point((path.name for path in folder.iterdir()), folder)
     return [entry, *sorted(set(read_index(folder / entry).values()))] if entry.endswith(INDEX) else [entry]
 
 
 def weight_bytes(folder: Path) -> int:
-    """Of the shards, with their headers."""
+    """Return the size of the shards, with their headers."""
     try:
         return sum((folder / name).stat().st_size for name in weight_files(folder) if not name.endswith(INDEX))
     except OSError as error:
@@ -51,7 +51,7 @@ def weight_bytes(folder: Path) -> int:
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """Each tensor's shard."""
+    """Return the name of each tensor's shard."""
     shard_of = read_json(path).get("weight_map")
     if not shard_of or not isinstance(shard_of, dict) or not all(isinstance(name, str) for name in shard_of.values()):
         raise CheckpointError(f"{path} has no weight_map from tensors to shards. {_AGAIN}")
@@ -66,16 +66,16 @@ def read_weights(folder: Path) -> Tensors:
     if not shards:
         return read_shard(folder / entry)
     tensors: Tensors = {}
-    found_in: dict[str, str] = {}
+    stored_in: dict[str, str] = {}
     for shard in shards:
         for name, tensor in read_shard(folder / shard).items():
             if name in tensors:
-                raise CheckpointError(f"{name} is stored twice in {folder}: in {found_in[name]} and {shard}. {_AGAIN}")
-            tensors[name], found_in[name] = tensor, shard
+                raise CheckpointError(f"{name} is stored twice in {folder}: in {stored_in[name]} and {shard}. {_AGAIN}")
+            tensors[name], stored_in[name] = tensor, shard
     listed_in = read_index(folder / entry)
-    if missing := [f"{name} ({shard})" for name, shard in listed_in.items() if found_in.get(name) != shard]:
+    if missing := [f"{name} ({shard})" for name, shard in listed_in.items() if stored_in.get(name) != shard]:
         raise CheckpointError(f"{folder / entry} lists tensors that their shards lack: {some(missing)}. {_AGAIN}")
-    if unlisted := [name for name in found_in if name not in listed_in]:
+    if unlisted := [name for name in stored_in if name not in listed_in]:
         raise CheckpointError(f"{folder / entry} leaves out tensors that the shards hold: {some(unlisted)}. {_AGAIN}")
     return tensors
 

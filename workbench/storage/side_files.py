@@ -32,10 +32,15 @@ ENTRY_POINTS = (SAFETENSORS, SAFETENSORS + INDEX, PICKLE, PICKLE + INDEX)
 """The files that weights are opened through, in the order in which transformers prefers them."""
 
 _SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
+MAIN_TOKENIZER_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
+    *("vocab.json", "vocab.txt", "spiece.model", "*.tiktoken"),
+)
+"""A folder with none of these has no tokenizer to load."""
 _TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("tokenizer.model", "tokenizer.model.v*", "tiktoken.model", "*.tiktoken", "vocab.json", "vocab.txt", "merges.txt"),
-    *("spiece.model", "sentencepiece*.model", "spm.model", "spm_char.model", "source.spm", "target.spm", "bpe.codes"),
+    *MAIN_TOKENIZER_FILES,
+    *("special_tokens_map.json", "added_tokens.json", "tekken.json", "tokenizer.model.v*", "tiktoken.model"),
+    *("merges.txt", "sentencepiece*.model", "spm.model", "spm_char.model", "source.spm", "target.spm", "bpe.codes"),
     *("dict.txt", "emoji.json", "byte_maps.json", "normalizer.json", "entity_vocab.json", "target_vocab.json"),
     *("vocab-src.json", "vocab-tgt.json", "word_shape.json", "word_pronunciation.json", "prophetnet.tokenizer"),
     *("chat_template.jinja", f"{TEMPLATES}/*.jinja"),
@@ -55,12 +60,12 @@ _LICENCE = re.compile(
 
 
 def is_shard_or_index(name: str) -> bool:
-    """Whether transformers, or we, could have written this file to hold or list weights."""
+    """Return whether transformers, or we, could have written this file to hold or list weights."""
     return name in ENTRY_POINTS or any(fnmatchcase(name, pattern) for pattern in _SHARDS)
 
 
 def is_tokenizer_file(name: str) -> bool:
-    """Names here and below are relative to the checkpoint's folder."""
+    """Return whether a tokenizer reads this file. Names here and below are relative to the checkpoint's folder."""
     return any(fnmatchcase(name, pattern) for pattern in _TOKENIZER_FILES)
 
 
@@ -73,12 +78,12 @@ def is_licence(name: str) -> bool:
 
 
 def is_usual_side_file(name: str) -> bool:
-    """Whether loaders look for this file by its name alone, or it is a licence."""
+    """Return whether loaders look for this file by its name alone, or it is a licence."""
     return is_tokenizer_file(name) or is_processor_file(name) or name in _OTHER_LOADER_FILES or is_licence(name)
 
 
 Entries = Callable[[str], Collection[str]]
-"""The names in a subfolder, or for "" at the top. Those of folders end with a slash, and hidden ones are left out."""
+"""Lists a subfolder, or the top for "". The names of folders end with a slash, and hidden names are left out."""
 
 _LONGEST_NAME = 256
 _NEVER_NAMED = (CONFIG, CARD, "adapter_config.json", "training_args.bin", "trainer_state.json", "optimizer.pt")
@@ -94,7 +99,7 @@ def entries_of(folder: Path) -> Entries:
 
 
 def entries_among(names: Collection[str]) -> Entries:
-    """From the names of all the files of a repository."""
+    """Return a listing made from the names of all the files of a repository."""
 
     def entries(inside: str) -> set[str]:
         below = (name.removeprefix(inside) for name in names if name.startswith(inside))
@@ -104,12 +109,16 @@ def entries_among(names: Collection[str]) -> Entries:
 
 
 def loader_files(entries: Entries, path_of: Callable[[str], Path]) -> list[str]:
-    """Their names, with the licence's, but without the weights and config.json. `path_of` gives a file to read."""
+    """Return the names of the files that loaders read, and of the licence, but not the weights or config.json.
+
+    These are the usual ones, the model's own code, and the files and folders that a config or that code names.
+    `path_of` gives a file to read, and may download it.
+    """
     search = _Search(entries, path_of)
-    found = set(search.usual(""))
-    configs = {name: search.config(name) for name in (CONFIG, *sorted(found)) if name.endswith(CONFIG)}
+    needed = set(search.usual(""))
+    configs = {name: search.parsed(name, dict) for name in (CONFIG, *sorted(needed)) if name.endswith(CONFIG)}
     modules = [name for config in configs.values() for name in _modules_in(config)]
-    code = search.code([*modules, *(name for name in found if name.endswith(".py"))])
+    code = search.code([*modules, *(name for name in needed if name.endswith(".py"))])
     nodes = [node for tree in code.values() for node in _nodes_in(tree)]
     strings = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     words = strings | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
@@ -122,12 +131,12 @@ def loader_files(entries: Entries, path_of: Callable[[str], Path]) -> list[str]:
         # A processor keeps each further tokenizer in a folder that has the attribute's name.
         folders |= {name for name in entries("") if name.endswith("_tokenizer/")}
     for folder in filter(search.has, folders):
-        found.update(search.usual(folder))
-        found.update(folder + name for name in entries(folder) if name == CONFIG or is_shard_or_index(name))
-        found.update(folder + name for name in entries(folder) if "." in name and name in named)
+        needed.update(search.usual(folder))
+        needed.update(folder + name for name in entries(folder) if name == CONFIG or is_shard_or_index(name))
+        needed.update(folder + name for name in entries(folder) if "." in name and name in named)
     files = (name for name in named if "." in name and not name.endswith((".py", "/")) and search.has(name))
-    found.update(name for name in files if name not in _NEVER_NAMED and not is_shard_or_index(name))
-    return sorted(found | code.keys())
+    needed.update(name for name in files if name not in _NEVER_NAMED and not is_shard_or_index(name))
+    return sorted(needed | code.keys())
 
 
 class _Search:
@@ -135,7 +144,7 @@ class _Search:
         self._entries, self._path_of = entries, path_of
 
     def has(self, name: str) -> bool:
-        """It goes down from the top by listed names, so no name leads out of the folder."""
+        """Return whether the entry exists. Only listed names are followed, so none leads out of the folder."""
         folder, slash, last = name.removesuffix("/").rpartition("/")
         is_reached = not slash or self.has(folder + slash)
         return is_reached and last + "/" * name.endswith("/") in self._entries(folder + slash)
@@ -146,34 +155,31 @@ class _Search:
                 names = (inside + name for name in self._entries(folder + inside) if not name.endswith("/"))
                 yield from (folder + name for name in names if is_usual_side_file(name))
 
-    def config(self, name: str) -> dict[str, Any]:
-        return self.parsed(name, dict)
-
     def parsed(self, name: str, kind: type) -> Any:
-        """Empty if the file is absent or broken. Its loader will say what is wrong with it."""
+        """Return a JSON file's content, or an empty `kind` if it is absent or broken. Its loader will say why."""
         try:
-            found = json.loads(self._path_of(name).read_bytes()) if self.has(name) else None
+            content = json.loads(self._path_of(name).read_bytes()) if self.has(name) else None
         except (ValueError, RecursionError):
             return kind()
-        return found if isinstance(found, kind) else kind()
+        return content if isinstance(content, kind) else kind()
 
     def code(self, pending: list[str]) -> dict[str, ast.Module]:
-        """Those modules and all that they import from the model's folder. They are parsed, and never run."""
-        found: dict[str, ast.Module] = {}
+        """Parse these modules and all that they import from the model's folder. They are never run."""
+        modules: dict[str, ast.Module] = {}
         while pending:
-            if (name := pending.pop()) in found or not self.has(name):
+            if (name := pending.pop()) in modules or not self.has(name):
                 continue
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    found[name] = ast.parse(self._path_of(name).read_bytes())
+                    modules[name] = ast.parse(self._path_of(name).read_bytes())
             except (SyntaxError, ValueError, RecursionError):
-                found[name] = ast.Module([], [])
-            pending += _imports_in(found[name], name)
-        return found
+                modules[name] = ast.Module([], [])
+            pending += _imports_in(modules[name], name)
+        return modules
 
 
 def _modules_in(config: Any) -> Iterator[str]:
-    """The files of the classes that a config, or one inside it, names as 'module.Class'."""
+    """Yield the files of the classes that a config, or one inside it, names as 'module.Class'."""
     if not isinstance(config, dict):
         return
     auto_map, pipelines = config.get("auto_map"), config.get("custom_pipelines")
@@ -187,7 +193,7 @@ def _modules_in(config: Any) -> Iterator[str]:
 
 
 def _files_in(name: str, config: dict[str, Any], words: set[str]) -> Iterator[str]:
-    """config.json often keeps a training's settings, so there only those count that the model's code reads."""
+    """Yield the files that a config names. In config.json, only settings that the model's code reads count."""
     for key, value in config.items():
         if key in words if name == CONFIG else key.endswith(("_file", "_files", "_filename")):
             yield from _listed(value)
@@ -209,7 +215,7 @@ def _imports_in(tree: ast.Module, name: str) -> Iterator[str]:
 
 
 def _nodes_in(tree: ast.Module) -> Iterator[ast.AST]:
-    """Without those that are reached only when the module is run as a script."""
+    """Yield a module's nodes, without those that are reached only when the module is run as a script."""
     for statement in tree.body:
         if not (isinstance(statement, ast.If) and "__name__" in ast.unparse(statement.test)):
             yield from ast.walk(statement)
@@ -220,12 +226,12 @@ def is_repo_id(text: str) -> bool:
 
 
 def is_local(name: str) -> bool:
-    """Whether the name of a model is a path on some machine, and not an id on the Hub."""
+    """Return whether the name of a model is a path on some machine, and not an id on the Hub."""
     return not is_repo_id(name) or os.path.isdir(name)  # noqa: PTH112 (It never raises.)
 
 
 def without_paths(value: Any) -> Any:
-    """A config without the settings, at any depth, in which libraries note where they found their files."""
+    """Return a config without the settings, at any depth, in which libraries note where they found their files."""
     if isinstance(value, dict):
         return {key: without_paths(each) for key, each in value.items() if not _is_noted_path(str(key), each)}
     return [without_paths(each) for each in value] if isinstance(value, list) else value
@@ -240,7 +246,7 @@ def _is_noted_path(key: str, value: Any) -> bool:
 
 
 def card_metadata(card: Path) -> dict[str, Any]:
-    """Empty if there is no such file, or it has none that can be read."""
+    """Return a model card's front matter, which is empty if it is absent or cannot be read."""
     text = card.read_text(encoding="utf-8-sig", errors="replace") if card.is_file() else ""
     header = re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)
     try:
@@ -251,23 +257,24 @@ def card_metadata(card: Path) -> dict[str, Any]:
 
 
 Files = dict[str, bytes | Path]
-"""By name within a checkpoint's folder: each file's content, or a file that has that content."""
+"""The content of each file, or a path that has that content, by its name within a checkpoint's folder."""
 
 
 def side_files(folder: Path | None) -> Files:
-    """Those that go along with the weights: what loaders read, the licence, and the files that describe a run."""
+    """Return the files that go along with the weights: what loaders read, the licence, and those of a run."""
     if folder is None:
         return {}
     names = loader_files(entries_of(folder), folder.joinpath)
     names += [name for name in RUN_FILES if (folder / name).is_file()]
     # A README may be anyone's notes. One that states a licence was written to go with the model.
     names += [name for name in (CARD, BASE_CARD) if "license" in card_metadata(folder / name)]
-    names += [CARD] if RECORD in names and (folder / CARD).is_file() else []
+    if RECORD in names and (folder / CARD).is_file():
+        names.append(CARD)
     return {name: folder / name for name in sorted(names)}
 
 
 def left_out(folder: Path | None, carried: Files) -> list[str]:
-    """The files and subfolders of a checkpoint's folder of which nothing is carried, but for hidden ones."""
+    """Return the files and subfolders of a checkpoint's folder of which nothing is carried, but for hidden ones."""
     used = {CONFIG, "__pycache__", *(name.partition("/")[0] for name in carried)}
     names = sorted(entries_of(folder)("")) if folder else []
     return [name for name in names if name.rstrip("/") not in used and not is_shard_or_index(name)]
@@ -278,7 +285,7 @@ def content_of(file: bytes | Path) -> bytes:
 
 
 def without_local_paths(files: Files) -> Files:
-    """The configs of a tokenizer or a processor may say where it was once loaded from."""
+    """Remove from the configs of a tokenizer or a processor the paths that it was once loaded from."""
     configs = {name: content_of(file) for name, file in files.items() if name.endswith(CONFIG)}
     return files | {name: _file_without_paths(content) for name, content in configs.items()}
 
@@ -303,7 +310,7 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def read_files(folder: Path) -> Files:
-    """Every file of a small folder."""
+    """Read every file of a small folder into memory."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
@@ -341,7 +348,7 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 
 def tokenizer_fingerprint(files: Files) -> str | None:
-    """Of its vocabulary, rules, special tokens and templates. None if the files hold none that loads without code."""
+    """Hash a tokenizer's vocabulary, rules, special tokens and templates. Returns None if none loads without code."""
     if not (own := {name: file for name, file in files.items() if is_tokenizer_file(name)}):
         return None
     with tempfile.TemporaryDirectory(prefix="workbench-tokenizer-") as folder:

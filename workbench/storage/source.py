@@ -15,11 +15,11 @@ from workbench.storage.side_files import CONFIG, INDEX, SAFETENSORS, is_repo_id,
 class Checkpoint:
     name: str
     folder: Path | None
-    """Where its side files are."""
+    """The folder that has its side files."""
     config: dict[str, Any] = field(repr=False)
-    """Empty where there is no config.json."""
+    """The content of config.json, which is empty if there is no such file."""
     tensors: Tensors = field(repr=False)
-    """As they are stored."""
+    """The tensors as they are stored, without any decoding."""
     is_in_files: bool = False
     record: bytes | None = field(default=None, repr=False)
     """The run record that a loaded model carries, in place of any in `folder`."""
@@ -30,9 +30,9 @@ class Checkpoint:
 def open_checkpoint(
     source: str | os.PathLike[str], *, revision: str | None = None, download: bool = True, **access: Any
 ) -> Checkpoint:
-    """A folder or a Hub id. With `download=False`, weights that are not cached have shapes but cannot be read.
+    """Open a folder or a Hub id. `access` are the fields of `hub.Access`.
 
-    `access` are the fields of `hub.Access`.
+    With `download=False`, weights that are not cached have shapes but cannot be read.
     """
     path = as_path(source)
     try:

@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from workbench.errors import CheckpointError, with_notes_of
-from workbench.storage.manifest import Replacement, check_output
+from workbench.storage.overwriting import Replacement, check_output
 from workbench.storage.side_files import Files
 from workbench.storage.source import as_path
 from workbench.storage.writer import sync
@@ -39,7 +39,7 @@ def staged(
     ancestors: Collection[str] = (),
     side_files: Files | None = None,
 ) -> Iterator[Path]:
-    """A hidden folder that becomes `output_dir` on a clean exit, and is deleted on any other.
+    """Yield a hidden folder that becomes `output_dir` on a clean exit, and is deleted on any other.
 
     The keywords are the fields of a `Replacement`.
     """
@@ -82,8 +82,10 @@ def _require_folder_name(output: Path) -> None:
 
 
 def beside(output: Path, role: str) -> Path:
-    name = os.fsencode(output.name)
-    return output.with_name(f".{output.name if len(name) < 200 else hashlib.sha256(name).hexdigest()}.workbench-{role}")
+    """Return the hidden path beside an output for something that belongs to it, such as its lock."""
+    encoded = os.fsencode(output.name)
+    name = output.name if len(encoded) < 200 else hashlib.sha256(encoded).hexdigest()
+    return output.with_name(f".{name}.workbench-{role}")
 
 
 def _recover(output: Path) -> None:

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any
 
-import regex
 import torch
 
 from workbench.errors import CheckpointError
 from workbench.formats.config import WIDE_FLOATS, Config, is_embedding, malformed, quantization_section
 from workbench.formats.reshaping import RESHAPED, Reshaping, transposed
-from workbench.recipe.matching import matches_regex
 from workbench.storage.lazy import LazyTensor, Tensors, rows_of
 
 QUANT_METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
@@ -169,6 +167,10 @@ def is_named(key: str, targets: Iterable[str] | None) -> bool:
 def _distance(key: str, kind: str, target: str) -> Distance:
     if not target.startswith("re:"):
         return Distance.NAME if target == key else Distance.CLASS if target == kind else Distance.NONE
+    import regex  # Most configs have no pattern, and decompressing those need not wait for this.
+
+    from workbench.recipe.matching import matches_regex
+
     try:
         return Distance.REGEX if matches_regex(target, key) else Distance.NONE
     except regex.error as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -25,8 +25,10 @@ from workbench.formats.interface import (
 from workbench.formats.output_model import Names, OutputModel, Runtime
 from workbench.formats.reshaping import RESHAPED
 from workbench.methods.grid import Scales
-from workbench.recipe.schemes import Scheme
 from workbench.storage.lazy import Spec, Tensors
+
+if TYPE_CHECKING:
+    from workbench.recipe.schemes import Scheme
 
 
 class CompressedTensors(Reader, QuantizationFormat):
@@ -45,7 +47,7 @@ class CompressedTensors(Reader, QuantizationFormat):
             return Audit()
         return consistency.audit(contents.tensors, quantization, find_layers(contents), model)
 
-    def stored_scheme(self, scheme: Scheme, is_embedding: bool) -> Any:
+    def stored_scheme(self, scheme: "Scheme", is_embedding: bool) -> Any:
         from compressed_tensors.quantization import QuantizationScheme
 
         kinds = {kind: args.stored() for kind in KINDS if (args := getattr(scheme, kind))}

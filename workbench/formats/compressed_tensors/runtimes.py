@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -133,7 +134,9 @@ def transformers_obstacles(model: OutputModel) -> Iterator[Obstacle]:
 
 def refuses_config(architecture: Architecture) -> bool:
     """Return whether transformers fails on this class under any `quantization_config`, even with dense weights."""
-    return any(_class_obstacles(architecture, quantized=()))
+    # Experts that it fuses and then splits do load, through the group `config.PLAIN_EXPERTS`.
+    split_linears = [part for part in architecture.split_weights if "experts." not in part]
+    return any(_class_obstacles(replace(architecture, split_weights=split_linears), quantized=()))
 
 
 def expands_on_load(model: OutputModel) -> bool:
