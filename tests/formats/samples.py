@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from compressed_tensors import __version__
 from compressed_tensors.compressors import BaseCompressor
@@ -46,6 +47,12 @@ FORMATS = {
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 DOWN_PROJ = "model.layers.1.mlp.down_proj"
 TABLE = "model.embed_tokens"
+
+
+def quick_only(cases, *quick):
+    """The cases of a test, of which all but `quick` are marked slow."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]
 
 
 @dataclass

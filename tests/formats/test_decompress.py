@@ -22,6 +22,7 @@ from tests.formats.samples import (
     plain,
     pruned,
     quantized,
+    quick_only,
     scheme_named,
     shards_of,
     stored,
@@ -38,7 +39,7 @@ def dense(tmp_path):
     return lambda sample, shards=3: stored(wb.decompress(sample.save(tmp_path / "in", shards), tmp_path / "out"))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", quick_only([torch.bfloat16, torch.float16, torch.float32], torch.bfloat16), ids=str)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_format_gives_the_effective_weights_with_scales_in_other_shards(dense, name, dtype):
     sample = quantized(name, plain(dtype=dtype))
@@ -229,6 +230,7 @@ def test_what_cannot_be_made_dense_is_refused(tmp_path, change, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_command_decodes_integers_without_importing_transformers(tmp_path):
     sample = quantized("int4")
     arguments = ["decompress", str(sample.save(tmp_path / "in")), "-o", str(tmp_path / "out")]

@@ -9,6 +9,7 @@ from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import workbench as wb
+from tests.formats.samples import quick_only
 from tests.models.formats import SCHEMES, quantized_checkpoint
 from tests.models.loaded import (
     HEAD,
@@ -48,7 +49,7 @@ def own_head(tmp_path_factory):
     return quantized_checkpoint(tmp_path_factory.mktemp("own-head"), "fp8", model, ignore=())
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", quick_only(SCHEMES, "int4-asymmetric", "w8a8-static", "nvfp4", "kv-cache"))
 def test_every_format_runs_as_in_transformers_and_is_saved_as_it_was(scheme, tmp_path):
     source = quantized_checkpoint(tmp_path / "source", scheme)
     model, reference = wb.load(source), stock(source)
@@ -153,7 +154,7 @@ def test_a_copy_runs_alike_and_saves_its_own_weights(own_head, duplicate, tmp_pa
     assert_same(stored(tmp_path / "twin"), stored(own_head))
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", quick_only(PLACES, "memory", "disk", "mapped"))
 @pytest.mark.parametrize("kind", ["int4", "own_head"])
 def test_a_base_model_becomes_the_checkpoint_and_outlives_it(kind, place, request, tmp_path):
     source = request.getfixturevalue(kind)

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import workbench as wb
-from tests.formats.samples import files_of
+from tests.formats.samples import files_of, quick_only
 from tests.release.fuzz import STORED
 from tests.runs import run, train
 from tests.tiny import tiny_checkpoint
@@ -41,7 +41,7 @@ def made(tmp_path_factory):
     return run(wb.save(wb.load(plain), root / "source"), "w8a16", root / "run")
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", quick_only(CALLS, "oneshot", "Result.save"))
 def test_a_file_that_was_changed_or_added_is_never_replaced(made, call, tmp_path):
     changed = ["config.json", "model.safetensors", "LICENSE", "workbench.json", "generation_config.json"]
     changed += ["README.md", "recipe.yaml"] * (call != "decompress")

@@ -8,12 +8,11 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextT
 
 import workbench as wb
 from benchmarks.shrinking import small_model
-from tests.formats.samples import config_of
+from tests.formats.samples import config_of, quick_only
 from tests.runs import PROMPT, distance, group, logits, run, stock, weights_of
 from tests.tiny import tiny_checkpoint, tiny_qwen3_5
 from workbench.formats.compressed_tensors.targets import TargetWriter
 
-GPT2 = {"family": "gpt2", "head_dim": None}
 FP8_CACHE = {"type": "float", "strategy": "tensor"}
 
 
@@ -23,9 +22,9 @@ def assert_read_rightly(result, source, within=0.5):
     assert distance(found, logits(result.model)) < 0.03 and distance(found, logits(stock(source, "auto"))) < within
 
 
-@pytest.mark.parametrize("model", [GPT2, {"family": "gpt_oss"}, {"family": "granitemoe"}], ids=lambda x: x["family"])
-def test_what_transformers_cannot_load_packed_is_saved_dense_and_the_plan_says_what_that_costs(tmp_path, model):
-    source = tiny_checkpoint(tmp_path / "source", **model)
+@pytest.mark.parametrize("family", quick_only(["gpt2", "gpt_oss", "granitemoe"], "gpt2"))
+def test_what_transformers_cannot_load_packed_is_saved_dense_and_the_plan_says_what_that_costs(tmp_path, family):
+    source = tiny_checkpoint(tmp_path / "source", family, **({"head_dim": None} if family == "gpt2" else {}))
     result = run(source, "w4a16", tmp_path / "default")
     assert "quantization_config" not in config_of(result.folder)
     (warning,) = (x for x in result.warnings if "saved dense" in x)
@@ -42,8 +41,8 @@ def test_what_transformers_cannot_load_packed_is_saved_dense_and_the_plan_says_w
 @pytest.mark.parametrize(
     ("recipe", "asked", "given"),
     [
-        ("nvfp4", "nvfp4, inputs nvfp4", "int4 g32"),
-        ("w4a16-awq", "int4 g64 asym", "int4 g64"),
+        pytest.param("nvfp4", "nvfp4, inputs nvfp4", "int4 g32", marks=pytest.mark.slow),
+        pytest.param("w4a16-awq", "int4 g64 asym", "int4 g64", marks=pytest.mark.slow),
         ("w8a8", "int8 channel, inputs int8 token", "int8 g64"),
         (wb.QuantizationModifier(scheme="FP8"), "fp8 tensor, inputs fp8 tensor", "fp8 channel, inputs fp8 token"),
     ],
@@ -92,7 +91,7 @@ def test_shared_experts_do_not_lend_their_scheme_to_the_routed_ones(tmp_path):
     assert_read_rightly(run(source, recipe, tmp_path / "out"), source)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", quick_only([torch.float16, torch.float32], torch.float16))
 @pytest.mark.parametrize("scheme", ["NVFP4A16", "NVFP4", "MXFP4A16"])
 def test_fp4_from_another_dtype_than_bfloat16_runs(tmp_path, scheme, dtype):
     source = tiny_checkpoint(tmp_path / "source", dtype=dtype)
@@ -221,6 +220,7 @@ def test_a_new_head_on_the_output_is_an_ordinary_layer(tmp_path, kind, auto, hea
     torch.testing.assert_close(compressed(ids)[0], original(ids)[0], atol=0.05, rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "recipe"),
     [
@@ -238,3 +238,22 @@ def test_what_transformers_would_trip_over_in_an_unusual_class_is_avoided(tmp_pa
     folder = run(tmp_path / "source", recipe, tmp_path / "out", evaluate=False).folder
     found, loading = model_class.from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values()) and distance(logits(found), logits(model)) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "rounds"),
+    [
+        ("ctrl", "CTRLLMHeadModel", False),
+        pytest.param("llama4_text", "Llama4ForCausalLM", False, marks=pytest.mark.slow),
+        pytest.param("molmo2", "Molmo2ForConditionalGeneration", False, marks=pytest.mark.slow),
+        pytest.param("ernie4_5_vl_moe", "Ernie4_5_VLMoeForConditionalGeneration", True, marks=pytest.mark.slow),
+    ],
+)
+def test_dense_weights_round_activations_only_where_transformers_loads_that(tmp_path, kind, name, rounds):
+    model = small_model(kind, model_class := getattr(transformers, name)).half()
+    model.save_pretrained(tmp_path / "source")
+    result = run(tmp_path / "source", "fp8", tmp_path / "out", evaluate=False, save_compressed=False)
+    assert ("quantization_config" in config_of(result.folder)) == rounds
+    assert any("does not round activations" in warning for warning in result.warnings) != rounds
+    loaded, loading = model_class.from_pretrained(result.folder, output_loading_info=True)
+    assert not any(loading.values()) and distance(logits(loaded), logits(model)) < 0.3

@@ -19,6 +19,7 @@ from tests.formats.samples import (
     plain,
     pruned,
     quantized,
+    quick_only,
     read_shard,
     shards_of,
     stored,
@@ -49,7 +50,7 @@ def layers_with(part, folder):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("name", [None, *FORMATS])
+@pytest.mark.parametrize("name", quick_only([None, *FORMATS], None, "int3-asymmetric", "fp8-static", "nvfp4"))
 def test_every_format_survives_any_chain_of_saves(tmp_path, name, seed):
     warnings.filterwarnings("ignore", ".*shard of its own|Bitmasks cannot hold|No layer has")
     rng = random.Random(f"{name}{seed}")
@@ -205,6 +206,15 @@ def test_a_weight_that_is_not_finite_is_refused_by_name(repacked, tmp_path, limi
     with pytest.raises(wb.WorkbenchError, match=rf"{DOWN_PROJ}\.weight holds NaN"):
         repacked(sample, max_shard_size=limit)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+@pytest.mark.parametrize("save_compressed", [True, False])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_does_not_vanish_in_rounding(repacked, value, save_compressed):
+    sample = quantized("int4", packed=False)
+    sample.tensors[f"{DOWN_PROJ}.weight"][3, 3] = value
+    with pytest.raises(wb.WorkbenchError, match=rf"{DOWN_PROJ}\.weight holds"):
+        repacked(sample, save_compressed=save_compressed)
 
 
 @pytest.mark.parametrize("options", [{}, {"save_compressed": False}, {"sparse_format": "bitmask"}])

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import LlamaForCausalLM
 
 import workbench as wb
+from tests.formats.samples import quick_only
 from tests.models.formats import quantized_checkpoint, two_of_four
 from tests.models.graphs import offloaded
 from tests.models.loaded import (
@@ -33,7 +34,7 @@ EXTRA = {"value_head.weight": torch.arange(64.0).view(1, 64), "value_head.bias":
 
 
 @pytest.mark.parametrize("is_safe", [True, False])
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("place", quick_only(PLACES, "memory", "disk", "mapped"))
 def test_a_tied_model_in_any_place(place, is_safe, tmp_path):
     model = placed(tiny_model(), place, tmp_path / "place")
     expected = logits(model)
@@ -71,7 +72,7 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("how", ["none", "cpu", "disk", "map"])
+@pytest.mark.parametrize("how", quick_only(["none", "cpu", "disk", "map"], "disk"))
 def test_no_state_dict_is_gathered_and_no_slice_is_over_32_mb(how, tmp_path, monkeypatch):
     weight = torch.arange(3000.0 * 3000).view(3000, 3000).t()  # Transposed, so that writing it takes copies.
     net = nn.Sequential(nn.Linear(3000, 3000, bias=False, device="meta"))

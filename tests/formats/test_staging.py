@@ -38,6 +38,7 @@ def killed(tmp_path_factory, pytestconfig):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["new", "replace", "replace-in-two-steps"])
 def test_a_kill_at_any_step_leaves_the_old_output_or_the_new_one(killed, case):
     def state(attempt):
