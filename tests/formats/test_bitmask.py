@@ -5,10 +5,9 @@ import torch
 
 from tests.formats.samples import Sample, assert_same, with_bitmasks
 from workbench.errors import CheckpointError
-from workbench.formats import bitmask as bitmask_writing
-from workbench.formats.bitmask import without_bitmasks
+from workbench.formats import bitmask
 from workbench.storage import lazy
-from workbench.storage.lazy import in_memory
+from workbench.storage.lazy import Spec, in_memory
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.int8]
 
@@ -38,9 +37,12 @@ def test_any_sparse_matrix_is_written_and_read_in_any_rows(monkeypatch, layout, 
     monkeypatch.setattr(lazy, "STEP_WEIGHTS", 50)
     for seed in range(20):
         weight = sparse_matrix(seed, layout == "sparse-24-bitmask", dtype)
-        ours, config = bitmask_writing.with_bitmasks(lazily({"fc.weight": weight}))
+        ours, config = bitmask.with_bitmasks(lazily({"fc.weight": weight}))
         assert (config["format"], config["targets"]) == (layout, ["fc"])
         ours = {name: tensor.read() for name, tensor in ours.items()}
+        pattern, sparsity = (2, 4) if layout == "sparse-24-bitmask" else None, (weight.float() == 0).double().mean()
+        foreseen = bitmask.Bitmask().layer_specs(Spec(weight.shape, dtype), None, float(sparsity), pattern)
+        assert foreseen == {name.removeprefix("fc."): Spec(t.shape, t.dtype) for name, t in ours.items()}
         theirs = with_bitmasks(Sample({}, {"fc.weight": weight}, {}), layout, ["fc"]).tensors
         if layout == "sparse-bitmask":
             assert_same(ours, theirs)
@@ -49,7 +51,7 @@ def test_any_sparse_matrix_is_written_and_read_in_any_rows(monkeypatch, layout, 
                 n: (t.shape, t.dtype) for n, t in theirs.items()
             }
         for parts in (ours, theirs):
-            found = without_bitmasks(lazily(parts))["fc.weight"]
+            found = bitmask.without_bitmasks(lazily(parts))["fc.weight"]
             assert_same({"all": found.read(), "some": found.rows(1, 3)}, {"all": weight, "some": weight[1:3]})
 
 
@@ -73,4 +75,4 @@ def test_parts_that_disagree_are_refused_by_layer(layout, part, change, message)
     tensor = parts.pop(f"fc.{part}")
     parts |= {f"fc.{part}": change(tensor)} if change else {}
     with pytest.raises(CheckpointError, match=f"layer fc .*{message}"):
-        without_bitmasks(lazily(parts))["fc.weight"].read()
+        bitmask.without_bitmasks(lazily(parts))["fc.weight"].read()

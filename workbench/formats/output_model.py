@@ -85,7 +85,13 @@ class OutputModel:
 
     @cached_property
     def groups(self) -> list[list[OutputLayer]]:
-        return by_scheme(self.quantized)
+        """The quantized layers, grouped by their stored scheme, with the largest group first."""
+        distinct = {id(layer.scheme): layer.scheme for layer in self.quantized}
+        texts = {identity: repr(scheme) for identity, scheme in distinct.items()}
+        groups: dict[str, list[OutputLayer]] = {}
+        for layer in self.quantized:
+            groups.setdefault(texts[id(layer.scheme)], []).append(layer)
+        return sorted(groups.values(), key=len, reverse=True)
 
 
 @dataclass(frozen=True)
@@ -105,13 +111,3 @@ class Names:
 
     Each comes with the outermost module above it that holds nothing which transformers loads, if there is one.
     """
-
-
-def by_scheme(quantized: Sequence[OutputLayer]) -> list[list[OutputLayer]]:
-    """Group layers by their stored scheme, with the largest group first."""
-    distinct = {id(layer.scheme): layer.scheme for layer in quantized}
-    texts = {identity: repr(scheme) for identity, scheme in distinct.items()}
-    groups: dict[str, list[OutputLayer]] = {}
-    for layer in quantized:
-        groups.setdefault(texts[id(layer.scheme)], []).append(layer)
-    return sorted(groups.values(), key=len, reverse=True)

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
-from workbench.formats.compressed_tensors import runtimes as packed_runtimes
 from workbench.formats.dense import WORKING_FORMAT
 from workbench.formats.interface import Format, Obstacle
 from workbench.formats.output_model import Architecture, Names, OutputLayer, OutputModel, Runtime
@@ -27,16 +26,6 @@ def obstacles(model: OutputModel, runtime: str, output_format: Format = WORKING_
         yield from output_format.obstacles(model, runtime_named(runtime))
 
 
-def server_obstacles(steps: Steps, runtime: str, is_packed: bool) -> Iterator[Obstacle]:
-    """Yield the obstacles that the layers alone put in the way of vLLM or SGLang."""
-    if is_packed:
-        yield from packed_runtimes.server_obstacles(*_output_layers(steps), runtime_named(runtime))
-
-
-def stock_obstacles(steps: Steps, skeleton: Skeleton) -> Iterator[Obstacle]:
-    return obstacles(output_model(steps, skeleton, "transformers"), "transformers")
-
-
 def for_experts(scheme: Scheme, stored: Any) -> Scheme | None:
     """Return the nearest scheme of the same bits in which transformers loads experts, or None if it loads this one."""
     weights = scheme.weights
@@ -54,16 +43,11 @@ def runtime_named(name: str) -> Runtime:
 
 def output_model(steps: Steps, skeleton: Skeleton, runtime: str) -> OutputModel:
     """Describe the model that the steps will make, for the named runtime."""
-    layers, siblings = _output_layers(steps)
+    by_name = {name: _output_layer(plan) for name, plan in steps.layers.items()}
+    layers = list(by_name.values())
+    siblings = [[by_name[plan.layer.name] for plan in plans] for plans in fused_siblings(list(steps.layers.values()))]
     kv_cache = steps.cache.args.stored() if steps.cache else None
     return OutputModel(layers, siblings, kv_cache, _reshaped(layers, skeleton), architecture_of(skeleton), runtime)
-
-
-def _output_layers(steps: Steps) -> tuple[list[OutputLayer], list[list[OutputLayer]]]:
-    """Return the layers in their order, and again grouped as servers fuse them."""
-    layers = {name: _output_layer(plan) for name, plan in steps.layers.items()}
-    siblings = [[layers[plan.layer.name] for plan in plans] for plans in fused_siblings(list(steps.layers.values()))]
-    return list(layers.values()), siblings
 
 
 def _output_layer(plan: LayerPlan) -> OutputLayer:

@@ -129,8 +129,7 @@ class CompressedTensors(Reader, QuantizationFormat):
             if model.runtime != "transformers" and runtimes.needs_bfloat16(model):
                 yield Obstacle("transformers runs these weights only with dtype='bfloat16'")
         else:
-            yield from runtimes.kv_cache_obstacles(model.kv_cache, runtime)
-            yield from runtimes.server_obstacles(model.layers, model.siblings, runtime)
+            yield from runtimes.server_obstacles(model, runtime)
 
     def loads_experts(self, scheme: Any) -> bool:
         return runtimes.loads_experts(scheme)
@@ -161,7 +160,7 @@ class Dense(Format):
 
     def obstacles(self, model: OutputModel, runtime: Runtime) -> Iterator[Obstacle]:
         if runtime.name != "transformers":
-            yield from runtimes.kv_cache_obstacles(model.kv_cache, runtime)
+            yield from runtimes.kv_cache_obstacles(model, runtime)
 
 
 def _is_switched_to_bfloat16(model: OutputModel) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from workbench.errors import some
 from workbench.formats.interface import Obstacle
-from workbench.formats.output_model import Architecture, OutputLayer, OutputModel, Runtime, by_scheme
+from workbench.formats.output_model import Architecture, OutputLayer, OutputModel, Runtime
 
 _SERVED_FORMATS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
@@ -22,22 +22,21 @@ class _NoKernel(NamedTuple):
     is_certain: bool = True
 
 
-def kv_cache_obstacles(kv_cache: Any, server: Runtime) -> Iterator[Obstacle]:
-    if kv_cache is not None and not _is_fp8(kv_cache):
+def kv_cache_obstacles(model: OutputModel, server: Runtime) -> Iterator[Obstacle]:
+    if model.kv_cache is not None and not _is_fp8(model.kv_cache):
         what = f"{server.title} has no KV cache of integers, or of fewer than 8 bits"
         yield Obstacle(what, remedy="Use FP8 in kv_cache_scheme")
 
 
-def server_obstacles(
-    layers: Sequence[OutputLayer], siblings: Sequence[Sequence[OutputLayer]], server: Runtime
-) -> Iterator[Obstacle]:
-    """Yield the reasons why vLLM or SGLang would not load these layers packed."""
-    title, quantized = server.title, [layer for layer in layers if layer.scheme is not None]
-    if fused := _fused_with_different_schemes(layers, siblings):
+def server_obstacles(model: OutputModel, server: Runtime) -> Iterator[Obstacle]:
+    """Yield the reasons why vLLM or SGLang would not load the model packed."""
+    title, quantized = server.title, model.quantized
+    yield from kv_cache_obstacles(model, server)
+    if fused := _fused_with_different_schemes(model):
         what = f"{title} fuses {_names(fused)}, and cannot load them under different schemes"
         first = next(layer for layer in fused if layer.scheme is not None)
         yield Obstacle(what, remedy="Give them one", layer=first.name, setting="targets")
-    yield from _kernel_obstacles(quantized, server)
+    yield from _kernel_obstacles(model, server)
     for layer in quantized:
         if layer.is_tied:
             what = f"{title} cannot load {layer.name} quantized while it is the head too"
@@ -50,20 +49,18 @@ def server_obstacles(
         yield Obstacle(f"{title} {what} packed", layer=reshaped.name, setting="scheme", is_certain=reshaped.stacked)
 
 
-def _fused_with_different_schemes(
-    layers: Sequence[OutputLayer], siblings: Sequence[Sequence[OutputLayer]]
-) -> Sequence[OutputLayer]:
+def _fused_with_different_schemes(model: OutputModel) -> Sequence[OutputLayer]:
     """Return the first such layers, or none. Servers also fuse all the experts of a block."""
     experts: dict[int | None, list[OutputLayer]] = {}
-    for layer in layers:
+    for layer in model.layers:
         if layer.role == "expert":
             experts.setdefault(layer.block, []).append(layer)
-    return next((fused for fused in (*siblings, *experts.values()) if _differ_in_scheme(fused)), ())
+    return next((fused for fused in (*model.siblings, *experts.values()) if _differ_in_scheme(fused)), ())
 
 
-def _kernel_obstacles(quantized: Sequence[OutputLayer], server: Runtime) -> Iterator[Obstacle]:
+def _kernel_obstacles(model: OutputModel, server: Runtime) -> Iterator[Obstacle]:
     unserved: dict[_NoKernel, list[OutputLayer]] = {}
-    for group in by_scheme(quantized):
+    for group in model.groups:
         # Experts have kernels of their own, so a group's first expert and its first other layer stand for it.
         for layer in {layer.role == "expert": layer for layer in reversed(group)}.values():
             if no_kernel := _missing_kernel(layer, server):
