@@ -50,6 +50,7 @@ def test_compress_writes_what_oneshot_writes(run, model, result):
     assert Path("out/model.safetensors").read_bytes() == (result.folder / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_compress_takes_a_recipe_file_data_and_storage_flags(run, model):
     Path("mine.yaml").write_text(wb.Recipe.load("sparse-2of4").to_yaml())
     Path("rows.jsonl").write_text("".join(json.dumps({"a": "no", "b": f"Row {n}. " * 9}) + "\n" for n in range(20)))

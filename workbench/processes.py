@@ -103,7 +103,7 @@ class Worker:
 
     def submit(self, task: Callable[..., Any], /, **keywords: Any) -> None:
         """Start a task without waiting for it."""
-        with suppress(BrokenPipeError):  # `receive` tells why the worker is gone.
+        with suppress(OSError):  # `receive` tells why the worker is gone.
             _write(self._requests, (task, keywords))
 
     def receive(self) -> tuple[str, Any]:

@@ -44,6 +44,7 @@ def test_several_prompts_are_answered_and_scored(bench, model):
     assert control(bench, "Prompt").value == "A second one"
 
 
+@pytest.mark.slow
 def test_it_says_beforehand_when_a_model_will_not_fit(bench, new_bench, model, monkeypatch):
     assert "Neither model" not in text(bench) and control(bench, "Generate")
     monkeypatch.setattr("workbench.api.preview.free_for_models", lambda: 1000)
@@ -94,6 +95,7 @@ def test_the_card_states_the_recipe_the_calibration_and_the_quality(bench):
     assert f"KL divergence {result.quality.kl:.4f}" in card and f"{result.quality.top1:.1%}" in card
 
 
+@pytest.mark.slow
 def test_a_checkpoints_run_is_repeated(bench, here):
     control(bench, "Open a checkpoint").value = True
     control(bench, "Checkpoint").value = str(bench.runs[0].folder)
@@ -129,6 +131,7 @@ def test_saving_follows_the_controls(bench, tmp_path):
     assert not any(name.endswith("weight_packed") for name in names)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_replaced_only_on_request(bench, tmp_path):
     bench.save(tmp_path / "out", max_shard_size="100kB")
     bench.wait(PATIENCE_SECONDS)

@@ -64,6 +64,7 @@ def test_a_cell_that_is_run_in_the_middle_of_our_import_waits_for_it(model, here
     run(script, model, here)
 
 
+@pytest.mark.slow
 def test_a_script_loads_the_libraries_before_it_goes_on(model, here):
     """A module of the standard library stands in for them, which saves their seconds."""
     script = """

@@ -44,6 +44,7 @@ def test_the_model_and_the_data_may_be_variables(shell, displayed, model):
     assert result.data.tokens == 5 * 16
 
 
+@pytest.mark.slow
 def test_a_recipe_that_trains_is_trained_and_its_teacher_may_be_a_variable(shell, displayed, model):
     shell.user_ns["wise"] = AutoModelForCausalLM.from_pretrained(model)
     recipe = "MagnitudePruningModifier: {sparsity: 0.5}\nLogitDistillationModifier:"
@@ -74,6 +75,7 @@ def test_a_mistake_is_a_usage_error_before_any_work(shell, displayed, model, her
     assert not displayed and not list(here.iterdir())
 
 
+@pytest.mark.slow
 def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(
     shell, displayed, model, here, monkeypatch, capsys
 ):

@@ -53,6 +53,7 @@ def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, mod
     assert list((here / "workbench-runs").iterdir()) == [result.folder]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_reported_and_the_run_can_start_over(new_bench, model, gate, here):
     bench = new_bench(model)
     bench.run()
@@ -69,6 +70,7 @@ def test_a_killed_worker_is_reported_and_the_run_can_start_over(new_bench, model
     assert "Resumed" not in text(bench) and list(here.glob("workbench-runs/*")) == [bench.runs[0].folder]
 
 
+@pytest.mark.slow
 def test_the_run_list_deletes_an_unfinished_run(new_bench, model, gate, here):
     bench = new_bench(model, "fp8")
     bench.run()

@@ -3,6 +3,7 @@
 Each is still a process of its own, which runs the product's own program over real pipes and can be killed.
 """
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -19,6 +20,8 @@ _PRELOADED = [
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.modeling_llama",
+    "compressed_tensors",
+    "numba",
     "tests.ui.gate",
 ]
 
@@ -65,6 +68,7 @@ class _Forked:
 
 def _run(program, streams, env):
     os.setsid()
+    gc.freeze()  # Otherwise each collection copies the memory that is shared with the server.
     for number, stream in enumerate(streams):
         os.dup2(stream.fileno(), number)
     os.environ.clear()
