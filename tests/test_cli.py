@@ -104,6 +104,7 @@ def test_evaluate_measures_against_the_base(run, model, result):
     assert (status, output) == (0, f"{wb.evaluate(result.folder, model, 'text.txt')}\n")
 
 
+@pytest.mark.slow
 def test_train_distils_a_compressed_checkpoint(run, result):
     Path("distil.yaml").write_text("LogitDistillationModifier: {}")
     words = ["-r", "distil.yaml", "--max-steps", "3", "--seq-len", "32", "--evaluation-tokens", "64", "-o", "out"]
@@ -111,6 +112,7 @@ def test_train_distils_a_compressed_checkpoint(run, result):
     assert wb.Result("out").history.step.max() == 3 and wb.Result("out").output_bytes == result.output_bytes
 
 
+@pytest.mark.slow
 def test_fit_writes_a_recipe_that_compress_runs_and_compare_lists(run, model, result):
     words = ["fit", model, "--size", result.output_bytes, "--runtime", "workbench", *SMALL]
     status, output, errors = run(*words)

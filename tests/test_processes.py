@@ -4,39 +4,15 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
-import time
 from contextlib import closing
 
 import pytest
 
 from tests.ui.gate import has_ended, until
+from tests.worker_tasks import count, die, fail, hold_a_folder
 from workbench.errors import DataError
 from workbench.processes import Failure, Stopped, Worker, WorkerDied
-
-
-def count(report, to):
-    print("What a library prints is no reply.", flush=True)
-    for number in range(to):
-        report(number)
-    return os.getpid()
-
-
-def fail(report, error):
-    raise error
-
-
-def die(report, status):
-    print("Last words.", flush=True)
-    os._exit(status) if status > 0 else os.kill(os.getpid(), -status)
-
-
-def hold_a_folder(report, parent):
-    with tempfile.TemporaryDirectory(dir=parent):
-        report(os.getpid())
-        while True:
-            time.sleep(0.05)
 
 
 class Unreadable:
@@ -81,7 +57,8 @@ def test_a_worker_is_stopped_from_another_thread(worker, tmp_path):
 def test_a_worker_whose_parent_dies_removes_its_files_though_sigint_was_ignored(tmp_path):
     script = f"""
 import signal
-from tests.test_processes import Worker, hold_a_folder
+from tests.worker_tasks import hold_a_folder
+from workbench.processes import Worker
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 Worker("test").call(hold_a_folder, lambda process: print(process, flush=True), parent={str(tmp_path)!r})
 """

@@ -190,9 +190,8 @@ def info(model):
     return wb.inspect(model)
 
 
-@pytest.mark.parametrize(
-    "recipe", [RECIPES[0], *(pytest.param(recipe, marks=pytest.mark.slow) for recipe in RECIPES[1:])], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES, ids=str)
 @settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(

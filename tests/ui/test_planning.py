@@ -26,6 +26,7 @@ def test_the_plan_follows_the_preset(new_bench, model):
     assert f"Size {format_size(bench.plan.output_bytes)}" in text(section(bench, "plan"))
 
 
+@pytest.mark.slow
 def test_every_preset_can_be_picked_and_planned(new_bench, model):
     bench = new_bench(model)
     for name in presets():
