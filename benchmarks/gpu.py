@@ -67,22 +67,22 @@ def measure_preset(preset: str, model: Path, args: argparse.Namespace, output: P
         began = time.time()
         used = measure.run(command, env={"HF_HUB_OFFLINE": "1"})
         ended = time.time()
-    found: dict[str, Any] = json.loads(used.stdout.splitlines()[-1])
+    report: dict[str, Any] = json.loads(used.stdout.splitlines()[-1])
     shutil.rmtree(output)
-    if args.device != "cpu" and (slow := [x for x in found["notices"] if "fused column sweep" in x]):
+    if args.device != "cpu" and (slow := [x for x in report["notices"] if "fused column sweep" in x]):
         raise BenchmarkError(slow[0])
 
     rows = []
-    for phase, spans in (found["phases"] | {"the process, with its imports": [(began, ended)]}).items():
+    for phase, spans in (report["phases"] | {"the process, with its imports": [(began, ended)]}).items():
         share = busy_share(samples, spans)
         seconds = sum(stop - start for start, stop in spans)
         rows.append([phase, f"{seconds:.1f} s", "" if share is None else f"{share:.0%}"])
     print_table([preset, "time", "GPU busy"], rows)
     memory = f"Peak RAM {mebibytes(used.peak_bytes)}"
-    if found["peak_device_bytes"]:
-        memory += f"; peak GPU memory {mebibytes(found['peak_device_bytes'])}"
-        memory += f", forecast {mebibytes(found['forecast_device_bytes'])}"
-    print(f"{memory}; time forecast {found['forecast_seconds']:.0f} s; KL {found['kl']:.4f}\n", flush=True)
+    if report["peak_device_bytes"]:
+        memory += f"; peak GPU memory {mebibytes(report['peak_device_bytes'])}"
+        memory += f", forecast {mebibytes(report['forecast_device_bytes'])}"
+    print(f"{memory}; time forecast {report['forecast_seconds']:.0f} s; KL {report['kl']:.4f}\n", flush=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -90,7 +90,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--presets", nargs="+", default=["w4a16"], metavar="PRESET")
     parser.add_argument("--shape", choices=synthetic.SHAPES, default="8b")
     parser.add_argument("--blocks", type=positive, help="depth, instead of the shape's own")
-    parser.add_argument("--samples", type=positive, default=512, help="calibration rows")
+    parser.add_argument("--samples", type=positive, default=512, help="calibration samples")
     parser.add_argument("--seq-len", type=positive, default=2048, help="tokens in each")
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args(argv)

@@ -14,14 +14,14 @@ import torch
 import workbench as wb
 from workbench.engine.calibration import Calibrator
 from workbench.engine.events import Progress
-from workbench.engine.layers import Finisher
+from workbench.engine.layers import LayerCompressor
 
-_HELD_OUT_ROWS = 8
+_HELD_OUT_SAMPLES = 8
 
 
 def main(model: str, preset: str, output: str, device: str, samples: str, length: str) -> None:
     vocabulary = json.loads(Path(model, "config.json").read_bytes())["vocab_size"]
-    shape = int(samples) + _HELD_OUT_ROWS, int(length)
+    shape = int(samples) + _HELD_OUT_SAMPLES, int(length)
     ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
     keywords = {"dataset": [{"input_ids": row} for row in ids.tolist()], "device": device}
     keywords |= {"num_calibration_samples": int(samples), "max_seq_length": int(length)}
@@ -34,10 +34,11 @@ def main(model: str, preset: str, output: str, device: str, samples: str, length
 
     def timed(name: str, function: Any) -> Any:
         def call(*arguments: Any, **more: Any) -> Any:
-            began, found = time.time(), function(*arguments, **more)
+            began = time.time()
+            returned = function(*arguments, **more)
             torch.get_device_module(torch.device(device)).synchronize()
             parts[name].append((began, time.time()))
-            return found
+            return returned
 
         return call
 
@@ -45,7 +46,9 @@ def main(model: str, preset: str, output: str, device: str, samples: str, length
     oneshot, began = wb.oneshot, time.time()
     with (
         patch.object(Calibrator, "observe", timed("  of which forward passes and Hessians", Calibrator.observe)),
-        patch.object(Finisher, "solve", timed("  of which solving, packing and writing", Finisher.solve)),
+        patch.object(
+            LayerCompressor, "compress", timed("  of which solving, packing and writing", LayerCompressor.compress)
+        ),
     ):
         result = oneshot(model, preset, output_dir=output, on_event=watch, **keywords)
     changes.append((ended := time.time(), ""))
@@ -55,7 +58,7 @@ def main(model: str, preset: str, output: str, device: str, samples: str, length
         phases[phase].append((start, stop))
         phases |= parts if phase == "compress" else {}
     plan = wb.plan(model, preset, **keywords)
-    found = {
+    report = {
         "phases": phases | {"the run": [(began, ended)]},
         "kl": result.quality.kl,
         "notices": [notice.message for notice in result.notices],
@@ -63,7 +66,7 @@ def main(model: str, preset: str, output: str, device: str, samples: str, length
         "forecast_device_bytes": plan.peak_device_bytes,
         "forecast_seconds": plan.seconds,
     }
-    print(json.dumps(found))
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":

@@ -21,16 +21,16 @@ from benchmarks import texts
 from benchmarks.cases import MODEL
 from benchmarks.measure import machine, positive, print_table
 from workbench.engine.calibration import Calibrator
-from workbench.engine.layers import Finisher
+from workbench.engine.layers import LayerCompressor
 from workbench.engine.loop import Loop
 from workbench.methods.hessian import InputStatistics
 from workbench.models.devices import compute_dtype
 
-_RESUMING = "the journal and saved activations"
+_RESUMING = "saving for a resume"
 _TIMED = {
     "passes": (Calibrator, "observe"),
     "Hessians": (InputStatistics, "add"),
-    "solves": (Finisher, "solve"),
+    "solves": (LayerCompressor, "compress"),
     _RESUMING: (Loop, "_commit_with_rows"),
 }
 
@@ -63,9 +63,9 @@ def timing() -> Iterator[Counter[str]]:
     def timed(name: str, function: Any) -> Any:
         def call(*arguments: Any, **keywords: Any) -> Any:
             began = time.perf_counter()
-            found = function(*arguments, **keywords)
+            returned = function(*arguments, **keywords)
             seconds[name] += time.perf_counter() - began
-            return found
+            return returned
 
         return call
 
@@ -84,7 +84,7 @@ def bytes_written() -> int:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.phases", description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--samples", type=positive, default=64, metavar="N", help=f"rows of {texts.WINDOW} tokens")
+    parser.add_argument("--samples", type=positive, default=64, metavar="N", help=f"samples of {texts.WINDOW} tokens")
     parser.add_argument("--calibration", type=Path, metavar="FILE", help="default: the built-in set")
     args = parser.parse_args(argv)
     data = {"dataset": args.calibration, "num_calibration_samples": args.samples, "max_seq_length": texts.WINDOW}

@@ -48,7 +48,8 @@ _MISSING = _missing_on_mps()
 
 class Backend(backend_registration._DummyBackendModule):
     def memory_allocated(self, device=None):
-        return sum(storage.nbytes() for storage in list(_storages))
+        storages = [reference() for reference in list(_storages.data)]  # One step, since the run adds to them.
+        return sum(storage.nbytes() for storage in storages if storage is not None)
 
     def mem_get_info(self, device=None):
         return 2**30 - self.memory_allocated(), 2**30
@@ -108,7 +109,7 @@ class SecondDevice(TorchDispatchMode):
 
 class _WithHostGenerators:
     def __init__(self, generator):
-        self.Generator = lambda device: generator()
+        self.Generator = lambda device=None: generator()
 
     def __getattr__(self, name):
         return getattr(torch, name)

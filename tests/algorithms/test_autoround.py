@@ -21,6 +21,7 @@ quant_stage:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -25,6 +25,7 @@ def gap(source, result):
     return distance(logits(stock(result.folder)), logits(stock(source)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "method"),
     [
@@ -94,6 +95,7 @@ def test_a_named_observer_gets_its_scales(deep, tmp_path, effort):
     assert torch.equal(*(load_file(result.folder / "model.safetensors")[key] for result in results))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "gpt2", "gemma3_text", "gpt_neox"])
 def test_best_on_other_wirings(tmp_path, family):
     source = tiny_checkpoint(tmp_path / "source", family)
@@ -103,7 +105,7 @@ def test_best_on_other_wirings(tmp_path, family):
     assert not best.layers.note.any() and best.layers.routed_tokens.any() == (family == "mixtral")
 
 
-def test_the_couplings_are_those_of_the_whole_models_gradients(deep, out, monkeypatch):
+def test_the_output_fishers_are_those_of_the_whole_models_gradients(deep, out, monkeypatch):
     found, of = {}, fisher.OutputFishers.of
     monkeypatch.setattr(fisher.OutputFishers, "of", lambda *args: found.update(given := of(*args)) or given)
     run(deep, GPTQ, out, dataset=ROWS, effort="best")

@@ -31,6 +31,7 @@ def assert_served_as_previewed(result, original, limit):
     assert 0 < distance(served, logits(stock(original))) < limit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [name for name in scheme_names() if name != "UNQUANTIZED"])
 def test_every_preset_scheme_with_gptq(llama, out, scheme):
     result = run(llama, wb.GPTQModifier(scheme=scheme), out)
@@ -60,6 +61,7 @@ def test_gptq_beats_rounding_on_every_grid(llama, tmp_path, grid):
     assert solved.layers.set_index("name").error[Q] == pytest.approx(wanted, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", [name for name in presets() if "distill" not in name])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_presets_in_bf16(tmp_path, family, preset):

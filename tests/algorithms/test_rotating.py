@@ -7,7 +7,7 @@ import workbench as wb
 from tests.runs import distance, logits, run, stock, stock_weights
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
 from tests.tokenizer import tiny_tokenizer
-from workbench.methods.rotation import Rotation
+from workbench.algorithms.rotation import Rotation
 
 
 @pytest.mark.parametrize("size", [2, 64, 96, 576, 1024])

@@ -1,3 +1,4 @@
+import subprocess
 import zipfile
 
 import pytest
@@ -13,6 +14,7 @@ def test_it_fails_without_cuda(monkeypatch, capsys):
     assert "needs a CUDA device" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_phases_of_a_real_run_add_up_to_it(capsys):
     gpu.main(["--device", "cpu", "--shape", "tiny", "--blocks", "1", "--samples", "4", "--seq-len", "32"])
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if line.count(" s ") and "|" in line]
@@ -20,6 +22,19 @@ def test_the_phases_of_a_real_run_add_up_to_it(capsys):
     phases = [seconds[name] for name in ("prepare", "compress", "save", "evaluate", "verify")]
     assert sum(phases) <= seconds["the run"] + 0.3 < seconds["the process, with its imports"]
     assert seconds["of which solving, packing and writing"] <= seconds["compress"]
+
+
+@pytest.mark.parametrize("statuses", [(1, 0), (0, 1), (0, 0)])
+def test_the_check_fails_if_the_tests_or_the_benchmark_do(statuses, monkeypatch):
+    commands, remaining = [], list(statuses)
+
+    def run(command, **_):
+        commands.append(command)
+        return subprocess.CompletedProcess(command, remaining.pop(0))
+
+    monkeypatch.setattr(subprocess, "run", run)
+    assert gpu_check.check(rehearse=False, options=[]) == max(statuses)
+    assert any(word.endswith("test_devices.py") for word in commands[0]) and "benchmarks.gpu" in commands[1]
 
 
 def test_the_busy_share_counts_the_samples_of_a_phase_alone():

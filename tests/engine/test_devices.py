@@ -68,7 +68,7 @@ def test_a_stopped_run_on_a_gpu_resumes_to_the_same_bytes(tmp_path):
 def test_a_gpu_without_bf16_or_flash_attention_runs_in_fp16_with_memory_efficient_attention(tmp_path, monkeypatch):
     source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
     usual = run(source, "w4a16", tmp_path / "usual", device="cuda")
-    for module in ("models.devices", "models.attention", "engine.planning.workload"):
+    for module in ("models.devices", "planning.estimate"):
         monkeypatch.setattr(f"workbench.{module}.is_before_ampere", lambda device: True)
     observe = Calibrator.observe
 

@@ -112,10 +112,10 @@ def test_activations_that_spill_to_disk_leave_memory_and_give_the_same_bytes(lla
 
 @pytest.mark.parametrize("case", slow_except(IN_CHUNKS, "packed zero points"))
 def test_row_chunks_give_what_whole_layers_give(source, tmp_path, monkeypatch, case):
-    whole, heights, cut = run(source, IN_CHUNKS[case], tmp_path / "whole"), set(), layers._slabs
+    whole, heights, cut = run(source, IN_CHUNKS[case], tmp_path / "whole"), set(), layers._row_chunks
     for limit in ("_ROUNDED_WEIGHTS", "_SOLVED_WEIGHTS"):
         monkeypatch.setattr(layer_plan, limit, 1)
-    monkeypatch.setattr(layers, "_slabs", lambda plan, height: heights.add(height) or cut(plan, height))
+    monkeypatch.setattr(layers, "_row_chunks", lambda plan, height: heights.add(height) or cut(plan, height))
     sliced = run(source, IN_CHUNKS[case], tmp_path / "sliced")
     assert heights == {128}
     assert list(sliced.layers.error) == pytest.approx(list(whole.layers.error), rel=0.01)

@@ -11,7 +11,8 @@ import workbench as wb
 from tests.runs import finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
 from workbench.engine import activations as activation_cache
-from workbench.engine import loop
+from workbench.engine import loop, resume
+from workbench.engine.block import BlockCompressor
 from workbench.models.runner import SequentialRunner
 
 BLOCKS = 6
@@ -34,15 +35,15 @@ def saved(monkeypatch):
 
 
 def let_blocks_take(monkeypatch, seconds):
-    """By the loop's clock, which stands still otherwise."""
-    clock, block = SimpleNamespace(now=time.monotonic()), loop.Visitor.block
+    """By the save schedule's clock, which stands still otherwise."""
+    clock, block = SimpleNamespace(now=time.monotonic()), BlockCompressor.compress
 
     def slow(self, index):
         block(self, index)
         clock.now += seconds
 
-    monkeypatch.setattr(loop.Visitor, "block", slow)
-    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(BlockCompressor, "compress", slow)
+    monkeypatch.setattr(resume, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
 
 def kill_in(block, monkeypatch, *arguments):
@@ -62,7 +63,7 @@ def test_they_are_saved_at_most_once_a_minute(source, out, monkeypatch, saved, r
 def test_they_are_saved_less_often_where_that_would_take_more_than_its_share(source, out, monkeypatch, saved):
     let_blocks_take(monkeypatch, 60)
     size = 16 * 48 * 64 * 4
-    monkeypatch.setattr(loop, "DISK_BYTES_PER_SECOND", size / (0.03 * 4 * 60))  # Three per cent of four blocks.
+    monkeypatch.setattr(resume, "DISK_BYTES_PER_SECOND", size / (0.03 * 4 * 60))  # Three per cent of four blocks.
     run(source, "w4a16", out)
     assert saved == [5]
 

@@ -9,6 +9,8 @@ import pytest
 from tests.engine.on_device import CASES, ROWS_BYTES, assert_as_on_the_cpu
 from workbench.recipe.sources import presets
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory, pytestconfig):

@@ -55,7 +55,7 @@ def stacks_on(device, width=40):
 def solved(device):
     """A batch of two, and a matrix whose outputs are coupled."""
     stacks = stacks_on(device)
-    coupled = replace(stacks[0], couplings=[[1 + torch.eye(3, device=device)] * 2])
+    coupled = replace(stacks[0], fishers=[[1 + torch.eye(3, device=device)] * 2])
     return torch.stack([found for (found,) in gptq.gptq(stacks, 1) + gptq.gptq([coupled], 0)]).cpu()
 
 
@@ -124,6 +124,7 @@ def test_other_devices_get_plain_torch():
     assert choice.kernel_for(torch.device("mps")) == choice.Kernel(columns.round_columns_)
 
 
+@pytest.mark.slow
 @needs_triton
 def test_triton_in_its_interpreter(pytestconfig):
     script = """if True:

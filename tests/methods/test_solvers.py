@@ -1,10 +1,13 @@
 import pytest
 import torch
 
+from workbench.algorithms.masks import wanda_mask
+from workbench.algorithms.smoothing import Peaks
+from workbench.algorithms.sparsegpt import pruning_order, sparsegpt
 from workbench.methods.gptq import Stack, activation_order, gptq
 from workbench.methods.grid import Grid, round_to_grid
 from workbench.methods.hessian import InputStatistics, factorise, output_energy
-from workbench.methods.pruning import Amount, magnitude_mask, pruning_order, sparsegpt, wanda_mask
+from workbench.methods.pruning import Amount, magnitude_mask
 from workbench.methods.scales import find_scales
 
 
@@ -23,17 +26,17 @@ def problem(seed=0, rows=24, width=96):
 @pytest.mark.parametrize("width", [8, 192, 500, 1100])
 def test_the_hessian_is_summed_in_fp32(width, dtype):
     inputs = torch.randn(3, 300, width, generator=torch.Generator().manual_seed(0)).to(dtype)
-    statistics = InputStatistics(width, torch.device("cpu"))
+    statistics = InputStatistics(width, torch.device("cpu"), further=[Peaks])
     for number, batch in enumerate(inputs, 1):
         statistics.add(batch)
         seen = inputs[:number].flatten(0, 1).double()
         torch.testing.assert_close(statistics.hessian, (seen.T @ seen).float(), rtol=1e-5, atol=1e-3)
-    assert statistics.tokens == 900 and torch.equal(statistics.peak, seen.abs().amax(0).float())
+    assert statistics.tokens == 900 and torch.equal(statistics[Peaks], seen.abs().amax(0).float())
 
 
 def test_a_sampled_hessian_counts_each_rows_first_token():
     inputs, statistics = torch.randn(3, 10, 8), InputStatistics(8, torch.device("cpu"), stride=4)
-    statistics.add(inputs, ranges=False)
+    statistics.add(inputs)
     counted = inputs[:, [0, 4, 8]].flatten(0, 1)
     torch.testing.assert_close(statistics.hessian, counted.T @ counted)
     assert statistics.tokens == 30

@@ -1,1 +1,1 @@
-"""One file for each compression method."""
+"""One file for each compression method. `base` has the interfaces, and `recipe.catalogue` registers the methods."""

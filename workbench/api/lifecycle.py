@@ -183,6 +183,7 @@ def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: R
         quality = measure(plan, saved, outcome.original, reporter)
 
     reporter.progress("verify", 0, 1)
+    plan = replace(plan, steps=outcome.steps or plan.steps)
     write_card(draft, plan, outcome, quality)
     write_record(draft, plan, outcome, quality, inputs, reporter)
     verification = verify(draft)

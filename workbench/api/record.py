@@ -262,7 +262,7 @@ def _source(plan: Plan, folder: Path) -> RecordedSource:
 
 def _original(plan: Plan, source: RecordedSource) -> Original | None:
     """The last model on the way here that was not compressed; None if that is this one, or is in no files."""
-    is_compressed = any(layer.prunings or layer.quantization for layer in plan.steps.active) or plan.steps.cache
+    is_compressed = any(layer.pruners or layer.quantization for layer in plan.steps.active) or plan.steps.cache
     own = Original(source.name, plan.options.revision) if is_compressed and not source.is_changed else None
     return original_of(plan.skeleton.checkpoint) or own
 

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
+from workbench.algorithms.base import NEAREST
+from workbench.algorithms.gptq import GPTQ
 from workbench.errors import ModelError, WorkbenchError
 from workbench.models.layers import Layer, tied_layers
 from workbench.planning import schemes
@@ -15,6 +17,7 @@ from workbench.planning.output import layer_specs
 from workbench.planning.quantization import for_layer
 from workbench.planning.readers import obstacles, output_model
 from workbench.planning.runtimes import RUNTIMES, SERVERS, WIDTHS, require_runtime
+from workbench.recipe.modifiers import GPTQModifier
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 from workbench.storage.lazy import Spec
 from workbench.storage.safetensors_file import EMPTY_BYTES, entry_bytes
@@ -56,14 +59,16 @@ def layer_plan(layer: Layer, candidate: Candidate | None, tied_to: Layer | None 
     """The plan that a fitted recipe resolves to for this layer. Without a candidate, the layer stays dense."""
     plan = LayerPlan(layer, tied_to=tied_to)
     if candidate:
-        plan.quantization = replace(for_layer(_quantization(candidate), plan), method="gptq" if plan.reader else "rtn")
+        quantization = _quantization(candidate) if plan.reader else replace(_quantization(candidate), quantizer=NEAREST)
+        return replace(plan, quantization=for_layer(quantization, plan))
     return plan
 
 
 @cache
 def _quantization(candidate: Candidate) -> Quantization:
     scheme = Scheme(weights=QuantizationArgs.model_validate(candidate.settings))
-    return Quantization(0, "gptq", scheme, schemes.stored_scheme(scheme), schemes.label(scheme), candidate.bits < 8)
+    stored, label = schemes.stored_scheme(scheme), schemes.label(scheme)
+    return Quantization(0, GPTQ(GPTQModifier()), scheme, stored, label, signed=candidate.bits < 8)
 
 
 @dataclass(frozen=True)

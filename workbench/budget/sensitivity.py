@@ -102,7 +102,7 @@ class SensitivityAnalysis:
         backward = spread_rows(samples, least_step=2)
         self._backward_samples = [samples[index] for index in backward]
         forward = tuple(sample for index, sample in enumerate(samples) if index not in backward) or samples
-        stride = plan.steps.row_stride(sum(map(len, forward)))
+        stride = plan.steps.sample_stride(sum(map(len, forward)))
         self._plan = replace(plan, rows=replace(plan.rows, calibration=forward), row_stride=stride)
         self._eligible = eligible
         self._folder = folder
@@ -179,7 +179,7 @@ class SensitivityAnalysis:
             watched = [plan.steps.layers[layer.name] for layer in layers]
             with runner.module_loader.loaded(name):
                 run_block = partial(calibrator.stream.through, index, True)
-                observed = calibrator.observe(run_block, name, watched, calibrator.leaders(index))
+                observed = calibrator.observe(run_block, name, watched, calibrator.first_readers(index))
             calibrator.stream.move_on()
             estimates |= self._estimate_block(index, layers, observed)
 

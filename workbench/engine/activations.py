@@ -97,7 +97,7 @@ class ActivationCache:
 
 
 def _write(file: Path, activations: Activations) -> None:
-    """Under another name first, so that a kill leaves no half of a file that the journal counts on."""
+    """Under another name first, so that a kill leaves no half of a file that the resume store counts on."""
     hidden, draft = activations.hidden, file.with_suffix(".partial")
     file.parent.mkdir(exist_ok=True)
     if activations.passed:

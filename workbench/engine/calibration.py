@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from workbench.algorithms.gptaq import Residual
 from workbench.engine.activations import ActivationCache, ActivationStream
 from workbench.engine.distributed import ProcessGroup
 from workbench.engine.reporter import Reporter
 from workbench.errors import ModelError, Notice
 from workbench.methods.fisher import OutputFisher
-from workbench.methods.gptaq import Residual
 from workbench.methods.grid import Grid
 from workbench.methods.hessian import InputStatistics, ValueRange
 from workbench.methods.scales import find_scales, global_scale, search_for
@@ -29,17 +29,18 @@ from workbench.planning.plan import Plan
 from workbench.recipe.schemes import QuantizationArgs
 
 
-def new_statistics(run: Plan, plans: Sequence[LayerPlan], leaders: dict[str, str]) -> dict[str, InputStatistics]:
-    """By layer. Layers with one leader have one input, and share one object."""
-    followers: dict[str, list[LayerPlan]] = {}
+def new_statistics(run: Plan, plans: Sequence[LayerPlan], first_readers: dict[str, str]) -> dict[str, InputStatistics]:
+    """By layer. Layers with one input share one object, which gathers what any of their algorithms needs."""
+    by_input: dict[str, list[LayerPlan]] = {}
     for plan in plans:
-        followers.setdefault(leaders.get(plan.layer.name, plan.layer.name), []).append(plan)
-    found: dict[str, InputStatistics] = {}
-    for group in followers.values():
+        by_input.setdefault(first_readers.get(plan.layer.name, plan.layer.name), []).append(plan)
+    by_layer: dict[str, InputStatistics] = {}
+    for group in by_input.values():
         stride = min(plan.token_stride(run.work.tokens * run.options.ranks) for plan in group)
-        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride)
-        found |= {plan.layer.name: statistics for plan in group}
-    return found
+        further = [kind for plan in group for algorithm in plan.algorithms for kind in algorithm.needs.statistics]
+        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride, further)
+        by_layer |= {plan.layer.name: statistics for plan in group}
+    return by_layer
 
 
 @contextmanager
@@ -49,13 +50,13 @@ def watching_inputs(model: nn.Module, plans: Sequence[LayerPlan], inputs: dict[s
         groups.setdefault(inputs[plan.layer.name], []).append(plan)
     with ExitStack() as hooks:
         for statistics, group in groups.items():
-            count = partial(_count, statistics, any(plan.smoothings for plan in group))
+            count = partial(_count, statistics)
             hooks.enter_context(model.get_submodule(group[0].reader or "").register_forward_pre_hook(count))
         yield
 
 
-def _count(statistics: InputStatistics, ranges: bool, _: nn.Module, args: tuple[Any, ...]) -> None:
-    statistics.add(args[0], ranges)
+def _count(statistics: InputStatistics, _: nn.Module, args: tuple[Any, ...]) -> None:
+    statistics.add(args[0])
 
 
 class StaticScales:
@@ -137,12 +138,12 @@ class Observations:
     routed: dict[str, int] = field(default_factory=dict)
     """Tokens by expert."""
     scales: StaticScales = field(default_factory=lambda: StaticScales((), None, ()))
-    drifts: dict[str, Residual] = field(default_factory=dict)
+    residuals: dict[str, Residual] = field(default_factory=dict)
     fishers: dict[str, OutputFisher] = field(default_factory=dict)
 
     def release(self, layer: str) -> None:
-        for found in (self.inputs, self.drifts, self.fishers):
-            found.pop(layer, None)
+        for by_layer in (self.inputs, self.residuals, self.fishers):
+            by_layer.pop(layer, None)
 
     def pool(self, world: ProcessGroup) -> None:
         """Take in what the other ranks have seen."""
@@ -150,8 +151,8 @@ class Observations:
             return
         for statistics in dict.fromkeys(self.inputs.values()):
             statistics.pool(world.all_reduce_, world.all_gather)
-        for drift in dict.fromkeys(self.drifts.values()):
-            world.all_reduce_(drift.products)
+        for residual in dict.fromkeys(self.residuals.values()):
+            world.all_reduce_(residual.products)
         everyones = world.all_gather(self.routed)
         self.routed = {name: sum(other.get(name, 0) for other in everyones) for own in everyones for name in own}
         self.scales.pool(world)
@@ -175,7 +176,10 @@ NO_SCALES = partial(StaticScales, (), None, ())
 
 
 class Calibrator:
-    """`original` holds the rows as the original model has them, if the plan needs those beside its own."""
+    """Runs the calibration passes, with smaller batches whenever the device runs out of memory.
+
+    `stream` has the samples' activations. `original` has them as the original model does, if the plan needs both.
+    """
 
     def __init__(
         self, plan: Plan, runner: SequentialRunner, folder: Path, reporter: Reporter, world: ProcessGroup
@@ -188,7 +192,7 @@ class Calibrator:
         self.streams = [ActivationStream(runner, ids, ActivationCache(folder, *room, name), in_place) for name in names]
         self.stream, self.original = self.streams[0], self.streams[1] if steps.follows_original else None
         self.can_recompute = not (steps.in_sequence or steps.follows_original)
-        """Whether the rows go through the source's weights alone, so that any block's activations can be had again."""
+        """Whether the samples go through the source's weights alone, so that any activations can be recomputed."""
         self.saved_at = 0
         """The last block whose activations are all on the disk."""
 
@@ -197,16 +201,16 @@ class Calibrator:
         run: Callable[[], Iterable[object]],
         block: str | None = None,
         watched: Sequence[LayerPlan] = (),
-        leaders: dict[str, str] | None = None,
+        first_readers: dict[str, str] | None = None,
         new_scales: Callable[[], StaticScales] = NO_SCALES,
     ) -> Observations:
-        """What all ranks see in one pass."""
+        """Returns what all ranks see of `watched` while `run` is iterated."""
         model, at = self.runner.model, self.stream.at
         module = model.get_submodule(block) if block else torch.nn.Module()
 
         def attempt() -> Observations:
             self._recompute(at)
-            scales, inputs = new_scales(), new_statistics(self.plan, watched, leaders or {})
+            scales, inputs = new_scales(), new_statistics(self.plan, watched, first_readers or {})
             wanted = self._shows_every_expert(at) if self.can_recompute else bool(watched or scales)
             with (
                 every_expert(module, wanted),
@@ -225,7 +229,7 @@ class Calibrator:
         return seen
 
     def catch_up(self, block: int) -> None:
-        """In a run that resumes, bring the rows from where they were saved to this block."""
+        """In a run that resumes, bring the activations from where they were saved to this block."""
         if self.stream.at < block:
             self.shrinking_to_fit(partial(self._recompute, block))
 
@@ -252,11 +256,11 @@ class Calibrator:
             stream.move_on()
 
     def _shows_every_expert(self, index: int) -> bool:
-        """The same in every pass through a block, since products of other sizes round differently."""
+        """Whether each expert gets every token. All passes through a block must agree, or they would round apart."""
         return any(plan.needs_inputs for plan in self.plan.steps.in_block(index))
 
     def shrinking_to_fit(self, attempt: Callable[[], T]) -> T:
-        """A pass that fails starts again."""
+        """A pass that runs out of memory starts again, with less on the device."""
         device = self.plan.options.device
         while True:
             try:
@@ -268,7 +272,7 @@ class Calibrator:
             release_cache(device)
             self.reporter.notice(Notice("note", f"{device} ran out of memory, so {change}."))
 
-    def leaders(self, index: int) -> dict[str, str]:
+    def first_readers(self, index: int) -> dict[str, str]:
         """For each layer of a loaded block, in the order in which they run, the first one that has the same input."""
         name = self.plan.blocks[index]
         block = self.runner.model.get_submodule(name)

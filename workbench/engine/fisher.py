@@ -28,24 +28,19 @@ from workbench.planning.estimate import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, 
 from workbench.planning.layer_plan import LayerPlan
 from workbench.storage import safetensors_file
 
-# One backward pass through a model, block by block, whose gradients say how errors reach its predictions.
-#
-# The loss is the surprise at tokens that the model draws itself, so the square of a gradient is the KL's curvature.
-
-
 Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
 """Gets a batch's number, a layer's inputs, and the gradients at its outputs."""
 
 
 def spread_rows(rows: Sequence[torch.Tensor], least_step: int = 1) -> range:
-    """The places of enough rows for the pass, from all over the data, since it may come sorted."""
+    """The places of enough samples for the pass, from all over the data, since it may come sorted."""
     places = range(0, len(rows), max(sum(map(len, rows)) // BACKWARD_TOKENS, least_step))
     before = accumulate((len(rows[place]) for place in places), initial=0)
     return places[: sum(tokens < BACKWARD_TOKENS for tokens in before)]
 
 
 class Backward:
-    """The rows go forward through every block, and wait in `folder` at each one for the way back."""
+    """The samples go forward through every block, and wait in `folder` at each one for the way back."""
 
     def __init__(
         self, runner: SequentialRunner, rows: Sequence[torch.Tensor], folder: Path, reporter: Reporter, steps: int
@@ -83,7 +78,7 @@ class Backward:
         return None
 
     def to_table(self, watch_table: Watcher) -> None:
-        """After the first block. A table's inputs are token ids."""
+        """After the first block. An embedding's inputs are token ids."""
         table, looked_up = self._runner.model.get_input_embeddings(), list[torch.Tensor]()
 
         def keep(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
@@ -104,23 +99,28 @@ class Backward:
         batch = replace(batch, hidden=hidden)
         vocabulary = self._runner.model.config.get_text_config().vocab_size
         step, total = max(LOGITS_AT_ONCE // vocabulary // height, 1), torch.zeros_like(hidden, dtype=torch.float32)
-        # Seeded by the row, so that it draws the same on any rank and in any batch.
+        # Seeded by the sample, so that it draws the same on any rank and in any batch.
         generators = [torch.Generator().manual_seed(int(row.sum())) for row in batch.ids]
-        luck, coins = (
+        uniforms, sign_draws = (
             torch.stack([torch.rand(length, 1, generator=x, device="cpu") for x in generators]) for _ in "ab"
         )
         for span in (slice(start, start + step) for start in range(0, length, step)):
             logits, seen = self._logits(batch, span)
-            chances = logits.detach().float().softmax(-1)
+            probabilities = logits.detach().float().softmax(-1)
             if watch_head and seen:
                 # A rare token is hardly ever drawn. This has the same mean square as its gradient, without the noise.
-                spread = (1 - chances).mul_(chances).sqrt_().mul_((coins[:, span] - 0.5).sign().to(chances.device))
+                spread = (
+                    (1 - probabilities)
+                    .mul_(probabilities)
+                    .sqrt_()
+                    .mul_((sign_draws[:, span] - 0.5).sign().to(probabilities.device))
+                )
                 (gradient,) = torch.autograd.grad(logits, seen[1], spread.to(logits.dtype), retain_graph=True)
                 watch_head(number, seen[0].detach(), gradient)
-            draws = luck[:, span].contiguous().to(chances.device)
-            drawn = torch.searchsorted(chances.cumsum(-1), draws).clamp_(max=chances.shape[-1] - 1)
-            chances.scatter_add_(-1, drawn, torch.full_like(draws, -1.0))
-            total += torch.autograd.grad(logits, hidden, chances.to(logits.dtype))[0]
+            draws = uniforms[:, span].contiguous().to(probabilities.device)
+            drawn = torch.searchsorted(probabilities.cumsum(-1), draws).clamp_(max=probabilities.shape[-1] - 1)
+            probabilities.scatter_add_(-1, drawn, torch.full_like(draws, -1.0))
+            total += torch.autograd.grad(logits, hidden, probabilities.to(logits.dtype))[0]
             self._reporter.tick()
         return total
 
@@ -148,7 +148,7 @@ def _watch(see: Callable[..., None], _: nn.Module, args: tuple[Any, ...], output
 
 
 class OutputFishers:
-    """Those of the layers that ask for them, kept in `folder` until their blocks' turns."""
+    """The output Fishers (YAQA) of the layers that need them, kept in `folder` until their blocks' turns."""
 
     def __init__(self, calibrator: Calibrator, folder: Path) -> None:
         self._calibrator, self._runner, self._folder = calibrator, calibrator.runner, folder
@@ -156,17 +156,17 @@ class OutputFishers:
     def of(self, index: int, plans: Sequence[LayerPlan]) -> dict[str, OutputFisher]:
         file = self._folder / f"{index}.safetensors"
         stored = safetensors_file.read(file) if file.exists() else {}
-        found: dict[str, OutputFisher] = {}
+        fishers: dict[str, OutputFisher] = {}
         for plan in plans:
             keys = [f"{plan.layer.name}.{number}" for number in range(len(square_sizes(plan.layer.rows)))]
             if keys[0] in stored:
-                found[plan.layer.name] = [stored[key].read().to(self._runner.device, torch.float32) for key in keys]
-        return found
+                fishers[plan.layer.name] = [stored[key].read().to(self._runner.device, torch.float32) for key in keys]
+        return fishers
 
     def measure(self) -> None:
         """Before the first block. A run that resumes finds the files."""
         plan, world = self._calibrator.plan, self._calibrator.world
-        first = min((x.layer.block or 0 for x in plan.steps.active if x.couples), default=None)
+        first = min((x.layer.block or 0 for x in plan.steps.active if x.needs_fisher), default=None)
         if first is None:
             return
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -183,7 +183,7 @@ class OutputFishers:
         squares = {
             plan.layer.name: [InputStatistics(size, self._runner.device) for size in square_sizes(plan.layer.rows)]
             for plan in calibrator.plan.steps.in_block(index)
-            if plan.couples
+            if plan.needs_fisher
         }
         fault = backward.through(index, {layer: partial(_count, parts) for layer, parts in squares.items()})
         if any(calibrator.world.all_gather(fault)):
@@ -202,5 +202,5 @@ class OutputFishers:
 
 
 def _count(parts: list[InputStatistics], _: int, __: torch.Tensor, gradient: torch.Tensor) -> None:
-    for part, values in zip(parts, gradient.split([len(part.peak) for part in parts], dim=-1), strict=True):
-        part.add(values, ranges=False)
+    for part, values in zip(parts, gradient.split([part.width for part in parts], dim=-1), strict=True):
+        part.add(values)

@@ -1,32 +1,36 @@
-"""From a block's statistics to its finished tensors: smooth, prune, round, write."""
+"""Compressing the layers of a block, given their statistics: smooth, prune, quantize and write."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 
+from workbench.algorithms.base import BlockLoss, BlockTuner, FactorCache, LayerState, Quantizer
+from workbench.algorithms.gptaq import fitted_to_target, with_corrected_target
 from workbench.engine.calibration import Observations
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.events import LayerPortrait
-from workbench.engine.pruning import Pruner
+from workbench.engine.metrics import LayerMetrics
 from workbench.engine.reporter import Reporter
-from workbench.engine.rounding import Rounder
 from workbench.engine.shards import Shards
-from workbench.engine.smoothing import Smoother
-from workbench.engine.weights import InHand, Weights
-from workbench.methods.autoround import Tunable
-from workbench.methods.grid import Scales
+from workbench.engine.weights import BlockWeights
+from workbench.methods.fisher import rescaled
 from workbench.models.weight_loader import WeightLoader
-from workbench.planning.layer_plan import LayerPlan, batch_size, chunk_height, fused_siblings, shares_scale
+from workbench.planning.layer_plan import LayerPlan, Smoothing, batch_size, chunk_height, fused_siblings, shares_scale
 from workbench.planning.plan import Plan
 
 Groups = list[list[LayerPlan]]
 """Each holds layers that are served as one matrix."""
-Tune = Callable[[list[LayerPlan], list[Tunable]], list[tuple[torch.Tensor, Scales]]]
+States = dict[str, LayerState]
+"""By the layer's name."""
 
 
-class Finisher:
-    """Every rank of `world` smooths and tunes, and they share out the solves. With `install`, the block is loaded, and
-    gets the finished weights too."""
+class LayerCompressor:
+    """Every rank smooths and tunes, and they share out the other solves.
+
+    With `install`, the block is loaded, and gets the compressed weights too.
+    """
 
     def __init__(
         self,
@@ -38,106 +42,189 @@ class Finisher:
         install: bool = False,
     ) -> None:
         self._plan, self._shards, self._reporter, self._world, self._install = plan, shards, reporter, world, install
-        self._loader, self.weights = loader, Weights(loader)
-        self._hand = InHand(self.weights)
-        self._pruner = Pruner(self._hand)
-        self._rounder = Rounder(self._hand, self._pruner.joint)
+        self._loader, self.weights = loader, BlockWeights(loader)
+        self._factors = FactorCache()
+        self._begun: States = {}
+        """The layers that were pruned ahead of smoothing, or tuned."""
 
-    def smooth(self, smoother: Smoother, index: int, plans: Sequence[LayerPlan], seen: Observations) -> None:
-        """Also writes what smoothing changes outside `plans`, such as norms."""
-        self._hand.seen, weights = seen, self.weights
-        for step in self._plan.steps.smoothings:
-            self._pruner.prune(plans, before_step=step.step)
-            smoother.smooth(step, index, weights, seen.inputs)
-        for parameter in [name for name in weights.changed if all(name != plan.weight for plan in plans)]:
-            values = weights.changed.pop(parameter)
-            if self._install:
-                weights.install(parameter, values)
-            if self._world.is_main:
-                self._shards.parameter(parameter, weights.stored(parameter, values))
-
-    def tune(self, plans: Sequence[LayerPlan], seen: Observations, tune: Tune) -> None:
-        """Put those of `plans` that ask for it on their grids by `tune`, ahead of `solve`."""
-        self._hand.seen, weights, tuned, layers = seen, self.weights, [], []
-        for siblings in fused_siblings(list(plans)):
-            self._pruner.prepare(siblings)
-            largest = self._rounder.largest(siblings)
-            for plan in siblings:
-                if plan.tunes and plan.grid:
-                    tuned.append(plan)
-                    layers.append(Tunable(weights[plan.weight], plan.grid, weights.zeros(plan), largest))
-        for plan, (rounded, scales) in zip(tuned, tune(tuned, layers), strict=True):
-            weights.changed[plan.weight], self._rounder.tuned[plan.layer.name] = rounded.contiguous(), scales
-
-    def solve(self, plans: Sequence[LayerPlan], seen: Observations) -> None:
-        """`seen` is used up."""
-        self._hand.seen, groups = seen, fused_siblings(list(plans))
+    def compress(self, plans: Sequence[LayerPlan], seen: Observations) -> None:
+        """Each layer's statistics leave `seen` as soon as it is written."""
+        groups = fused_siblings(list(plans))
         owners = _share_out(groups, self._world.size)
-        self._release([siblings for siblings, owner in zip(groups, owners, strict=True) if owner != self._world.rank])
-        for batch in self._batches([x for x, owner in zip(groups, owners, strict=True) if owner == self._world.rank]):
-            self._solve(batch)
-            self._release(batch)
-        self._hand.forget()
+        own = [siblings for siblings, owner in zip(groups, owners, strict=True) if owner == self._world.rank]
+        self._release([x for x, owner in zip(groups, owners, strict=True) if owner != self._world.rank], seen)
+        for batch in self._batches(own):
+            metrics = {plan.layer.name: LayerMetrics(plan) for siblings in batch for plan in siblings}
+            for chunk, rows, layers in self._pruned_chunks(batch, seen):
+                for quantizer, names in _by_quantizer(chunk).items():
+                    layers.update(zip(names, quantizer.solve([layers[name] for name in names]), strict=True))
+                for plan in chunk:
+                    self._write(plan, layers.pop(plan.layer.name), rows, metrics[plan.layer.name])
+                self._reporter.tick()
+            for name, measured in metrics.items():
+                self._reporter.layer(measured.result(seen.inputs.get(name), seen.routed), measured.portrait)
+            self._release(batch, seen)
+        self._factors.clear()
         for siblings, owner in zip(groups, owners, strict=True):
             for plan in siblings if self._install else ():
                 self._world.broadcast_(self.weights.held(plan.weight), owner)
 
+    def smooth(
+        self, plans: Sequence[LayerPlan], seen: Observations, apply: Callable[[Smoothing, BlockWeights], None]
+    ) -> None:
+        """Run the smoothing steps, each after the pruning that the recipe has before it."""
+        for smoothing in self._plan.steps.smoothings:
+            for plan in (plan for plan in plans if plan.pruners and plan.pruners[0].step < smoothing.smoother.step):
+                layer = self._pruned(plan, self._take(plan, seen), before=smoothing.smoother.step)
+                self._put_back(plan, layer)
+            self._factors.clear()  # Smoothing changes the Hessians.
+            apply(smoothing, self.weights)
+
+        # Norms, biases and layers that no step targets are finished now.
+        for parameter in [name for name in self.weights.changed if all(name != plan.weight for plan in plans)]:
+            values = self.weights.changed.pop(parameter)
+            if self._install:
+                self.weights.install(parameter, values)
+            if self._world.is_main:
+                self._shards.parameter(parameter, self.weights.stored(parameter, values))
+
+    def tune(
+        self, plans: Sequence[LayerPlan], seen: Observations, block_loss: Callable[[list[LayerPlan], int], BlockLoss]
+    ) -> None:
+        """Ahead of `compress`, run each `BlockTuner`, with the layers of those before it already rounded."""
+        layers: States = {}
+        for siblings in fused_siblings(list(plans)):
+            layers |= self._pruned_group([siblings], seen)
+        by_name = {plan.layer.name: plan for plan in plans}
+        for tuner, names in _by_quantizer(plans).items():
+            if isinstance(tuner, BlockTuner):
+                loss = partial(block_loss, [by_name[name] for name in names])
+                layers.update(zip(names, tuner.tune([layers[name] for name in names], loss), strict=True))
+                for name in names:
+                    self.weights.install(by_name[name].weight, layers[name].weight)
+        for plan in plans:
+            self._put_back(plan, layers[plan.layer.name])
+
     def _batches(self, groups: Groups) -> Iterator[Groups]:
         """Experts of one shape go together, and everything else alone."""
-        alike: dict[object, Groups] = {}
+        by_shape: dict[object, Groups] = defaultdict(list)
         for siblings in groups:
             layer = siblings[0].layer
-            shape = (len(siblings), layer.rows, layer.columns) if layer.role == "expert" else layer.name
-            alike.setdefault(shape, []).append(siblings)
-        for found in alike.values():
-            size = batch_size(found[0], self._plan.options.device)
-            yield from (found[start : start + size] for start in range(0, len(found), size))
+            by_shape[(len(siblings), layer.rows, layer.columns) if layer.role == "expert" else layer.name].append(
+                siblings
+            )
+        for alike in by_shape.values():
+            size = batch_size(alike[0], self._plan.options.device)
+            yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
-    def _solve(self, batch: Groups) -> None:
+    def _pruned_chunks(
+        self, batch: Groups, seen: Observations
+    ) -> Iterator[tuple[list[LayerPlan], range | None, States]]:
+        """The whole batch, ready to be quantized; or if it is too large, one layer's chunk of rows at a time."""
         plans = [plan for siblings in batch for plan in siblings]
         height = chunk_height(batch[0], self._plan.steps, self._plan.options.device)
         if height is None:
             with self._loader.keeping(plan.weight for plan in plans):
-                portraits = self._finish(batch, self.weights)
-        else:
-            self._rounder.extremes = {x.layer.name: self._extremes(x, height) for x in plans if shares_scale(x)}
-            portraits = []
-            for plan in plans:
-                first, *_ = [self._finish([[plan]], self.weights.slab(rows)) for rows in _slabs(plan, height)]
-                portraits += first
-            self._rounder.extremes = {}
-        for plan, portrait in zip(plans, portraits, strict=True):
-            self._reporter.layer(self._hand.ledger.result(plan, self._hand.seen), portrait)
-        self._hand.weights = self.weights
+                yield plans, None, self._pruned_group(batch, seen)
+            return
 
-    def _finish(self, batch: Groups, weights: Weights) -> list[LayerPortrait]:
-        plans, self._hand.weights = [plan for siblings in batch for plan in siblings], weights
-        self._pruner.prepare(plans)
-        scales = self._rounder.quantize(batch)
+        extremes = {plan.layer.name: self._extremes(plan, height) for plan in plans if shares_scale(plan)}
+        largest = torch.cat(list(extremes.values())).abs().max() if extremes else None
         for plan in plans:
-            weight = weights[plan.weight]
-            if plan.weight in weights.changed and self._install:
-                weights.install(plan.weight, weight)
-            if plan.layer.name in scales:
-                self._shards.quantized(plan, weight, scales[plan.layer.name], weights.rows)
-            elif plan.weight in weights.changed:
-                self._shards.parameter(plan.weight, weights.stored(plan.weight, weight), weights.rows)
-            reference = weights.reference(plan.weight) if plan.rounds or plan.prunings else None
-            self._hand.ledger.measure(plan, weight, reference, self._hand.hessian(plan))
-        self._reporter.tick()
-        return [weights.portrait(plan) for plan in plans]
+            for rows in _row_chunks(plan, height):
+                layer = replace(
+                    self._take(plan, seen, rows),
+                    extremes=extremes.get(plan.layer.name),
+                    largest=largest if _has_global_scale(plan) else None,
+                )
+                layers = {plan.layer.name: self._pruned(plan, layer)}
+                del layer
+                yield [plan], rows, layers
 
-    def _release(self, groups: Groups) -> None:
+    def _pruned_group(self, groups: Groups, seen: Observations) -> States:
+        """Each loop goes over all the layers, so that those with one input use one factor of its Hessian."""
+        plans = {plan.layer.name: plan for siblings in groups for plan in siblings}
+        layers = {name: self._take(plan, seen) for name, plan in plans.items()}
+        for name in (name for name in plans if name in seen.residuals):
+            layers[name] = with_corrected_target(layers[name], seen.residuals.pop(name))
+        for name, plan in plans.items():
+            layers[name] = self._pruned(plan, layers[name])
+        for name in (name for name in plans if layers[name].is_off_target):
+            layers[name] = fitted_to_target(layers[name])
+
+        for siblings in groups:
+            sharing = [plan.layer.name for plan in siblings if _has_global_scale(plan)]
+            if sharing and layers[sharing[0]].largest is None:
+                largest = torch.stack([layers[name].weight.abs().max() for name in sharing]).max()
+                layers |= {name: replace(layers[name], largest=largest) for name in sharing}
+        return layers
+
+    def _pruned(self, plan: LayerPlan, layer: LayerState, before: int | None = None) -> LayerState:
+        """Run those of the layer's pruners that are still due, or only the ones before that step of the recipe."""
+        for pruner in plan.pruners[layer.pruners_run :]:
+            if before is None or pruner.step < before:
+                layer = replace(pruner.prune(layer), pruners_run=layer.pruners_run + 1)
+        return layer
+
+    def _take(self, plan: LayerPlan, seen: Observations, rows: range | None = None) -> LayerState:
+        """The layer as it is now. From here on the state alone holds its weights, so that they are freed early."""
+        name, weights = plan.layer.name, self.weights
+        weight = weights.read(plan.weight, rows)
+        weights.changed.pop(plan.weight, None)
+        layer = self._begun.pop(name, None) or LayerState(
+            weight=weight,
+            target=partial(weights.reference, plan.weight, rows),
+            grid=plan.grid,
+            args=plan.args,
+            sparse_from=weights.sparse_from(plan),
+            factors=self._factors,
+        )
+        fisher, factors = seen.fishers.get(name), weights.output_factors(plan.weight)
+        if fisher and factors is not None:
+            fisher = rescaled(fisher, factors)
+        return replace(layer, weight=weight, inputs=seen.inputs.get(name), fisher=fisher)
+
+    def _put_back(self, plan: LayerPlan, layer: LayerState) -> None:
+        self.weights.changed[plan.weight] = layer.weight
+        self._begun[plan.layer.name] = replace(layer, inputs=None, fisher=None)
+
+    def _write(self, plan: LayerPlan, layer: LayerState, rows: range | None, metrics: LayerMetrics) -> None:
+        is_lossy = bool(plan.quantizer or plan.pruners)
+        if is_lossy or self.weights.is_smoothed(plan.weight):
+            if self._install:
+                self.weights.install(plan.weight, layer.weight, rows)
+            if layer.scales:
+                self._shards.quantized(plan, layer.weight, layer.scales, rows)
+            else:
+                self._shards.parameter(plan.weight, self.weights.stored(plan.weight, layer.weight), rows)
+        metrics.add(layer, self.weights.source(plan.weight, rows), is_lossy)
+
+    def _release(self, groups: Groups, seen: Observations) -> None:
         for plan in (plan for siblings in groups for plan in siblings):
-            self.weights.release(plan)
-            self._hand.seen.release(plan.layer.name)
+            self._begun.pop(plan.layer.name, None)
+            self.weights.release(plan.weight)
+            seen.release(plan.layer.name)
 
     def _extremes(self, plan: LayerPlan, height: int) -> torch.Tensor:
-        ends = torch.stack([torch.stack(self.weights.slab(x)[plan.weight].aminmax()) for x in _slabs(plan, height)])
+        """The layer's least and greatest weight, as one row."""
+        chunks = (self.weights.read(plan.weight, rows) for rows in _row_chunks(plan, height))
+        ends = torch.stack([torch.stack(chunk.aminmax()) for chunk in chunks])
         return torch.stack(ends.aminmax())[None]
 
 
-def _slabs(plan: LayerPlan, height: int) -> list[range]:
+def _by_quantizer(plans: Sequence[LayerPlan]) -> dict[Quantizer, list[str]]:
+    names: dict[Quantizer, list[str]] = defaultdict(list)
+    for plan in plans:
+        if plan.quantizer:
+            names[plan.quantizer].append(plan.layer.name)
+    return names
+
+
+def _has_global_scale(plan: LayerPlan) -> bool:
+    return bool(plan.quantizer and (grid := plan.grid) and grid.scale_kind == "relative")
+
+
+def _row_chunks(plan: LayerPlan, height: int) -> list[range]:
     return [range(start, min(start + height, plan.layer.rows)) for start in range(0, plan.layer.rows, height)]
 
 

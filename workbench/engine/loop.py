@@ -1,29 +1,23 @@
-"""The block loop: visit each block, gather what the ranks made of it, and note it in the journal."""
+"""The block loop, and the commit after each block from which a stopped run resumes."""
 
-import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 
-from workbench.engine.block import Visitor
+from workbench.engine.block import BlockCompressor
 from workbench.engine.calibration import Calibrator, Observations
 from workbench.engine.distributed import ProcessGroup
 from workbench.engine.fisher import OutputFishers
-from workbench.engine.layers import Finisher
+from workbench.engine.layers import LayerCompressor
 from workbench.engine.reporter import Reporter
-from workbench.engine.resume import Commit, ResumeStore
+from workbench.engine.resume import Commit, ResumeStore, SaveSchedule
 from workbench.engine.shards import Shards
 from workbench.errors import Notice, some
 from workbench.methods.kernels.choice import kernel_for
 from workbench.models.devices import release_heap
 from workbench.models.runner import SequentialRunner
 from workbench.models.weight_loader import WeightLoader
-from workbench.planning.estimate import DISK_BYTES_PER_SECOND
 from workbench.planning.plan import Plan
 from workbench.quality.evaluate import HeldOut
-
-_LEAST_SAVING_INTERVAL = 60
-_SHARE_FOR_SAVING = 0.025
-"""Of a run's time."""
 
 
 class Loop:
@@ -38,16 +32,16 @@ class Loop:
         world: ProcessGroup,
         held_out: HeldOut | None,
     ) -> None:
-        self._saved, self._saving_pace = time.monotonic(), DISK_BYTES_PER_SECOND
+        self._schedule = SaveSchedule()
         self._plan, self._resume_store, self._reporter, self._world = plan, resume_store, reporter, world
         written = {key for entry in resume_store.entries for key in entry.written} if resume_store.entries else None
         self._shards = Shards(plan, resume_store.weights if world.is_main else None, written)
-        self._calibrator = self._visitor = self._fishers = None
+        self._calibrator = self._blocks = self._fishers = None
         if runner and plan.steps.needs_data:
             self._calibrator = Calibrator(plan, runner, resume_store.rows, reporter, world)
             self._fishers = OutputFishers(self._calibrator, resume_store.fishers)
-            self._visitor = Visitor(self._calibrator, self._shards, self._fishers, held_out)
-        if any(layer.quantization and layer.quantization.solver for layer in plan.steps.active):
+            self._blocks = BlockCompressor(self._calibrator, self._shards, self._fishers, held_out)
+        if any(layer.quantizer and layer.quantizer.uses_kernel for layer in plan.steps.active):
             self._check_kernel()
         self._restore()
 
@@ -71,26 +65,26 @@ class Loop:
             self._fishers.measure()
         while (index := resume_store.done) < len(blocks):
             self._reporter.progress("compress", index, len(blocks), blocks[index])
-            if self._visitor and index < calibrated:
-                self._visitor.block(index)
+            if self._blocks and index < calibrated:
+                self._blocks.compress(index)
                 self._commit(index + 1)
             else:
                 # Without data, each rank takes a block of its own.
                 if index + world.rank < len(blocks):
-                    self._finish_alone(index + world.rank)
+                    self._compress_without_data(index + world.rank)
                 self._commit(min(index + world.size, len(blocks)))
         if resume_store.done == len(blocks):
-            if self._visitor:
-                self._visitor.outside()
+            if self._blocks:
+                self._blocks.compress_outside()
             elif world.is_main:
-                self._finish_alone(None)
+                self._compress_without_data(None)
             self._commit(len(blocks) + 1)
         self._reporter.progress("compress", len(blocks), len(blocks))
 
-    def _finish_alone(self, index: int | None) -> None:
+    def _compress_without_data(self, index: int | None) -> None:
         loader = WeightLoader(self._plan.skeleton, self._plan.options.device)
-        finisher = Finisher(self._plan, loader, self._shards, self._reporter, ProcessGroup())
-        finisher.solve(self._plan.steps.in_block(index), Observations())
+        layers = LayerCompressor(self._plan, loader, self._shards, self._reporter, ProcessGroup())
+        layers.compress(self._plan.steps.in_block(index), Observations())
 
     def _check_kernel(self) -> None:
         if fault := kernel_for(self._plan.options.device).fault:
@@ -118,16 +112,16 @@ class Loop:
 
     def _commit_with_rows(self, entry: Commit, calibrator: Calibrator) -> None:
         """Activations are saved only as often as costs next to nothing. The ranks do so at the same blocks."""
-        began, size = time.monotonic(), calibrator.unsaved_bytes
-        interval = max(_LEAST_SAVING_INTERVAL, size / self._saving_pace / _SHARE_FOR_SAVING)
-        is_late = began - self._saved >= interval
-        if is_due := all(self._world.all_gather(is_late or not size)):
-            calibrator.save()
-        rows_at = calibrator.saved_at if is_due or calibrator.can_recompute else None
-        self._resume_store.commit(replace(entry, rows_at=rows_at, pieces=calibrator.stream.pieces), is_due and is_late)
-        if is_due and is_late:
-            self._saved = time.monotonic()
-            self._saving_pace = size / max(self._saved - began, 1e-3) or self._saving_pace
+        size = calibrator.unsaved_bytes
+        is_late = self._schedule.is_due(size)
+        saves = all(self._world.all_gather(is_late or not size))
+        with self._schedule.saving(size) if saves and is_late else nullcontext():
+            if saves:
+                calibrator.save()
+            rows_at = calibrator.saved_at if saves or calibrator.can_recompute else None
+            self._resume_store.commit(
+                replace(entry, rows_at=rows_at, pieces=calibrator.stream.pieces), saves and is_late
+            )
 
     def _save_for_resuming(self) -> None:
         """A run that is stopped, and not killed, keeps its last block even if its activations cannot be recomputed."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,14 +16,16 @@ from workbench.engine.loop import Loop
 from workbench.engine.ranks import started_group
 from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore, require_same_work
-from workbench.engine.rotating import rotated
 from workbench.engine.saving import save
+from workbench.engine.smoothing import with_mappings
+from workbench.engine.transforms import transformed
 from workbench.errors import ActivationOverflow, Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
 from workbench.models.runner import SequentialRunner, fp16_if_safe, runner_for
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import ModelSource
 from workbench.planning.estimate import require_memory
+from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
@@ -50,6 +52,8 @@ class Outcome:
     weights: Path
     """A folder with the packed weights and config.json."""
     layers: Sequence[LayerResult]
+    steps: Steps | None = None
+    """The steps as they ran. Only the weights show which layers a transform or a smoothing step reaches."""
     original: HeldOut | None = None
     """The held-out samples in the original model, if the quality is still to be measured."""
     stages: Sequence[StageResult] = ()
@@ -66,33 +70,34 @@ def compress(plan: Plan, model: ModelSource, store: ResumeStore, reporter: Repor
     with working(device), _all_ranks(plan, model, store, world) as world:
         world.connect(device)
         store.rewind(world, reporter.notice)
-        original = _run_loop(plan, store, reporter, world)
+        outcome = _run_loop(plan, store, reporter, world)
         world.all_gather(None)
-    return Outcome(store.weights, reporter.layers, original)
+    return outcome
 
 
-def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> HeldOut | None:
+def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> Outcome:
     """Runs in float16 if the plan tries that, and starts over in float32 if an activation overflows."""
     device, rows = plan.options.device, plan.rows
-    transformed = rotated(plan, reporter.notice)
+    start = transformed(plan, reporter.notice)
 
-    def attempt(runner: SequentialRunner | None) -> HeldOut | None:
+    def attempt(runner: SequentialRunner | None) -> Outcome:
         original = None
         if world.is_main and rows and rows.held_out:
-            reference = runner if runner and transformed is plan else runner_for(plan.skeleton, device)
+            reference = runner if runner and start is plan else runner_for(plan.skeleton, device)
             original = HeldOut.of(reference, rows.held_out)
         goes_along = original and original.runner is runner and original.can_go_along
-        Loop(transformed, runner, store, reporter, world, original if goes_along else None).run()
-        return original
+        steps = with_mappings(start.steps, runner, reporter.notice) if runner else start.steps
+        Loop(replace(start, steps=steps), runner, store, reporter, world, original if goes_along else None).run()
+        return Outcome(store.weights, reporter.layers, steps, original)
 
     if plan.work.tries_fp16 and rows and not store.avoids_fp16.exists():
         with suppress(ActivationOverflow):
-            return attempt(_fp16_runner(transformed.skeleton, rows, device, reporter))
+            return attempt(_fp16_runner(start.skeleton, rows, device, reporter))
         reporter.notice(Notice("note", "An activation overflowed in float16, so the run started over in float32."))
         reporter.layers.clear()
         store.go_back_to(0)
         store.avoids_fp16.touch()
-    return attempt(runner_for(transformed.skeleton, device) if plan.steps.needs_data else None)
+    return attempt(runner_for(start.skeleton, device) if plan.steps.needs_data else None)
 
 
 def _fp16_runner(skeleton: Skeleton, rows: Data, device: torch.device, reporter: Reporter) -> SequentialRunner:

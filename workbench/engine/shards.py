@@ -62,7 +62,7 @@ class Shards:
         """Write the tensors that the plan does not change, if they are missing. Smoothing may write some again."""
         skeleton, plans = self._plan.skeleton, self._plan.steps.layers.values()
         skipped = self._committed | self._carry_over_codes()
-        skipped |= {key for plan in plans if plan.rounds or plan.prunings for key in layer_specs(plan)}
+        skipped |= {key for plan in plans if plan.quantizer or plan.pruners for key in layer_specs(plan)}
         weights = as_held(skeleton.weights, self._plan.output.stacks)
         # An embedding and a head are large, and no step of a block changes them, so another thread can copy them.
         # The tensors of a loaded model must be read on this one.

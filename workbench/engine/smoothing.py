@@ -1,14 +1,13 @@
-"""Smoothing the block in hand."""
+"""Finding what each smoothing step can smooth, and applying its factors to a block."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import torch
 
-from workbench.engine.distributed import ProcessGroup
-from workbench.engine.weights import Weights
+from workbench.engine.calibration import Calibrator
+from workbench.engine.weights import BlockWeights
 from workbench.errors import ModelError, Notice, RecipeError, some
-from workbench.methods import rules
 from workbench.methods.hessian import InputStatistics
 from workbench.models.runner import SequentialRunner
 from workbench.models.wiring import SmoothingMapping, mappings_by_block
@@ -16,125 +15,144 @@ from workbench.planning.layer_plan import LayerPlan, Smoothing, Steps
 
 _TOLERANCE = 1e-3
 
+Tell = Callable[[Notice], None]
 
-class Smoother:
-    """Finds, before any work, what each step can smooth in each block."""
 
-    def __init__(
-        self, runner: SequentialRunner, steps: Steps, tell: Callable[[Notice], None], world: ProcessGroup
-    ) -> None:
-        self._runner, self._steps, self._tell, self._world = runner, steps, tell, world
-        self._probe = runner.probe()
-        self._pairs: dict[tuple[int, int], list[SmoothingMapping]] = {}
-        for index, pairs in enumerate(mappings_by_block(runner)):
-            self._pairs |= {(index, step.step): self._chosen(step, index, pairs) for step in steps.smoothings}
-        for step in steps.smoothings:
-            self._settle(step)
+def with_mappings(steps: Steps, runner: SequentialRunner, tell: Tell) -> Steps:
+    """The same steps with each smoothing's mappings, and without it on the layers that none of those reaches."""
+    if not steps.smoothings:
+        return steps
+    possible, smoothings = mappings_by_block(runner), []
+    for smoothing in steps.smoothings:
+        chooser = _MappingChooser(smoothing, steps, runner, tell)
+        smoothings.append(replace(smoothing, mappings=[chooser.choose(*block) for block in enumerate(possible)]))
+        steps = steps.with_layers(chooser.unreached(smoothings[-1]))
+    return replace(steps, smoothings=tuple(smoothings))
 
-    def smooth(self, step: Smoothing, index: int, weights: Weights, inputs: dict[str, InputStatistics]) -> None:
-        with self._checked(index, weights):
-            for pair in self._pairs[index, step.step]:
-                served = self._served(step, pair)
-                statistics = inputs[served[0].layer.name]
-                if not statistics.is_usable:
-                    self._tell(Notice("warning", f"{pair.producer} is not smoothed: it gave no usable values."))
-                    continue
-                channels = pair.channels.to(self._runner.device)
-                # One rank chooses for all: a search could end differently on other hardware.
-                chosen = torch.empty_like(statistics.peak)
-                if self._world.is_main:
-                    chosen = rules.factors(
-                        step.modifier, statistics, [(weights[x.weight], x.grid) for x in served], channels
-                    )
-                self._world.broadcast_(chosen)
-                factors = _divide_producer(pair, channels, chosen, weights)
-                for consumer in pair.consumers:
-                    weights.multiply(f"{consumer}.weight", factors)
-                statistics.divide_channels(factors)
 
-    def _served(self, step: Smoothing, pair: SmoothingMapping) -> list[LayerPlan]:
-        plans = (self._steps.layers.get(name) for name in pair.consumers)
-        return [plan for plan in plans if plan and step in plan.smoothings]
+class _MappingChooser:
+    def __init__(self, smoothing: Smoothing, steps: Steps, runner: SequentialRunner, tell: Tell) -> None:
+        self._smoothing, self._steps, self._runner, self._tell = smoothing, steps, runner, tell
+        self._smoother, self._name = smoothing.smoother, type(smoothing.smoother.modifier).__name__
 
-    def _chosen(self, step: Smoothing, index: int, pairs: list[SmoothingMapping]) -> list[SmoothingMapping]:
-        if step.mappings is not None:
-            pairs = [pair for mapping in step.mappings.get(index, ()) for pair in self._mapped(step, *mapping, pairs)]
-            pairs = list({(pair.producer, pair.consumers): pair for pair in pairs}.values())
-        pairs = [pair for pair in pairs if pair.producer not in step.ignored and self._served(step, pair)]
-        if ignored := [name for pair in pairs for name in pair.consumers if name in step.ignored]:
+    def choose(self, index: int, possible: list[SmoothingMapping]) -> list[SmoothingMapping]:
+        """Those of a block's `possible` mappings that the step asks for."""
+        smoothing, chosen = self._smoothing, possible
+        if smoothing.written is not None:
+            chosen = [x for written in smoothing.written.get(index, ()) for x in self._matching(*written, possible)]
+            chosen = list({(mapping.producer, mapping.consumers): mapping for mapping in chosen}.values())
+        chosen = [x for x in chosen if x.producer not in smoothing.ignored and _served(smoothing, x, self._steps)]
+        if ignored := [name for mapping in chosen for name in mapping.consumers if name in smoothing.ignored]:
             message = f"{self._kinds(ignored)} are ignored, but are rescaled with the layers whose input they share."
-            self._tell(Notice("note", message, step.step, "ignore"))
-        return pairs
+            self._note(message, "ignore")
+        return chosen
 
-    def _mapped(
-        self, step: Smoothing, smoothed: list[str], balanced: list[str], pairs: list[SmoothingMapping]
-    ) -> list[SmoothingMapping]:
-        found = [pair for pair in pairs if pair.producer in smoothed and set(pair.consumers) & set(balanced)]
-        if not found:
-            possible = some(
-                dict.fromkeys(f"{self._kinds([p.producer])} into {self._kinds(p.consumers)}" for p in pairs), 6
-            )
-            raise RecipeError(
-                f"{type(step.modifier).__name__}: smoothing {some(smoothed)} into {some(balanced)} would change the "
-                f"model's output. This block allows: {possible or 'nothing'}. Leave out 'mappings' to have them found."
-            )
-        if added := [name for pair in found for name in pair.consumers if name not in balanced]:
-            message = f"A mapping leaves out {self._kinds(added)}, which read the same input, so they are balanced too."
-            self._tell(Notice("note", message, step.step, "mappings"))
-        return found
-
-    def _settle(self, step: Smoothing) -> None:
-        """Take the step off the layers that nothing can be smoothed into, so that their results tell the truth."""
-        pairs = [pair for (_, number), found in self._pairs.items() if number == step.step for pair in found]
-        if not pairs:
+    def unreached(self, mapped: Smoothing) -> list[LayerPlan]:
+        """The layers that nothing can be smoothed into, without the step, so that their results tell the truth."""
+        reached = {name for block in mapped.mappings for mapping in block for name in mapping.consumers}
+        if not reached:
             raise ModelError(
-                f"{type(step.modifier).__name__} finds nothing in {type(self._runner.model).__name__} that can be "
+                f"{self._name} finds nothing in {type(self._runner.model).__name__} that can be "
                 "smoothed without changing its output. Remove that step."
             )
-        reached = {name for pair in pairs for name in pair.consumers}
-        missed = [plan for name, plan in self._steps.layers.items() if step in plan.smoothings and name not in reached]
-        for plan in missed:
-            plan.smoothings.remove(step)
+        served = (plan for plan in self._steps.layers.values() if self._smoother in plan.smoothers)
+        missed = [plan for plan in served if plan.layer.name not in reached]
         if missed:
-            names = self._kinds([plan.layer.name for plan in missed])
-            self._tell(Notice("note", f"Nothing can be smoothed into {names} without changing the output.", step.step))
+            names = self._kinds(plan.layer.name for plan in missed)
+            self._note(f"Nothing can be smoothed into {names} without changing the output.")
+        return [replace(plan, smoothers=tuple(x for x in plan.smoothers if x is not self._smoother)) for plan in missed]
 
-    def _kinds(self, names: tuple[str, ...] | list[str]) -> str:
+    def _matching(
+        self, smoothed: list[str], balanced: list[str], possible: list[SmoothingMapping]
+    ) -> list[SmoothingMapping]:
+        matching = [x for x in possible if x.producer in smoothed and set(x.consumers) & set(balanced)]
+        if not matching:
+            allowed = (f"{self._kinds([x.producer])} into {self._kinds(x.consumers)}" for x in possible)
+            raise RecipeError(
+                f"{self._name}: smoothing {some(smoothed)} into {some(balanced)} would change the model's output. "
+                f"This block allows: {some(dict.fromkeys(allowed), 6) or 'nothing'}. "
+                "Leave out 'mappings' to have them found."
+            )
+        if added := [name for mapping in matching for name in mapping.consumers if name not in balanced]:
+            message = f"A mapping leaves out {self._kinds(added)}, which read the same input, so they are balanced too."
+            self._note(message, "mappings")
+        return matching
+
+    def _note(self, message: str, field: str | None = None) -> None:
+        self._tell(Notice("note", message, self._smoother.step, field))
+
+    def _kinds(self, names: Iterable[str]) -> str:
         """Names without their blocks', so that a notice reads the same for every block."""
         blocks = self._runner.blocks[0].rpartition(".")[0] + "."
         return some(dict.fromkeys(name.removeprefix(blocks).partition(".")[2] for name in names))
 
-    @contextmanager
-    def _checked(self, index: int, weights: Weights) -> Iterator[None]:
-        before = self._output(index, weights)
-        yield
-        if not (self._output(index, weights) - before).norm() <= _TOLERANCE * (before - self._probe.hidden).norm():
-            raise ModelError(
-                f"Smoothing changes the output of {self._runner.blocks[index]}, which is wired unlike the "
-                "blocks before it. Add that block to the step's ignore."
-            )
 
-    def _output(self, index: int, weights: Weights) -> torch.Tensor:
-        with self._runner.module_loader.loaded(self._runner.blocks[index], torch.float32):
-            for parameter, values in weights.changed.items():
-                weights.install(parameter, values, exact=True)
-            return self._runner.peek(index, self._probe, torch.float32)
+def _served(smoothing: Smoothing, mapping: SmoothingMapping, steps: Steps) -> list[LayerPlan]:
+    """The consumers for whose sake the step smooths."""
+    plans = (steps.layers.get(name) for name in mapping.consumers)
+    return [plan for plan in plans if plan and smoothing.smoother in plan.smoothers]
+
+
+def smooth_block(
+    calibrator: Calibrator,
+    index: int,
+    inputs: Mapping[str, InputStatistics],
+    smoothing: Smoothing,
+    weights: BlockWeights,
+) -> None:
+    """Rescale `weights`, and the statistics `inputs` with them. The block's output is checked to stay the same."""
+    runner, world = calibrator.runner, calibrator.world
+    before = _probe_output(calibrator, index, weights)
+    for mapping in smoothing.mappings[index]:
+        served = _served(smoothing, mapping, calibrator.plan.steps)
+        statistics = inputs[served[0].layer.name]
+        if not statistics.is_usable:
+            message = f"{mapping.producer} is not smoothed: it gave no usable values."
+            calibrator.reporter.notice(Notice("warning", message))
+            continue
+        channels = mapping.channels.to(runner.device)
+        # One rank chooses for all, since a search could end differently on other hardware.
+        chosen = torch.empty(statistics.width, device=runner.device)
+        if world.is_main:
+            consumers = [(weights.read(plan.weight), plan.grid) for plan in served]
+            chosen = smoothing.smoother.factors(statistics, consumers, channels)
+            del consumers
+        world.broadcast_(chosen)
+        factors = _divide_producer(mapping, channels, chosen, weights)
+        for consumer in mapping.consumers:
+            weights.multiply(f"{consumer}.weight", factors)
+        statistics.divide_channels(factors)
+
+    change = _probe_output(calibrator, index, weights) - before
+    if not change.norm() <= _TOLERANCE * (before - calibrator.probe.hidden).norm():
+        raise ModelError(
+            f"Smoothing changes the output of {runner.blocks[index]}, which is wired unlike the blocks before it. "
+            "Add that block to the step's ignore."
+        )
+
+
+def _probe_output(calibrator: Calibrator, index: int, weights: BlockWeights) -> torch.Tensor:
+    runner = calibrator.runner
+    with runner.module_loader.loaded(runner.blocks[index], torch.float32):
+        for parameter, values in weights.changed.items():
+            weights.install(parameter, values, exact=True)
+        return runner.peek(index, calibrator.probe, torch.float32)
 
 
 def _divide_producer(
-    pair: SmoothingMapping, channels: torch.Tensor, factors: torch.Tensor, weights: Weights
+    mapping: SmoothingMapping, channels: torch.Tensor, factors: torch.Tensor, weights: BlockWeights
 ) -> torch.Tensor:
     """Returns the factors that the consumers' inputs are really divided by."""
-    name, bias = f"{pair.producer}.weight", f"{pair.producer}.bias"
-    weight = weights[name]
+    name, bias = f"{mapping.producer}.weight", f"{mapping.producer}.bias"
+    weight = weights.read(name)
     divisors = weight.new_ones(len(weight)).index_put_((channels,), factors)
     if weight.dim() == 2:
         weights.multiply(name, 1 / divisors[:, None])
     else:
         # A norm's gains are stored in 16 bits. The consumers make up for that rounding too.
-        gains = weight + pair.offset
-        rounded = weights.stored(name, gains / divisors - pair.offset).float()
-        divisors = gains / (rounded + pair.offset)
+        gains = weight + mapping.offset
+        rounded = weights.stored(name, gains / divisors - mapping.offset).float()
+        divisors = gains / (rounded + mapping.offset)
         fits = divisors.isfinite() & (divisors > 0)
         weights.changed[name], divisors = torch.where(fits, rounded, weight), torch.where(fits, divisors, 1.0)
     if bias in weights:

@@ -1,6 +1,7 @@
 """The Hessian of a layer's inputs: accumulating it, and the Cholesky factor that GPTQ and SparseGPT sweep by."""
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -59,23 +60,44 @@ _SQUARE, _SQUARE_ON_A_DEVICE = 192, 2048
 _SKETCH_ROWS = 256
 
 
-class InputStatistics:
-    """Sums, in fp32, over every token that a layer's input has seen; or over one in `stride`, from each row's first."""
+class Statistic(ABC):
+    """Something that an algorithm wants to know of a layer's inputs, beside their Hessian."""
 
-    def __init__(self, width: int, device: torch.device, stride: int = 1) -> None:
-        self._stride = stride
-        self.tokens = 0
-        self.peak = torch.zeros(width, device=device)
-        """Each channel's largest magnitude."""
-        self._magnitudes = torch.zeros(width, device=device)
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.values = torch.zeros(width, device=device)
+
+    @abstractmethod
+    def add(self, inputs: torch.Tensor) -> None:
+        """Take in a (tokens, width) matrix, which may be in 16 bits."""
+
+    @abstractmethod
+    def divide_channels(self, factors: torch.Tensor) -> None:
+        """Become the statistic of the same inputs divided by `factors`, as after smoothing."""
+
+    def pool(self, all_reduce_: Callable[[torch.Tensor], None], all_gather: Callable[[Any], list[Any]]) -> None:
+        """Take in what the other ranks have seen. Unless this is overridden, `values` is a sum over tokens."""
+        all_reduce_(self.values)
+
+
+class InputStatistics:
+    """The fp32 Hessian of a layer's inputs, and `further` statistics. They count one token in `stride`."""
+
+    def __init__(
+        self, width: int, device: torch.device, stride: int = 1, further: Iterable[type[Statistic]] = ()
+    ) -> None:
+        self.width, self.tokens, self._stride = width, 0, stride
+        self._further = {kind: kind(width, device) for kind in further}
         self._products = torch.zeros(width, width, device=device)
         least = max(_SQUARE if device.type == "cpu" else _SQUARE_ON_A_DEVICE, width // 32)
         self._tiles = list(_upper_tiles(0, width, least))
         self._mirrored = True
         self._is_usable: bool | None = None
 
-    def add(self, inputs: torch.Tensor, ranges: bool = True) -> None:
-        """Count (..., width) inputs. Only smoothing needs the `ranges`: `peak` and `mean_magnitude`."""
+    def __getitem__(self, kind: type[Statistic]) -> torch.Tensor:
+        return self._further[kind].values
+
+    def add(self, inputs: torch.Tensor) -> None:
+        """Take in (..., width) inputs."""
         X = inputs[..., :: self._stride, :].flatten(0, -2).contiguous()
         if not len(X):
             return
@@ -85,10 +107,8 @@ class InputStatistics:
         with rough_products(inputs.device, inputs.dtype):
             for rows, columns in self._tiles:
                 add_product_(self._products[rows, columns], X[:, rows].T, X[:, columns])
-        if ranges:
-            magnitudes = X.abs()
-            self._magnitudes += magnitudes.sum(0, dtype=torch.float32)
-            self.peak = torch.maximum(self.peak, magnitudes.amax(0).float())
+        for statistic in self._further.values():
+            statistic.add(X)
 
     @property
     def hessian(self) -> torch.Tensor:
@@ -107,23 +127,18 @@ class InputStatistics:
             self._is_usable = 0 < float(self._products.diagonal().sum()) < torch.inf
         return self._is_usable
 
-    @property
-    def mean_magnitude(self) -> torch.Tensor:
-        return self._magnitudes / max(self.tokens, 1)
-
     def pool(self, all_reduce_: Callable[[torch.Tensor], None], all_gather: Callable[[Any], list[Any]]) -> None:
         """Become the statistics of what several processes have seen, before any reads `hessian`."""
         all_reduce_(self._products)
-        all_reduce_(self._magnitudes)
-        counts, peaks = zip(*all_gather((self.tokens, self.peak.cpu())), strict=True)
-        self.tokens, self._mirrored, self._is_usable = sum(counts), False, None
-        self.peak.copy_(torch.stack(peaks).amax(0))
+        for statistic in self._further.values():
+            statistic.pool(all_reduce_, all_gather)
+        self.tokens, self._mirrored, self._is_usable = sum(all_gather(self.tokens)), False, None
 
     def divide_channels(self, factors: torch.Tensor) -> None:
         """Become the statistics of the same inputs divided by `factors`, as after smoothing."""
         self._products.div_(factors).div_(factors[:, None])
-        self._magnitudes /= factors
-        self.peak /= factors
+        for statistic in self._further.values():
+            statistic.divide_channels(factors)
 
 
 def _upper_tiles(start: int, stop: int, least: int) -> Iterator[tuple[slice, slice]]:

@@ -12,13 +12,8 @@ from workbench.models.loaded import checkpoint_of, source_folders
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.sharing import agree
 from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied
-from workbench.storage.side_files import read_tokenizer
+from workbench.storage.side_files import MAIN_TOKENIZER_FILES, read_tokenizer
 from workbench.storage.source import Checkpoint, open_checkpoint
-
-_TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model"),
-    *("vocab.json", "vocab.txt", "spiece.model", "*.tiktoken"),
-)
 
 
 def open_model(
@@ -81,7 +76,7 @@ class ModelSource:
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
     """The tokenizer beside the weights, or None if there is none."""
     folder = checkpoint.folder
-    if folder is None or not any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+    if folder is None or not any(any(folder.glob(pattern)) for pattern in MAIN_TOKENIZER_FILES):
         return None
     try:
         return read_tokenizer(folder, trust_remote_code)

@@ -1,6 +1,5 @@
 """The memory, disk and time that a plan will take, from shapes alone, and refusing a run that cannot fit."""
 
-import math
 import shutil
 import time
 from dataclasses import dataclass
@@ -10,7 +9,9 @@ from typing import Literal
 
 import torch
 
+from workbench.algorithms.base import Cost
 from workbench.errors import CheckpointError, WorkbenchError
+from workbench.formats.forms import format_for
 from workbench.methods.fisher import WIDEST
 from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
 from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings
@@ -25,7 +26,6 @@ from workbench.units import format_size
 BACKWARD_TOKENS, BACKWARD_BATCH_TOKENS = 8192, 512
 """How many tokens the backward pass of effort="best" takes in all, and at once."""
 LOGITS_AT_ONCE = 1 << 23
-_SOLVER_PASSES = {"gptq": 2, "sparsegpt": 7, "refit": 25, "admm": 70, "joint": 120}
 
 
 @dataclass(frozen=True)
@@ -34,21 +34,25 @@ class Group:
 
     rows: int
     columns: int
-    weights_in_hand: int
+    held_weights: int
+    """All of them, or those of a chunk of rows."""
+    weight_copies: int
     has_hessian: bool
     own_hessian: bool
     """False for all but the first of the experts that read a block's hidden states."""
+    statistics_bytes: int
+    """Of the statistics that its algorithms ask for beside the Hessian."""
     solvers: int
-    solver_passes: float
+    hessian_products: float
     """Their arithmetic, in products of the weights with the Hessian."""
+    rounding_passes: float
     together: int
     """How many such groups are solved at once."""
     stride: int
     """Its Hessian counts one token in so many."""
-    aims: bool
-    coupled_rows: int
-    tuning_rows: int
-    """The calibration rows that AutoRound takes through its block, over all steps."""
+    needs_teacher: bool
+    fisher_rows: int
+    tuning_samples: int
     runs_twice: bool
     """Its block runs again once it is finished, for static scales."""
 
@@ -102,7 +106,7 @@ def workload(
         by_block[layer.block].append(_group(siblings, steps, options, tokens, reads_hidden and layer.block in shared))
         shared |= {layer.block} if reads_hidden else set()
     tokens = -(-tokens // options.ranks)
-    is_forward_only = steps.needs_data and not steps.follows_original and not any(x.couples for x in steps.active)
+    is_forward_only = steps.needs_data and not steps.follows_original and not any(x.needs_fisher for x in steps.active)
     return Workload(
         groups=list(by_block.values()),
         blocks=len(info.blocks),
@@ -127,36 +131,35 @@ def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: in
     first = siblings[0]
     rows, columns = sum(plan.layer.rows for plan in siblings), first.layer.columns
     height = chunk_height(siblings, steps, options.device)
-    in_hand = columns * (rows if height is None else min(height, max(plan.layer.rows for plan in siblings)))
     has_hessian = first.needs_statistics and bool(first.reader)
-    passes = [_SOLVER_PASSES[method] for method in first.methods if method in _SOLVER_PASSES]
-    tuner = first.quantization.tuner if first.quantization else None
-    static = bool(first.quantization and first.quantization.calibrates_activations)
-    runs_twice = static and bool(first.smoothings or first.prunings)
+    costs = [algorithm.cost for algorithm in first.algorithms]
+    statistics = {kind for algorithm in first.algorithms for kind in algorithm.needs.statistics}
+    has_static_scales = bool(first.quantization and first.quantization.calibrates_activations)
     return Group(
         rows=rows,
         columns=columns,
-        weights_in_hand=in_hand,
+        held_weights=columns * (rows if height is None else min(height, max(plan.layer.rows for plan in siblings))),
+        weight_copies=max(cost.weight_copies for cost in [Cost(), *costs]),
         has_hessian=has_hessian,
         own_hessian=has_hessian and not shares_hessian,
-        solvers=len(passes),
-        solver_passes=sum(passes),
+        statistics_bytes=sum(kind(columns, torch.device("meta")).values.nbytes for kind in statistics),
+        solvers=sum(cost.hessian_products > 0 for cost in costs),
+        hessian_products=sum(cost.hessian_products for cost in costs),
+        rounding_passes=max(cost.rounding_passes for cost in [Cost(), *costs]),
         together=batch_size(siblings, options.device),
         stride=first.token_stride(tokens * options.ranks),
-        aims=first.aims,
-        coupled_rows=rows * first.couples,
-        tuning_rows=tuner.iters * tuner.batch_size if tuner else 0,
-        runs_twice=runs_twice,
+        needs_teacher=first.needs_teacher,
+        fisher_rows=rows * first.needs_fisher,
+        tuning_samples=sum(cost.tuning_samples for cost in costs),
+        runs_twice=has_static_scales and bool(first.smoothers or first.pruners),
     )
 
 
-Stage = Literal["rotating", "weighing", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
+Stage = Literal["transforming", "backward", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
 
 LIBRARY_BYTES = 460_000_000
 """Python with torch, transformers and compressed-tensors loaded."""
 FP32_BYTES = 4
-_SOLVER_COPIES, _ROUNDING_COPIES = 6, 4
-"""Of the weights in hand, at the peak of the work on them."""
 RUNNING_BYTES = 60_000_000
 """What a run on text adds to that: a tokenizer, and the workspaces of matrix products."""
 _KERNEL_BYTES = 110_000_000
@@ -194,7 +197,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     dearest = max(stages, key=stages.__getitem__)
     on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
     base = LIBRARY_BYTES + RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
-    base += _KERNEL_BYTES * any(plan.rounds and plan.needs_statistics for plan in steps.layers.values())
+    base += _KERNEL_BYTES * any(plan.quantizer and plan.needs_statistics for plan in steps.layers.values())
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
     if options.device.type == "cuda":
         base += _CUDA_BYTES + 2 * work.block_weights * work.itemsize * bool(work.tokens)  # Pinned, in powers of two.
@@ -203,8 +206,8 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
 
     at_a_block = work.tokens * hidden * (1 + steps.follows_original)
     rows = at_a_block * (1 + work.rereads_rows)
-    fishers = sum(2 * x.coupled_rows * min(x.coupled_rows, WIDEST) for groups in work.groups for x in groups)
-    weighing = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
+    fishers = sum(2 * x.fisher_rows * min(x.fisher_rows, WIDEST) for groups in work.groups for x in groups)
+    backward_pass = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0
     if rows and not on_cpu:
         on_device = min(rows, _room(capacity(options.device).free_bytes, options.max_device_memory, least_on_device))
@@ -217,7 +220,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
     return Forecast(
         output_bytes=size,
-        disk_bytes=size + packed_first + max(weighing, fishers + on_disk) * options.ranks_here,
+        disk_bytes=size + packed_first + max(backward_pass, fishers + on_disk) * options.ranks_here,
         least_ram=least_ram,
         least_on_device=least_on_device,
         dearest=dearest,
@@ -248,48 +251,50 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
     if steps.follows_original:
         kept = 2 * block
     on_accelerator = device.type != "cpu"
-    table = work.itemsize * work.vocabulary * work.width * on_accelerator
+    embedding = work.itemsize * work.vocabulary * work.width * on_accelerator
     stored = block * on_accelerator * bool(work.tokens)  # An accelerator keeps the block as the files have it.
     along = min(work.held_out * work.width * work.itemsize, MOST_BYTES_ON_A_DEVICE) * on_accelerator
     kept += stored + along
     scores = _scores(work, work.batch, work.longest_row)
-    if steps.rotating:
-        stages["rotating"] = FP32_BYTES * (work.block_weights + 4 * work.width * work.widest)
+    if steps.transforms:
+        stages["transforming"] = FP32_BYTES * (work.block_weights + 4 * work.width * work.widest)
     if steps.smoothings:
         kept += 2 * FP32_BYTES * work.block_weights  # The changed weights, and the block that checks them.
     for groups in work.groups:
-        hessians = [FP32_BYTES * group.columns**2 * group.own_hessian for group in groups]
-        if any(group.aims for group in groups):  # One stage at a time, with its drift; experts are one stage.
+        hessians = [(FP32_BYTES * group.columns**2 + group.statistics_bytes) * group.own_hessian for group in groups]
+        if any(
+            group.needs_teacher for group in groups
+        ):  # One stage at a time, with its residual; experts are one stage.
             staged = [2 * size for size, group in zip(hessians, groups, strict=True) if group.together > 1]
             hessians = [max(2 * max(hessians), sum(staged)), *[0] * (len(groups) - 1)]
-        if coupled := sum(group.coupled_rows for group in groups):
+        if fisher_rows := sum(group.fisher_rows for group in groups):
             tokens = max(BACKWARD_BATCH_TOKENS, work.longest_row)
-            backward = block + FP32_BYTES * coupled * min(coupled, WIDEST) + 3 * tokens * per_token
+            backward = block + FP32_BYTES * fisher_rows * min(fisher_rows, WIDEST) + 3 * tokens * per_token
             backward += 2 * _scores(work, tokens, work.longest_row)
             gradients = 2 * FP32_BYTES * min(work.tokens, BACKWARD_TOKENS) * work.width
             logits = 4 * FP32_BYTES * min(LOGITS_AT_ONCE, BACKWARD_BATCH_TOKENS * work.vocabulary)
-            stages["weighing"] = max(stages.get("weighing", 0), gradients + max(backward, logits + table))
-        if any(group.tuning_rows for group in groups):
+            stages["backward"] = max(stages.get("backward", 0), gradients + max(backward, logits + embedding))
+        if any(group.tuning_samples for group in groups):
             tuning = (
                 kept + sum(hessians) + _TUNING_COPIES * FP32_BYTES * work.block_weights + 3 * work.batch * per_token
             )
             stages["tuning"] = max(stages.get("tuning", 0), tuning + 2 * scores)
         if work.tokens:
             is_copied = work.rereads_rows or work.itemsize == FP32_BYTES
-            passing = block + stored * is_copied + along + table * (work.tokens > work.vocabulary) + sum(hessians)
+            passing = block + stored * is_copied + along + embedding * (work.tokens > work.vocabulary) + sum(hessians)
             passing += scores + work.batch * (per_token + FP32_BYTES * work.widest * (work.itemsize < FP32_BYTES))
             stages["calibrating"] = max(stages["calibrating"], passing)
         for number, group in enumerate(groups):
             stage: Stage = "solving" if group.has_hessian else "rounding"
-            waiting = sum(hessians if group.aims else hessians[number:])
-            stages[stage] = max(stages[stage], kept + waiting + _finishing(group) * min(group.together, len(groups)))
+            waiting = sum(hessians if group.needs_teacher else hessians[number:])
+            stages[stage] = max(stages[stage], kept + waiting + _solving(group) * min(group.together, len(groups)))
     if work.held_out:
         logits = 5 * FP32_BYTES * min(work.held_out, LOGIT_TOKENS) * work.vocabulary
         resident = work.itemsize * work.width * work.widest if is_read_by_turns(block, device) else block
         states = 2 * (along if on_accelerator else work.held_out * work.width * work.itemsize)
         tokens = min(work.held_out, max(BATCH_TOKENS, work.longest_held_out))
         passing = resident + tokens * per_token + _scores(work, tokens, work.longest_held_out)
-        stages["measuring"] = max(block, states + max(passing, logits + 2 * table))
+        stages["measuring"] = max(block, states + max(passing, logits + 2 * embedding))
     return stages
 
 
@@ -299,33 +304,23 @@ def _scores(work: Workload, tokens: int, length: int) -> int:
     return tokens * length * (work.score_heads * each + work.itemsize) if work.score_heads else 0
 
 
-def _finishing(group: Group) -> int:
+def _solving(group: Group) -> int:
     """Beside the Hessians. Factoring takes three more of their size, of which the solver keeps two."""
-    weights, square = FP32_BYTES * group.weights_in_hand, FP32_BYTES * group.columns**2
+    weights, square = FP32_BYTES * group.held_weights, FP32_BYTES * group.columns**2
     if not group.solvers:
-        return _ROUNDING_COPIES * weights
-    return max(3 * square + weights, 2 * square + _SOLVER_COPIES * (1 + group.aims) * weights)
+        return group.weight_copies * weights
+    return max(3 * square + weights, 2 * square + group.weight_copies * (1 + group.needs_teacher) * weights)
 
 
 def saved_specs(plan: LayerPlan, options: Options) -> dict[str, Spec]:
-    """A layer's tensors in the form that was asked for. Bitmasks count only the zeros that the recipe makes."""
-    layer, key = plan.layer, f"{plan.layer.key}.weight"
-    if not options.save_compressed:
-        return {key: Spec((layer.rows, layer.columns), layer.dtype)}
-    specs = layer_specs(plan)
-    if options.sparse_format and plan.sparsity and key in specs:
-        kept = round(layer.rows * layer.columns * (1 - plan.sparsity))
-        specs[key] = Spec((kept,), specs[key].dtype)
-        specs[f"{layer.key}.bitmask"] = Spec((layer.rows, math.ceil(layer.columns / 8)), torch.uint8)
-        if plan.pattern != (2, 4):
-            specs[f"{layer.key}.row_offsets"] = Spec((layer.rows,), torch.int64)
-    return specs
+    """A layer's tensors in the format that was asked for. Bitmasks count only the zeros that the recipe makes."""
+    return layer_specs(plan, format_for(options.save_compressed, options.sparse_format))
 
 
 def _as_saved(steps: Steps, output: Output, options: Options) -> dict[str, Spec]:
     specs = dict(output.specs)
     if options.sparse_format or not options.save_compressed:
-        for plan in (plan for plan in steps.active if plan.quantization or plan.prunings):
+        for plan in (plan for plan in steps.active if plan.quantization or plan.pruners):
             if all([specs.pop(key, None) for key in layer_specs(plan)]):  # noqa: C419 (Stacked experts have no keys.)
                 specs |= saved_specs(plan, options)
     return specs
@@ -347,11 +342,11 @@ _HALF_FLOPS_OF_OTHERS = 7e11
 """Guesses, by compute capability: for an H100, an A100 and an RTX 5090, and for such as a T4."""
 _ROUNDED_ON_A_GPU_PER_SECOND = 1e9
 _PROBE_SIZE = 640
-_AIMING_PASSES, _BACKWARD_PASSES = 5.2, 4.5
+_ASYMMETRIC_PASSES, _BACKWARD_PASSES = 5.2, 4.5
 """What effort="best" costs for each token of those two, in forward passes."""
 
 
-def duration(work: Workload, steps: Steps, options: Options, found: Forecast) -> float:
+def duration(work: Workload, steps: Steps, options: Options, needs: Forecast) -> float:
     fp32, native = flops(options.device, 4), flops(options.device, 2 if work.tries_fp16 else work.itemsize)
     groups = [group for block in work.groups for group in block]
     rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
@@ -359,33 +354,33 @@ def duration(work: Workload, steps: Steps, options: Options, found: Forecast) ->
     rounding_pace = _ROUNDED_ON_A_GPU_PER_SECOND if on_cuda else rounding_pace
     passes = 1.0 + (steps.in_sequence or any(group.runs_twice for group in groups))
     if steps.follows_original:
-        passes = (_AIMING_PASSES if any(group.aims for group in groups) else 3) + bool(steps.smoothings)
-        tuned = sum(max((group.tuning_rows for group in block), default=0) for block in work.groups) / work.blocks
+        passes = (_ASYMMETRIC_PASSES if any(group.needs_teacher for group in groups) else 3) + bool(steps.smoothings)
+        tuned = sum(max((group.tuning_samples for group in block), default=0) for block in work.groups) / work.blocks
         passes += 3 * tuned * work.row_tokens / options.ranks / max(work.tokens, 1)
-    if any(group.coupled_rows for group in groups):
+    if any(group.fisher_rows for group in groups):
         passes += _BACKWARD_PASSES * min(BACKWARD_TOKENS / options.ranks / max(work.tokens, 1), 1)
     attention = work.row_tokens * work.width * (2 if work.score_heads else 1)  # A fused kernel skips the masked half.
     forward = 2 * work.blocks * (work.block_weights + attention) * (passes * work.tokens + 2 * work.held_out)
-    seconds = _START_SECONDS + _traffic_seconds(work, found, passes, options.device)
+    seconds = _START_SECONDS + _traffic_seconds(work, needs, passes, options.device)
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:
         weights, square = group.rows * group.columns, group.columns**2
         seconds += 1.2 * work.tokens / group.stride * square * group.own_hessian / (native if on_cuda else fp32)
-        solving = 2 * group.solver_passes * group.rows * square + 1.5 * group.solvers * square * group.columns
+        solving = 2 * group.hessian_products * group.rows * square + 1.5 * group.solvers * square * group.columns
         pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else rounding_pace
-        own = solving / fp32 + weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
+        own = solving / fp32 + group.rounding_passes * weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
         seconds += own / options.ranks
     return seconds
 
 
-def _traffic_seconds(work: Workload, found: Forecast, passes: float, device: torch.device) -> float:
+def _traffic_seconds(work: Workload, needs: Forecast, passes: float, device: torch.device) -> float:
     """Of the output, the weights, and the activations that do not stay where the work is done."""
     weights = (
         2 * work.blocks * work.block_weights * (1 + bool(work.held_out and (device.type == "cpu" or not work.tokens)))
     )
-    spilled, in_ram = (work.blocks * (1 + passes) * size for size in (found.rows_spilled, found.rows_in_ram))
+    spilled, in_ram = (work.blocks * (1 + passes) * size for size in (needs.rows_spilled, needs.rows_in_ram))
     copied = weights + (spilled + in_ram) * (device.type != "cpu")
-    return (found.output_bytes + spilled) / DISK_BYTES_PER_SECOND + copied / _COPIED_BYTES_PER_SECOND
+    return (needs.output_bytes + spilled) / DISK_BYTES_PER_SECOND + copied / _COPIED_BYTES_PER_SECOND
 
 
 @cache
@@ -408,8 +403,8 @@ def flops(device: torch.device, itemsize: int) -> float:
 
 
 _REMEDIES = {
-    "rotating": "remove SpinQuantModifier",
-    "weighing": "use the default effort",
+    "transforming": "remove SpinQuantModifier",
+    "backward": "use the default effort",
     "tuning": "use GPTQModifier in place of AutoRoundModifier",
     "training": "use shorter or fewer rows at once, gradient_checkpointing=True, optim='adafactor' or blockwise=True",
     "calibrating": "use shorter calibration rows or a smaller batch_size, or pick a recipe that needs no data",
@@ -419,30 +414,30 @@ _REMEDIES = {
 }
 
 
-def check_limits(found: Forecast, options: Options) -> None:
+def check_limits(needs: Forecast, options: Options) -> None:
     """Against `max_memory`."""
     limits = (
-        ("RAM", found.least_ram, options.max_ram),
-        ("GPU memory", found.least_on_device, options.max_device_memory),
+        ("RAM", needs.least_ram, options.max_ram),
+        ("GPU memory", needs.least_on_device, options.max_device_memory),
     )
     for kind, needed, limit in limits:
         if limit and needed > limit:
-            raise _refusal(found, needed, kind, f"over max_memory's {format_size(limit)}", "Raise the limit")
+            raise _refusal(needs, needed, kind, f"over max_memory's {format_size(limit)}", "Raise the limit")
 
 
-def require_memory(found: Forecast, options: Options) -> None:
+def require_memory(needs: Forecast, options: Options) -> None:
     """Against what is free now, within the container's limit."""
-    limits = [("RAM", found.least_ram, free_ram(options))]
-    if found.device_bytes is not None:
-        limits.append((f"memory on {options.device}", found.least_on_device, capacity(options.device).free_bytes))
+    limits = [("RAM", needs.least_ram, free_ram(options))]
+    if needs.device_bytes is not None:
+        limits.append((f"memory on {options.device}", needs.least_on_device, capacity(options.device).free_bytes))
     for kind, needed, free in limits:
         if needed > free:
-            raise _refusal(found, needed, kind, f"and can have {format_size(free)}", "Free some")
+            raise _refusal(needs, needed, kind, f"and can have {format_size(free)}", "Free some")
 
 
-def require_disk(found: Forecast, is_main: bool, folder: Path, used: int) -> None:
+def require_disk(needs: Forecast, is_main: bool, folder: Path, used: int) -> None:
     """`used` is what an earlier attempt has written there."""
-    needed, free = (found.disk_bytes if is_main else found.rows_on_disk) - used, shutil.disk_usage(folder).free
+    needed, free = (needs.disk_bytes if is_main else needs.rows_on_disk) - used, shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(
             f"This run needs {format_size(needed)} in {folder.parent}, whose disk has {format_size(free)} free. "
@@ -450,9 +445,9 @@ def require_disk(found: Forecast, is_main: bool, folder: Path, used: int) -> Non
         )
 
 
-def _refusal(found: Forecast, needed: int, kind: str, limit: str, first_remedy: str) -> WorkbenchError:
+def _refusal(needs: Forecast, needed: int, kind: str, limit: str, first_remedy: str) -> WorkbenchError:
     is_fixed_cost = kind == "RAM" and needed < 1.2 * LIBRARY_BYTES
     remedy = (
-        ": Python and its libraries take nearly all of that" if is_fixed_cost else f", or {_REMEDIES[found.dearest]}"
+        ": Python and its libraries take nearly all of that" if is_fixed_cost else f", or {_REMEDIES[needs.dearest]}"
     )
     return WorkbenchError(f"This run needs about {format_size(needed)} of {kind}, {limit}. {first_remedy}{remedy}.")

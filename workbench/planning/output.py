@@ -47,7 +47,7 @@ def lay_out(selection: Selection, steps: Steps, info: ModelInfo) -> Output:
     dense = {key: Spec(tensor.shape, tensor.dtype) for key, tensor in as_held(skeleton.weights, stacks).items()}
 
     tied = (plans[key] for pair in skeleton.ties.items() for key in pair if key in plans)
-    if changed := [plan.layer.name for plan in tied if not plan.tied_to and (plan.changes or plan.quantization)]:
+    if changed := [plan.layer.name for plan in tied if not plan.tied_to and (plan.algorithms or plan.quantization)]:
         dense |= {key: dense[shared] for key, shared in skeleton.ties.items()}
         config = untied(config)
         selection.note(None, f"{changed[0]} changes, so the head and the embedding table are no longer one tensor.")
@@ -119,7 +119,7 @@ def choose_form(
     if runtime == "transformers" and by_runtime[runtime] and not options.sparse_format:
         first = by_runtime[runtime][0]
         others = " or ".join(map(repr, _may_load(by_runtime)))
-        if output.model.architecture.replaces_experts and not any(plan.changes for plan in steps.layers.values()):
+        if output.model.architecture.replaces_experts and not any(plan.algorithms for plan in steps.layers.values()):
             raise ModelError(f"{first.what}, and its dense form would be the source again. Pass runtime={others}.")
         selection.notices.append(_warning(first, steps, _cost_of_dense(info, output, others)))
         options = replace(options, save_compressed=False)

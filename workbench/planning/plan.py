@@ -53,7 +53,7 @@ def _runtime_of(recipe: Recipe, options: Options) -> str:
 def make_plan(
     info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
 ) -> "Plan":
-    """`rows` are prepared already, for another rank or another leg."""
+    """`rows` are prepared already, for another rank or another stage."""
     skeleton, blocks = info.skeleton, info.blocks
     selection = selection_of(info, recipe, options)
     steps = resolve(selection, skeleton)
@@ -74,7 +74,7 @@ def make_plan(
         rows.report.held_out_tokens if rows else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
     )
     row_tokens = tokens // len(rows.calibration) if rows and rows.calibration else length
-    if (stride := steps.row_stride(tokens)) > 1:
+    if (stride := steps.sample_stride(tokens)) > 1:
         notices.append(Notice("note", f"effort: fast calibrates on one in {stride} of the rows."))
     longest = length, min(length, held_out)
     if rows:

@@ -1,52 +1,61 @@
 """Resolving the steps that quantize, and the quantization that the source has already."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
 
-from workbench.errors import some
+from workbench.algorithms.base import NEAREST, BlockTuner, Quantizer
+from workbench.algorithms.gptq import GPTQ, REORDERED_GROUPS
+from workbench.errors import Notice, some
 from workbench.formats.dense import QuantizedLayer, quantization_config, quantized_layers
 from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton
 from workbench.planning import schemes
-from workbench.planning.layer_plan import CacheQuantization, LayerPlan, Quantization, Steps
+from workbench.planning.layer_plan import CacheQuantization, LayerPlan, Quantization, StepsBuilder
 from workbench.planning.readers import for_experts
 from workbench.planning.schemes import Misfit, share_of_inputs
 from workbench.planning.selection import Selection
+from workbench.recipe.catalogue import algorithm_for
 from workbench.recipe.matching import Match
-from workbench.recipe.modifiers import AutoRoundModifier, GPTQModifier, QuantizingModifier
+from workbench.recipe.modifiers import GPTQModifier, QuantizingModifier
 from workbench.recipe.schemes import QuantizationArgs, Scheme, named_scheme
 
 
-def keep_tie(selection: Selection, steps: Steps, step: int, schemes: dict[Layer, tuple[Match, Scheme]]) -> Layer | None:
-    """For a step with `keep_tied`. Returns the head, which the step must then leave to the table."""
+def keep_tie(
+    selection: Selection, steps: StepsBuilder, step: int, schemes: dict[Layer, tuple[Match, Scheme]]
+) -> Layer | None:
+    """For a step with `keep_tied`. Returns the head, which the step must then leave to the embedding."""
     if steps.tied is None:
         selection.note(step, "keep_tied has no effect, since this model's head has weights of its own.", "keep_tied")
         return None
-    table, head = steps.tied
-    if table not in schemes:
-        raise selection.error(step, f"keep_tied needs {table.name} among the targets. Add it, or remove keep_tied.")
-    if head in schemes and schemes[head][0] >= Match.REGEX and schemes[head][1] != schemes[table][1]:
-        raise selection.error(step, f"with keep_tied, {head.name} has the scheme of {table.name}. Do not target it.")
-    if schemes[table][1].output_activations:
+    embedding, head = steps.tied
+    if embedding not in schemes:
+        raise selection.error(step, f"keep_tied needs {embedding.name} among the targets. Add it, or remove keep_tied.")
+    if head in schemes and schemes[head][0] >= Match.REGEX and schemes[head][1] != schemes[embedding][1]:
+        raise selection.error(
+            step, f"with keep_tied, {head.name} has the scheme of {embedding.name}. Do not target it."
+        )
+    if schemes[embedding][1].output_activations:
         raise Misfit("a tied table can have only its weights quantized. Give it a group of its own.")
-    share(steps, table, head)
+    share(steps, embedding, head)
     return head
 
 
-def share(steps: Steps, table: Layer, head: Layer) -> None:
-    steps.layers[table.name].tied_to, steps.layers[head.name].tied_to = head, table
+def share(steps: StepsBuilder, embedding: Layer, head: Layer) -> None:
+    steps.update(embedding, tied_to=head)
+    steps.update(head, tied_to=embedding)
 
 
-def check_tie(selection: Selection, steps: Steps) -> None:
+def check_tie(selection: Selection, steps: StepsBuilder) -> None:
     """Once every step is resolved."""
     if steps.tied is None:
         return
-    table, head = (steps.layers[layer.name] for layer in steps.tied)
-    if table.tied_to and table.quantization and (head.changes or head.quantization):
+    embedding, head = (steps[layer] for layer in steps.tied)
+    if embedding.tied_to and embedding.quantization and (head.algorithms or head.quantization):
         message = f"keep_tied cannot hold, because another step changes {head.layer.name}. Remove one of the two."
-        raise selection.error(table.quantization.step or 0, message)
+        raise selection.error(embedding.quantization.step or 0, message)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class _Group:
     format: str | None = None
 
 
-def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: QuantizingModifier) -> None:
+def assign_schemes(selection: Selection, steps: StepsBuilder, step: int, modifier: QuantizingModifier) -> None:
     """Give each targeted layer the scheme of the group that names it most closely."""
     groups = _groups(modifier)
     if modifier.kv_cache_scheme and all(group.targets == () for group in groups):
@@ -81,6 +90,8 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
         head = keep_tie(selection, steps, step, {x: (match, groups[n].scheme) for x, (match, n) in claims.items()})
         claims = {layer: claim for layer, claim in claims.items() if layer != head}
 
+    has_algorithm = modifier.family == "quantization" and modifier.method != NEAREST.method
+    quantizer = algorithm_for(modifier)(modifier) if has_algorithm else None
     claimed: list[list[Layer]] = [[] for _ in groups]
     for layer, (_, number) in claims.items():
         claimed[number].append(layer)
@@ -92,9 +103,9 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
             continue
         quantization = _fitted(selection, step, modifier, group, layers)
         for layer in layers:
-            plan = steps.layers[layer.name]
-            earlier, plan.is_named = plan.quantization, claims[layer][0] == Match.NAME
-            if earlier and earlier.method == "rtn" and earlier.stored == for_layer(quantization, plan).stored:
+            plan = steps[layer]
+            earlier = plan.quantization
+            if earlier and earlier.quantizer is NEAREST and earlier.stored == for_layer(quantization, plan).stored:
                 selection.note(
                     step, f"{selection.name_of(earlier.step or 0)} has the same scheme, so it only declares it."
                 )
@@ -104,19 +115,16 @@ def assign_schemes(selection: Selection, steps: Steps, step: int, modifier: Quan
                     f"{layer.name} is already quantized by {selection.name_of(earlier.step or 0)}, and rounding it "
                     "again would undo that. Give the steps different targets, or give only one of them a scheme.",
                 )
-            plan.quantization = for_layer(quantization, plan)
-        if isinstance(modifier, GPTQModifier):
-            _use_gptq(selection, steps, step, modifier, layers)
-        elif isinstance(modifier, AutoRoundModifier):
-            _use_autoround(selection, steps, step, modifier, layers)
-        elif modifier.family == "quantization" and modifier.method != "rtn":
-            _use(selection, steps, step, layers, method=modifier.method, rule=modifier)
+            steps.update(layer, quantization=for_layer(quantization, plan), is_named=claims[layer][0] == Match.NAME)
+        if quantizer:
+            _use(selection, steps, step, quantizer, layers)
 
 
-def solve_declared(selection: Selection, steps: Steps, step: int, solver: GPTQModifier, among: set[Layer]) -> None:
+def solve_declared(
+    selection: Selection, steps: StepsBuilder, step: int, solver: GPTQModifier, among: set[Layer]
+) -> None:
     """Have GPTQ round those of `among` for which an earlier step declared a scheme."""
-    declared = [plan for plan in steps.layers.values() if plan.rounds and plan.quantization]
-    declared = [plan for plan in declared if plan.quantization and plan.quantization.method == "rtn"]
+    declared = [plan for plan in steps.layers.values() if plan.quantizer is NEAREST]
     if not declared:
         raise selection.error(
             step, "there is no scheme to round to. Add 'scheme' (such as W4A16), or a QuantizationModifier before it."
@@ -126,12 +134,12 @@ def solve_declared(selection: Selection, steps: Steps, step: int, solver: GPTQMo
     if rest := [plan.layer.name for plan in declared if plan.layer not in among]:
         selection.note(step, f"{some(rest)} are not among the targets of GPTQ, and are rounded to nearest.", "targets")
     for layer in layers:
-        plan = steps.layers[layer.name]
+        plan = steps[layer]
         assert plan.quantization
         scheme = _with_observers(plan.quantization.scheme, solver)
         signed = plan.quantization.signed and _may_be_signed(scheme, solver)
-        plan.quantization = replace(plan.quantization, scheme=scheme, signed=signed)
-    _use_gptq(selection, steps, step, solver, layers)
+        steps.update(layer, quantization=replace(plan.quantization, scheme=scheme, signed=signed))
+    _use(selection, steps, step, GPTQ(solver), layers)
 
 
 def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> CacheQuantization:
@@ -225,8 +233,8 @@ def _fitted(
         message = f"No reader quantizes the activations of {some(odd)}, which are no Linear. Only their weights are."
         selection.warn(step, message, "scheme")
     if scheme.weights and scheme.weights.actorder in ("group", "dynamic"):
-        _warn_of_order(selection, step)
-    return Quantization(step, "rtn", scheme, stored, schemes.label(scheme), _may_be_signed(scheme, modifier))
+        selection.warn(step, REORDERED_GROUPS, "actorder")
+    return Quantization(step, NEAREST, scheme, stored, schemes.label(scheme), _may_be_signed(scheme, modifier))
 
 
 def _with_observers(scheme: Scheme, modifier: QuantizingModifier) -> Scheme:
@@ -247,40 +255,25 @@ def _may_be_signed(scheme: Scheme, modifier: QuantizingModifier) -> bool:
     return weights.type == "int" and weights.symmetric and weights.num_bits < 8 and weights.observer is None
 
 
-def _use_gptq(selection: Selection, steps: Steps, step: int, solver: GPTQModifier, layers: list[Layer]) -> None:
-    if solver.actorder in ("group", "dynamic"):
-        _warn_of_order(selection, step)
-    _use(selection, steps, step, layers, method="gptq", solver=solver)
+def _use(selection: Selection, steps: StepsBuilder, step: int, quantizer: Quantizer, layers: list[Layer]) -> None:
+    """Have `quantizer` round those of the layers that it can. The others are still rounded to nearest."""
+    if isinstance(quantizer, BlockTuner):
+        unreached = [layer.name for layer in layers if layer.block is None]
+        message = f"{type(quantizer).__name__} tunes blocks, so {some(unreached)} outside them are rounded to nearest."
+    else:
+        unreached = [x.name for x in layers if quantizer.needs.inputs and (x.role == "tower" or not steps[x].reader)]
+        message = f"Calibration text gives {some(unreached)} no inputs, so they are rounded to nearest."
+    if unreached:
+        selection.warn(step, message)
+    for plan in (steps[layer] for layer in layers if layer.name not in unreached):
+        if plan.quantization and plan.quantizer:
+            tell(selection, step, quantizer.notices(plan.quantization.scheme))
+            steps.update(plan.layer, quantization=replace(plan.quantization, quantizer=quantizer))
 
 
-def _use(selection: Selection, steps: Steps, step: int, layers: list[Layer], **method: Any) -> None:
-    """A method that needs the layers' inputs."""
-    if blind := [layer.name for layer in layers if layer.role == "tower" or not steps.layers[layer.name].reader]:
-        selection.warn(step, f"Calibration text gives {some(blind)} no inputs, so they are rounded to nearest.")
-    for layer in layers:
-        plan = steps.layers[layer.name]
-        if plan.quantization and plan.rounds and layer.name not in blind:
-            plan.quantization = replace(plan.quantization, **method)
-
-
-def _use_autoround(
-    selection: Selection, steps: Steps, step: int, tuner: AutoRoundModifier, layers: list[Layer]
-) -> None:
-    if outside := [layer.name for layer in layers if layer.block is None]:
-        selection.warn(step, f"AutoRound tunes blocks, so {some(outside)} outside them are rounded to nearest.")
-    for plan in (steps.layers[layer.name] for layer in layers if layer.block is not None):
-        if not plan.quantization or not (weights := plan.quantization.scheme.weights):
-            continue
-        if "mse" in (weights.observer or ""):
-            selection.warn(step, f"AutoRound tunes the ranges itself, so the observer {weights.observer} is not used.")
-        if plan.quantization.scheme.input_activations:
-            selection.note(step, "AutoRound tunes the weights with the activations left unrounded.")
-        plan.quantization = replace(plan.quantization, method="autoround", tuner=tuner)
-
-
-def _warn_of_order(selection: Selection, step: int) -> None:
-    message = "actorder: group runs as actorder: weight, because today's readers reject reordered groups."
-    selection.warn(step, message, "actorder")
+def tell(selection: Selection, step: int, notices: Iterable[Notice]) -> None:
+    for notice in notices:
+        (selection.warn if notice.level == "warning" else selection.note)(step, notice.message, notice.field)
 
 
 def _refuse_attention(selection: Selection, step: int, group: _Group) -> None:
@@ -301,19 +294,19 @@ _FATES = {
 }
 
 
-def inherit(selection: Selection, steps: Steps, skeleton: Skeleton) -> None:
+def inherit(selection: Selection, steps: StepsBuilder, skeleton: Skeleton) -> None:
     """A layer keeps its scheme unless the recipe gives it another, and its very codes unless the recipe changes it."""
     config = quantization_config(skeleton.checkpoint.config)
     if config is None:
         return
     stored = quantized_layers(skeleton.checkpoint)
     if steps.tied:
-        table, head = (steps.layers[layer.name] for layer in steps.tied)
-        is_untouched = not any(plan.changes or plan.quantization for plan in (table, head))
-        if is_untouched and table.layer.key in stored and head.layer.key not in stored:
+        embedding, head = (steps[layer] for layer in steps.tied)
+        is_untouched = not any(plan.algorithms or plan.quantization for plan in (embedding, head))
+        if is_untouched and embedding.layer.key in stored and head.layer.key not in stored:
             share(steps, *steps.tied)
     fates: dict[str, list[str]] = {}
-    for plan in steps.layers.values():
+    for plan in list(steps.layers.values()):
         layer = stored.get(plan.layer.key)
         if plan.tied_to and plan.layer.role == "head":
             continue
@@ -326,14 +319,14 @@ def inherit(selection: Selection, steps: Steps, skeleton: Skeleton) -> None:
             selection.warn(None, f"{some(fates[fate])} {words}.")
     if config.get("kv_cache_scheme") and steps.cache is None:
         tensors = skeleton.checkpoint.tensors
-        kept = not (steps.smoothings or steps.rotating) and any(key.endswith(".k_scale") for key in tensors)
+        kept = not (steps.smoothings or steps.transforms) and any(key.endswith(".k_scale") for key in tensors)
         try:
             steps.cache = quantize_cache(skeleton.model, _args(config["kv_cache_scheme"]), kept)
         except (schemes.Misfit, ValidationError):
             selection.warn(None, "The source's kv_cache_scheme is not one that Workbench writes, and is left out.")
 
 
-def _inherit(plan: LayerPlan, group: dict[str, Any], layer: QuantizedLayer | None, steps: Steps) -> str:
+def _inherit(plan: LayerPlan, group: dict[str, Any], layer: QuantizedLayer | None, steps: StepsBuilder) -> str:
     if plan.quantization:
         return "replaced" if layer else "kept"
     try:
@@ -342,11 +335,11 @@ def _inherit(plan: LayerPlan, group: dict[str, Any], layer: QuantizedLayer | Non
     except (schemes.Misfit, ValidationError):
         return "dense"
     # Smoothing reaches the neighbours of the layers that it serves too.
-    changed = plan.changes or (bool(steps.smoothings) and plan.layer.block is not None)
+    changed = plan.algorithms or (bool(steps.smoothings) and plan.layer.block is not None)
     fate = "changed" if changed else "reordered" if layer and "weight_g_idx" in layer.parts else "kept"
     stored, label = schemes.stored_scheme(scheme), schemes.label(scheme)
-    quantization = Quantization(None, "kept" if fate == "kept" else "rtn", scheme, stored, label)
-    plan.quantization = for_layer(quantization, plan)
+    quantization = Quantization(None, None if fate == "kept" else NEAREST, scheme, stored, label)
+    steps.update(plan.layer, quantization=for_layer(quantization, plan))
     return fate
 
 

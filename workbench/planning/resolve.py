@@ -1,20 +1,22 @@
 """Resolving a recipe's steps in order. Smoothing and pruning run as written; quantization comes last in a block."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from workbench.errors import Notice, RecipeError, some
+from workbench.algorithms.admm import joined
+from workbench.algorithms.base import Pruner, Transform
+from workbench.errors import ModelError, Notice, RecipeError, some
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer, loose_matrices, tied_layers
 from workbench.models.skeleton import Skeleton
-from workbench.planning.layer_plan import LayerPlan, Pruning, Smoothing, Steps, names_of
+from workbench.planning.layer_plan import LayerPlan, Smoothing, Steps, StepsBuilder, names_of
 from workbench.planning.options import Options
-from workbench.planning.quantization import assign_schemes, check_tie, inherit, quantize_cache, solve_declared
-from workbench.planning.rotation import assign_rotation
+from workbench.planning.quantization import assign_schemes, check_tie, inherit, quantize_cache, solve_declared, tell
 from workbench.planning.schemes import Misfit, misfits
 from workbench.planning.selection import Selection
+from workbench.recipe.catalogue import algorithm_for
 from workbench.recipe.matching import Match
 from workbench.recipe.modifiers import (
-    AWQModifier,
     ConstantPruningModifier,
     GPTQModifier,
     Mapping,
@@ -22,33 +24,46 @@ from workbench.recipe.modifiers import (
     QuantizingModifier,
     SmoothingModifier,
     SparseGPTModifier,
-    SpinQuantModifier,
 )
 from workbench.recipe.recipe import Recipe
 
 
-def hold_zeros(selection: Selection, steps: Steps, step: int, modifier: ConstantPruningModifier) -> None:
+def assign_transform(selection: Selection, steps: StepsBuilder, step: int, skeleton: Skeleton) -> None:
+    modifiers = selection.recipe.modifiers
+    transform: Transform = algorithm_for(modifiers[step])(modifiers[step], step)
+    try:
+        tell(selection, step, transform.check(modifiers, skeleton, selection.layers))
+    except ModelError as error:
+        raise selection.error(step, str(error)) from None
+    steps.transforms.append(transform)
+    for layer in filter(transform.may_change, selection.layers):
+        steps.update(layer, transforms=(*steps[layer].transforms, transform))
+
+
+def hold_zeros(selection: Selection, steps: StepsBuilder, step: int, modifier: ConstantPruningModifier) -> None:
     layers = selection.matches(step, modifier.targets)
     selection.require(step, layers, modifier.targets or ("Linear",))
     for layer in layers:
-        steps.layers[layer.name].keeps_zeros = True
+        steps.update(layer, keeps_zeros=True)
 
 
-def assign_sparsity(selection: Selection, steps: Steps, step: int, modifier: PruningModifier) -> list[Layer]:
+def assign_sparsity(selection: Selection, steps: StepsBuilder, step: int, modifier: PruningModifier) -> list[Layer]:
     """Returns the layers that the step prunes."""
     by_pattern = tuple(modifier.sparsity) if isinstance(modifier.sparsity, dict) else ()
     layers = list(selection.matches(step, modifier.targets or by_pattern or None))
     shares = _shares(selection, step, modifier, layers)
     selection.require(step, shares, (*(modifier.targets or ()), *by_pattern) or ("Linear",))
+    new_pruner = algorithm_for(modifier)
     for layer, share in shares.items():
-        plan = steps.layers[layer.name]
+        plan = steps[layer]
+        pruner: Pruner = new_pruner(modifier, step, Amount(share, modifier.pattern))
         if modifier.pattern and layer.columns % modifier.pattern[1]:
             raise selection.error(
                 step,
                 f"mask_structure {modifier.mask_structure} does not divide the width {layer.columns} of {layer.name}. "
                 "Ignore that layer, or pick another structure.",
             )
-        if (modifier.method != "magnitude" or modifier.effort == "best") and layer.role in ("embedding", "tower"):
+        if pruner.needs.inputs and layer.role in ("embedding", "tower"):
             remedy = "Ignore it, or use MagnitudePruningModifier at its default effort."
             raise selection.error(step, f"calibration text gives {layer.name} no inputs. {remedy}")
         if share < plan.sparsity:
@@ -57,8 +72,7 @@ def assign_sparsity(selection: Selection, steps: Steps, step: int, modifier: Pru
                 f"an earlier step prunes {layer.name} to {plan.sparsity:.0%}, and {share:.0%} would undo that. "
                 "Sparsity counts all zeros, so give the later step the higher one.",
             )
-        plan.prunings.append(Pruning(step, modifier, Amount(share, modifier.pattern)))
-        plan.smoothed_after_pruning = False
+        steps.update(layer, pruners=(*plan.pruners, pruner))
     return list(shares)
 
 
@@ -86,7 +100,7 @@ def _shares(selection: Selection, step: int, modifier: PruningModifier, layers: 
     return {layer: closest[layer][1] for layer in layers if layer in closest}
 
 
-def assign_smoothing(selection: Selection, steps: Steps, step: int, modifier: SmoothingModifier) -> list[Layer]:
+def assign_smoothing(selection: Selection, steps: StepsBuilder, step: int, modifier: SmoothingModifier) -> list[Layer]:
     """Returns the layers for whose sake the step smooths."""
     ignored = frozenset(name for name, address in selection.modules.items() if selection.ignores(modifier, address))
     layers = [x for x in selection.layers if x.block is not None and x.role != "router" and x.name not in ignored]
@@ -104,31 +118,41 @@ def assign_smoothing(selection: Selection, steps: Steps, step: int, modifier: Sm
             step, f"no layer inside the blocks is left to smooth.{near} Leave out 'mappings' to have them found."
         )
     selection.check_ignore(step)
-    smoothing = Smoothing(step, modifier, mappings, ignored)
-    steps.smoothings.append(smoothing)
-    for plan in steps.layers.values():
-        plan.smoothed_after_pruning = bool(plan.prunings)
+    smoother = algorithm_for(modifier)(modifier, step)
+    steps.smoothings.append(Smoothing(smoother, mappings, ignored))
     for layer in layers:
-        steps.layers[layer.name].smoothings.append(smoothing)
+        steps.update(layer, smoothers=(*steps[layer].smoothers, smoother))
     return layers
 
 
-def match_awq_to_schemes(selection: Selection, steps: Steps) -> None:
-    """AWQ searches against the grid that follows, so it serves only layers that have one."""
-    for smoothing in steps.smoothings:
-        if not isinstance(smoothing.modifier, AWQModifier):
-            continue
-        served: list[LayerPlan] = []
-        for plan in steps.layers.values():
-            if smoothing in plan.smoothings and not plan.rounds:
-                plan.smoothings.remove(smoothing)
-            served += [plan] * (smoothing in plan.smoothings)
-        if not served:
+def _match_smoothers_to_grids(selection: Selection, steps: StepsBuilder) -> None:
+    """A method that searches against the grid that follows serves only the layers that have one."""
+    for smoother in (smoothing.smoother for smoothing in steps.smoothings if smoothing.smoother.needs_grid):
+        served = [plan for plan in steps.layers.values() if smoother in plan.smoothers]
+        if not any(plan.quantizer for plan in served):
             raise selection.error(
-                smoothing.step,
+                smoother.step,
                 "none of its layers is quantized, so there is no grid to search against. "
                 "Give it a 'scheme' (such as W4A16_ASYM), or follow it with a step that has one.",
             )
+        for plan in (plan for plan in served if not plan.quantizer):
+            steps.update(plan.layer, smoothers=tuple(other for other in plan.smoothers if other is not smoother))
+
+
+def _join_solves(steps: StepsBuilder) -> None:
+    """A layer's last pruner and its quantizer may become one solve, unless smoothing comes between them."""
+    last_smoothing = max((smoothing.smoother.step for smoothing in steps.smoothings), default=-1)
+    for plan in list(steps.layers.values()):
+        if (
+            plan.quantization
+            and plan.quantizer
+            and plan.args
+            and plan.pruners
+            and plan.pruners[-1].step > last_smoothing
+        ):
+            pruner, quantizer = joined(plan.pruners[-1], plan.quantizer, plan.args)
+            quantization = replace(plan.quantization, quantizer=quantizer)
+            steps.update(plan.layer, pruners=(*plan.pruners[:-1], pruner), quantization=quantization)
 
 
 def _by_block(
@@ -164,22 +188,31 @@ def refuse_training(recipe: Recipe) -> None:
 
 
 def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
-    steps = Steps({layer.name: LayerPlan(layer) for layer in selection.layers})
-    steps.tensor_parallel_size = selection.tensor_parallel_size
-    steps.tied = tied_layers(skeleton, selection.layers)
-    for step in range(len(selection.recipe.modifiers)):
+    modifiers, layers = selection.recipe.modifiers, selection.layers
+    builder = StepsBuilder({layer.name: LayerPlan(layer) for layer in layers}, tied_layers(skeleton, layers))
+    for step in range(len(modifiers)):
         try:
-            _add(selection, steps, step, skeleton)
+            _add(selection, builder, step, skeleton)
         except Misfit as misfit:
             raise selection.error(step, str(misfit)) from None
-    steps.in_sequence = any(modifier.sequential_update for modifier in selection.recipe.modifiers)
-    for step, modifier in enumerate(selection.recipe.modifiers):
+    _match_smoothers_to_grids(selection, builder)
+    _join_solves(builder)
+    check_tie(selection, builder)
+    inherit(selection, builder, skeleton)
+    steps = Steps(
+        layers=builder.layers,
+        transforms=tuple(builder.transforms),
+        smoothings=tuple(builder.smoothings),
+        cache=builder.cache,
+        in_sequence=any(modifier.sequential_update for modifier in modifiers),
+        tensor_parallel_size=selection.tensor_parallel_size,
+        tied=builder.tied,
+    )
+
+    for step, modifier in enumerate(modifiers):
         if modifier.sequential_update is False and steps.follows_original:
             message = "effort: best and AutoRound always calibrate on the compressed blocks before."
             selection.note(step, f"sequential_update: false has no effect, since {message}", "sequential_update")
-    match_awq_to_schemes(selection, steps)
-    check_tie(selection, steps)
-    inherit(selection, steps, skeleton)
     config = skeleton.model.config.get_text_config()
     for reason in misfits(steps, config, steps.tensor_parallel_size) if steps.tensor_parallel_size > 1 else ():
         raise RecipeError(
@@ -189,10 +222,10 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
     return steps
 
 
-def _add(selection: Selection, steps: Steps, step: int, skeleton: Skeleton) -> None:
+def _add(selection: Selection, steps: StepsBuilder, step: int, skeleton: Skeleton) -> None:
     modifier = selection.recipe.modifiers[step]
-    if isinstance(modifier, SpinQuantModifier):
-        assign_rotation(selection, steps, step, modifier, skeleton)
+    if modifier.family == "transform":
+        assign_transform(selection, steps, step, skeleton)
     if isinstance(modifier, ConstantPruningModifier):
         hold_zeros(selection, steps, step, modifier)
     if isinstance(modifier, PruningModifier):
@@ -206,8 +239,8 @@ def _add(selection: Selection, steps: Steps, step: int, skeleton: Skeleton) -> N
         smoothed = assign_smoothing(selection, steps, step, modifier)
     if isinstance(modifier, QuantizingModifier):
         _add_quantization(selection, steps, step, modifier, skeleton)
-    # AWQ with a scheme of its own is there for its own layers; it may follow a step that quantizes others.
-    if not (isinstance(modifier, AWQModifier) and modifier.has_scheme):
+    # A smoother with a scheme of its own is there for its own layers; it may follow a step that quantizes others.
+    if not (isinstance(modifier, QuantizingModifier) and modifier.has_scheme):
         for layer, earlier in _quantized_before(steps, step, smoothed):
             raise selection.error(
                 step,
@@ -217,7 +250,7 @@ def _add(selection: Selection, steps: Steps, step: int, skeleton: Skeleton) -> N
 
 
 def _add_quantization(
-    selection: Selection, steps: Steps, step: int, modifier: QuantizingModifier, skeleton: Skeleton
+    selection: Selection, steps: StepsBuilder, step: int, modifier: QuantizingModifier, skeleton: Skeleton
 ) -> None:
     if modifier.has_scheme:
         assign_schemes(selection, steps, step, modifier)
@@ -233,7 +266,7 @@ def _add_quantization(
         steps.cache = quantize_cache(skeleton.model, modifier.kv_cache_scheme)
 
 
-def _check_pruning_order(selection: Selection, steps: Steps, step: int, layers: list[Layer]) -> None:
+def _check_pruning_order(selection: Selection, steps: StepsBuilder, step: int, layers: list[Layer]) -> None:
     stage_of = [stage.name for stage in selection.recipe.stages for _ in stage.modifiers]
     for layer, earlier in _quantized_before(steps, step, layers):
         pruner, quantizer = selection.name_of(step), selection.name_of(earlier)
@@ -246,8 +279,8 @@ def _check_pruning_order(selection: Selection, steps: Steps, step: int, layers: 
         selection.note(step, f"{pruner} runs first, before {quantizer}: pruning afterwards would undo the rounding.")
 
 
-def _quantized_before(steps: Steps, step: int, layers: Iterable[Layer]) -> list[tuple[Layer, int]]:
-    found = ((layer, steps.layers[layer.name].quantization) for layer in layers)
+def _quantized_before(steps: StepsBuilder, step: int, layers: Iterable[Layer]) -> list[tuple[Layer, int]]:
+    found = ((layer, steps[layer].quantization) for layer in layers)
     return [(layer, q.step) for layer, q in found if q and q.step is not None and q.step < step and q.scheme.weights]
 
 
@@ -263,8 +296,8 @@ def _delicate_layers(steps: Steps) -> Iterator[Notice]:
     harms = {"head": "The head", "router": "A router"}
     for role, subject in harms.items():
         delicate = (plan for plan in steps.layers.values() if plan.layer.role == role)
-        if plans := [plan for plan in delicate if plan.prunings or (plan.rounds and not plan.is_named)]:
-            change = "quantized" if plans[0].rounds else "pruned"
+        if plans := [plan for plan in delicate if plan.pruners or (plan.quantizer and not plan.is_named)]:
+            change = "quantized" if plans[0].quantizer else "pruned"
             message = f"{subject} is {change} ({names_of(plans)}), which costs much quality. Add it to ignore."
             yield _warning(message, plans[0], "ignore")
 
@@ -275,7 +308,7 @@ def _out_of_reach(skeleton: Skeleton) -> Iterator[Notice]:
 
 
 def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
-    pruned = [plan for plan in steps.layers.values() if plan.prunings]
+    pruned = [plan for plan in steps.layers.values() if plan.pruners]
     if options.sparse_format:
         yield _warning(
             "Only Workbench (wb.load, wb.decompress) and compressed-tensors up to 0.14.0.1 read bitmask checkpoints. "
@@ -290,6 +323,6 @@ def _zeros(steps: Steps, options: Options) -> Iterator[Notice]:
             "warning",
             "Zeros by themselves save neither bytes nor time: they are stored and multiplied like any other weight. "
             "sparse_format='bitmask' leaves them out of the files, for readers that know that format.",
-            pruned[0].prunings[0].step,
+            pruned[0].pruners[0].step,
             "mask_structure" if pruned[0].pattern else "sparsity",
         )

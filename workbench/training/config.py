@@ -9,7 +9,7 @@ from workbench.errors import ModelError, RecipeError, WorkbenchError, some
 from workbench.methods.pruning import Amount, Schedule
 from workbench.models.layers import tower_modules
 from workbench.models.source import ModelSource
-from workbench.planning.layer_plan import LayerPlan, Steps
+from workbench.planning.layer_plan import LayerPlan, StepsBuilder
 from workbench.planning.model_info import ModelInfo, inspect
 from workbench.planning.options import TrainingOptions
 from workbench.planning.resolve import assign_sparsity
@@ -282,11 +282,11 @@ def _gradual(clock: _Clock, index: int, modifier: MagnitudePruningModifier, info
         eases_out=curve != "polynomial",
         stairs=tuple((fitted(since), share) for since, share in stairs),
     )
-    alone = Steps({layer.name: LayerPlan(layer) for layer in selection.layers})
+    alone = StepsBuilder({layer.name: LayerPlan(layer) for layer in selection.layers})
     layers = assign_sparsity(selection, alone, index, modifier)
     if tied := [x.name for x in layers if any(f"{x.key}.weight" in pair for pair in info.skeleton.ties.items())]:
         raise selection.error(index, f"{some(tied)} is tied to another layer, so it cannot be pruned alone. Ignore it.")
-    return GradualPruning(schedule, {layer.name: alone.layers[layer.name].prunings[0].amount for layer in layers})
+    return GradualPruning(schedule, {layer.name: alone.layers[layer.name].pruners[0].amount for layer in layers})
 
 
 def _frozen(selection: Selection, stage: RunStage, info: ModelInfo) -> frozenset[str]:

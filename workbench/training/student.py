@@ -5,17 +5,19 @@ A module's own parameter always holds what would be saved, so the model needs no
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
-from workbench.engine.calibration import Observations
+from workbench.algorithms.base import LayerState
+from workbench.engine.metrics import LayerMetrics
 from workbench.engine.reporter import Reporter
 from workbench.engine.shards import Shards
-from workbench.engine.weights import Ledger, Weights
+from workbench.engine.weights import BlockWeights
 from workbench.errors import ModelError, Notice, some
 from workbench.formats.dense import matrix_tensors, quantized_layers
 from workbench.methods.grid import Scales, round_to_grid, untiled
-from workbench.methods.pruning import Amount, lowest, magnitude_mask
+from workbench.methods.pruning import Amount, lowest, magnitude_mask, zeros_to_keep
 from workbench.models.skeleton import Skeleton
 from workbench.models.weight_loader import WeightLoader
 from workbench.planning.layer_plan import LayerPlan
@@ -148,8 +150,8 @@ class Student:
     def __init__(self, plan: Plan, config: TrainingConfig, unrounded: Skeleton, reporter: Reporter) -> None:
         self._plan, self._config, self._reporter = plan, config, reporter
         skeleton, device = plan.skeleton, plan.options.device
-        self._weights = Weights(WeightLoader(skeleton, device))
-        self._unrounded_weights = Weights(WeightLoader(unrounded, device))
+        self._weights = BlockWeights(WeightLoader(skeleton, device))
+        self._unrounded_weights = BlockWeights(WeightLoader(unrounded, device))
         self._stored = quantized_layers(skeleton.checkpoint)
         self._exact = matrix_tensors(skeleton.checkpoint, torch.float32)
         self._layers = {layer.weight: layer for layer in plan.steps.layers.values()}
@@ -158,7 +160,7 @@ class Student:
         for name, parameter in skeleton.model.named_parameters(remove_duplicate=False):
             if name in skeleton.keys and parameter.is_floating_point():
                 self._names.setdefault(skeleton.ties.get(key := skeleton.keys[name], key), []).append(name)
-        if odd := [layer.layer.name for layer in self._layers.values() if layer.rounds]:
+        if odd := [layer.layer.name for layer in self._layers.values() if layer.quantizer]:
             raise ModelError(
                 f"{some(odd)} have reordered groups, which cannot be trained. Compress the original again."
             )
@@ -201,18 +203,16 @@ class Student:
         return any(layer.layer.name in gradual.amounts for layer in layers for gradual in self._config.gradual)
 
     def _trainable(self, parameter: torch.Tensor, plan: LayerPlan) -> Trainable:
-        zeros = self._weights.zeros(plan)
+        zeros = zeros_to_keep(self._weights.read(plan.weight), self._weights.sparse_from(plan))
         if not plan.grid:
             return Trainable(parameter, plan.layer.transposed, zeros)
-        parts = {
-            name: x.to(parameter.device, torch.float32)
-            for name, x in self._stored[plan.layer.key].scales(torch.float32).items()
-        }
-        scale, zero_point = (
-            torch.atleast_2d(parts[name]) if name in parts else None for name in ("weight_scale", "weight_zero_point")
+        stored = self._stored[plan.layer.key].scales_on(plan.grid)
+        scale, zero_point, global_scale = (
+            None if part is None else part.to(parameter.device, torch.float32)
+            for part in (stored.scale, stored.zero_point, stored.global_scale)
         )
         assert scale is not None
-        scales = Scales(plan.grid, torch.where(scale == 0, 1.0, scale), zero_point, parts.get("weight_global_scale"))
+        scales = Scales(plan.grid, torch.where(scale == 0, 1.0, scale), zero_point, global_scale)
         rounded = self._exact[f"{plan.layer.key}.weight"].read().to(parameter.device, torch.float32, copy=True)
         return QuantizedTrainable(
             parameter, plan.layer.transposed, zeros, self._unrounded(plan, rounded, scales), scales
@@ -221,7 +221,7 @@ class Student:
     def _unrounded(self, plan: LayerPlan, rounded: torch.Tensor, scales: Scales) -> torch.Tensor:
         """The original weights if the layer is their plain rounding, since they say which codes were close calls."""
         originals = self._unrounded_weights
-        if plan.weight not in originals or (original := originals[plan.weight]).shape != rounded.shape:
+        if plan.weight not in originals or (original := originals.read(plan.weight)).shape != rounded.shape:
             return rounded
         agree = round_to_grid(original, scales) == round_to_grid(rounded, scales)
         is_plain = int(agree.logical_or(rounded == 0).count_nonzero()) >= 0.99 * agree.numel()
@@ -233,9 +233,8 @@ class Student:
             self._reporter.notice(Notice("note", message))
 
     def _report(self, plan: LayerPlan, values: torch.Tensor) -> None:
-        ledger, weights = Ledger(), self._weights
-        ledger.measure(plan, values, weights.reference(plan.weight), None)
+        metrics, weights = LayerMetrics(plan), self._weights
+        metrics.add(LayerState(values, partial(weights.reference, plan.weight)), weights.source(plan.weight))
         method = "magnitude+" * self._is_pruned([plan]) + self._config.method
-        weights.changed[plan.weight] = values
-        self._reporter.layer(replace(ledger.result(plan, Observations()), method=method), weights.portrait(plan))
-        weights.release(plan)
+        self._reporter.layer(replace(metrics.result(None, {}), method=method), metrics.portrait)
+        weights.release(plan.weight)

@@ -171,7 +171,7 @@ def _classes_by_bits(plans: Collection[Any], is_fit: bool) -> dict[str, str]:
         return {}
     if len({plan.method for plan in active} - {QuantizationModifier.method}) > 1:
         return {}
-    if any(plan.prunings or not plan.quantization for plan in active):
+    if any(plan.pruners or not plan.quantization for plan in active):
         return {}
     return {
         plan.description: f"wb-{_COLOURS_BY_BITS.get(plan.bits, 'alone')} wb-shade-{_shade(plan)}"
@@ -198,6 +198,6 @@ def _classes_by_treatment(plans: Collection[Any]) -> dict[str, str]:
         preferred = _PREFERRED_COLOURS.get(plan.bits if plan.quantization else None)
         colour = preferred if preferred in free else free[0]
         free = [other for other in free if other != colour] or list(_COLOURS)
-        marks = " wb-pruned" * bool(plan.prunings or plan.keeps_zeros) + " wb-smoothed" * bool(plan.smoothings)
+        marks = " wb-pruned" * bool(plan.pruners or plan.keeps_zeros) + " wb-smoothed" * bool(plan.smoothers)
         classes[plan.description] = f"wb-{colour}{marks}"
     return classes

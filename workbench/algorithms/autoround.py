@@ -1,23 +1,45 @@
-"""Tuning how weights round, and the ranges of their tiles, by the signs of a loss's gradients.
+"""AutoRound: tune how weights round, and the ranges of their groups, by the signs of the block's gradients.
 
 Cheng et al., "Optimize Weight Rounding via Signed Gradient Descent" (2023), arXiv:2309.05516.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
+from workbench.algorithms.base import BlockLoss, BlockTuner, Cost, LayerState
+from workbench.errors import Notice
 from workbench.methods.grid import Grid, Scales, untiled
 from workbench.methods.scales import global_scale, spanning_scale, storable_scale
-
-Feedback = Callable[[list[torch.Tensor]], tuple[torch.Tensor, Sequence[torch.Tensor]]]
-"""From the layers' rounded weights to the loss on some rows, and its gradient for each."""
+from workbench.recipe.modifiers import AutoRoundModifier
+from workbench.recipe.schemes import Scheme
 
 _LEAST_RANGE = 0.05
 
 
+class AutoRound(BlockTuner[AutoRoundModifier]):
+    @property
+    def cost(self) -> Cost:
+        return Cost(tuning_samples=self.modifier.iters * self.modifier.batch_size)
+
+    def notices(self, scheme: Scheme) -> Iterator[Notice]:
+        if scheme.weights and "mse" in (observer := scheme.weights.observer or ""):
+            yield Notice("warning", f"AutoRound tunes the ranges itself, so the observer {observer} is not used.")
+        if scheme.input_activations:
+            yield Notice("note", "AutoRound tunes the weights with the activations left unrounded.")
+
+    def tune(self, layers: Sequence[LayerState], block_loss: Callable[[int], BlockLoss]) -> list[LayerState]:
+        tunables = [Tunable(x.weight, x.grid, x.zeros(), x.largest) for x in layers if x.grid]
+        results = autoround(tunables, block_loss(self.modifier.batch_size), self.modifier.iters, self.modifier.lr)
+        return [
+            replace(layer, weight=weight.contiguous(), scales=scales)
+            for layer, (weight, scales) in zip(layers, results, strict=True)
+        ]
+
+
 class Tunable:
-    """An fp32 matrix with an offset for each weight, and a multiple for each end of each tile's range."""
+    """An fp32 matrix with an offset for each weight, and a multiple for each end of each group's range."""
 
     def __init__(
         self, weight: torch.Tensor, grid: Grid, zeros: torch.Tensor | None, largest: torch.Tensor | None
@@ -29,15 +51,15 @@ class Tunable:
         self.settings = (torch.zeros_like(self._tiles), torch.ones_like(self._ends))
 
     def rounded(self) -> tuple[torch.Tensor, Scales]:
-        """Gradients pass through each rounding as if it were not there."""
+        """Returns the rounded weights and their scales. Gradients pass each rounding straight through."""
         grid, (offsets, multiples) = self._grid, self.settings
         low, high = self._ends * multiples
         exact = spanning_scale(low, high, grid)
         scale, zero_point = storable_scale(low.detach(), high.detach(), grid, self._shared)
-        step = _passing(exact, scale if self._shared is None else scale / self._shared)
-        point = torch.zeros_like(step) if grid.symmetric else _passing(grid.low - low / step, zero_point)
+        step = _straight_through(exact, scale if self._shared is None else scale / self._shared)
+        point = torch.zeros_like(step) if grid.symmetric else _straight_through(grid.low - low / step, zero_point)
         codes = (self._tiles / step + offsets).clamp(grid.low - point, grid.high - point)
-        values = _passing(codes, grid.snap_(codes.detach().clone())) * step
+        values = _straight_through(codes, grid.snap_(codes.detach().clone())) * step
         matrix = untiled(values, self._shape)
         scales = Scales(grid, scale[:, 0, :, 0], None if grid.symmetric else zero_point[:, 0, :, 0], self._shared)
         return matrix if self._zeros is None else matrix.masked_fill(self._zeros, 0.0), scales
@@ -54,12 +76,12 @@ class Tunable:
 
 
 def autoround(
-    layers: Sequence[Tunable], feedback: Feedback, iterations: int, rate: float | None
+    layers: Sequence[Tunable], block_loss: BlockLoss, iterations: int, rate: float | None
 ) -> list[tuple[torch.Tensor, Scales]]:
     """The rounding that had the least loss. The rate starts at 1 / iterations unless given, and falls to zero."""
     best, least = [layer.settings for layer in layers], None
     for iteration in range(iterations):
-        loss, gradients = feedback([layer.rounded()[0] for layer in layers])
+        loss, gradients = block_loss([layer.rounded()[0] for layer in layers])
         least = torch.full_like(loss, torch.inf) if least is None else least
         is_better, least = loss < least, torch.fmin(loss, least)
         for number, (layer, gradient) in enumerate(zip(layers, gradients, strict=True)):
@@ -71,5 +93,5 @@ def autoround(
     return [layer.rounded() for layer in layers]
 
 
-def _passing(exact: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
+def _straight_through(exact: torch.Tensor, rounded: torch.Tensor) -> torch.Tensor:
     return rounded + (exact - exact.detach())

@@ -1,0 +1,88 @@
+"""GPTQ: round column by column, and let the later columns make up for each error. `methods.gptq` has the maths.
+
+Frantar et al., "GPTQ" (2022), arXiv:2210.17323.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from workbench.algorithms.base import Cost, LayerState, Needs, Quantizer, to_nearest
+from workbench.errors import Notice
+from workbench.methods.effort import EFFORT_LEVELS
+from workbench.methods.gptq import Stack, gptq, rounding_factor
+from workbench.methods.hessian import Factor
+from workbench.recipe.modifiers import GPTQModifier
+from workbench.recipe.schemes import Scheme
+
+REORDERED_GROUPS = "actorder: group runs as actorder: weight, because today's readers reject reordered groups."
+
+
+class GPTQ(Quantizer[GPTQModifier]):
+    batches_experts = uses_kernel = True
+
+    @property
+    def needs(self) -> Needs:
+        is_best = self.effort == "best"
+        return Needs(every_token=is_best, teacher=is_best, fisher=is_best, whole_layer=False)
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(hessian_products=2, weight_copies=6)
+
+    def notices(self, scheme: Scheme) -> Iterator[Notice]:
+        if self.modifier.actorder in ("group", "dynamic"):
+            yield Notice("warning", REORDERED_GROUPS, field="actorder")
+
+    def solve(self, layers: Sequence[LayerState]) -> list[LayerState]:
+        """Layers that share an input are stacked into one matrix, and stacks of one shape are solved as a batch."""
+        solved = [self.with_scales(layer) for layer in layers]
+        batches: dict[object, list[tuple[list[int], Stack]]] = defaultdict(list)
+        for members in self._by_shared_input(solved):
+            if factor := self._factor(solved[members[0]]):
+                for number in members:
+                    solved[number] = solved[number].dampened(self.modifier.dampening_frac, factor)
+                stack = self._stack([solved[number] for number in members], factor)
+                batches[_batch_key(stack)].append((members, stack))
+            else:
+                for number in members:
+                    solved[number] = to_nearest(solved[number].falling_back(self.method, "rtn"))
+
+        for batch in batches.values():
+            results = gptq([stack for _, stack in batch], EFFORT_LEVELS[self.effort].descent_passes)
+            for (members, _), weights in zip(batch, results, strict=True):
+                for number, weight in zip(members, weights, strict=True):
+                    solved[number] = replace(solved[number], weight=weight)
+        return solved
+
+    def _by_shared_input(self, layers: Sequence[LayerState]) -> list[list[int]]:
+        groups: dict[object, list[int]] = defaultdict(list)
+        for number, layer in enumerate(layers):
+            groups[layer.inputs, layer.grid, self._orders_by_activation(layer)].append(number)
+        return list(groups.values())
+
+    def _orders_by_activation(self, layer: LayerState) -> bool:
+        """The scheme's `actorder` goes before the modifier's."""
+        if layer.args and "actorder" in layer.args.model_fields_set:
+            return layer.args.actorder is not None
+        return self.modifier.actorder is not None
+
+    def _factor(self, layer: LayerState) -> Factor | None:
+        settings = self.modifier.dampening_frac, self._orders_by_activation(layer)
+        return layer.from_hessian(("gptq", settings), lambda hessian: rounding_factor(hessian, *settings))
+
+    def _stack(self, layers: Sequence[LayerState], factor: Factor) -> Stack:
+        return Stack(
+            weights=[layer.weight for layer in layers],
+            scales=[layer.scales for layer in layers if layer.scales],
+            zeros=[layer.zeros() for layer in layers],
+            factor=factor,
+            fishers=[layer.fisher if self.needs.fisher else None for layer in layers],
+        )
+
+
+def _batch_key(stack: Stack) -> object:
+    """A stack with output Fishers is solved alone."""
+    if any(stack.fishers):
+        return id(stack)
+    return sum(map(len, stack.weights)), len(stack.factor.H), stack.scales[0].grid
