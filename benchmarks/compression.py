@@ -71,7 +71,7 @@ def prepare(args: argparse.Namespace, peer_dtype: str, scratch: Path) -> Workloa
     tests = args.text or texts.fetch_tests(scratch)
     model = model_folder(args.model)
     rows = scratch / "rows.json"
-    rows.write_text(json.dumps(texts.first_rows(calibration, AutoTokenizer.from_pretrained(model), args.samples)))
+    rows.write_text(json.dumps(texts.first_samples(calibration, AutoTokenizer.from_pretrained(model), args.samples)))
     return Workload(model, calibration, rows, args.samples, peer_dtype, Scorer(str(model), tests, args.windows))
 
 

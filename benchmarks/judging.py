@@ -43,7 +43,7 @@ def judge(source: Path, model_class: Any, output: Path) -> Verdict:
         return Verdict("refused", str(error))
 
     original, expected = logits(stock(source, model_class)), logits(stock(result.folder, model_class))
-    for name, actual in (("wb.load", logits(result.model)), ("the sequential runner", walked_logits(result.folder))):
+    for name, actual in (("wb.load", logits(result.model)), ("the sequential runner", blockwise_logits(result.folder))):
         if not (gap := distance(actual, expected)) < _SAME:
             raise Wrong(f"{name} is {gap:.2g} from stock transformers")
     if not 0 < (gap := distance(expected, original)) < _NEAR:
@@ -71,7 +71,7 @@ def logits(model: Any) -> torch.Tensor:
 
 
 @torch.no_grad()
-def walked_logits(folder: Path, ids: torch.Tensor = PROMPT) -> torch.Tensor:
+def blockwise_logits(folder: Path, ids: torch.Tensor = PROMPT) -> torch.Tensor:
     """Return the logits that Workbench computes by running one block at a time."""
     runner = runner_for(open_model(folder), torch.device("cpu"))
     batch = runner.start(ids)

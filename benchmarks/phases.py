@@ -31,7 +31,7 @@ _TIMED = {
     "passes": (Calibrator, "observe"),
     "Hessians": (InputStatistics, "add"),
     "solves": (LayerCompressor, "compress"),
-    _RESUMING: (Loop, "_commit_with_rows"),
+    _RESUMING: (Loop, "_commit_with_activations"),
 }
 
 
@@ -47,7 +47,7 @@ def matrix_rate(dtype: torch.dtype, size: int = 3000) -> float:
 
 def operations(plan: Any) -> dict[str, float]:
     work, groups = plan.work, [group for block in plan.work.groups for group in block]
-    causal_attention = 2 * work.blocks * work.row_tokens * work.width
+    causal_attention = 2 * work.blocks * work.sample_tokens * work.width
     return {
         "forward passes": work.tokens * (2 * sum(x.rows * x.columns for x in groups) + causal_attention),
         "Hessians": work.tokens * sum(x.columns**2 / x.stride for x in groups if x.own_hessian),

@@ -27,7 +27,7 @@ class Scorer:
             raise BenchmarkError("Scores are labelled by file name, so the texts need different names.")
         tokenizer = AutoTokenizer.from_pretrained(base)
         self._base = base
-        self._rows = {file.stem: torch.tensor(texts.first_rows(file, tokenizer, windows)) for file in files}
+        self._rows = {file.stem: torch.tensor(texts.first_samples(file, tokenizer, windows)) for file in files}
 
     def kl(self, checkpoint: Path) -> dict[str, float]:
         """For each text, the mean of KL(base || checkpoint) in nats per token."""

@@ -54,7 +54,7 @@ def read(path: Path) -> str:
     return text
 
 
-def first_rows(path: Path, tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]:
+def first_samples(path: Path, tokenizer: PreTrainedTokenizerBase, count: int) -> list[list[int]]:
     """The file's first `count` x WINDOW tokens, in order."""
     ids = tokenizer(read(path), verbose=False)["input_ids"]
     if len(ids) < count * WINDOW:

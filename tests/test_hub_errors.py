@@ -9,7 +9,7 @@ from huggingface_hub import constants
 import workbench as wb
 from tests.stand_in_hub import running_hub
 from tests.tiny import tiny_checkpoint
-from workbench.ui.failures import as_failure
+from workbench.processes import as_failure
 
 SECRET = "hf_" + "x" * 34
 

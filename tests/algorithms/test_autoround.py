@@ -47,9 +47,9 @@ def test_it_takes_the_steps_and_the_rows_that_it_is_told(llama, out, monkeypatch
 
     rows, output = [], SequentialRunner.output
 
-    def counted(walk, index, batch):
+    def counted(runner, index, batch):
         rows.append(len(batch.ids) * torch.is_grad_enabled())
-        return output(walk, index, batch)
+        return output(runner, index, batch)
 
     monkeypatch.setattr(SequentialRunner, "output", counted)
     run(llama, PEERS_FORM, out, dataset=token_rows(18), num_calibration_samples=18)

@@ -79,7 +79,7 @@ def test_fast_reads_fewer_rows_and_still_beats_plain_rounding(deep, tmp_path):
 def test_only_rounding_samples_its_hessian_by_default(deep, recipe, stride):
     plan = wb.plan(deep, recipe, dataset=ROWS)
     layer = plan.steps.layers["model.layers.0.self_attn.q_proj"]
-    assert (layer.token_stride(plan.work.tokens), layer.token_stride(600), plan.row_stride) == (stride, 1, 1)
+    assert (layer.token_stride(plan.work.tokens), layer.token_stride(600), plan.sample_stride) == (stride, 1, 1)
 
 
 @pytest.mark.parametrize("effort", ["fast", "best"])

@@ -19,8 +19,8 @@ def test_outcomes(name, outcome, tmp_path):
 
 @pytest.mark.slow
 def test_logits_that_differ_are_wrong(tmp_path, monkeypatch):
-    walked = judging.walked_logits
-    monkeypatch.setattr(judging, "walked_logits", lambda *args: 1.01 * walked(*args))
+    walked = judging.blockwise_logits
+    monkeypatch.setattr(judging, "blockwise_logits", lambda *args: 1.01 * walked(*args))
     assert try_class("LlamaForCausalLM", "llama", tmp_path).outcome == "wrong"
 
 

@@ -11,7 +11,7 @@ from tests.tokenizer import tiny_tokenizer
 
 def test_kl_runs_from_the_base_to_the_checkpoint(write_model, prose):
     base, other = write_model("base"), write_model("other", seed=1)
-    rows = torch.tensor(texts.first_rows(prose, tiny_tokenizer(), 2))
+    rows = torch.tensor(texts.first_samples(prose, tiny_tokenizer(), 2))
     p, q = (
         torch.distributions.Categorical(logits=AutoModelForCausalLM.from_pretrained(name, dtype="float32")(rows).logits)
         for name in (base, other)

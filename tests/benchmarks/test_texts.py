@@ -13,12 +13,12 @@ def test_the_peer_gets_the_rows_that_the_workbench_cuts(prose):
     options = DataOptions(dataset=prose, shuffle_calibration_samples=False, **sizes)
     needs = Needs(calibration=True, held_out=False, width=128, widest_input=384, vocab_size=264, max_positions=None)
     ours = prepare(options, needs, tiny_tokenizer).calibration
-    assert [row.tolist() for row in ours] == texts.first_rows(prose, tiny_tokenizer(), 30)
+    assert [row.tolist() for row in ours] == texts.first_samples(prose, tiny_tokenizer(), 30)
 
 
 def test_a_short_text_is_refused(prose):
     with pytest.raises(BenchmarkError, match="too few for 1000 rows"):
-        texts.first_rows(prose, tiny_tokenizer(), 1000)
+        texts.first_samples(prose, tiny_tokenizer(), 1000)
 
 
 def test_hub_rows_become_the_original_files(tmp_path, monkeypatch):

@@ -38,5 +38,5 @@ def test_every_topic_is_calibrated_on_and_held_out(source, joins, tmp_path):
 
 
 def test_a_training_draws_from_the_whole_too():
-    data = prepared(TEXTS, {"training_rows": 32, "held_out": True})
+    data = prepared(TEXTS, {"training_samples": 32, "held_out": True})
     assert (topics(data.calibration), topics(data.held_out)) == (TOPICS, TOPICS)

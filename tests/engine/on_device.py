@@ -56,7 +56,7 @@ def compare(folder, case, device):
         results.append(run(source, recipe, folder / "cpu", **data))
     plan = wb.plan(source, recipe, read_data=False)
     return {
-        "copies of the rows": (1 + plan.steps.follows_original) * (1 + plan.work.rereads_rows),
+        "copies of the rows": (1 + plan.steps.follows_original) * (1 + plan.work.rereads_activations),
         "errors": [float(result.layers.error.mean()) for result in results],
         "kl": [result.quality.kl for result in results],
         "held": [amount - before for amount in held],

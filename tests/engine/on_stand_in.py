@@ -16,7 +16,7 @@ from tests.tiny import tiny_checkpoint, token_rows
 from tests.training.on_ranks import CASES as TRAININGS
 from tests.training.on_ranks import RECIPE
 from workbench.engine.events import Progress
-from workbench.formats.dense import dense_tensors
+from workbench.formats.reading import dense_tensors
 from workbench.methods.kernels import choice, on_cpu
 from workbench.recipe.sources import presets
 from workbench.storage.source import open_checkpoint

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 import workbench as wb
-from benchmarks.judging import walked_logits
+from benchmarks.judging import blockwise_logits
 from benchmarks.shrinking import small_model
 from tests.models.tiers import slow_except
 from tests.runs import PROMPT, distance, has_pattern, logits, run, stock
@@ -115,7 +115,7 @@ def assert_sound(result, model):
     assert result.layers.method.str.startswith("awq").any() and not any("transformers" in w for w in result.warnings)
     wanted = logits(model)
     assert distance(logits(result.model), wanted) < 1e-4
-    assert distance(walked_logits(result.folder, PROMPT), wanted) < 1e-4
+    assert distance(blockwise_logits(result.folder, PROMPT), wanted) < 1e-4
     last = [name for name in result.layers.name if ".experts." not in name][-1]
     assert has_pattern(model.get_submodule(last).weight, 2, 4)
 
@@ -159,14 +159,14 @@ def test_blocks_that_pass_state_to_later_ones(family, in_sequence, tmp_path, out
     recipe = wb.SmoothQuantModifier() + wb.GPTQModifier(scheme="W8A16", sequential_update=in_sequence)
     result = run(source, recipe, out, evaluate=True)
     wanted = logits(stock(out))
-    assert distance(walked_logits(out, PROMPT), wanted) < 1e-4
+    assert distance(blockwise_logits(out, PROMPT), wanted) < 1e-4
     assert distance(wanted, logits(stock(source))) < 0.3 and result.quality.kl < 0.01
 
 
 def test_a_buffer_that_the_whole_model_initialises(tmp_path):
     sizes = {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
     source = tiny_checkpoint(tmp_path, "falcon_h1", **sizes)
-    assert distance(walked_logits(source, PROMPT), logits(stock(source))) < 1e-4
+    assert distance(blockwise_logits(source, PROMPT), logits(stock(source))) < 1e-4
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import workbench as wb
-from benchmarks.judging import walked_logits
+from benchmarks.judging import blockwise_logits
 from tests.models.tiers import slow_except
 from tests.runs import PROMPT, distance, has_pattern, logits, run, stock
 from tests.tiny import tiny_checkpoint
@@ -65,4 +65,4 @@ def test_distilgpt2(out):
     assert len(result.layers) == 24 and result.layers.method[0] == "awq+sparsegpt+gptq"
     assert result.layers.error.max() < 0.2
     wanted = logits(stock(out))
-    assert torch.equal(logits(result.model), wanted) and distance(walked_logits(out, PROMPT), wanted) < 1e-4
+    assert torch.equal(logits(result.model), wanted) and distance(blockwise_logits(out, PROMPT), wanted) < 1e-4

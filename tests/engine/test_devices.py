@@ -10,7 +10,7 @@ from tests.runs import distance, in_block, logits, run, stock, stock_kl, stop, w
 from tests.tiny import tiny_checkpoint
 from workbench.engine.calibration import Calibrator
 from workbench.engine.distributed import local_group
-from workbench.formats.dense import dense_tensors
+from workbench.formats.reading import dense_tensors
 from workbench.methods.hessian import InputStatistics, sums_in_fp32
 from workbench.recipe.sources import presets
 from workbench.storage.source import open_checkpoint

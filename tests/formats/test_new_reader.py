@@ -6,7 +6,7 @@ import torch
 import workbench as wb
 from tests.formats.samples import assert_same, config_of, linears, plain, stored
 from tests.runs import run
-from workbench.formats import dense
+from workbench.formats import reading
 from workbench.formats.interface import Reader
 from workbench.storage.lazy import LazyTensor
 
@@ -40,7 +40,7 @@ def test_a_registered_reader_serves_decompress_verify_load_and_oneshot(tmp_path,
     with pytest.raises(wb.WorkbenchError, match="quantized with scaled-fp8; only compressed-tensors can be read"):
         wb.load(source)
 
-    monkeypatch.setattr(dense, "READERS", (ScaledFp8(), *dense.READERS))
+    monkeypatch.setattr(reading, "READERS", (ScaledFp8(), *reading.READERS))
     assert wb.verify(source).problems == []
     folder = wb.decompress(source, tmp_path / "dense")
     assert_same(stored(folder), sample.effective)

@@ -4,7 +4,7 @@ from compressed_tensors.compressors import BaseCompressor
 
 from tests.formats.samples import DOWN_PROJ, FORMATS, assert_same, quantized, scheme_named, twins
 from workbench.formats.compressed_tensors.encoding import pack
-from workbench.formats.dense import WORKING_FORMAT, dense_tensors, quantized_layers, working_contents
+from workbench.formats.reading import WORKING_FORMAT, dense_tensors, quantized_layers, working_contents
 from workbench.methods.grid import Grid
 from workbench.storage import lazy
 from workbench.storage.lazy import Spec, in_memory

@@ -5,7 +5,7 @@ import workbench as wb
 from tests.models.formats import quantized_checkpoint
 from tests.models.loaded import TOKENS, logits, rewrite, stock
 from tests.models.tiers import slow_except
-from workbench.models.activations import install_hooks
+from workbench.models.fake_quant import install_hooks
 
 
 @pytest.mark.parametrize(

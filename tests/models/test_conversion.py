@@ -8,7 +8,7 @@ from tests.models.graphs import tie_groups
 from tests.models.loaded import assert_same, logits, placed, rewrite, stock, stored, values
 from tests.models.tiers import slow_except
 from tests.tiny import SIZES, tiny_checkpoint, tiny_model
-from workbench.models.loaded import checkpoint_of
+from workbench.models.as_checkpoint import checkpoint_of
 from workbench.models.skeleton import build_skeleton
 
 BF16 = torch.bfloat16

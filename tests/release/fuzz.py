@@ -24,7 +24,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.data.options import parse_splits
+from workbench.data.splits import parse_splits
 from workbench.recipe.draft import Draft
 from workbench.recipe.sources import presets
 from workbench.storage.shards import read_shard

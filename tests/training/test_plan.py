@@ -49,7 +49,7 @@ pack_stage:
     ],
 )
 def test_steps_run_as_written_but_plain_rounding_is_trained_through(pruned, recipe, wanted):
-    stages = wb.plan(pruned, recipe, max_steps=1, read_data=False).legs
+    stages = wb.plan(pruned, recipe, max_steps=1, read_data=False).stages
     assert [(stage.trains, *stage.steps) for stage in stages] == wanted
 
 
@@ -89,7 +89,7 @@ def test_splits_name_the_rows_of_each_purpose(dense):
 
 
 def test_rows_that_are_held_out_are_never_trained_on(pruned):
-    rows = wb.plan(pruned, LOGITS, dataset=token_rows(15, 10) * 2).rows
+    rows = wb.plan(pruned, LOGITS, dataset=token_rows(15, 10) * 2).samples
     assert rows.held_out and not any(x.equal(y) for x in rows.held_out for y in rows.calibration)
 
 

@@ -182,4 +182,4 @@ def test_an_edit_of_the_recipe_reads_neither_model_nor_data_again(new_bench, mod
     bench = new_bench(model)
     first = bench.plan
     bench.steps.set(0, scheme="W8A16")
-    assert bench.plan is not first and bench.plan.skeleton is first.skeleton and bench.plan.rows is first.rows
+    assert bench.plan is not first and bench.plan.skeleton is first.skeleton and bench.plan.samples is first.samples

@@ -26,7 +26,7 @@ from workbench.engine.events import Listener, Progress
 from workbench.engine.outputs import Original
 from workbench.engine.reporter import listening
 from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, suggest
-from workbench.formats.forms import plain_bytes
+from workbench.formats.writing import plain_bytes
 from workbench.models.source import load_tokenizer
 from workbench.planning.model_info import inspect
 from workbench.quality.evaluate import Quality, evaluate

@@ -9,7 +9,7 @@ import torch
 
 from workbench.engine.outputs import Inputs, new_output
 from workbench.errors import Notice, WorkbenchError, warn
-from workbench.formats.dense import plain_contents, rounds_activations
+from workbench.formats.reading import plain_contents, rounds_activations
 from workbench.quality.verify import verify
 from workbench.storage.side_files import BASE_CARD, CARD, RECORD, RUN_FILES, write_config
 from workbench.storage.source import open_checkpoint

@@ -89,19 +89,19 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
     options = _options(keywords)
     info = open_model_info(model, options.revision, options.trust_remote_code)
     plan = sensitivity_plan(info, options)
-    assert plan.rows
+    assert plan.samples
     checkpoint = info.skeleton.checkpoint
     weights = weights_identity(checkpoint, in_files=not isinstance(model, nn.Module))
-    name = f"sensitivity-{digest([weights, checkpoint.config, plan.rows.report.fingerprint, library_versions()])}"
+    name = f"sensitivity-{digest([weights, checkpoint.config, plan.samples.report.fingerprint, library_versions()])}"
     estimates: Any = recall(name) if cache else None
     if not _are_valid(estimates, info):
         estimates = _analyse(plan, info, on_event)
         if cache:
             remember(name, estimates)
-    return Sensitivity(info, estimates, plan.rows.report)
+    return Sensitivity(info, estimates, plan.samples.report)
 
 
-def weighing_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def sensitivity_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's keywords that `sensitivity` takes too."""
     known = {"device", "max_memory", "revision", "trust_remote_code", *(field.name for field in fields(DataOptions))}
     return {key: value for key, value in keywords.items() if key in known}
@@ -109,7 +109,7 @@ def weighing_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 def _options(keywords: Mapping[str, Any]) -> Options:
     options = parse_options({**keywords, "evaluate": False, "distributed": False})
-    if misplaced := [key for key in keywords if key not in weighing_keywords(keywords)]:
+    if misplaced := [key for key in keywords if key not in sensitivity_keywords(keywords)]:
         raise WorkbenchError(f"{some(misplaced)} cannot change a fit. Give that to the call that runs its recipe.")
     if len(options.devices) > 1:
         warnings.warn(f"Sensitivity is estimated on {options.device} alone.", WorkbenchWarning, stacklevel=3)
@@ -130,7 +130,7 @@ def _are_valid(estimates: Any, info: ModelInfo) -> bool:
 
 
 def _analyse(plan: Plan, info: ModelInfo, on_event: Listener | None) -> Estimates:
-    assert plan.rows
+    assert plan.samples
     require_memory(plan.forecast, plan.options)
     with (
         listening(on_event) as listener,
@@ -138,7 +138,7 @@ def _analyse(plan: Plan, info: ModelInfo, on_event: Listener | None) -> Estimate
         working(plan.options.device),
         scratch_folder("sensitivity") as folder,
     ):
-        for notice in plan.rows.notices:
+        for notice in plan.samples.notices:
             reporter.notice(notice)
         return SensitivityAnalysis(plan, EligibleLayers.of(info), folder, reporter).run()
 
@@ -191,7 +191,7 @@ def best_fit(
     elif keywords:
         raise WorkbenchError(f"{some(keywords)} cannot change a Sensitivity. Pass the model itself, or leave them out.")
     curve = model.curve(runtime, widths=widths, quantize_table=quantize_table, effort=effort)
-    space = curve.menu
+    space = curve.space
     if budget_of(space, size, bits) >= space.dense_bytes:
         message = f"The model fits as it is, at {format_size(space.dense_bytes)}. This recipe changes the least."
         warnings.warn(message, WorkbenchWarning, stacklevel=3)

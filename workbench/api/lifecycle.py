@@ -137,7 +137,7 @@ def _agreed(plan: Plan, world: ProcessGroup) -> Plan:
     """The plan that all ranks follow. Whether to train by block depends on free memory, so rank 0 decides."""
     require_same_work(plan, world)
     if isinstance(plan, TrainingPlan):
-        return replace(plan, lessons=world.all_gather(plan.lessons)[0])
+        return replace(plan, configs=world.all_gather(plan.configs)[0])
     return plan
 
 
@@ -145,7 +145,7 @@ def _open_store(
     plan: Plan, source: ModelSource, output: Path, reporter: Reporter, world: ProcessGroup
 ) -> AbstractContextManager[ResumeStore]:
     if isinstance(plan, TrainingPlan):
-        identity, total, unit = training_fingerprint(plan, source), len(plan.legs), "stages"
+        identity, total, unit = training_fingerprint(plan, source), len(plan.stages), "stages"
     else:
         identity, total, unit = fingerprint(plan, in_files=not source.is_loaded), len(plan.blocks), "blocks"
     return open_resume_store(

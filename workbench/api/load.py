@@ -12,12 +12,11 @@ from torch import nn
 from workbench.api import upload
 from workbench.engine.saving import SAVE_OPTIONS, save
 from workbench.errors import WorkbenchError, suggest
-from workbench.formats.compressed_tensors.config import is_wide_float
-from workbench.formats.config import is_tied
-from workbench.formats.dense import dense_tensors
-from workbench.models import loaded
+from workbench.formats.config import is_tied, is_wide_float
+from workbench.formats.reading import dense_tensors
+from workbench.models import as_checkpoint
+from workbench.models.as_checkpoint import FILLED_FROM
 from workbench.models.conversion import to_modules
-from workbench.models.loaded import FILLED_FROM
 from workbench.models.loading import build_model
 from workbench.models.offload import fill, is_pretrained, require_tensors, slots_of, unwrapped, with_ties
 from workbench.models.provenance import Compression, attach, read_compression
@@ -121,7 +120,7 @@ def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
     Every name and shape is checked before anything changes. The model does not need `folder` afterwards.
     """
     module, checkpoint = unwrapped(model), open_checkpoint(folder)
-    wanted = loaded.dense_specs(module, {name: slot.spec for name, slot in slots_of(module).items()})
+    wanted = as_checkpoint.dense_specs(module, {name: slot.spec for name, slot in slots_of(module).items()})
     weights = with_listed_ties(checkpoint, dense_tensors(checkpoint, _main_dtype(wanted)))
     stored = to_modules(module, weights, wanted)
     possible = possible_ties(module, wanted) if is_pretrained(module) else actual_ties(slots_of(module))
@@ -130,7 +129,7 @@ def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
     require_tensors(module, wanted, tensors, checkpoint.name)
     state = read_compression(module, checkpoint, stored)
 
-    emptied = loaded.strip(module)
+    emptied = as_checkpoint.remove_stock_quantization(module)
     slots = slots_of(module)
     keep_only(slots, ties)
     if is_pretrained(module) and possible:

@@ -15,7 +15,7 @@ import torch
 from workbench.api.answers import NEW_TOKENS, Answers, loading_for
 from workbench.api.load import load
 from workbench.errors import WorkbenchError
-from workbench.formats.forms import plain_bytes
+from workbench.formats.writing import plain_bytes
 from workbench.models.devices import capacities, exact_products, pick_device, release_cache
 from workbench.models.runner import runner_for
 from workbench.planning.estimate import LIBRARY_BYTES

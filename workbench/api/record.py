@@ -114,7 +114,7 @@ def _settings(plan: Plan) -> RunSettings:
 
 def _training_keywords(plan: TrainingPlan) -> dict[str, Any]:
     """They include what was left to the machine: the precision, and whether the whole model fitted in its memory."""
-    options, configs = plan.options, list(plan.lessons.values())
+    options, configs = plan.options, list(plan.configs.values())
     checked = configs[0].settings.model_dump(mode="json")
     keywords = {name: checked[name] for name in options.overrides}
     keywords |= {"mixed_precision": options.mixed_precision, "gradient_checkpointing": options.gradient_checkpointing}

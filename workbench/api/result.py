@@ -19,7 +19,7 @@ from workbench.engine.outputs import left_out_notices
 from workbench.engine.run import StageResult
 from workbench.engine.saving import repack, shard_layout
 from workbench.errors import WorkbenchError, WorkbenchWarning, warn
-from workbench.formats.forms import plain_bytes
+from workbench.formats.writing import plain_bytes
 from workbench.models.source import load_tokenizer
 from workbench.recipe.recipe import Recipe
 from workbench.storage.runs import delete_run, kept_runs

@@ -86,7 +86,7 @@ class Curve(Summarised):
     """The least predicted KL of a model at every size."""
 
     def __init__(self, space: SearchSpace, estimates: Estimates, effort: Effort) -> None:
-        self.menu = space
+        self.space = space
         self.effort = effort
         self._frontiers = [
             Frontier([_options(group, estimates, effort) for group in configuration.groups])
@@ -95,7 +95,7 @@ class Curve(Summarised):
 
     def at(self, size: int | str | None = None, *, bits: float | None = None) -> "Fit":
         """The fit that loses least within `size`, or within so many `bits` per weight."""
-        space = self.menu
+        space = self.space
         largest = max(space.dense_bytes - 1, space.smallest)  # Leaving every layer dense would be no recipe.
         fits = []
         for configuration, frontier, point in self._best_within(min(budget_of(space, size, bits), largest)):
@@ -108,8 +108,8 @@ class Curve(Summarised):
     @cached_property
     def points(self) -> list[tuple[int, float]]:
         """Sizes and their predicted KL, from the smallest size to one at which every layer may have 8 bits."""
-        smallest = self.menu.smallest
-        largest = max(self.menu.bytes_at(_CHART_BITS), smallest)
+        smallest = self.space.smallest
+        largest = max(self.space.bytes_at(_CHART_BITS), smallest)
         return [
             (size, min(float(frontier.losses[point]) for _, frontier, point in self._best_within(size)))
             for size in np.linspace(smallest, largest, _CHART_POINTS).round().astype(int).tolist()
@@ -122,14 +122,14 @@ class Curve(Summarised):
     def summary(self) -> Summary:
         shown = self.points[:: _CHART_POINTS // 8] + self.points[-1:]
         facts = [(format_size(size), f"KL {kl:.3g}") for size, kl in dict(shown).items()]
-        return Summary(f"Predicted for {self.menu.runtime}", facts)
+        return Summary(f"Predicted for {self.space.runtime}", facts)
 
     def _repr_html_(self) -> str:
         return self.chart([])
 
     def _best_within(self, size: int) -> Iterator[tuple[Configuration, Frontier, int]]:
         """The best point of each configuration that can be this small."""
-        for configuration, frontier in zip(self.menu.configurations, self._frontiers, strict=True):
+        for configuration, frontier in zip(self.space.configurations, self._frontiers, strict=True):
             point = frontier.best_within(size - configuration.fixed_bytes)
             if point >= 0:
                 yield configuration, frontier, point
@@ -207,7 +207,7 @@ class Fit(Summarised):
             modifiers.append(GPTQModifier(config_groups=_config_groups(solved, blocks), effort=self.effort, **tie))
         if rounded:
             modifiers.append(QuantizationModifier(config_groups=_config_groups(rounded, blocks)))
-        return Recipe(modifiers).for_reader(runtime=self.space.runtime)
+        return Recipe(modifiers).for_runtime(runtime=self.space.runtime)
 
     def layer_plans(self) -> dict[str, LayerPlan]:
         return self.space.layer_plans(self.schemes)

@@ -17,9 +17,9 @@ import torch
 from safetensors.torch import save_file
 
 from workbench.budget.search_space import EligibleLayers, Estimates, candidates_for, layer_plan
-from workbench.engine.calibration import Calibrator, Observations
+from workbench.engine.calibration import Calibration, Calibrator
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.fisher import Backward, spread_rows
+from workbench.engine.fisher import Backward, spread_samples
 from workbench.engine.reporter import Reporter
 from workbench.errors import ModelError
 from workbench.methods.effort import EFFORT_LEVELS
@@ -97,13 +97,13 @@ class SensitivityAnalysis:
     """
 
     def __init__(self, plan: Plan, eligible: EligibleLayers, folder: Path, reporter: Reporter) -> None:
-        assert plan.rows
-        self._samples = samples = plan.rows.calibration
-        backward = spread_rows(samples, least_step=2)
+        assert plan.samples
+        self._samples = samples = plan.samples.calibration
+        backward = spread_samples(samples, least_step=2)
         self._backward_samples = [samples[index] for index in backward]
         forward = tuple(sample for index, sample in enumerate(samples) if index not in backward) or samples
         stride = plan.steps.sample_stride(sum(map(len, forward)))
-        self._plan = replace(plan, rows=replace(plan.rows, calibration=forward), row_stride=stride)
+        self._plan = replace(plan, samples=replace(plan.samples, calibration=forward), sample_stride=stride)
         self._eligible = eligible
         self._folder = folder
         self._reporter = reporter
@@ -136,7 +136,7 @@ class SensitivityAnalysis:
                 )
             self._save(index, subsets)
         if embedding:
-            backward.to_table(embedding.watch_embedding)
+            backward.to_embedding(embedding.watch_embedding)
         self._save(None, outside)
         backward.close()
 
@@ -190,7 +190,7 @@ class SensitivityAnalysis:
         self._reporter.progress("weigh", total, total)
         return estimates
 
-    def _estimate_block(self, block: int | None, layers: Sequence[Layer], observed: Observations) -> Estimates:
+    def _estimate_block(self, block: int | None, layers: Sequence[Layer], observed: Calibration) -> Estimates:
         """Takes the statistics out of `observed`, so that each Hessian is freed as soon as it has been used."""
         stored = safetensors_file.read(self._folder / f"{block}.safetensors")
         by_input: dict[InputStatistics | Layer, dict[Layer, RowSubset]] = {}

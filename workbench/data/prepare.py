@@ -34,7 +34,7 @@ class Needs:
     """The number of inputs of the widest layer that is calibrated."""
     vocab_size: int
     max_positions: int | None
-    training_rows: int = 0
+    training_samples: int = 0
     """The most samples that a training can use. It is 0 for a run that does not train."""
 
 
@@ -50,7 +50,7 @@ class Data:
 
 def prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], Any]) -> Data:
     """Reads as much data as the run needs. `model_tokenizer` is called at most once, and may return None."""
-    if not needs.calibration and not needs.held_out and not needs.training_rows:
+    if not needs.calibration and not needs.held_out and not needs.training_samples:
         unused = Notice("note", "The dataset is not read: the recipe needs no calibration and quality is not measured.")
         is_given = options.dataset is not None or options.dataset_path is not None
         return Data((), (), (unused,) if is_given else (), DataReport())
@@ -78,10 +78,10 @@ def prepare(options: DataOptions, needs: Needs, model_tokenizer: Callable[[], An
 
     # A DataLoader draws on torch's global generator, which is the user's.
     with torch.random.fork_rng(devices=[]):
-        draw = _draw_for_training if needs.training_rows else _draw_for_calibration
+        draw = _draw_for_training if needs.training_samples else _draw_for_calibration
         samples, held_out, source, report, notices = draw(options, needs, make_sampler)
 
-    if needs.held_out or needs.training_rows:
+    if needs.held_out or needs.training_samples:
         label = source.label
         if not held_out and encoder.tokenizer is not None:
             label = BUILT_IN_HELD_OUT.label
@@ -102,7 +102,7 @@ def default_samples(width: int) -> int:
     return 64 * min(max(math.ceil(width / 1024), 1), 8)
 
 
-def first_rows(data: Data, count: int) -> Data:
+def first_samples(data: Data, count: int) -> Data:
     """Returns the first `count` samples of a training, to calibrate on."""
     samples = data.calibration[:count]
     report = replace(data.report, rows_cut=0, rows_dropped=0, held_out_source="none", held_out_tokens=0)
@@ -156,13 +156,13 @@ def _draw_for_calibration(options: DataOptions, needs: Needs, make_sampler: Call
 
 def _draw_for_training(options: DataOptions, needs: Needs, make_sampler: Callable[[int, Any], Sampler]) -> _Drawn:
     """Holds out the validation split, or else spare samples, or else up to a tenth of the training samples."""
-    sampler = make_sampler(needs.training_rows, split_for("train", options.splits))
+    sampler = make_sampler(needs.training_samples, split_for("train", options.splits))
     sampler = replace(sampler, count=min(sampler.count, _MAX_TRAINING_TOKENS // sampler.length), shuffle=True)
     source, wanted = sampler.source, sampler.held_out_tokens
     stream = (sample for sample in sampler.samples() if len(sample) > 1)
     samples = _take_samples(stream, sampler, needs)
     notices = []
-    if len(samples) == sampler.count < needs.training_rows:
+    if len(samples) == sampler.count < needs.training_samples:
         message = f"To bound memory, training goes round {sampler.count:,} rows of {source.label}, and no others."
         notices.append(Notice("warning", message))
 

@@ -137,12 +137,12 @@ class ActivationStream:
         self._calls: dict[BatchSlice, Any] = {}
         self._calls_by_shape: dict[torch.Size, Any] = {}
 
-    def cut(self, most_rows: int | None = None) -> list[BatchSlice]:
-        """What is run at once. With `most_rows`, pieces are of a size that adds up to that, if the model allows."""
+    def cut(self, most_samples: int | None = None) -> list[BatchSlice]:
+        """What is run at once. With `most_samples`, pieces are of a size that adds up to that, if the model allows."""
         found = []
         for number, ids in enumerate(self._ids):
             height = -(-len(ids) // self.pieces)
-            while most_rows and most_rows % height and self._runner.splits_by_row:
+            while most_samples and most_samples % height and self._runner.splits_by_sample:
                 height -= 1
             found += [BatchSlice(number, start, min(start + height, len(ids))) for start in range(0, len(ids), height)]
         return found
@@ -195,7 +195,7 @@ class ActivationStream:
     def halve(self) -> str | None:
         """Run fewer rows at once, and say how many; None if that cannot be done."""
         tallest = max(map(len, self._ids), default=1)
-        if self.pieces >= tallest or not self._runner.splits_by_row:
+        if self.pieces >= tallest or not self._runner.splits_by_sample:
             return None
         self.pieces, self._calls = 2 * self.pieces, {}
         return f"batches now have at most {-(-tallest // self.pieces)} of {tallest} rows"

@@ -11,11 +11,11 @@ import torch
 
 from workbench.algorithms.gptaq import Residual
 from workbench.engine.activations import BatchSlice
-from workbench.engine.calibration import Calibrator, Observations, new_statistics
+from workbench.engine.calibration import Calibration, Calibrator, new_statistics
 from workbench.engine.fisher import OutputFishers
 from workbench.engine.weights import BlockWeights
 from workbench.models.experts import counting_routes
-from workbench.models.wiring import OUTPUT, Sum, every_expert, find_sum, inputs_of
+from workbench.models.wiring import OUTPUT, ResidualConnection, every_expert, find_residual_connection, inputs_of
 from workbench.planning.layer_plan import LayerPlan, fused_siblings
 from workbench.planning.model_info import general_kind
 
@@ -25,7 +25,7 @@ Originals = dict[torch.Tensor, torch.Tensor]
 
 def calibrated_groups(
     calibrator: Calibrator, index: int, weights: BlockWeights, first_readers: dict[str, str], fishers: OutputFishers
-) -> Iterator[tuple[list[LayerPlan], Observations]]:
+) -> Iterator[tuple[list[LayerPlan], Calibration]]:
     """The block is loaded. The caller installs each group's compressed weights before it asks for the next."""
     assert calibrator.original
     plans = calibrator.plan.steps.in_block(index)
@@ -82,20 +82,21 @@ class _GroupPass:
             first = first_readers.get(plan.layer.name, plan.layer.name)
             self._readers.setdefault(first.removeprefix(f"{self._name}."), []).append(plan)
         self._compared = [name for name, plans in self._readers.items() if any(x.needs_teacher for x in plans)]
-        self._sum: Sum | None = None
+        self._residual_connection: ResidualConnection | None = None
         """Where the outputs of a layer that is alone in its group join the residual stream, if they do."""
         if len(self._watched) == 1 and self._compared and self._watched[0].layer.role != "expert":
             run = partial(calibrator.runner.peek, index, calibrator.probe)
-            self._sum = find_sum(self._block, self._watched[0].layer.kind, run)
+            self._residual_connection = find_residual_connection(self._block, self._watched[0].layer.kind, run)
 
-    def run(self) -> Observations:
+    def run(self) -> Calibration:
         calibrator, runner = self._calibrator, self._calibrator.runner
-        seen = Observations(new_statistics(calibrator.plan, self._watched, self._first_readers))
+        seen = Calibration(new_statistics(calibrator.plan, self._watched, self._first_readers))
         layers = {name: self._readers[name][0].layer for name in self._compared}
         residuals = {
-            name: Residual(x.columns, x.rows if self._sum else None, runner.device) for name, x in layers.items()
+            name: Residual(x.columns, x.rows if self._residual_connection else None, runner.device)
+            for name, x in layers.items()
         }
-        points = [*self._readers, self._sum.point] if self._sum else [*self._readers]
+        points = [*self._readers, self._residual_connection.point] if self._residual_connection else [*self._readers]
         for piece in calibrator.stream.cut() if self._watched else ():
             batch = calibrator.stream.batch(piece)
             with every_expert(self._block):
@@ -104,7 +105,7 @@ class _GroupPass:
                     ours = inputs_of(self._block, points, partial(runner.output, self._index, batch))
             seen.routed = {expert: seen.routed.get(expert, 0) + count for expert, count in routed.items()}
             for name in self._readers.keys() & ours.keys():
-                inputs, (point, weight) = ours[name], self._sum or (name, 1.0)
+                inputs, (point, weight) = ours[name], self._residual_connection or (name, 1.0)
                 seen.inputs[self._readers[name][0].layer.name].add(inputs)
                 # Where a router chooses the tokens, the two models' are not the same ones.
                 if name in residuals and point in theirs and len(inputs) == len(theirs[point]) == batch.ids.numel():
@@ -120,11 +121,13 @@ class _GroupPass:
         assert original
         if not self._compared:
             return {}
-        if self._sum and self._sum.point == OUTPUT:
+        if self._residual_connection and self._residual_connection.point == OUTPUT:
             return {OUTPUT: original.batch(piece, ahead=True).hidden.to(runner.device).flatten(0, -2)}
         with _swapped(self._originals):
             run = partial(runner.output, self._index, original.batch(piece))
-            return inputs_of(self._block, [self._sum.point] if self._sum else self._compared, run)
+            return inputs_of(
+                self._block, [self._residual_connection.point] if self._residual_connection else self._compared, run
+            )
 
 
 @contextmanager

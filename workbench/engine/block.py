@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 from workbench.engine.asymmetric import calibrated_groups
-from workbench.engine.calibration import NO_SCALES, Calibrator, Observations, StaticScales
+from workbench.engine.calibration import NO_SCALES, Calibration, Calibrator, StaticScales
 from workbench.engine.distributed import ProcessGroup
 from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import LayerCompressor
@@ -44,7 +44,7 @@ class BlockCompressor:
             layers = self._layer_compressor(calibrator.world, install=stays_loaded)
             if steps.smoothings:
                 layers.smooth(plans, seen, partial(smooth_block, calibrator, index, seen.inputs))
-            groups: Iterable[tuple[list[LayerPlan], Observations]] = [(plans, seen)]
+            groups: Iterable[tuple[list[LayerPlan], Calibration]] = [(plans, seen)]
             if is_asymmetric:
                 seen.inputs.clear()
                 groups = calibrated_groups(calibrator, index, layers.weights, first_readers, self._fishers)
@@ -63,7 +63,7 @@ class BlockCompressor:
         calibrator, runner, plans = self._calibrator, self._runner, self._steps.in_block(None)
         watched = [plan for plan in plans if plan.needs_statistics and plan.reader]
         scales = partial(StaticScales, plans, None, ())
-        seen = Observations()
+        seen = Calibration()
         if watched or scales():
             calibrator.catch_up(len(self._plan.blocks))
             needs_logits = any(plan.quantization and plan.quantization.scheme.output_activations for plan in plans)
@@ -80,20 +80,20 @@ class BlockCompressor:
         blocks, modules = self._plan.blocks, self._runner.module_loader
         self._calibrator.catch_up(index)
         with modules.loader.keeping(modules.loader.inside([blocks[index]])), ExitStack() as loaded:
-            loaded.enter_context(modules.loaded(blocks[index], read_only=not self._plan.work.rereads_rows))
+            loaded.enter_context(modules.loaded(blocks[index], read_only=not self._plan.work.rereads_activations))
             with modules.loader.prefetching(blocks[index + 1 : index + 2]):
-                if self._held_out and self._held_out.at == index:
+                if self._held_out and self._held_out.next_block == index:
                     self._held_out.through_next_block()
                 yield loaded.close
 
-    def _pass(self, index: int, plans: Sequence[LayerPlan], advance: bool, for_scales: bool) -> Observations:
+    def _pass(self, index: int, plans: Sequence[LayerPlan], advance: bool, for_scales: bool) -> Calibration:
         """For the statistics of `plans`, the next block's inputs, or static scales. If none is wanted, nothing runs."""
         calibrator, name, cache = self._calibrator, self._plan.blocks[index], self._steps.cache
         attention = [module for module in cache.modules if module.startswith(f"{name}.")] if cache else []
         scales = partial(StaticScales, self._steps.in_block(index), cache, attention) if for_scales else NO_SCALES
         watched = [plan for plan in plans if plan.needs_statistics]
         if not (watched or advance or scales()):
-            return Observations()
+            return Calibration()
         first_readers = calibrator.first_readers(index) if len(watched) > 1 else {}
         return calibrator.observe(
             partial(calibrator.stream.through, index, advance), name, watched, first_readers, scales

@@ -131,7 +131,7 @@ class StaticScales:
 
 
 @dataclass
-class Observations:
+class Calibration:
     """What a pass has shown of some layers."""
 
     inputs: dict[str, InputStatistics] = field(default_factory=dict)
@@ -187,8 +187,8 @@ class Calibrator:
         self.plan, self.runner, self.reporter, self.world, self.probe = plan, runner, reporter, world, runner.probe()
         steps, ids = plan.steps, plan.batches(world.rank, world.size)
         names = ["", "original-"][: 1 + steps.follows_original]
-        room = plan.forecast.rows_on_device // len(names), plan.forecast.rows_in_ram // len(names)
-        in_place = not plan.work.rereads_rows
+        room = plan.forecast.activations_on_device // len(names), plan.forecast.activations_in_ram // len(names)
+        in_place = not plan.work.rereads_activations
         self.streams = [ActivationStream(runner, ids, ActivationCache(folder, *room, name), in_place) for name in names]
         self.stream, self.original = self.streams[0], self.streams[1] if steps.follows_original else None
         self.can_recompute = not (steps.in_sequence or steps.follows_original)
@@ -203,12 +203,12 @@ class Calibrator:
         watched: Sequence[LayerPlan] = (),
         first_readers: dict[str, str] | None = None,
         new_scales: Callable[[], StaticScales] = NO_SCALES,
-    ) -> Observations:
+    ) -> Calibration:
         """Returns what all ranks see of `watched` while `run` is iterated."""
         model, at = self.runner.model, self.stream.at
         module = model.get_submodule(block) if block else torch.nn.Module()
 
-        def attempt() -> Observations:
+        def attempt() -> Calibration:
             self._recompute(at)
             scales, inputs = new_scales(), new_statistics(self.plan, watched, first_readers or {})
             wanted = self._shows_every_expert(at) if self.can_recompute else bool(watched or scales)
@@ -220,7 +220,7 @@ class Calibrator:
             ):
                 for _ in run():
                     self.reporter.tick()
-            return Observations(inputs, routed, scales)
+            return Calibration(inputs, routed, scales)
 
         seen = self.shrinking_to_fit(attempt)
         if not all(self.world.all_gather(all(stream.is_finite for stream in self.streams))):

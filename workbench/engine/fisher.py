@@ -32,7 +32,7 @@ Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
 """Gets a batch's number, a layer's inputs, and the gradients at its outputs."""
 
 
-def spread_rows(rows: Sequence[torch.Tensor], least_step: int = 1) -> range:
+def spread_samples(rows: Sequence[torch.Tensor], least_step: int = 1) -> range:
     """The places of enough samples for the pass, from all over the data, since it may come sorted."""
     places = range(0, len(rows), max(sum(map(len, rows)) // BACKWARD_TOKENS, least_step))
     before = accumulate((len(rows[place]) for place in places), initial=0)
@@ -77,7 +77,7 @@ class Backward:
                 return first_line(error)
         return None
 
-    def to_table(self, watch_table: Watcher) -> None:
+    def to_embedding(self, watch_embedding: Watcher) -> None:
         """After the first block. An embedding's inputs are token ids."""
         table, looked_up = self._runner.model.get_input_embeddings(), list[torch.Tensor]()
 
@@ -89,7 +89,7 @@ class Backward:
             with table.register_forward_hook(keep), torch.enable_grad():
                 hidden = self._runner.start(ids).hidden
             (gradient,) = torch.autograd.grad(hidden, looked_up, later.to(hidden))
-            watch_table(number, ids, gradient * float(getattr(table, "embed_scale", 1.0)))
+            watch_embedding(number, ids, gradient * float(getattr(table, "embed_scale", 1.0)))
 
     def close(self) -> None:
         shutil.rmtree(self._folder)
@@ -170,8 +170,8 @@ class OutputFishers:
         if first is None:
             return
         shutil.rmtree(self._folder, ignore_errors=True)
-        rows, count = plan.rows.calibration if plan.rows else (), len(plan.blocks)
-        own = [rows[place] for place in spread_rows(rows)[world.rank :: world.size]]
+        rows, count = plan.samples.calibration if plan.samples else (), len(plan.blocks)
+        own = [rows[place] for place in spread_samples(rows)[world.rank :: world.size]]
         backward = Backward(self._runner, own, self._folder / "rows", self._calibrator.reporter, 2 * count - first)
         backward.to_head()
         for index in reversed(range(first, count)):

@@ -9,7 +9,7 @@ import torch
 
 from workbench.algorithms.base import BlockLoss, BlockTuner, FactorCache, LayerState, Quantizer
 from workbench.algorithms.gptaq import fitted_to_target, with_corrected_target
-from workbench.engine.calibration import Observations
+from workbench.engine.calibration import Calibration
 from workbench.engine.distributed import ProcessGroup
 from workbench.engine.metrics import LayerMetrics
 from workbench.engine.reporter import Reporter
@@ -47,7 +47,7 @@ class LayerCompressor:
         self._begun: States = {}
         """The layers that were pruned ahead of smoothing, or tuned."""
 
-    def compress(self, plans: Sequence[LayerPlan], seen: Observations) -> None:
+    def compress(self, plans: Sequence[LayerPlan], seen: Calibration) -> None:
         """Each layer's statistics leave `seen` as soon as it is written."""
         groups = fused_siblings(list(plans))
         owners = _share_out(groups, self._world.size)
@@ -70,7 +70,7 @@ class LayerCompressor:
                 self._world.broadcast_(self.weights.held(plan.weight), owner)
 
     def smooth(
-        self, plans: Sequence[LayerPlan], seen: Observations, apply: Callable[[Smoothing, BlockWeights], None]
+        self, plans: Sequence[LayerPlan], seen: Calibration, apply: Callable[[Smoothing, BlockWeights], None]
     ) -> None:
         """Run the smoothing steps, each after the pruning that the recipe has before it."""
         for smoothing in self._plan.steps.smoothings:
@@ -89,7 +89,7 @@ class LayerCompressor:
                 self._shards.parameter(parameter, self.weights.stored(parameter, values))
 
     def tune(
-        self, plans: Sequence[LayerPlan], seen: Observations, block_loss: Callable[[list[LayerPlan], int], BlockLoss]
+        self, plans: Sequence[LayerPlan], seen: Calibration, block_loss: Callable[[list[LayerPlan], int], BlockLoss]
     ) -> None:
         """Ahead of `compress`, run each `BlockTuner`, with the layers of those before it already rounded."""
         layers: States = {}
@@ -118,7 +118,7 @@ class LayerCompressor:
             yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
     def _pruned_chunks(
-        self, batch: Groups, seen: Observations
+        self, batch: Groups, seen: Calibration
     ) -> Iterator[tuple[list[LayerPlan], range | None, States]]:
         """The whole batch, ready to be quantized; or if it is too large, one layer's chunk of rows at a time."""
         plans = [plan for siblings in batch for plan in siblings]
@@ -141,7 +141,7 @@ class LayerCompressor:
                 del layer
                 yield [plan], rows, layers
 
-    def _pruned_group(self, groups: Groups, seen: Observations) -> States:
+    def _pruned_group(self, groups: Groups, seen: Calibration) -> States:
         """Each loop goes over all the layers, so that those with one input use one factor of its Hessian."""
         plans = {plan.layer.name: plan for siblings in groups for plan in siblings}
         layers = {name: self._take(plan, seen) for name, plan in plans.items()}
@@ -166,7 +166,7 @@ class LayerCompressor:
                 layer = replace(pruner.prune(layer), pruners_run=layer.pruners_run + 1)
         return layer
 
-    def _take(self, plan: LayerPlan, seen: Observations, rows: range | None = None) -> LayerState:
+    def _take(self, plan: LayerPlan, seen: Calibration, rows: range | None = None) -> LayerState:
         """The layer as it is now. From here on the state alone holds its weights, so that they are freed early."""
         name, weights = plan.layer.name, self.weights
         weight = weights.read(plan.weight, rows)
@@ -199,7 +199,7 @@ class LayerCompressor:
                 self._shards.parameter(plan.weight, self.weights.stored(plan.weight, layer.weight), rows)
         metrics.add(layer, self.weights.source(plan.weight, rows), is_lossy)
 
-    def _release(self, groups: Groups, seen: Observations) -> None:
+    def _release(self, groups: Groups, seen: Calibration) -> None:
         for plan in (plan for siblings in groups for plan in siblings):
             self._begun.pop(plan.layer.name, None)
             self.weights.release(plan.weight)

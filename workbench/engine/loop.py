@@ -4,7 +4,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
 
 from workbench.engine.block import BlockCompressor
-from workbench.engine.calibration import Calibrator, Observations
+from workbench.engine.calibration import Calibration, Calibrator
 from workbench.engine.distributed import ProcessGroup
 from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import LayerCompressor
@@ -38,7 +38,7 @@ class Loop:
         self._shards = Shards(plan, resume_store.weights if world.is_main else None, written)
         self._calibrator = self._blocks = self._fishers = None
         if runner and plan.steps.needs_data:
-            self._calibrator = Calibrator(plan, runner, resume_store.rows, reporter, world)
+            self._calibrator = Calibrator(plan, runner, resume_store.states, reporter, world)
             self._fishers = OutputFishers(self._calibrator, resume_store.fishers)
             self._blocks = BlockCompressor(self._calibrator, self._shards, self._fishers, held_out)
         if any(layer.quantizer and layer.quantizer.uses_kernel for layer in plan.steps.active):
@@ -84,7 +84,7 @@ class Loop:
     def _compress_without_data(self, index: int | None) -> None:
         loader = WeightLoader(self._plan.skeleton, self._plan.options.device)
         layers = LayerCompressor(self._plan, loader, self._shards, self._reporter, ProcessGroup())
-        layers.compress(self._plan.steps.in_block(index), Observations())
+        layers.compress(self._plan.steps.in_block(index), Calibration())
 
     def _check_kernel(self) -> None:
         if fault := kernel_for(self._plan.options.device).fault:
@@ -100,17 +100,17 @@ class Loop:
         layers, notices = ([asdict(x) for x in found] for found in (reporter.layers[recorded:], reporter.notices))
         entry = Commit(resume_store.done, done, 0, 1, self._shards.take_written(), layers, notices)
         if calibrator and calibrator.stream.at == done:
-            self._commit_with_rows(entry, calibrator)
+            self._commit_with_activations(entry, calibrator)
             needed = [calibrator.saved_at, done]
         else:
             resume_store.commit(entry)
             needed = []
         self._world.all_gather(None)
-        resume_store.drop_rows_but(*needed)
+        resume_store.drop_states_but(*needed)
         reporter.resume_point(resume_store.folder, min(done, len(self._plan.blocks)), len(self._plan.blocks))
         release_heap()
 
-    def _commit_with_rows(self, entry: Commit, calibrator: Calibrator) -> None:
+    def _commit_with_activations(self, entry: Commit, calibrator: Calibrator) -> None:
         """Activations are saved only as often as costs next to nothing. The ranks do so at the same blocks."""
         size = calibrator.unsaved_bytes
         is_late = self._schedule.is_due(size)
@@ -118,9 +118,9 @@ class Loop:
         with self._schedule.saving(size) if saves and is_late else nullcontext():
             if saves:
                 calibrator.save()
-            rows_at = calibrator.saved_at if saves or calibrator.can_recompute else None
+            state_at = calibrator.saved_at if saves or calibrator.can_recompute else None
             self._resume_store.commit(
-                replace(entry, rows_at=rows_at, pieces=calibrator.stream.pieces), saves and is_late
+                replace(entry, state_at=state_at, pieces=calibrator.stream.pieces), saves and is_late
             )
 
     def _save_for_resuming(self) -> None:
@@ -132,14 +132,14 @@ class Loop:
             and all(x.at == resume_store.done for x in calibrator.streams)
         ):
             calibrator.save()
-            resume_store.commit(replace(resume_store.entries[-1], rows_at=calibrator.saved_at))
+            resume_store.commit(replace(resume_store.entries[-1], state_at=calibrator.saved_at))
 
     def _restore(self) -> None:
         if not self._resume_store.entries:
             return
         last = self._resume_store.entries[-1]
         if calibrator := self._calibrator:
-            calibrator.saved_at = last.rows_at or 0
+            calibrator.saved_at = last.state_at or 0
             for stream in calibrator.streams:
                 stream.at, stream.pieces = calibrator.saved_at, last.pieces
         self._reporter.restore(self._resume_store, len(self._plan.blocks))

@@ -190,7 +190,7 @@ class Inputs:
     @classmethod
     def of_model(cls, model: nn.Module, record: bytes | None) -> "Inputs":
         """`record` replaces the model's own run record, because it also says whether the weights have changed."""
-        from workbench.models.loaded import origin_of, side_files_of, source_folders
+        from workbench.models.as_checkpoint import origin_of, side_files_of, source_folders
 
         files = side_files_of(model)
         if RECORD in files and record:

@@ -69,7 +69,7 @@ class Commit:
 
     since: int
     done: int
-    rows_at: int | None
+    state_at: int | None
     """The stop whose saved state the run would go on from: 0 if it needs none, and None if it could not go on."""
     pieces: int
     """The number of parts in which each batch is run."""
@@ -89,7 +89,7 @@ class ResumeStore:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.total, self.unit = folder, total, unit
         self.weights = folder / "weights"
-        self.rows = folder / "states"
+        self.states = folder / "states"
         """Holds a folder for each saved state, named for its stop: activations, a trainer's state, or a checkpoint."""
         self.fishers = folder / "fishers"
         self.avoids_fp16 = folder / "avoids-fp16"
@@ -114,7 +114,7 @@ class ResumeStore:
     @property
     def resumable(self) -> int:
         """The last stop from which the run could go on, as long as no file is lost."""
-        return max((entry.done for entry in self.entries if entry.rows_at is not None), default=0)
+        return max((entry.done for entry in self.entries if entry.state_at is not None), default=0)
 
     @property
     def holds_work(self) -> bool:
@@ -158,16 +158,16 @@ class ResumeStore:
             self._file(self.entries.pop().since).unlink()
         if not stop:
             _make_empty(self.weights)
-            _make_empty(self.rows)
+            _make_empty(self.states)
 
     def new_state(self, stop: int) -> Path:
         """An empty folder for the state that the run needs to go on from `stop`."""
-        return _make_empty(self.rows / str(stop))
+        return _make_empty(self.states / str(stop))
 
     def commit(self, entry: Commit, durable: bool = False) -> None:
         """Count the work as finished. A `durable` commit waits for the disk. An entry may replace the last one."""
         took_long = time.monotonic() - self._committed_at >= _WORTH_SYNCING_SECONDS
-        durable = entry.rows_at is not None and (durable or took_long)
+        durable = entry.state_at is not None and (durable or took_long)
         draft = self.folder / "entry.partial"
         draft.write_text(json.dumps({"boot": None if durable else _boot(), "entry": asdict(entry)}), encoding="utf-8")
         if durable:
@@ -178,12 +178,12 @@ class ResumeStore:
         self.entries = [*(earlier for earlier in self.entries if earlier.since < entry.since), entry]
         self._committed_at = time.monotonic()
 
-    def drop_rows_but(self, *stops: int) -> None:
+    def drop_states_but(self, *stops: int) -> None:
         """Delete the saved states of all other stops. Call it only once every rank has committed."""
-        for folder in list(self.rows.iterdir()):
+        for folder in list(self.states.iterdir()):
             if folder.name not in map(str, stops):
                 # The rename makes it vanish in one step, so that half a state is never taken for a whole one.
-                shutil.rmtree(folder.rename(self.rows / f"dropped-{secrets.token_hex(3)}"))
+                shutil.rmtree(folder.rename(self.states / f"dropped-{secrets.token_hex(3)}"))
 
     def hand_over(self, folder: Path) -> None:
         """Put the finished weights into `folder`. Hard links leave them here too, in case the run still ends early."""
@@ -202,16 +202,16 @@ class ResumeStore:
 
     def _stops(self) -> set[int]:
         """The stops whose files are all there, and have not been lost in a restart of the machine."""
-        whole = (entry for entry in self.entries if entry.rows_at == 0 or (self.rows / str(entry.rows_at)).is_dir())
+        whole = (entry for entry in self.entries if entry.state_at == 0 or (self.states / str(entry.state_at)).is_dir())
         return {0, *(entry.done for entry in whole if entry.done in self._trusted and self.weights.is_dir())}
 
     def _sync(self, entry: Commit) -> None:
         """Flush the files that `entry` relies on."""
-        parts = [part for part in self.folder.iterdir() if part not in (self.rows, self.nested)]
-        for part in (*parts, *self.rows.glob(str(entry.rows_at))):
+        parts = [part for part in self.folder.iterdir() if part not in (self.states, self.nested)]
+        for part in (*parts, *self.states.glob(str(entry.state_at))):
             for path in (*part.rglob("*"), part):
                 sync(path)
-        sync(self.rows)
+        sync(self.states)
 
     def _file(self, since: int) -> Path:
         return self.folder / f"from-{since}.json"

@@ -77,22 +77,22 @@ def compress(plan: Plan, model: ModelSource, store: ResumeStore, reporter: Repor
 
 def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> Outcome:
     """Runs in float16 if the plan tries that, and starts over in float32 if an activation overflows."""
-    device, rows = plan.options.device, plan.rows
+    device, samples = plan.options.device, plan.samples
     start = transformed(plan, reporter.notice)
 
     def attempt(runner: SequentialRunner | None) -> Outcome:
         original = None
-        if world.is_main and rows and rows.held_out:
+        if world.is_main and samples and samples.held_out:
             reference = runner if runner and start is plan else runner_for(plan.skeleton, device)
-            original = HeldOut.of(reference, rows.held_out)
-        goes_along = original and original.runner is runner and original.can_go_along
+            original = HeldOut.of(reference, samples.held_out)
+        goes_along = original and original.runner is runner and original.runs_with_calibration
         steps = with_mappings(start.steps, runner, reporter.notice) if runner else start.steps
         Loop(replace(start, steps=steps), runner, store, reporter, world, original if goes_along else None).run()
         return Outcome(store.weights, reporter.layers, steps, original)
 
-    if plan.work.tries_fp16 and rows and not store.avoids_fp16.exists():
+    if plan.work.tries_fp16 and samples and not store.avoids_fp16.exists():
         with suppress(ActivationOverflow):
-            return attempt(_fp16_runner(start.skeleton, rows, device, reporter))
+            return attempt(_fp16_runner(start.skeleton, samples, device, reporter))
         reporter.notice(Notice("note", "An activation overflowed in float16, so the run started over in float32."))
         reporter.layers.clear()
         store.go_back_to(0)
@@ -100,9 +100,9 @@ def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: Process
     return attempt(runner_for(start.skeleton, device) if plan.steps.needs_data else None)
 
 
-def _fp16_runner(skeleton: Skeleton, rows: Data, device: torch.device, reporter: Reporter) -> SequentialRunner:
-    samples = [*rows.calibration[:_FP16_CHECK_SAMPLES], *rows.held_out[:_FP16_CHECK_SAMPLES]]
-    runner = fp16_if_safe(skeleton, device, samples)
+def _fp16_runner(skeleton: Skeleton, samples: Data, device: torch.device, reporter: Reporter) -> SequentialRunner:
+    checked = [*samples.calibration[:_FP16_CHECK_SAMPLES], *samples.held_out[:_FP16_CHECK_SAMPLES]]
+    runner = fp16_if_safe(skeleton, device, checked)
     safety = "is safe" if runner.module_loader.dtype == torch.float16 else "is not safe, so it runs in float32"
     message = f"{device} has no bfloat16 units. A check found that for this model float16 {safety}."
     reporter.notice(Notice("note", message))
@@ -155,7 +155,7 @@ def _all_ranks(plan: Plan, model: ModelSource, store: ResumeStore, world: Proces
     source = saved_copy(model.source, store) if model.is_loaded else plan.skeleton.checkpoint.folder
     assert source
     others = [
-        partial(_run_other_rank, source, plan.recipe, options, plan.rows, store.for_rank(rank))
+        partial(_run_other_rank, source, plan.recipe, options, plan.samples, store.for_rank(rank))
         for rank, options in plan.options.for_other_ranks().items()
     ]
     with started_group(others) as world:
@@ -167,11 +167,11 @@ def _run_other_rank(
     source: Path,
     recipe: Recipe,
     options: Options,
-    rows: Data | None,
+    samples: Data | None,
     store: ResumeStore,
     join: Callable[[], ProcessGroup],
 ) -> None:
-    plan = make_plan(open_model_info(source, None, options.trust_remote_code), recipe, options, rows=rows)
+    plan = make_plan(open_model_info(source, None, options.trust_remote_code), recipe, options, samples=samples)
     world = join()
     require_same_work(plan, world)
     with Reporter(None, options.device) as reporter:

@@ -10,11 +10,11 @@ from torch import nn
 
 from workbench.engine.outputs import Inputs, new_output
 from workbench.errors import CheckpointError, ModelError, Notice, some, warn
-from workbench.formats.dense import WORKING_FORMAT, working_contents
-from workbench.formats.forms import check_options, format_for
 from workbench.formats.interface import Contents, ModelLayout
 from workbench.formats.output_model import Architecture
-from workbench.models.loaded import checkpoint_of
+from workbench.formats.reading import WORKING_FORMAT, working_contents
+from workbench.formats.writing import check_options, format_for
+from workbench.models.as_checkpoint import checkpoint_of
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.skeleton import build_skeleton
 from workbench.planning.readers import architecture_of

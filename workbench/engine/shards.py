@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from workbench.errors import Notice
-from workbench.formats.dense import matrix_tensors, quantized_layers
+from workbench.formats.reading import matrix_tensors, quantized_layers
 from workbench.formats.reshaping import as_held
 from workbench.methods.grid import Scales
 from workbench.planning.layer_plan import LayerPlan

@@ -18,6 +18,12 @@ WIDE_FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "f
 
 _SECTIONS = ("quantization_config", "compression_config")
 _EMBEDDING = re.compile(r"(^|\.)(\w*embed_(tokens|in|positions)\w*|\w*embeddings?|wte|wpe|shared)$")
+TIES = "tied_tensors"
+"""The entry of a plain module's config.json that gives, for each name that is not stored, the one that is."""
+
+
+def is_wide_float(dtype: torch.dtype) -> bool:
+    return dtype in WIDE_FLOATS.values()
 
 
 def quantization_section(config: Mapping[str, Any]) -> Config | None:

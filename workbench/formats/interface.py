@@ -106,7 +106,7 @@ class Format(ABC):
 
     @abstractmethod
     def encode(self, contents: Contents) -> Contents:
-        """Lazily convert a whole checkpoint, which is dense or in `dense.WORKING_FORMAT`, to this format."""
+        """Lazily convert a whole checkpoint, which is dense or in `reading.WORKING_FORMAT`, to this format."""
 
     @abstractmethod
     def obstacles(self, model: OutputModel, runtime: Runtime) -> Iterator[Obstacle]:

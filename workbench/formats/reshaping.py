@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from workbench.errors import CheckpointError, some
-from workbench.storage.lazy import LazyTensor, Tensors
+from workbench.storage.lazy import LazyTensor, Tensors, rows_of
 
 RESHAPED = "reshaped_weights"
 """The entry of a `quantization_config` that lists them."""
@@ -70,3 +70,22 @@ def _stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     return LazyTensor((len(parts), *first.shape), first.dtype, rows)
+
+
+def as_matrices(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
+    """Return the same tensors in the same order, with those in `shapes` as matrices of outputs by inputs."""
+    matrices = {}
+    for key, tensor in tensors.items():
+        if shape := shapes.get(key):
+            keys = shape.matrices(key)
+            for name, part in zip(keys, split_rows(tensor, len(keys)), strict=True):
+                matrices[name] = transposed(part) if shape.transposed else part
+        else:
+            matrices[key] = tensor
+    return matrices
+
+
+def split_rows(tensor: LazyTensor, count: int) -> list[LazyTensor]:
+    """Split a tensor into `count` matrices of equal height."""
+    height = tensor.height // count
+    return [rows_of(tensor, range(index * height, (index + 1) * height)) for index in range(count)]

@@ -40,7 +40,7 @@ def rounding_factor(hessian: torch.Tensor, dampening: float, by_activation: bool
 
 
 def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor]]:
-    """Round stacks of one shape and grid as a batch. Only a stack that is alone in it may have couplings."""
+    """Round stacks of one shape and grid as a batch. Only a stack that is alone in it may have output Fishers."""
     H, U = _batch([stack.factor.H for stack in stacks]), _batch([stack.factor.U for stack in stacks])
     W = _batch([_transposed(stack.weights)[stack.factor.order] for stack in stacks])
     columns = _columns(stacks, torch.empty_like(W))

@@ -4,6 +4,6 @@ A model that is compressed from its files is a `skeleton` without weights. `sour
 describe it, `weight_loader` fills one block at a time, `runner` runs it so, and `wiring` traces a block's connections.
 
 A model that the user holds has its weights, perhaps offloaded. `offload` reads and writes them and `sharing` finds
-their ties. `loading` puts a checkpoint into such a model, `loaded` views it as a checkpoint, `provenance` remembers
-where it came from, and `activations` makes it quantize its activations.
+their ties. `loading` puts a checkpoint into such a model, `as_checkpoint` views it as one, `provenance` remembers
+where it came from, and `fake_quant` makes it quantize its activations.
 """

@@ -16,8 +16,7 @@ import torch
 from torch import nn
 
 from workbench.errors import ModelError, some
-from workbench.formats.compressed_tensors.config import as_matrices, split_rows
-from workbench.formats.reshaping import Reshaping
+from workbench.formats.reshaping import Reshaping, as_matrices, split_rows
 from workbench.models.conversion import (
     conversions_of,
     converted_keys,

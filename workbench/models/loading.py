@@ -11,9 +11,8 @@ import torch
 from torch import nn
 
 from workbench.errors import CheckpointError, ModelError, WorkbenchError, WorkbenchWarning, some, suggest
-from workbench.formats.compressed_tensors.config import is_wide_float
-from workbench.formats.config import dense_config, model_dtype
-from workbench.formats.dense import dense_tensors
+from workbench.formats.config import dense_config, is_wide_float, model_dtype
+from workbench.formats.reading import dense_tensors
 from workbench.models.conversion import Converted, specs_of, to_modules
 from workbench.models.offload import ScratchFolder, fill, require_tensors, slots_of, unwrapped, with_ties
 from workbench.models.provenance import attach, compression_of, read_compression
@@ -232,7 +231,7 @@ def load_state(model: Model, folder: str | os.PathLike[str]) -> Model:
     return model
 
 
-def needs_weights(model: Any, layers: Collection[str]) -> bool:
+def initialiser_reads_weights(model: Any, layers: Collection[str]) -> bool:
     """Whether `from_pretrained` fails once `layers` are packed, because the model's initialiser reads their weights."""
     packed = {module: module._parameters for module in map(model.get_submodule, layers)}
     try:

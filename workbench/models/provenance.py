@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from workbench.errors import Notice, WorkbenchError
-from workbench.formats.compressed_tensors.config import is_wide_float, quantization_config
+from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.compressed_tensors.layers import WEIGHT_PARTS
-from workbench.formats.config import model_dtype
-from workbench.formats.dense import activation_tensors, dense_tensors, quantized_layers
-from workbench.models.activations import Hook, install_hooks, make_hooks
+from workbench.formats.config import is_wide_float, model_dtype
+from workbench.formats.reading import activation_tensors, dense_tensors, quantized_layers
 from workbench.models.conversion import Converted, module_keys
+from workbench.models.fake_quant import Hook, install_hooks, make_hooks
 from workbench.models.offload import Slot, is_pretrained, slots_of
 from workbench.models.skeleton import as_transformers_reads, build_skeleton
 from workbench.storage.lazy import LazyTensor

@@ -75,7 +75,7 @@ class SequentialRunner:
                 self._learn_and_check(self.module_loader.loaded, slice(None))
 
     @property
-    def splits_by_row(self) -> bool:
+    def splits_by_sample(self) -> bool:
         """Whether some of a batch's samples can go on by themselves, from a slice of its hidden states."""
         return self._token_axis == 1 and not self._probe_passed
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from workbench.errors import CheckpointError
-from workbench.formats.compressed_tensors.config import TIES
+from workbench.formats.config import TIES
 from workbench.models.offload import Slot, copy_into, is_pretrained
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.source import Checkpoint

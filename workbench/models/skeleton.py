@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from workbench.errors import CheckpointError, ModelError, some
-from workbench.formats.compressed_tensors.config import is_wide_float
-from workbench.formats.config import dense_config
-from workbench.formats.dense import dense_tensors
+from workbench.formats.config import dense_config, is_wide_float
+from workbench.formats.reading import dense_tensors
 from workbench.formats.reshaping import Reshaping
 from workbench.models.experts import unfuse
 from workbench.models.offload import missing_names

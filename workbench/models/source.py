@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from workbench.errors import DataError, ModelError
-from workbench.models.loaded import checkpoint_of, source_folders
+from workbench.models.as_checkpoint import checkpoint_of, source_folders
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.sharing import agree
 from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied

@@ -94,14 +94,14 @@ def _weight_rank(module: nn.Module) -> int:
     return 0 if weight.dim() == 2 and "Norm" in type(module).__name__ else weight.dim()
 
 
-class Sum(NamedTuple):
+class ResidualConnection(NamedTuple):
     """A residual connection: a layer's output is added, times `weight`, to the input of the module called `point`."""
 
     point: str
     weight: float
 
 
-def find_sum(block: nn.Module, layer: str, run: RunBlock) -> Sum | None:
+def find_residual_connection(block: nn.Module, layer: str, run: RunBlock) -> ResidualConnection | None:
     """Add noise to a layer's output, and find the first place that it reaches unchanged but for its size."""
 
     def observe() -> dict[str, torch.Tensor]:
@@ -129,7 +129,7 @@ def find_sum(block: nn.Module, layer: str, run: RunBlock) -> Sum | None:
             change = values - before[point]
             weight = float((change * noise).sum() / noise.square().sum())
             if abs(weight) > 0.01 and (change - weight * noise).norm() < 0.05 * change.norm():
-                return Sum(point, weight)
+                return ResidualConnection(point, weight)
     return None
 
 

@@ -11,14 +11,14 @@ import torch
 
 from workbench.algorithms.base import Cost
 from workbench.errors import CheckpointError, WorkbenchError
-from workbench.formats.forms import format_for
+from workbench.formats.writing import format_for
 from workbench.methods.fisher import WIDEST
 from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
 from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.output import Output, layer_specs
-from workbench.quality.evaluate import BATCH_TOKENS, LOGIT_TOKENS, MOST_BYTES_ON_A_DEVICE, is_read_by_turns
+from workbench.quality.evaluate import BATCH_TOKENS, LOGIT_TOKENS, MOST_BYTES_ON_A_DEVICE, loads_one_layer_at_a_time
 from workbench.storage.lazy import Spec
 from workbench.storage.writer import stored_bytes
 from workbench.units import format_size
@@ -77,12 +77,12 @@ class Workload:
     """This rank's share of the calibration."""
     batch: int
     held_out: int
-    row_tokens: int
+    sample_tokens: int
     """Of an average calibration row."""
-    longest_row: int
+    longest_sample: int
     """Of the calibration rows."""
     longest_held_out: int
-    rereads_rows: bool
+    rereads_activations: bool
     """Whether the rows pass through a block more than once, so that its inputs are held beside its outputs."""
 
 
@@ -91,7 +91,7 @@ def workload(
     steps: Steps,
     options: Options,
     tokens: int,
-    row_tokens: int,
+    sample_tokens: int,
     batch: int,
     held_out: int,
     longest: tuple[int, int],
@@ -119,11 +119,11 @@ def workload(
         score_heads=getattr(config, "num_attention_heads", 0) * holds_scores(info.skeleton.model, options.device),
         tokens=tokens,
         batch=min(max(batch, longest[0]), tokens),
-        longest_row=longest[0],
+        longest_sample=longest[0],
         longest_held_out=longest[1],
         held_out=held_out,
-        row_tokens=row_tokens,
-        rereads_rows=steps.in_sequence or steps.follows_original or steps.calibrates_twice(steps.active),
+        sample_tokens=sample_tokens,
+        rereads_activations=steps.in_sequence or steps.follows_original or steps.calibrates_twice(steps.active),
     )
 
 
@@ -182,11 +182,11 @@ class Forecast:
     least_ram: int
     least_on_device: int
     dearest: Stage
-    rows_on_device: int
-    rows_in_ram: int
-    rows_spilled: int
+    activations_on_device: int
+    activations_in_ram: int
+    activations_spilled: int
     """Those that are written to the disk after each block."""
-    rows_on_disk: int
+    activations_on_disk: int
     """At the peak, with those that are saved for resuming."""
     ram_bytes: int
     device_bytes: int | None
@@ -205,7 +205,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     least_on_device = 0 if on_cpu else stages[dearest]
 
     at_a_block = work.tokens * hidden * (1 + steps.follows_original)
-    rows = at_a_block * (1 + work.rereads_rows)
+    rows = at_a_block * (1 + work.rereads_activations)
     fishers = sum(2 * x.fisher_rows * min(x.fisher_rows, WIDEST) for groups in work.groups for x in groups)
     backward_pass = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0
@@ -224,10 +224,10 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
         least_ram=least_ram,
         least_on_device=least_on_device,
         dearest=dearest,
-        rows_on_device=on_device,
-        rows_in_ram=in_ram,
-        rows_spilled=spilled,
-        rows_on_disk=on_disk,
+        activations_on_device=on_device,
+        activations_in_ram=in_ram,
+        activations_spilled=spilled,
+        activations_on_disk=on_disk,
         ram_bytes=max(least_ram, base + compressing + in_ram),
         device_bytes=None if on_cpu else least_on_device + on_device,
     )
@@ -255,7 +255,7 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
     stored = block * on_accelerator * bool(work.tokens)  # An accelerator keeps the block as the files have it.
     along = min(work.held_out * work.width * work.itemsize, MOST_BYTES_ON_A_DEVICE) * on_accelerator
     kept += stored + along
-    scores = _scores(work, work.batch, work.longest_row)
+    scores = _scores(work, work.batch, work.longest_sample)
     if steps.transforms:
         stages["transforming"] = FP32_BYTES * (work.block_weights + 4 * work.width * work.widest)
     if steps.smoothings:
@@ -268,9 +268,9 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
             staged = [2 * size for size, group in zip(hessians, groups, strict=True) if group.together > 1]
             hessians = [max(2 * max(hessians), sum(staged)), *[0] * (len(groups) - 1)]
         if fisher_rows := sum(group.fisher_rows for group in groups):
-            tokens = max(BACKWARD_BATCH_TOKENS, work.longest_row)
+            tokens = max(BACKWARD_BATCH_TOKENS, work.longest_sample)
             backward = block + FP32_BYTES * fisher_rows * min(fisher_rows, WIDEST) + 3 * tokens * per_token
-            backward += 2 * _scores(work, tokens, work.longest_row)
+            backward += 2 * _scores(work, tokens, work.longest_sample)
             gradients = 2 * FP32_BYTES * min(work.tokens, BACKWARD_TOKENS) * work.width
             logits = 4 * FP32_BYTES * min(LOGITS_AT_ONCE, BACKWARD_BATCH_TOKENS * work.vocabulary)
             stages["backward"] = max(stages.get("backward", 0), gradients + max(backward, logits + embedding))
@@ -280,7 +280,7 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
             )
             stages["tuning"] = max(stages.get("tuning", 0), tuning + 2 * scores)
         if work.tokens:
-            is_copied = work.rereads_rows or work.itemsize == FP32_BYTES
+            is_copied = work.rereads_activations or work.itemsize == FP32_BYTES
             passing = block + stored * is_copied + along + embedding * (work.tokens > work.vocabulary) + sum(hessians)
             passing += scores + work.batch * (per_token + FP32_BYTES * work.widest * (work.itemsize < FP32_BYTES))
             stages["calibrating"] = max(stages["calibrating"], passing)
@@ -290,7 +290,7 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
             stages[stage] = max(stages[stage], kept + waiting + _solving(group) * min(group.together, len(groups)))
     if work.held_out:
         logits = 5 * FP32_BYTES * min(work.held_out, LOGIT_TOKENS) * work.vocabulary
-        resident = work.itemsize * work.width * work.widest if is_read_by_turns(block, device) else block
+        resident = work.itemsize * work.width * work.widest if loads_one_layer_at_a_time(block, device) else block
         states = 2 * (along if on_accelerator else work.held_out * work.width * work.itemsize)
         tokens = min(work.held_out, max(BATCH_TOKENS, work.longest_held_out))
         passing = resident + tokens * per_token + _scores(work, tokens, work.longest_held_out)
@@ -356,10 +356,12 @@ def duration(work: Workload, steps: Steps, options: Options, needs: Forecast) ->
     if steps.follows_original:
         passes = (_ASYMMETRIC_PASSES if any(group.needs_teacher for group in groups) else 3) + bool(steps.smoothings)
         tuned = sum(max((group.tuning_samples for group in block), default=0) for block in work.groups) / work.blocks
-        passes += 3 * tuned * work.row_tokens / options.ranks / max(work.tokens, 1)
+        passes += 3 * tuned * work.sample_tokens / options.ranks / max(work.tokens, 1)
     if any(group.fisher_rows for group in groups):
         passes += _BACKWARD_PASSES * min(BACKWARD_TOKENS / options.ranks / max(work.tokens, 1), 1)
-    attention = work.row_tokens * work.width * (2 if work.score_heads else 1)  # A fused kernel skips the masked half.
+    attention = (
+        work.sample_tokens * work.width * (2 if work.score_heads else 1)
+    )  # A fused kernel skips the masked half.
     forward = 2 * work.blocks * (work.block_weights + attention) * (passes * work.tokens + 2 * work.held_out)
     seconds = _START_SECONDS + _traffic_seconds(work, needs, passes, options.device)
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
@@ -378,7 +380,9 @@ def _traffic_seconds(work: Workload, needs: Forecast, passes: float, device: tor
     weights = (
         2 * work.blocks * work.block_weights * (1 + bool(work.held_out and (device.type == "cpu" or not work.tokens)))
     )
-    spilled, in_ram = (work.blocks * (1 + passes) * size for size in (needs.rows_spilled, needs.rows_in_ram))
+    spilled, in_ram = (
+        work.blocks * (1 + passes) * size for size in (needs.activations_spilled, needs.activations_in_ram)
+    )
     copied = weights + (spilled + in_ram) * (device.type != "cpu")
     return (needs.output_bytes + spilled) / DISK_BYTES_PER_SECOND + copied / _COPIED_BYTES_PER_SECOND
 
@@ -437,7 +441,7 @@ def require_memory(needs: Forecast, options: Options) -> None:
 
 def require_disk(needs: Forecast, is_main: bool, folder: Path, used: int) -> None:
     """`used` is what an earlier attempt has written there."""
-    needed, free = (needs.disk_bytes if is_main else needs.rows_on_disk) - used, shutil.disk_usage(folder).free
+    needed, free = (needs.disk_bytes if is_main else needs.activations_on_disk) - used, shutil.disk_usage(folder).free
     if needed > free:
         raise CheckpointError(
             f"This run needs {format_size(needed)} in {folder.parent}, whose disk has {format_size(free)} free. "

@@ -12,7 +12,7 @@ from workbench.data.prepare import Data, Needs, prepare
 from workbench.display import Summarised, Summary, Table
 from workbench.formats.bitmask import bitmask_layers
 from workbench.formats.compressed_tensors.config import quantization_config
-from workbench.formats.dense import quantized_layers
+from workbench.formats.reading import quantized_layers
 from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
@@ -86,7 +86,7 @@ class ModelInfo(Summarised):
     def tokenizer(self) -> Any:
         return load_tokenizer(self.skeleton.checkpoint, self._trust_remote_code)
 
-    def rows(self, options: DataOptions, needs: Needs) -> Data:
+    def samples(self, options: DataOptions, needs: Needs) -> Data:
         """The tokenized samples. Only a dataset that is given by name can be known to be the same as last time."""
         is_named = isinstance(options.dataset, str | None)
         if not is_named or options != self._data_options:

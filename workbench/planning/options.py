@@ -10,7 +10,7 @@ from torch import distributed
 
 from workbench.data.options import DataOptions
 from workbench.errors import SIGN_IN, TOKEN_KEYWORDS, WorkbenchError, suggest
-from workbench.formats.forms import check_options
+from workbench.formats.writing import check_options
 from workbench.models.devices import compute_dtype, named_devices, pick_device
 from workbench.planning.runtimes import require_runtime
 from workbench.recipe.modifiers import OPTIMIZER_SETTINGS

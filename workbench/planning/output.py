@@ -7,11 +7,11 @@ from typing import Any
 
 from workbench.errors import ModelError, Notice, RecipeError
 from workbench.formats.config import WIDE_FLOATS, dense_config
-from workbench.formats.dense import WORKING_FORMAT
-from workbench.formats.forms import format_for
 from workbench.formats.interface import Format, Obstacle, QuantizationFormat
 from workbench.formats.output_model import OutputModel
+from workbench.formats.reading import WORKING_FORMAT
 from workbench.formats.reshaping import Reshaping, as_held
+from workbench.formats.writing import format_for
 from workbench.models.skeleton import Skeleton, untied
 from workbench.planning.layer_plan import LayerPlan, Steps
 from workbench.planning.model_info import ModelInfo

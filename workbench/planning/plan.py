@@ -32,8 +32,8 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
     """With the call's `stage`, `effort`, `runtime` and `tensor_parallel_size`."""
     recipe = Recipe.load(source)
     recipe = recipe if options.stage is None else recipe.only(options.stage)
-    is_usual = options.runtime in (_runtime_of(recipe, options), recipe.reader_setting("runtime") or "transformers")
-    recipe = recipe.for_reader(
+    is_usual = options.runtime in (_runtime_of(recipe, options), recipe.runtime_setting("runtime") or "transformers")
+    recipe = recipe.for_runtime(
         runtime=None if is_usual else options.runtime, tensor_parallel_size=options.tensor_parallel_size
     )
     return recipe if options.effort is None else recipe.with_effort(options.effort)
@@ -41,19 +41,19 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
 
 def selection_of(info: ModelInfo, recipe: Recipe, options: Options) -> Selection:
     runtime = options.runtime or _runtime_of(recipe, options)
-    size = options.tensor_parallel_size or recipe.reader_setting("tensor_parallel_size") or 1
+    size = options.tensor_parallel_size or recipe.runtime_setting("tensor_parallel_size") or 1
     return Selection(recipe, info.blocks, info.layers, info.modules, runtime, size)
 
 
 def _runtime_of(recipe: Recipe, options: Options) -> str:
     """A call that chooses a form of its own gets that form, for no runtime in particular."""
-    return recipe.reader_setting("runtime") or ("workbench" if options.is_repacked else "transformers")
+    return recipe.runtime_setting("runtime") or ("workbench" if options.is_repacked else "transformers")
 
 
 def make_plan(
-    info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True, rows: Data | None = None
+    info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True, samples: Data | None = None
 ) -> "Plan":
-    """`rows` are prepared already, for another rank or another stage."""
+    """`samples` are prepared already, for another rank or another stage."""
     skeleton, blocks = info.skeleton, info.blocks
     selection = selection_of(info, recipe, options)
     steps = resolve(selection, skeleton)
@@ -66,23 +66,27 @@ def make_plan(
     length = options.data.max_seq_length or DEFAULT_LENGTH
     tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
     if read_data:
-        rows = rows or info.rows(options.data, needs)
-        notices += rows.notices
-        tokens = rows.report.tokens
+        samples = samples or info.samples(options.data, needs)
+        notices += samples.notices
+        tokens = samples.report.tokens
     batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
     held_out = (
-        rows.report.held_out_tokens if rows else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
+        samples.report.held_out_tokens
+        if samples
+        else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
     )
-    row_tokens = tokens // len(rows.calibration) if rows and rows.calibration else length
+    sample_tokens = tokens // len(samples.calibration) if samples and samples.calibration else length
     if (stride := steps.sample_stride(tokens)) > 1:
         notices.append(Notice("note", f"effort: fast calibrates on one in {stride} of the rows."))
     longest = length, min(length, held_out)
-    if rows:
-        longest = max(map(len, rows.calibration), default=0), max(map(len, rows.held_out), default=0)
-    work = workload(info, steps, options, tokens // stride, row_tokens, batch, held_out, longest)
-    found = forecast(work, steps, output, options)
-    check_limits(found, options)
-    return Plan(recipe, tuple(notices), options, skeleton, blocks, steps, output, rows, stride, work, found, readers)
+    if samples:
+        longest = max(map(len, samples.calibration), default=0), max(map(len, samples.held_out), default=0)
+    work = workload(info, steps, options, tokens // stride, sample_tokens, batch, held_out, longest)
+    predicted = forecast(work, steps, output, options)
+    check_limits(predicted, options)
+    return Plan(
+        recipe, tuple(notices), options, skeleton, blocks, steps, output, samples, stride, work, predicted, readers
+    )
 
 
 def _batch_tokens(device: torch.device) -> int:
@@ -99,8 +103,8 @@ class Plan(Summarised):
     blocks: list[str]
     steps: Steps
     output: Output
-    rows: Data | None
-    row_stride: int
+    samples: Data | None
+    sample_stride: int
     work: Workload
     forecast: Forecast
     readers: Readers
@@ -160,11 +164,11 @@ class Plan(Summarised):
 
     @property
     def data(self) -> DataReport | None:
-        return self.rows.report if self.rows else None
+        return self.samples.report if self.samples else None
 
     def batches(self, rank: int = 0, ranks: int = 1) -> list[torch.Tensor]:
-        rows = self.rows.calibration[:: self.row_stride][rank::ranks] if self.rows else ()
-        return batches(rows, self.options.data.batch_size, _batch_tokens(self.options.device))
+        samples = self.samples.calibration[:: self.sample_stride][rank::ranks] if self.samples else ()
+        return batches(samples, self.options.data.batch_size, _batch_tokens(self.options.device))
 
     def treatments(self) -> list[tuple[str, int]]:
         """Each thing that happens to layers, with their number, the commonest first."""

@@ -9,7 +9,9 @@ from pydantic import ValidationError
 from workbench.algorithms.base import NEAREST, BlockTuner, Quantizer
 from workbench.algorithms.gptq import GPTQ, REORDERED_GROUPS
 from workbench.errors import Notice, some
-from workbench.formats.dense import QuantizedLayer, quantization_config, quantized_layers
+from workbench.formats.compressed_tensors.config import quantization_config
+from workbench.formats.compressed_tensors.layers import QuantizedLayer
+from workbench.formats.reading import quantized_layers
 from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton
 from workbench.planning import schemes

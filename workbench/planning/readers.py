@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
-from workbench.formats.dense import WORKING_FORMAT
 from workbench.formats.interface import Format, Obstacle
 from workbench.formats.output_model import Architecture, Names, OutputLayer, OutputModel, Runtime
+from workbench.formats.reading import WORKING_FORMAT
 from workbench.formats.reshaping import Reshaping
 from workbench.models.conversion import split_weights
 from workbench.models.experts import Experts
-from workbench.models.loading import needs_weights
+from workbench.models.loading import initialiser_reads_weights
 from workbench.models.skeleton import Skeleton
 from workbench.planning.layer_plan import LayerPlan, Steps, fused_siblings
 from workbench.planning.model_info import ModelInfo
@@ -79,7 +79,7 @@ def architecture_of(skeleton: Skeleton) -> Architecture:
         dtype=skeleton.dtype,
         split_weights=split_weights(skeleton.model),
         replaces_experts=_replaces_experts(skeleton),
-        initialiser_reads=cache(partial(needs_weights, skeleton.model)),
+        initialiser_reads=cache(partial(initialiser_reads_weights, skeleton.model)),
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from workbench.formats.dense import WORKING_FORMAT
 from workbench.formats.interface import Misfit
+from workbench.formats.reading import WORKING_FORMAT
 from workbench.models.layers import Layer
 from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import ModelInfo

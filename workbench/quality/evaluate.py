@@ -14,10 +14,12 @@ from workbench.data.options import DataOptions
 from workbench.data.prepare import Needs, batches, prepare
 from workbench.display import Summarised, Summary
 from workbench.errors import DataError, ModelError, WorkbenchError, suggest
-from workbench.formats.dense import activation_args, activation_tensors, quantization_config
-from workbench.models.activations import install_hooks, make_hooks
+from workbench.formats.compressed_tensors.activations import activation_args
+from workbench.formats.compressed_tensors.config import quantization_config
+from workbench.formats.reading import activation_tensors
 from workbench.models.devices import exact_products, pick_device, release_heap
 from workbench.models.experts import Experts
+from workbench.models.fake_quant import install_hooks, make_hooks
 from workbench.models.runner import Batch, SequentialRunner, overflow_error, runner_for
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
@@ -62,7 +64,7 @@ class HeldOut:
 
     def __init__(self, runner: SequentialRunner, ids: Sequence[torch.Tensor]) -> None:
         self.runner, self.ids = runner, ids
-        self.at = 0
+        self.next_block = 0
         """The index of the next block to run."""
         width = runner.model.config.get_text_config().hidden_size
         size = sum(batch.numel() for batch in ids) * width * runner.module_loader.dtype.itemsize
@@ -73,7 +75,7 @@ class HeldOut:
         return cls(runner, batches(rows, None, BATCH_TOKENS))
 
     @property
-    def can_go_along(self) -> bool:
+    def runs_with_calibration(self) -> bool:
         """Whether to run them during calibration, which saves sending each block to an accelerator again.
 
         Calibration does not quantize activations, so this is only for an original that has none to quantize.
@@ -93,15 +95,15 @@ class HeldOut:
     def through_next_block(self) -> None:
         """Runs the next block, which the caller has loaded."""
         for batch in self.batches:
-            batch.hidden = self.runner.run_on_device(self.at, batch).to(self._storage_device)
-        self.at += 1
+            batch.hidden = self.runner.run_on_device(self.next_block, batch).to(self._storage_device)
+        self.next_block += 1
 
     def through_remaining_blocks(self) -> Iterator[int]:
         """Loads and runs each remaining block, and yields its index before it does."""
-        round_activations(self.runner.module_loader.skeleton)
-        while self.at < len(self.runner.blocks):
-            yield self.at
-            with _loaded_block(self.runner, self.at):
+        quantize_activations(self.runner.module_loader.skeleton)
+        while self.next_block < len(self.runner.blocks):
+            yield self.next_block
+            with _loaded_block(self.runner, self.next_block):
                 self.through_next_block()
             release_heap()
 
@@ -162,7 +164,7 @@ def measure_quality(
     return Quality(max(kl, 0.0), perplexity, base_perplexity, top1, tokens, text)
 
 
-def round_activations(skeleton: Skeleton) -> None:
+def quantize_activations(skeleton: Skeleton) -> None:
     """Makes the model quantize its activations as transformers does, which leaves those inside fused experts alone."""
     checkpoint, model = skeleton.checkpoint, skeleton.model
     hooks = make_hooks(model, quantization_config(checkpoint.config), activation_tensors(checkpoint))
@@ -170,7 +172,7 @@ def round_activations(skeleton: Skeleton) -> None:
     install_hooks(model, [(name, hook) for name, hook in hooks if not name.startswith(experts)])
 
 
-def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
+def loads_one_layer_at_a_time(block_bytes: int, device: torch.device) -> bool:
     """Tells whether a block is run with one layer in memory at a time. On a CPU, reading it again costs little."""
     return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
 
@@ -178,7 +180,7 @@ def is_read_by_turns(block_bytes: int, device: torch.device) -> bool:
 def _loaded_block(runner: SequentialRunner, index: int) -> AbstractContextManager[object]:
     name, loader = runner.blocks[index], runner.module_loader
     weights = sum(parameter.numel() for parameter in runner.model.get_submodule(name).parameters())
-    if is_read_by_turns(weights * loader.dtype.itemsize, runner.device):
+    if loads_one_layer_at_a_time(weights * loader.dtype.itemsize, runner.device):
         # A block that uses a layer's weight without calling the layer gives NaN or fails, and is loaded whole.
         with loader.loaded_by_turns(name), suppress(RuntimeError):
             if runner.peek(index, runner.probe()).isfinite().all():

@@ -13,10 +13,10 @@ from torch import nn
 
 from workbench.display import Summarised, Summary, Table
 from workbench.errors import CheckpointError, ModelError, Notice, some
-from workbench.formats.compressed_tensors.config import TIES, split_rows
-from workbench.formats.config import Config, is_embedding, is_tied
-from workbench.formats.dense import audits, dense_tensors
+from workbench.formats.config import TIES, Config, is_embedding, is_tied
 from workbench.formats.interface import ModelLayout
+from workbench.formats.reading import audits, dense_tensors
+from workbench.formats.reshaping import split_rows
 from workbench.models.skeleton import Skeleton, build_skeleton
 from workbench.storage.lazy import LazyTensor, Tensors, in_memory
 from workbench.storage.manifest import hashes_of, parse_manifest

@@ -135,7 +135,7 @@ class Recipe(Summarised):
             raise RecipeError("No step of this recipe has an effort: GPTQModifier and the pruning steps do. Drop it.")
         return self._with_settings({"effort": effort}, has_effort)
 
-    def for_reader(self, **settings: Any) -> "Recipe":
+    def for_runtime(self, **settings: Any) -> "Recipe":
         """Return the same recipe, with this `runtime` or `tensor_parallel_size` on every step that has a scheme."""
         if not (given := {name: value for name, value in settings.items() if value is not None}):
             return self
@@ -148,7 +148,7 @@ class Recipe(Summarised):
 
         return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
 
-    def reader_setting(self, name: str) -> Any:
+    def runtime_setting(self, name: str) -> Any:
         """Return the `runtime` or the `tensor_parallel_size` that its steps name, or None."""
         values = [getattr(step, name, None) for step in self.modifiers]
         first, *others = dict.fromkeys(filter(None, values)) or [None]

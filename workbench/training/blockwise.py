@@ -16,7 +16,7 @@ from workbench.errors import Notice
 from workbench.models.devices import release_cache, release_heap
 from workbench.models.runner import Batch, SequentialRunner, runner_for
 from workbench.models.source import ModelSource
-from workbench.quality.evaluate import HeldOut, measure_quality, round_activations
+from workbench.quality.evaluate import HeldOut, measure_quality, quantize_activations
 from workbench.training.losses import output_loss
 from workbench.training.optimizer import Diverged, Optimizer
 from workbench.training.state import BestMetric, MicroBatch, TrainerState
@@ -66,14 +66,14 @@ class _BlockTrainer:
         teacher = state.job.teacher.open()
         self._student = SequentialRunner(state.plan.skeleton, state.device, torch.float32)
         self._teacher = runner_for(teacher, state.device)
-        round_activations(state.plan.skeleton)
-        round_activations(teacher)
+        quantize_activations(state.plan.skeleton)
+        quantize_activations(teacher)
 
         sampler, held_out, world = state.sampler, state.job.held_out, state.world
         self._micro_batches = [each for batch in range(sampler.batches) for each in sampler.micro_batches(batch)]
         self._first_held_out = len(self._micro_batches)
         self._micro_batches += [MicroBatch.of([sample], held_out) for sample in held_out[world.rank :: world.size]]
-        ids, folder = [each.ids for each in self._micro_batches], state.store.rows
+        ids, folder = [each.ids for each in self._micro_batches], state.store.states
         self._inputs = ActivationStream(self._student, ids, ActivationCache(folder, 0, 0))
         self._targets = ActivationStream(self._teacher, ids, ActivationCache(folder, 0, 0, "teacher-"))
         self._inputs.at = self._targets.at = state.store.done

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data.options import HELD_OUT_TOKENS, split_for
-from workbench.data.prepare import DEFAULT_LENGTH, Data, default_samples, first_rows
+from workbench.data.prepare import DEFAULT_LENGTH, Data, default_samples, first_samples
 from workbench.display import Summary
 from workbench.engine.resume import fingerprint
 from workbench.errors import DataError, ModelError, RecipeError
@@ -56,8 +56,8 @@ class TrainingPlan(Plan):
     """Its layers and its output are those of all the one-shot steps together. `rows` are the samples to train on."""
 
     options: TrainingOptions
-    legs: list[RunStage]
-    lessons: dict[RunStage, TrainingConfig]
+    stages: list[RunStage]
+    configs: dict[RunStage, TrainingConfig]
     """The config of each stage that trains."""
     teacher: Teacher
     calibration: Data | None
@@ -69,12 +69,12 @@ class TrainingPlan(Plan):
 
     def summary(self) -> Summary:
         summary = super().summary()
-        stages = [(f"{number}. {stage.name}", self.describe(stage)) for number, stage in enumerate(self.legs, 1)]
+        stages = [(f"{number}. {stage.name}", self.describe(stage)) for number, stage in enumerate(self.stages, 1)]
         facts = [("Training data" if label == "Calibration" else label, fact) for label, fact in summary.facts]
         return replace(summary, facts=[*stages, *facts])
 
     def describe(self, stage: RunStage) -> str:
-        if not (config := self.lessons.get(stage)):
+        if not (config := self.configs.get(stage)):
             return "+".join(self.recipe.modifiers[step].method for step in stage.steps) + ", in one shot"
         text = f"{config.method}, {config.steps:,} steps of {counted(config.samples_per_step, 'row')}"
         if config.blockwise:
@@ -116,12 +116,12 @@ def make_training_plan(
     check_limits(forecast, options)
     notices = tuple(dict.fromkeys([*one_shot.notices, *selection.notices, *(data.notices if data else ())]))
     inherited: dict[str, Any] = {field.name: getattr(one_shot, field.name) for field in fields(Plan)}
-    inherited.update(notices=notices, rows=data, forecast=forecast)
+    inherited.update(notices=notices, samples=data, forecast=forecast)
     mean_length = data.report.tokens / samples if data else length
     return TrainingPlan(
         **inherited,
-        legs=stages,
-        lessons=configs,
+        stages=stages,
+        configs=configs,
         teacher=teacher,
         calibration=calibration,
         training_seconds=sum(cost.seconds for cost in costs) * mean_length / length,
@@ -134,9 +134,9 @@ def training_fingerprint(plan: TrainingPlan, source: ModelSource) -> str:
     return digest(
         [
             fingerprint(plan, in_files=not source.is_loaded),
-            [replace(config, frozen=frozenset()) for config in plan.lessons.values()],  # A set has no fixed order.
+            [replace(config, frozen=frozenset()) for config in plan.configs.values()],  # A set has no fixed order.
             plan.calibration and plan.calibration.report.fingerprint,
-            plan.rows and [sample.tolist() for sample in plan.rows.held_out],
+            plan.samples and [sample.tolist() for sample in plan.samples.held_out],
             options.data.evaluation_tokens,
             options.mixed_precision,
             weights_identity(teacher.open().checkpoint, not teacher.is_loaded),
@@ -155,15 +155,15 @@ def _read_data(
     if asked.num_calibration_samples and not calibrates:
         selection.note(None, "No step calibrates, so num_calibration_samples is not used. max_steps sets the length.")
     to_train = sum(samples_wanted(selection, stage, options) for stage in trainings)
-    data = info.rows(asked, replace(needs, training_rows=max(to_train, to_calibrate)))
+    data = info.samples(asked, replace(needs, training_samples=max(to_train, to_calibrate)))
     if not data.held_out:
         raise DataError(
             "Training needs text to hold out, and there is none to spare. Give it ten different rows or more, a "
             "'validation' key in splits, or a tokenizer for the built-in held-out set."
         )
     if calibrates and (split := split_for("calibration", asked.splits)):
-        return data, info.rows(replace(asked, splits=split), replace(needs, calibration=True, held_out=False))
-    calibration = first_rows(data, to_calibrate)
+        return data, info.samples(replace(asked, splits=split), replace(needs, calibration=True, held_out=False))
+    calibration = first_samples(data, to_calibrate)
     if (count := len(calibration.calibration)) < to_calibrate:
         tell = selection.warn if asked.num_calibration_samples else selection.note
         tell(None, f"There are only {count:,} rows to calibrate on, of {to_calibrate:,} wanted.")

@@ -16,7 +16,7 @@ from workbench.engine.reporter import Reporter
 from workbench.engine.resume import Commit, ResumeStore
 from workbench.engine.run import Outcome, StageResult, compress, measure, out_of_memory_as, saved_copy, working
 from workbench.errors import Notice, RankError
-from workbench.models.loaded import side_files_of
+from workbench.models.as_checkpoint import side_files_of
 from workbench.models.runner import runner_for
 from workbench.models.source import ModelSource
 from workbench.planning.model_info import ModelInfo
@@ -43,7 +43,7 @@ class StageRunner:
     ) -> None:
         self._plan, self._store, self._reporter, self._world = plan, store, reporter, world
         store.rewind(world, reporter.notice)
-        self._checkpoints: Path = world.all_gather(store.rows)[0]
+        self._checkpoints: Path = world.all_gather(store.states)[0]
         if not all(world.all_gather(self._checkpoints.is_dir())):
             place = self._checkpoints.parents[1]
             raise RankError(f"Some rank cannot see {place}. To train on several machines, use a common disk.")
@@ -65,8 +65,8 @@ class StageRunner:
         layers: dict[str, LayerResult] = {}
         history: list[TrainingPoint] = []
         diverged_at = None
-        for number, stage in enumerate(plan.legs):
-            reporter.start_stage(StageStart(stage.name, number, len(plan.legs), stage.trains), self._store.folder)
+        for number, stage in enumerate(plan.stages):
+            reporter.start_stage(StageStart(stage.name, number, len(plan.stages), stage.trains), self._store.folder)
             if number < self._store.done:
                 result = self._restore(number)
             else:
@@ -90,7 +90,7 @@ class StageRunner:
 
     def _run_stage(self, number: int) -> int | None:
         """Write the stage's checkpoint. Returns the step at which it diverged, if it did."""
-        stage, model = self._plan.legs[number], self._model_after(number)
+        stage, model = self._plan.stages[number], self._model_after(number)
         output = self._store.new_state(number + 1)
         diverged_at = None
         if stage.trains:
@@ -105,27 +105,27 @@ class StageRunner:
     def _compress(self, stage: RunStage, model: ModelSource, output: Path) -> None:
         info = ModelInfo(model.open(), model.trust_remote_code)
         recipe = self._plan.recipe.part(stage.steps)
-        plan = make_plan(info, recipe, self._stage_options, rows=self._plan.calibration)
+        plan = make_plan(info, recipe, self._stage_options, samples=self._plan.calibration)
         store = self._store.for_next_stage(len(plan.blocks), "blocks")
         compress(plan, model, store, self._reporter, self._world)
         store.hand_over(output)
 
     def _train(self, number: int, output: Path) -> int | None:
         plan = self._plan
-        stage = plan.legs[number]
-        config = plan.lessons[stage]
-        assert plan.rows
-        held_out = plan.rows.held_out
+        stage = plan.stages[number]
+        config = plan.configs[stage]
+        assert plan.samples
+        held_out = plan.samples.held_out
         if plan.options.data.evaluation_tokens is None:
             ends = torch.tensor([len(sample) for sample in held_out]).cumsum(0)
             held_out = held_out[: 1 + int((ends < _MONITORED_TOKENS).sum())]
         modifiers = (plan.recipe.modifiers[step] for step in stage.steps)
-        follows_one_shot = number > 0 and not plan.legs[number - 1].trains
+        follows_one_shot = number > 0 and not plan.stages[number - 1].trains
         job = TrainingJob(
             config=config,
             recipe=Recipe([*(modifier for modifier in modifiers if not is_gradual(modifier)), config.settings]),
             options=self._stage_options,
-            samples=plan.rows.calibration,
+            samples=plan.samples.calibration,
             held_out=held_out,
             student=self._model_after(number),
             teacher=self._teacher if config.distills or plan.teacher.source else None,
@@ -136,18 +136,18 @@ class StageRunner:
         return train(job, self._store.for_next_stage(total, unit), self._reporter, self._world)
 
     def _commit(self, number: int, result: StageResult) -> None:
-        store, stages, done = self._store, self._plan.legs, number + 1
+        store, stages, done = self._store, self._plan.stages, number + 1
         commit = Commit(number, done, done, 1, [], **self._reporter.to_commit(), stage=asdict(result))
         store.commit(commit, durable=True)
         self._world.all_gather(None)
         store.drop_stage()
         # A training looks for unrounded weights in the input of the one-shot stage before it.
         input_is_still_read = not stages[number].trains and done < len(stages)
-        store.drop_rows_but(done, number if input_is_still_read else done)
+        store.drop_states_but(done, number if input_is_still_read else done)
         self._reporter.resume_point(store.folder, done, len(stages), "stages")
 
     def _restore(self, number: int) -> StageResult:
-        commit, stages = self._store.entries[number], self._plan.legs
+        commit, stages = self._store.entries[number], self._plan.stages
         self._reporter.replay(commit)
         self._reporter.notice(Notice("note", f"Resumed after {stages[number].name}, which was finished."))
         self._reporter.resume_point(self._store.folder, number + 1, len(stages), "stages")
@@ -160,9 +160,9 @@ class StageRunner:
             return replace(result, quality=None)
         if result.quality or not (self._checkpoints / str(done)).exists():
             return result
-        assert plan.rows
+        assert plan.samples
         with working(plan.options.device):
-            teacher = HeldOut.of(runner_for(self._teacher.open(), plan.options.device), plan.rows.held_out)
+            teacher = HeldOut.of(runner_for(self._teacher.open(), plan.options.device), plan.samples.held_out)
         result = replace(result, quality=measure(plan, self._model_after(done).open(), teacher, self._reporter))
         if done == store.done:
             store.commit(replace(store.entries[-1], stage=asdict(result)), durable=True)

@@ -70,7 +70,7 @@ class TrainerState:
         store = self.store
         store.commit(Commit(store.done, done, done, 1, [*written], **self.reporter.to_commit(store.entries)), durable)
         self.world.all_gather(None)
-        store.drop_rows_but(done)
+        store.drop_states_but(done)
         self.reporter.resume_point(store.folder, done, store.total, store.unit)
 
 

@@ -15,7 +15,7 @@ from workbench.engine.reporter import Reporter
 from workbench.engine.shards import Shards
 from workbench.engine.weights import BlockWeights
 from workbench.errors import ModelError, Notice, some
-from workbench.formats.dense import matrix_tensors, quantized_layers
+from workbench.formats.reading import matrix_tensors, quantized_layers
 from workbench.methods.grid import Scales, round_to_grid, untiled
 from workbench.methods.pruning import Amount, lowest, magnitude_mask, zeros_to_keep
 from workbench.models.skeleton import Skeleton

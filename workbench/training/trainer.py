@@ -17,7 +17,7 @@ from workbench.models.devices import compute_dtype
 from workbench.models.layers import tower_modules
 from workbench.models.skeleton import Skeleton
 from workbench.models.weight_loader import ModuleLoader
-from workbench.quality.evaluate import round_activations
+from workbench.quality.evaluate import quantize_activations
 from workbench.training.losses import Objective
 from workbench.training.optimizer import Diverged, Optimizer
 from workbench.training.state import BestMetric, MicroBatch, TrainerState, random_state, seeded_state, set_random_state
@@ -44,7 +44,7 @@ class Trainer:
         self._trainables = state.student.trainables()
         self._objective = Objective(model, teacher, job.config)
         self._optimizer = Optimizer(state.accelerator, self._objective, self._trainables, job.config)
-        self._states_folder, self._best_folder = state.world.all_gather((state.store.rows, state.store.weights))[0]
+        self._states_folder, self._best_folder = state.world.all_gather((state.store.states, state.store.weights))[0]
         self._save_schedule = SaveSchedule()
 
     def run(self) -> int | None:
@@ -172,7 +172,7 @@ def _loaded(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> nn.
     towers = tower_modules(model)
     names = [name for name in skeleton.keys if model.get_submodule(name.rpartition(".")[0]) not in towers]
     ModuleLoader(skeleton, device, dtype).fill_all(names)
-    round_activations(skeleton)
+    quantize_activations(skeleton)
     return model
 
 

@@ -11,8 +11,7 @@ import workbench as wb
 from workbench.errors import RecipeError, suggest
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
-from workbench.recipe.recipe import write_file
-from workbench.recipe.sources import Preset, preset_named, presets, read_file
+from workbench.recipe.sources import Preset, preset_named, presets, read_file, write_file
 from workbench.ui.libraries import libraries
 from workbench.ui.state import State
 

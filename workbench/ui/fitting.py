@@ -76,9 +76,9 @@ class Fitter(Job):
                 self._show_progress(f"Weighing the layers: {event.done / event.total:.0%}")
 
         with libraries():
-            from workbench.api.fit import Sensitivity, weighing_keywords
+            from workbench.api.fit import Sensitivity, sensitivity_keywords
 
-        keywords = weighing_keywords(settings.keywords())
+        keywords = sensitivity_keywords(settings.keywords())
         original = ModelFiles(settings.model, RUNS.absolute())
         try:
             estimates, data = worker.call(tasks.sensitivity, show, model=original.source, **keywords)
@@ -104,7 +104,7 @@ class Fitter(Job):
                 with libraries():
                     curve = sensitivity.curve(**choices)
                 (smallest, _), *_, (largest, _) = curve.points
-                size = earlier_trial.bytes if earlier_trial else curve.menu.bytes_at(_FIRST_BITS)
+                size = earlier_trial.bytes if earlier_trial else curve.space.bytes_at(_FIRST_BITS)
                 trial = curve.at(min(max(size, smallest), largest))
                 publish(curve=curve, trial=trial, status=Status("done"))
             except Exception as error:

@@ -6,12 +6,9 @@ from collections.abc import Iterable, Mapping
 from enum import IntEnum
 from typing import Any
 
-import torch
-
 from workbench.errors import CheckpointError
-from workbench.formats.config import WIDE_FLOATS, Config, is_embedding, malformed, quantization_section
-from workbench.formats.reshaping import RESHAPED, Reshaping, transposed
-from workbench.storage.lazy import LazyTensor, Tensors, rows_of
+from workbench.formats.config import Config, is_embedding, malformed, quantization_section
+from workbench.formats.reshaping import RESHAPED, Reshaping
 
 QUANT_METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
 KINDS = ("weights", "input_activations", "output_activations")
@@ -175,30 +172,3 @@ def _distance(key: str, kind: str, target: str) -> Distance:
         return Distance.REGEX if matches_regex(target, key) else Distance.NONE
     except regex.error as error:
         raise malformed(f"{target!r} is not a regular expression: {error}") from None
-
-
-TIES = "tied_tensors"
-"""The entry of a plain module's config.json that gives, for each name that is not stored, the one that is."""
-
-
-def is_wide_float(dtype: torch.dtype) -> bool:
-    return dtype in WIDE_FLOATS.values()
-
-
-def as_matrices(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
-    """Return the same tensors in the same order, with those in `shapes` as matrices of outputs by inputs."""
-    matrices = {}
-    for key, tensor in tensors.items():
-        if shape := shapes.get(key):
-            keys = shape.matrices(key)
-            for name, part in zip(keys, split_rows(tensor, len(keys)), strict=True):
-                matrices[name] = transposed(part) if shape.transposed else part
-        else:
-            matrices[key] = tensor
-    return matrices
-
-
-def split_rows(tensor: LazyTensor, count: int) -> list[LazyTensor]:
-    """Split a tensor into `count` matrices of equal height."""
-    height = tensor.height // count
-    return [rows_of(tensor, range(index * height, (index + 1) * height)) for index in range(count)]

@@ -14,7 +14,6 @@ from workbench.formats.codes import before_rounding
 from workbench.formats.compressed_tensors.activations import activation_args, calibrated_tensors
 from workbench.formats.compressed_tensors.config import (
     is_settled,
-    is_wide_float,
     quantization_config,
     reshapings,
     scheme_of,
@@ -23,7 +22,7 @@ from workbench.formats.compressed_tensors.config import (
 from workbench.formats.compressed_tensors.decoding import ScaleReader, decode, effective_weight, scale_reader
 from workbench.formats.compressed_tensors.layers import WEIGHT_PARTS, QuantizedLayer, Storage, find_layers
 from workbench.formats.compressed_tensors.runtimes import refuses_config
-from workbench.formats.config import Config, dense_config, without_tied_head
+from workbench.formats.config import Config, dense_config, is_wide_float, without_tied_head
 from workbench.formats.interface import Contents
 from workbench.formats.reshaping import RESHAPED, as_held
 from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_memory, in_steps

@@ -9,8 +9,8 @@ import torch
 
 from workbench.errors import CheckpointError
 from workbench.formats.codes import unpack, word_count
-from workbench.formats.compressed_tensors.config import closest, is_wide_float, quantization_config
-from workbench.formats.config import Config, is_tied
+from workbench.formats.compressed_tensors.config import closest, quantization_config
+from workbench.formats.config import Config, is_tied, is_wide_float
 from workbench.formats.interface import Contents
 from workbench.methods.grid import Grid, Scales
 from workbench.storage.lazy import Tensors

@@ -108,7 +108,7 @@ def _data_html(plan: Any) -> str:
     data = plan and plan.data
     if not data:
         return ""
-    notices = markup.notices(plan.rows.notices)
+    notices = markup.notices(plan.samples.notices)
     if not data.rows_used:
         return notices or markup.hint("This recipe needs no calibration data.")
     title = markup.hint(f"From {data.line()}. The first, as the model sees it:")

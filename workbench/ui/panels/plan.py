@@ -57,7 +57,7 @@ def plan_panel(state: State, selection: LayerSelection, fitter: Fitter) -> widge
         notices.value = markup.notices(notice for notice in plan.notices if not is_shown_elsewhere(notice))
 
     def is_shown_elsewhere(notice: Notice) -> bool:
-        return notice in state.plan.rows.notices or (notice.step is not None and state.recipe_view == "steps")
+        return notice in state.plan.samples.notices or (notice.step is not None and state.recipe_view == "steps")
 
     state.watch(draw_title, "plan_status", "plan")
     state.watch(draw, "plan", "capacities", "recipe_view")
@@ -83,10 +83,10 @@ def _estimates_html(plan: Any, free: Mapping[str, int]) -> str:
     tiles.append(("Layers changed", f"{len(changed):,} of {len(plan.steps.layers):,}", methods))
 
     order = ""
-    if trainings := getattr(plan, "lessons", {}).values():
+    if trainings := getattr(plan, "configs", {}).values():
         steps = sum(training.steps for training in trainings)
         tiles.append(("Training", f"{steps:,} steps", f"on {plan.data.tokens:,} tokens"))
-        stages = " ".join(f"{number}. {plan.describe(stage)}." for number, stage in enumerate(plan.legs, 1))
+        stages = " ".join(f"{number}. {plan.describe(stage)}." for number, stage in enumerate(plan.stages, 1))
         order = markup.hint(f"In this order: {stages}")
     elif plan.data and plan.data.rows_used:
         tiles.append(("Calibration", f"{plan.data.tokens:,} tokens", f"in {counted(plan.data.rows_used, 'row')}"))

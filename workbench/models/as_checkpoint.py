@@ -12,8 +12,10 @@ import torch
 from torch import nn
 
 from workbench.errors import ModelError, WorkbenchError, some, warn
-from workbench.formats.compressed_tensors.config import TIES, as_matrices, is_wide_float, reshapings
-from workbench.formats.dense import dense_tensors
+from workbench.formats.compressed_tensors.config import reshapings
+from workbench.formats.config import TIES, is_wide_float
+from workbench.formats.reading import dense_tensors
+from workbench.formats.reshaping import as_matrices
 from workbench.models.conversion import to_files
 from workbench.models.offload import Slot, is_pretrained, offloaded_values, slots_of, unwrapped
 from workbench.models.provenance import (
@@ -244,7 +246,7 @@ def _stock_quantization_config(model: nn.Module) -> dict[str, Any] | None:
 
 
 def dense_specs(model: Any, specs: Mapping[str, Spec]) -> dict[str, Spec]:
-    """What the `specs` of a model's tensors will be after `strip`."""
+    """What the `specs` of a model's tensors will be after `remove_stock_quantization`."""
     if getattr(getattr(model, "hf_quantizer", None), "use_fp8_kernel", False):
         raise ModelError("This model runs on FP8 kernels. Load it with wb.load, or without use_optimized_inference.")
     dense = dict(specs)
@@ -256,7 +258,7 @@ def dense_specs(model: Any, specs: Mapping[str, Spec]) -> dict[str, Spec]:
     return dense
 
 
-def strip(model: Any) -> list[str]:
+def remove_stock_quantization(model: Any) -> list[str]:
     """Remove transformers' quantization. Returns the names of the weights that were packed, which are now empty."""
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is None:

@@ -3,8 +3,8 @@
 from workbench.errors import WorkbenchError
 from workbench.formats.bitmask import Bitmask
 from workbench.formats.compressed_tensors.format import Dense
-from workbench.formats.dense import WORKING_FORMAT, plain_contents
 from workbench.formats.interface import Format
+from workbench.formats.reading import WORKING_FORMAT, plain_contents
 from workbench.storage.source import Checkpoint
 
 FORMATS: dict[str, Format] = {"packed": WORKING_FORMAT, "dense": Dense(), "bitmask": Bitmask()}
