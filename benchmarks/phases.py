@@ -21,8 +21,8 @@ from benchmarks import texts
 from benchmarks.cases import MODEL
 from benchmarks.measure import machine, positive, print_table
 from workbench.engine.calibration import Calibrator
+from workbench.engine.commits import BlockCommits
 from workbench.engine.layers import LayerCompressor
-from workbench.engine.loop import Loop
 from workbench.methods.hessian import InputStatistics
 from workbench.models.devices import compute_dtype
 
@@ -31,7 +31,7 @@ _TIMED = {
     "passes": (Calibrator, "observe"),
     "Hessians": (InputStatistics, "add"),
     "solves": (LayerCompressor, "compress"),
-    _RESUMING: (Loop, "_commit_with_activations"),
+    _RESUMING: (BlockCommits, "_commit_with_activations"),
 }
 
 

@@ -11,8 +11,9 @@ import workbench as wb
 from tests.runs import finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
 from workbench.engine import activations as activation_cache
-from workbench.engine import loop, resume
+from workbench.engine import resume
 from workbench.engine.block import BlockCompressor
+from workbench.engine.commits import BlockCommits
 from workbench.models.runner import SequentialRunner
 
 BLOCKS = 6
@@ -48,7 +49,7 @@ def let_blocks_take(monkeypatch, seconds):
 
 def kill_in(block, monkeypatch, *arguments):
     with monkeypatch.context() as patch:
-        patch.setattr(loop.Loop, "_save_for_resuming", lambda self: None)
+        patch.setattr(BlockCommits, "save_on_stop", lambda self: None)
         stop(in_block(block), *arguments)
 
 

@@ -18,7 +18,6 @@ from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore, require_same_work
 from workbench.engine.saving import save
 from workbench.engine.smoothing import with_mappings
-from workbench.engine.transforms import transformed
 from workbench.errors import ActivationOverflow, Notice, WorkbenchError, with_notes_of
 from workbench.models.devices import exact_products, release_cache
 from workbench.models.runner import SequentialRunner, fp16_if_safe, runner_for
@@ -78,7 +77,7 @@ def compress(plan: Plan, model: ModelSource, store: ResumeStore, reporter: Repor
 def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> Outcome:
     """Runs in float16 if the plan tries that, and starts over in float32 if an activation overflows."""
     device, samples = plan.options.device, plan.samples
-    start = transformed(plan, reporter.notice)
+    start = _transformed(plan, reporter.notice)
 
     def attempt(runner: SequentialRunner | None) -> Outcome:
         original = None
@@ -98,6 +97,20 @@ def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: Process
         store.go_back_to(0)
         store.avoids_fp16.touch()
     return attempt(runner_for(start.skeleton, device) if plan.steps.needs_data else None)
+
+
+def _transformed(plan: Plan, tell: Callable[[Notice], None]) -> Plan:
+    """Returns the plan for the transformed model. Its layers name only the transforms that really changed them."""
+    for transform in plan.steps.transforms:
+        before, plans = plan.skeleton, plan.steps.layers.values()
+        after = transform.apply(before, [x.layer for x in plans], plan.options.device, tell)
+        unchanged = [
+            replace(x, transforms=tuple(other for other in x.transforms if other is not transform))
+            for x in plans
+            if after.tensor(x.weight) is before.tensor(x.weight)
+        ]
+        plan = replace(plan, skeleton=after, steps=plan.steps.with_layers(unchanged))
+    return plan
 
 
 def _fp16_runner(skeleton: Skeleton, samples: Data, device: torch.device, reporter: Reporter) -> SequentialRunner:
