@@ -15,7 +15,7 @@ def main(source, folder):
     plans = [wb.plan(source, YAML % passes, dataset=token_rows(16), device="cpu") for passes in (1, 10**6)]
     stop(in_block(1), source, YAML % 8, folder / "resumed")
     resumed, blocks = finish(source, YAML % 8, folder / "resumed")
-    whole = run(source, wb.MeanPreservingModifier(scheme="W4A16"), folder / "whole")
+    whole = run(source, wb.MeanPreservingModifier(scheme="W4A16", passes=8), folder / "whole")
 
     pruning = wb.RelativePruningModifier(mask_structure="2:4")
     composed = run(
