@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 import workbench as wb
 from benchmarks.phases import bytes_written
 from tests.runs import has_pattern, stock
-from workbench.engine import loop
+from workbench.engine.resume import SaveSchedule
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub
@@ -20,7 +20,7 @@ def compress(recipe, folder):
 
 def test_the_default_recipe_keeps_the_model_and_beats_rounding(tmp_path, monkeypatch):
     snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    monkeypatch.setattr(loop, "_LEAST_SAVING_INTERVAL", 1e9)  # However slow the machine is.
+    monkeypatch.setattr(SaveSchedule, "MIN_INTERVAL_SECONDS", 1e9)  # However slow the machine is.
     before = bytes_written()
     solved = compress("w4a16", tmp_path / "gptq")
     assert bytes_written() - before <= 1.3 * solved.output_bytes

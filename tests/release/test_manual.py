@@ -120,7 +120,8 @@ def python_calls(command):
     """The arguments of each `python -m` that the command would run. Make is only asked for them."""
     lines = [command]
     if command.startswith("make "):
-        asked = [*shlex.split(command), "--dry-run", "PYTHON=python"]
+        # The ARGS of a `make test` that runs this would be inherited.
+        asked = ["make", "ARGS=", *shlex.split(command)[1:], "--dry-run", "PYTHON=python"]
         lines = subprocess.run(asked, cwd=ROOT, check=True, capture_output=True, text=True).stdout.splitlines()
     calls = (re.search(r"(?:^| )python -m (.*)", line) for line in lines)
     return [shlex.split(call[1]) for call in calls if call]
