@@ -114,3 +114,8 @@ def run_cell(page, index: int) -> None:
     """Run one of the code cells, as a user does."""
     page.locator(".jp-CodeCell .cm-content").nth(index).click()
     page.keyboard.press("Control+Enter")
+
+
+def open_tab(bench, title: str) -> None:
+    """`bench` is the locator of a widget."""
+    bench.locator(".wb-titles").get_by_role("button", name=title).click()

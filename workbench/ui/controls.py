@@ -13,7 +13,7 @@ from workbench.ui.state import State
 
 
 def stylesheet() -> widgets.HTML:
-    sheets = ("style.css", "figures.css")
+    sheets = ("style.css", "recipe.css", "runs.css", "plots.css")
     css = "".join(files("workbench.ui").joinpath(name).read_text(encoding="utf-8") for name in sheets)
     return widgets.HTML(f"<style>{css}</style>", layout={"display": "none"})
 

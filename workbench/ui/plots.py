@@ -244,7 +244,7 @@ def _training_traces() -> list[go.Scatter]:
 
 
 def _layout() -> dict[str, Any]:
-    """It is transparent and figures.css colours its text, so that it follows the notebook's theme."""
+    """It is transparent and plots.css colours its text, so that it follows the notebook's theme."""
     axis = {"gridcolor": _GRID, "zerolinecolor": _GRID, "ticklabelstandoff": 4}
     counter = {**axis, "showgrid": False, "zeroline": False}
     title_style = {"standoff": 4, "font": {"size": 11}}

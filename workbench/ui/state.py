@@ -101,6 +101,7 @@ class State(Observable):
     plan_status = Instance(Status, ())
     problem = Instance(Problem, allow_none=True)
 
+    tab = Unicode("Recipe", help="The title of the tab on show.")
     recipe_view = Unicode("steps")
     selected = Unicode(help="A layer's name, a block's or a pattern.")
     job = traitlets.Any(None, help="The Job that the worker is busy with.")

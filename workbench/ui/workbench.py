@@ -15,10 +15,11 @@ from workbench.planning.runtimes import require_runtime
 from workbench.ui import libraries
 from workbench.ui.checkpoints import CheckpointTools, RunList
 from workbench.ui.code import FORMS
-from workbench.ui.controls import close_all, row, show, styled, stylesheet
+from workbench.ui.controls import close_all, show, styled, stylesheet
 from workbench.ui.editor import RecipeEditor
 from workbench.ui.fitting import Fitter
 from workbench.ui.jobs import Scheduler
+from workbench.ui.layout import columns, screen
 from workbench.ui.overrides import LayerSelection
 from workbench.ui.panels.checkpoints import checkpoint_panel, run_list_panel
 from workbench.ui.panels.inputs import data_panel, model_panel
@@ -88,17 +89,15 @@ class Workbench(widgets.VBox):
         self.num_calibration_samples = num_calibration_samples
         self.max_seq_length = max_seq_length
 
-        self.children = [
-            stylesheet(),
-            styled(row(model_panel(self._state, self.refresh), data_panel(self._state)), "wb-setup"),
-            recipe_panel(self._state, self.steps),
-            plan_panel(self._state, self._selection, self._fitter),
-            run_panel(self._runner),
-            self._latest_run_panels(),
-            run_list_panel(self._run_list),
-            checkpoint_panel(CheckpointTools(self._scheduler)),
-            self._click_listener(),
-        ]
+        pages = {
+            "Recipe": columns(
+                recipe_panel(self._state, self.steps), plan_panel(self._state, self._selection, self._fitter)
+            ),
+            "Model and data": columns(model_panel(self._state, self.refresh), data_panel(self._state)),
+            "Runs": columns(run_list_panel(self._run_list), self._latest_run_panels()),
+            "Tools": checkpoint_panel(CheckpointTools(self._scheduler)),
+        }
+        self.children = [stylesheet(), *screen(self._state, run_panel(self._runner), pages), self._click_listener()]
         styled(self, "wb")
         self._planner = Planner(self._state)
 

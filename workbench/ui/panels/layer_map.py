@@ -23,7 +23,7 @@ from workbench.units import format_count
 _ADVICE = "Click a layer, a row's name or a block's number, to exclude it or give it another scheme."
 
 _COLOURS = ("blue", "orange", "green", "pink", "sky", "red", "yellow")
-"""figures.css has their values."""
+"""recipe.css has their values."""
 _FEW = 4
 """Up to this many treatments, each has a colour of its own. Among more, the colour tells the bits."""
 _PREFERRED_COLOURS = {4: "blue", 8: "green", 3: "red", 2: "red", None: "pink"}

@@ -1,0 +1,82 @@
+"""Editing a recipe, in a real JupyterLab."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+import workbench as wb
+from tests.ui.browser import DOWN, SLIDER_HANDLE, press, yaml_of
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_recipe_is_built_and_reordered(lab_bench):
+    steps, legend = lab_bench.locator(".wb-step"), lab_bench.locator(".wb-legend")
+    for count, label in enumerate(["WandaPruning (pruning)", "SmoothQuant (smoothing)"], start=2):
+        lab_bench.get_by_label("Add a step").select_option(label=label)
+        expect(steps).to_have_count(count)
+    expect(legend).to_contain_text("smoothquant+wanda+gptq, 50% zeros")
+    press(steps.nth(1), "Up")
+    expect(legend).to_contain_text("wanda+smoothquant+gptq, 50% zeros")
+    steps.first.get_by_label("mask_structure").select_option("2:4")
+    steps.last.get_by_label("scheme").select_option("W8A8")
+    lab_bench.get_by_label("2. SmoothQuant").uncheck()
+    expect(legend).to_contain_text("wanda+gptq, 2:4, int8 channel")
+    press(steps.first, "Remove")
+    expect(legend).not_to_contain_text("wanda")
+    expect(lab_bench.get_by_label("1. SmoothQuant")).not_to_be_checked()
+
+
+def test_the_yaml_and_the_forms_follow_each_other_and_the_code_is_copied(lab, lab_bench):
+    yaml_of(lab_bench).fill("a_stage:\n  b_modifiers:\n    # Mine.\n    SparseGPTModifier:\n      sparsity: 0.3")
+    expect(lab_bench.locator(".wb-legend")).to_contain_text("sparsegpt, 30% zeros")
+    press(lab_bench, "Steps")
+    field = lab_bench.get_by_label("sparsity", exact=True)
+    expect(field).to_have_value("0.3")
+    field.fill("0.6")
+    field.press("Enter")
+    expect(yaml_of(lab_bench)).to_have_value(re.compile(r"# Mine\.\s+SparseGPTModifier:\s+sparsity: 0\.6"))
+
+    lab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    press(lab_bench, "Copy as code")
+    press(lab_bench.locator('[data-form="magic"]'), "Copy")
+    expect(lab_bench.locator('[data-form="magic"]')).to_contain_text("Copied")
+    assert re.fullmatch(
+        r"%%compress .* --samples 4 .*sparsity: 0\.6", lab.page.evaluate("navigator.clipboard.readText()"), re.DOTALL
+    )
+
+
+def test_a_layer_is_overridden_and_a_block_excluded_by_clicking(lab_bench):
+    for pattern in (DOWN, "model.layers.2"):
+        lab_bench.locator(f'[data-select="{pattern}"]').click()
+        expect(lab_bench.get_by_label("Selected layers")).to_have_value(pattern)
+        if pattern == DOWN:
+            lab_bench.get_by_label("Give a scheme").select_option("W8A16")
+            expect(lab_bench.locator(f'[data-select="{DOWN}"]')).to_have_attribute("title", f"{DOWN}: gptq, int8 g128")
+    press(lab_bench, "Exclude")
+    expect(lab_bench.locator(".wb-plan")).to_contain_text("14 of 23")
+    first, second = wb.Recipe.load(yaml_of(lab_bench).input_value()).modifiers
+    assert (first.ignore, second.targets, second.scheme) == (("lm_head", DOWN, "model.layers.2"), (DOWN,), "W8A16")
+
+
+def test_the_size_slider_is_dragged_and_its_fit_becomes_the_recipe(lab, lab_bench):
+    press(lab_bench, "Fit a size")
+    press(lab_bench, "Weigh the layers")
+    lab_bench.get_by_label("Loaded by").select_option(label="Workbench")
+    legend, size = lab_bench.locator(".wb-trial .wb-legend"), lab_bench.locator(".wb-fit .wb-tile b").first
+    expect(legend).to_contain_text("int5")
+    handle, track = lab_bench.locator(SLIDER_HANDLE), lab_bench.locator(".wb-slider .slider").bounding_box()
+    handle.hover()
+    lab.page.mouse.down()
+    lab.page.mouse.move(track["x"] - 20, track["y"], steps=4)
+    expect(legend).not_to_contain_text(re.compile("int[3-8]"))
+    smallest = size.text_content()
+    lab.page.mouse.move(track["x"] + track["width"] + 20, track["y"], steps=4)
+    expect(legend).to_contain_text("int8")
+    expect(legend).not_to_contain_text(re.compile("int[2-6]"))
+    lab.page.mouse.up()
+    expect(size).not_to_have_text(smallest)
+    press(lab_bench, "Use this recipe")
+    expect(lab_bench.locator(".wb-trial")).to_have_count(0)
+    expect(yaml_of(lab_bench)).to_have_value(re.compile("num_bits: 8"))
