@@ -81,12 +81,11 @@ _LEAST_KL = 1e-6
 
 @dataclass(frozen=True)
 class Point:
-    """A checkpoint in the chart of size against KL. `label` is drawn above it, and `title` is its tooltip."""
+    """A checkpoint in the chart of size against KL. `label` is drawn above it."""
 
     size: int
     kl: float
     label: str = ""
-    title: str = ""
     is_estimate: bool = False
     on_frontier: bool = False
     is_chosen: bool = False
@@ -173,6 +172,7 @@ def _mark(point: Point, x: float, y: float) -> str:
         kind, look = "predicted", f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
     else:
         kind, look = "measured", f'fill="{colour}"'
-    title = f"{point.title or point.label} {format_size(point.size)}, {kind} KL {point.kl:.3g}".strip()
+    title = f"{point.label} {format_size(point.size)}, {kind} KL {point.kl:.3g}".strip()
     circle = f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>'
-    return circle + _text(x, y - 9, point.label)
+    across = (x - _LEFT) / (_RIGHT - _LEFT)
+    return circle + _text(x, y - 9, point.label, "start" if across < 0.1 else "end" if across > 0.9 else "middle")

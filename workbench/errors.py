@@ -130,11 +130,11 @@ def warn(notices: Iterable[Notice]) -> None:
 
 
 @contextmanager
-def hub_errors(kind: type[WorkbenchError], failure: str, advice: str) -> Iterator[None]:
+def hub_errors(kind: type[WorkbenchError], failure: str, advice: str, spelling: str = "") -> Iterator[None]:
     """Raises any error from a library that talks to the Hub as `kind`, with tokens masked.
 
     The message begins with `failure`. It goes on with the remedy if the Hub denied access, and otherwise with the
-    library's own message and `advice`.
+    library's own message and `advice`. `spelling` suggests another name, if the Hub turns this one down.
     """
     try:
         yield
@@ -148,7 +148,8 @@ def hub_errors(kind: type[WorkbenchError], failure: str, advice: str) -> Iterato
             answer = answer.__cause__  # Downloads wrap the Hub's answer in an error about the cache.
         # Neither error is chained, since a traceback would show the library's message with any token that it quotes.
         if answer and (remedy := _access_remedy(answer)):
-            raise kind(f"{failure}. {remedy}") from None
+            may_be_mistyped = "Check the spelling" in remedy
+            raise kind(f"{failure}. {remedy} {spelling * may_be_mistyped}".strip()) from None
         reason = textwrap.shorten(without_secrets(str(answer or error)), 600) or type(error).__name__
         raise kind(f"{failure} ({reason}). {advice}") from None
 
@@ -171,7 +172,7 @@ def _access_remedy(answer: Any) -> str | None:
     if status == 401:
         return f"The Hub asks for a token. Check the name, and {SIGN_IN}."
     if status == 403 and not isinstance(answer, errors.DisabledRepoError):
-        return f"You have no right to do this. To use a token that has, {SIGN_IN}."
+        return f"You have no right to do this, or the name is mistyped. Check the spelling, or {SIGN_IN}."
     if status == 429:
         return f"The Hub has had too many requests from you. Wait a few minutes. For a higher limit, {SIGN_IN}."
     return None

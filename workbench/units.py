@@ -8,6 +8,8 @@ from workbench.errors import WorkbenchError
 SHARD_SIZE = "5GB"
 """The default of `max_shard_size`."""
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)\s*(?:([KMGT])(I?))?B?", re.IGNORECASE | re.ASCII)
+_LEAST_BARE_SIZE = 10_000
+"""Someone who types a smaller number without a unit does not mean bytes."""
 
 
 def parse_size(size: int | float | str, setting: str = "size") -> int:
@@ -17,6 +19,8 @@ def parse_size(size: int | float | str, setting: str = "size") -> int:
     """
     if match := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = match.groups()
+        if isinstance(size, str) and size.strip() == number and 0 < Decimal(number) < _LEAST_BARE_SIZE:
+            raise WorkbenchError(f"{setting}={size!r} has no unit. Write '{number}GB', '{number}MB' or '{number}B'.")
         power = "KMGT".index(prefix.upper()) + 1 if prefix else 0
         if count := int(Decimal(number) * (1024 if binary else 1000) ** power):
             return count
@@ -37,6 +41,11 @@ def format_count(count: int) -> str:
         if count >= 0.9995 * factor:
             return f"{count / factor:.3g}{unit}"
     return str(count)
+
+
+def format_perplexity(perplexity: float) -> str:
+    """A ruined model's can have twenty digits, of which three are worth reading."""
+    return f"{perplexity:,.2f}" if perplexity < 1e4 else f"{perplexity:,.0f}" if perplexity < 1e6 else f"{perplexity:.3g}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -32,19 +32,18 @@ from workbench.planning.model_info import inspect
 from workbench.quality.evaluate import Quality, evaluate
 from workbench.recipe.recipe import Recipe
 from workbench.storage.cache import digest, library_versions, recall, remember, weights_identity
-from workbench.storage.runs import RUNS, kept_runs, others, used_bytes
+from workbench.storage.runs import ORIGINAL, RUNS, kept_runs, name_of, others, used_bytes
 from workbench.storage.shards import weight_bytes
 from workbench.storage.side_files import RECIPE, RECORD
 from workbench.storage.source import as_path, open_checkpoint
-from workbench.units import counted, format_duration, format_size
+from workbench.units import counted, format_duration, format_perplexity, format_size
 
-_ORIGINAL = "original"
 SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
     "name": ("Run", str),
     "recipe": ("Recipe", str),
     "bytes": ("Size", format_size),
     "kl": ("KL", "{:.3g}".format),
-    "perplexity": ("Perplexity", "{:,.2f}".format),
+    "perplexity": ("Perplexity", format_perplexity),
     "seconds": ("Time", format_duration),
     "peak_bytes": ("Peak RAM", format_size),
     "disk_bytes": ("On disk", format_size),
@@ -66,6 +65,7 @@ class Entry:
     """What is known about one checkpoint. Without a run record, that is only its size and its formats."""
 
     folder: Path
+    name: str
     bytes: int
     disk_bytes: int
     description: str
@@ -113,7 +113,7 @@ def compare(
         return tabulate(entries, base, keywords, listener)
 
 
-def read_entry(run: Any) -> Entry:
+def read_entry(run: Any, root: Path = RUNS) -> Entry:
     """Reads the entry of a Result, a folder or a Hub id."""
     if not isinstance(run, Result | str | os.PathLike):
         raise WorkbenchError(f"Only results and folders can be compared, not a {type(run).__name__}. Save it first.")
@@ -121,9 +121,10 @@ def read_entry(run: Any) -> Entry:
     folder = checkpoint.folder
     assert folder
     size, disk_size, recipe_text = weight_bytes(folder), used_bytes(folder), _recipe_text(folder)
+    name = name_of(folder, root)
     if not (folder / RECORD).is_file():
         description = "; ".join(inspect(folder).compression) or "not quantized"
-        return Entry(folder, size, disk_size, description, recipe_text, original=None)
+        return Entry(folder, name, size, disk_size, description, recipe_text, original=None)
 
     result, record = Result(folder), read_record(folder)
     # The original is the first model of a chain of runs, so it may not be this run's source.
@@ -132,6 +133,7 @@ def read_entry(run: Any) -> Entry:
     has_own_quality = not original or original.name == (record.measured_against or source)
     return Entry(
         folder,
+        name,
         size,
         disk_size,
         _description(record),
@@ -145,12 +147,12 @@ def read_entry(run: Any) -> Entry:
     )
 
 
-def kept_entries() -> tuple[list[Entry], list[str]]:
+def kept_entries(root: Path = RUNS) -> tuple[list[Entry], list[str]]:
     """Returns the entries of ./workbench-runs, and a sentence for each run there that cannot be read."""
     entries, problems = [], []
-    for folder, base in {**dict.fromkeys(map(str, kept_runs()), ""), **others()}.items():
+    for folder, base in {**dict.fromkeys(map(str, kept_runs(root)), ""), **others(root)}.items():
         try:
-            entry = read_entry(as_path(folder))
+            entry = read_entry(as_path(folder), root)
             entries.append(entry if entry.original or not base else _against(entry, Original.named(base)))
         except WorkbenchError as error:
             problems.append(f"{folder} is left out: {error}")
@@ -200,7 +202,7 @@ def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener
 
     def on_measure(entry: Entry) -> None:
         assert listener
-        listener(Progress("evaluate", entries.index(entry), len(entries), entry.folder.name, 0.0))
+        listener(Progress("evaluate", entries.index(entry), len(entries), entry.name, 0.0))
 
     measured = [_measure_group(group, keywords, on_measure if listener else None) for group in groups.values()]
     return Comparison.of(measured, {key: keywords[key] for key in _LOADING_KEYWORDS if key in keywords})
@@ -278,19 +280,19 @@ class Comparison(pandas.DataFrame):
     @classmethod
     def of(cls, groups: Sequence[Sequence[Entry]], loading: dict[str, Any]) -> "Comparison":
         """Makes the table from groups that each share an original. `loading` has the keywords to load models with."""
-        folders = [entry.folder for group in groups for entry in group]
-        names = [folder.name for folder in folders]
-        name_of = {x: x.name if names.count(x.name) == 1 and x.name != _ORIGINAL else str(x) for x in folders}
+        entries = [entry for group in groups for entry in group]
+        uses = Counter([ORIGINAL, *(entry.name for entry in entries)])
+        names = {entry.folder: entry.name if uses[entry.name] == 1 else str(entry.folder) for entry in entries}
         rows, originals = [], {}
         for group in groups:
             if original := group[0].original:
-                name = _ORIGINAL if len(groups) == 1 else f"{_ORIGINAL} {original.identity[0]}"
+                name = ORIGINAL if len(groups) == 1 else f"{ORIGINAL} {original.identity[0]}"
                 originals[name] = original
                 rows.append(_baseline_row(name, original, group))
             ranked = sorted(group, key=lambda entry: entry.quality.kl if entry.quality else float("inf"))
-            rows += [_run_row(name_of[entry.folder], entry, group) for entry in ranked]
+            rows += [_run_row(names[entry.folder], entry, group) for entry in ranked]
         table = cls(pandas.DataFrame(rows, columns=_COLUMNS).astype(_TYPES))
-        table.entries = {name_of[entry.folder]: entry for group in groups for entry in group}
+        table.entries = {names[entry.folder]: entry for entry in entries}
         table.originals, table.loading = originals, loading
         return table
 
@@ -330,11 +332,10 @@ class Comparison(pandas.DataFrame):
         return {**originals, **{name: entry.folder for name, entry in chosen.items()}}
 
     def points(self, chosen: Sequence[str] = ()) -> list[Point]:
-        """Returns the points of the chart, each labelled with its run's place in the table."""
-        runs = enumerate(self[self["folder"].notna()].itertuples(), 1)
+        """Returns the points of the chart, each labelled with its run's name."""
         return [
-            Point(int(x.bytes), x.kl, str(place), x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
-            for place, x in runs
+            Point(int(x.bytes), x.kl, x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
+            for x in self[self["folder"].notna()].itertuples()
             if pandas.notna(x.kl)
         ]
 
@@ -344,20 +345,16 @@ class Comparison(pandas.DataFrame):
         return str(pandas.DataFrame(rows, columns=["", *(title for title, _ in SHOWN.values())]).to_string(index=False))
 
     def _repr_html_(self) -> str:
-        places = iter(range(1, len(self) + 1))
         titles = "".join(f"<th>{title}</th>" for title, _ in SHOWN.values())
-        rows = "".join(
-            f"<tr><td>{next(places) if pandas.notna(row['folder']) else ''}</td>{cells_html(row)}</tr>"
-            for row in self.to_dict("records")
-        )
-        return f"<div><table><tr><th></th>{titles}</tr>{rows}</table>{size_against_kl(self.points())}</div>"
+        rows = "".join(f"<tr>{cells_html(row)}</tr>" for row in self.to_dict("records"))
+        return f"<div><table><tr>{titles}</tr>{rows}</table>{size_against_kl(self.points())}</div>"
 
     def _name(self, run: Any) -> str:
         given = str(getattr(run, "folder", run))
         if given in self.entries:
             return given
         for name, entry in self.entries.items():
-            if entry.folder == Path(given).resolve():
+            if entry.folder == Path(given).resolve() or entry.folder.name == given:
                 return str(name)
         hint = suggest(given, self.entries) or " See its names."
         raise WorkbenchError(f"{given!r} is not a run of this table.{hint}")

@@ -16,7 +16,7 @@ from workbench.api.record import described_by, write_card, write_record
 from workbench.api.result import Result
 from workbench.data.report import DataReport
 from workbench.engine.distributed import ProcessGroup, launched_group
-from workbench.engine.events import Listener
+from workbench.engine.events import Listener, Planned
 from workbench.engine.outputs import Inputs, new_output
 from workbench.engine.reporter import Reporter, listening
 from workbench.engine.resume import ResumeStore, fingerprint, open_resume_store, require_same_work
@@ -97,12 +97,14 @@ def _write_output(
 
         plan = _agreed(plan_run(info, recipe, options), world)
         if world.is_main:
+            reporter.planned(Planned(len(plan.blocks), plan.peak_bytes, plan.forecast.device_bytes or None))
             reporter.deliver(plan.notices)
         if source.is_loaded and _shares_weights_with_teacher(source.source, options):
             message = "The model and its teacher share their weights, so both stay as they are. Use result.model."
             reporter.notice(Notice("warning", message))
 
         store = stack.enter_context(_open_store(plan, source, output, reporter, world))
+        stack.enter_context(reporter.counting_in(store))
         _require_room(plan, source, store, world)
         if isinstance(plan, TrainingPlan):
             outcome = StageRunner(plan, source, store, reporter, world).run()

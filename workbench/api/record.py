@@ -196,7 +196,7 @@ def write_record(
     folder: Path, plan: Plan, outcome: Outcome, quality: Quality | None, inputs: Inputs, reporter: Reporter
 ) -> None:
     """Replaces the source's own record, whose recipes are kept in the new one."""
-    source = _source(plan, folder)
+    source, spent = _source(plan, folder), reporter.spent
     record = {
         "format_version": FORMAT_VERSION,
         "run_id": secrets.token_hex(8),
@@ -215,10 +215,10 @@ def write_record(
         "measured_against": plan.teacher.name if isinstance(plan, TrainingPlan) else None,
         "stages": [asdict(stage) for stage in outcome.stages],
         "history": [asdict(point) for point in outcome.history],
-        "seconds": reporter.seconds,
-        "phase_seconds": reporter.phase_seconds,
-        "peak_bytes": reporter.peak_bytes,
-        "peak_device_bytes": reporter.peak_device_bytes,
+        "seconds": spent.seconds,
+        "phase_seconds": spent.phase_seconds,
+        "peak_bytes": spent.peak_bytes,
+        "peak_device_bytes": spent.peak_device_bytes,
     }
     write_json(folder / RECORD, published(record, inputs.left_out))
     (folder / RECIPE).write_text(plan.recipe.to_yaml(), encoding="utf-8")

@@ -22,7 +22,7 @@ from workbench.errors import WorkbenchError, WorkbenchWarning, warn
 from workbench.formats.writing import plain_bytes
 from workbench.models.source import load_tokenizer
 from workbench.recipe.recipe import Recipe
-from workbench.storage.runs import delete_run, kept_runs
+from workbench.storage.runs import RUNS, checked_name, delete_run, kept_runs, name_of, names_but, set_name
 from workbench.storage.shards import weight_bytes
 from workbench.storage.side_files import RECIPE
 from workbench.storage.source import as_path, open_checkpoint
@@ -59,6 +59,16 @@ class Result(Summarised):
         self.output_bytes = weight_bytes(self.folder)
         self.is_identical: bool | None = None
         """For the result of `rerun`, whether it has the bytes of the run that it repeats."""
+
+    @property
+    def name(self) -> str:
+        """What the widget and `compare` call the run. It is the folder's name until the run is given another."""
+        return name_of(self.folder)
+
+    def rename(self, name: str) -> None:
+        """Give the run another name. Its folder and its files stay as they are."""
+        root = self.folder.parent if self.folder.parent.name == RUNS.name else RUNS
+        set_name(self.folder, checked_name(name, names_but(self.folder, root)))
 
     @cached_property
     def layers(self) -> "pandas.DataFrame":
@@ -155,6 +165,7 @@ class Result(Summarised):
         if self.peak_device_bytes:
             cost += f", {format_size(self.peak_device_bytes)} of GPU memory"
         facts = [
+            *([("Name", self.name)] if self.name != self.folder.name else []),
             ("Folder", str(self.folder)),
             *((f"{number}. {stage.name}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
             *((counted(count, "layer"), kind) for kind, count in kinds.most_common()),

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import workbench as wb
@@ -36,10 +37,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_compress(args: argparse.Namespace, call: str | None = None) -> int:
     from workbench.recipe.stages import call_for
+    from workbench.storage.runs import checked_name, names_but
 
     recipe, given = wb.Recipe.load(args.recipe), keywords(args)
+    if args.name is not None:
+        checked_name(args.name, names_but(args.output_dir and Path(args.output_dir)))
     result = getattr(wb, call or call_for(recipe, given))(args.model, recipe, **given)
     if _is_rank_0():
+        if args.name is not None:
+            result.rename(args.name)
         print(result)
     return 0
 

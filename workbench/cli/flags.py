@@ -10,7 +10,7 @@ from workbench.recipe.sources import presets
 
 MODEL_HELP = "a Hub id or a checkpoint folder"
 _EFFORTS = ("fast", "default", "best")
-_NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers")
+_NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers", "name")
 
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
@@ -26,6 +26,8 @@ def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     for name, value in given.items():
         if name == "device" and isinstance(value, list | tuple):
             value = ",".join(map(str, value))
+        if name in ("max_shard_size", "max_memory") and isinstance(value, int) and value < 10**6:
+            value = f"{value}B"
         flags = [action for action in parser._actions if action.dest == name]
         if not flags or not isinstance(value, str | int | float | os.PathLike):
             missing.append(name)
@@ -46,6 +48,7 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
     add_plan_flags(parser)
     add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+    parser.add_argument("--name", help="what the widget and `compare` call the run (default: its folder's name)")
     parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
     _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
 

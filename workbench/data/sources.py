@@ -5,7 +5,8 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from workbench.data import files, objects
 from workbench.data.documents import Document, RowParser
 from workbench.data.options import DataOptions
-from workbench.data.splits import Split, choose_split, parse_splits, slice_rows
+from workbench.data.splits import Split, UnknownSplit, choose_split, parse_splits, slice_rows
 from workbench.errors import DataError, hub_errors, suggest
 
 _BUILT_IN_FOLDER = Path(__file__).parent / "builtin"
@@ -97,6 +98,27 @@ def open_source(options: DataOptions) -> Source:
     return Source(label, lambda: (row for split in splits for row in read(split)), options, is_finite)
 
 
+def choices_for(options: DataOptions) -> dict[str, list[str]]:
+    """Returns the configurations, splits and columns of the data, by keyword, as far as it can be read."""
+
+    def first_row(**changes: Any) -> Any:
+        return next(iter(open_source(replace(options, text_column=None, **changes)).rows()), None)
+
+    choices = {}
+    with suppress(DataError):
+        try:
+            first_row(splits="_")  # Every kind of source answers a split that it lacks with those that it has.
+        except UnknownSplit as error:
+            choices["splits"] = error.available
+    with suppress(DataError):
+        if isinstance(row := first_row(), Mapping):
+            choices["text_column"] = [str(name) for name in row]
+    if (repository := _repository(options.dataset, options)) and repository.is_remote:
+        with suppress(DataError):
+            choices["dataset_config_name"] = repository.configs((options.raw_kwargs or {}).get("token"))
+    return choices
+
+
 def dataset_name(options: DataOptions) -> str | list[str] | None:
     """Returns what names the same data from any working folder, or None if it is left out or a Python object."""
     dataset = options.dataset if options.dataset_path is None else Path(options.dataset_path)
@@ -156,6 +178,13 @@ class _Repository:
     @property
     def label(self) -> str:
         return (self.path if self.is_remote else Path(self.path).name) + (f" ({self.config})" if self.config else "")
+
+    def configs(self, token: Any) -> list[str]:
+        _require_hub(self.path, token)
+        import datasets
+
+        with hub_errors(DataError, f"{self.label} cannot be loaded", _INSTEAD):
+            return list(datasets.get_dataset_config_names(self.path, token=token))
 
     def read(self, keywords: Mapping[str, Any], split: Split) -> Iterator[Any]:
         from huggingface_hub import is_offline_mode

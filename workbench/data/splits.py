@@ -28,6 +28,12 @@ class Split:
         return (self.name or "") + (f"[{self.start or ''}:{self.stop or ''}]" if self.bounds else "")
 
 
+class UnknownSplit(DataError):
+    def __init__(self, message: str, available: list[str]) -> None:
+        super().__init__(message)
+        self.available = available
+
+
 def parse_splits(splits: Any) -> list[Split]:
     """Parses None, a string with "+" between splits, a list of them, or a dict with the key "calibration"."""
     if splits is None:
@@ -55,9 +61,10 @@ def choose_split(name: str | None, available: Iterable[str], source: str) -> str
             return candidate
     if name is None and len(names) == 1:
         return names[0]
-    raise DataError(
+    raise UnknownSplit(
         f"{source} has no split {name or 'train'!r}.{suggest(name or 'train', names)} "
-        f"It has {some(names, 10)}: choose one with splits=..."
+        f"It has {some(names, 10)}: choose one with splits=...",
+        names,
     )
 
 

@@ -18,7 +18,16 @@ class Progress:
     total: int
     detail: str
     seconds: float
-    """The time since the run began."""
+    """The time since the call began."""
+
+
+@dataclass(frozen=True)
+class Planned:
+    """What the run's plan expects. It comes once, before any block."""
+
+    blocks: int
+    peak_bytes: int
+    peak_device_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,8 @@ class ResumePoint:
     done: int
     total: int
     unit: str = "blocks"
+    earlier_seconds: float = 0.0
+    """The time that the attempts before this call took, if it has resumed them."""
 
 
 @dataclass(frozen=True)
@@ -99,5 +110,7 @@ class TrainingPoint:
     stage: str = ""
 
 
-Event = Progress | MemorySample | LayerResult | LayerPortrait | ResumePoint | StageStart | TrainingPoint | Notice
+Event = (
+    Progress | Planned | MemorySample | LayerResult | LayerPortrait | ResumePoint | StageStart | TrainingPoint | Notice
+)
 Listener = Callable[[Event], None]

@@ -1,17 +1,19 @@
 """Telling a listener what a run does and how much memory it takes. The default listener is a progress bar."""
 
+import json
 import sys
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 import torch
+from pydantic import TypeAdapter
 
 from workbench.engine.events import (
     Event,
@@ -20,6 +22,7 @@ from workbench.engine.events import (
     Listener,
     MemorySample,
     Phase,
+    Planned,
     Progress,
     ResumePoint,
     StageStart,
@@ -58,26 +61,41 @@ _SAMPLE_SECONDS = 0.05
 _REPORT_SECONDS = 0.25
 
 
+@dataclass(frozen=True)
+class Spent:
+    """What a run has cost, over all its attempts."""
+
+    seconds: float = 0.0
+    phase_seconds: dict[str, float] = field(default_factory=dict)
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    peak_bytes: int = 0
+    peak_device_bytes: int | None = None
+
+
 class Reporter:
     """Passes a run's events to its listener, and keeps those that go into the run record.
 
-    Memory is sampled from a thread, but the listener is only ever called from the run's own. Without a listener, as on
-    every rank but rank 0, layers and notices wait in an outbox.
+    Memory is sampled from a thread, but the listener is called only from the run's own, unless it has a true
+    `is_thread_safe`. Without a listener, as on every rank but rank 0, layers and notices wait in an outbox.
     """
 
     def __init__(self, listener: Listener | None, device: torch.device) -> None:
         self.layers: list[LayerResult] = []
         self.points: list[TrainingPoint] = []
         self.notices: list[Notice] = []
-        self.phase_seconds: dict[str, float] = {}
-        self.peak_bytes = 0
-        self.peak_device_bytes = device_bytes(device)
+        self._phase_seconds: dict[str, float] = {}
+        self._peak_bytes = 0
+        self._peak_device_bytes = device_bytes(device)
+        self._on_disk = self._earlier = Spent()
+        self._spent_file: Path | None = None
+        self._can_resume = False
+        self._writing = threading.Lock()
         self._outbox: list[Event] = []
         self._stage = ""
         self._resume_folder: Path | None = None
         self._listener, self._device = listener or self._hold, device
         self._process = psutil.Process()
-        self._began = time.monotonic()
+        self._began = self._stage_began = time.monotonic()
         self._latest: Progress | None = None
         self._unreported: deque[MemorySample] = deque()
         self._ended = threading.Event()
@@ -96,16 +114,48 @@ class Reporter:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
+    @property
+    def spent(self) -> Spent:
+        """The cost so far, with that of the attempts that this one has resumed. Only the current stage is timed."""
+        earlier, phases = self._earlier, Counter(dict(self._phase_seconds))
+        phases.update(earlier.phase_seconds)
+        in_stage = time.monotonic() - self._stage_began + earlier.stage_seconds.get(self._stage, 0)
+        on_device = self._peak_device_bytes
+        return Spent(
+            earlier.seconds + self.seconds,
+            dict(phases),
+            {self._stage: in_stage},
+            max(earlier.peak_bytes, self._peak_bytes),
+            None if on_device is None else max(earlier.peak_device_bytes or 0, on_device),
+        )
+
+    @contextmanager
+    def counting_in(self, store: ResumeStore) -> Iterator[None]:
+        """Keep the cost in the store as the run goes, since a run that is killed cannot write it at its end."""
+        with suppress(OSError, ValueError):
+            self._on_disk = TypeAdapter(Spent).validate_json(store.spent.read_bytes())
+        self._spent_file = store.spent
+        try:
+            yield
+        finally:
+            self._write_spent()
+            with self._writing:
+                self._spent_file = None
+
+    def planned(self, event: Planned) -> None:
+        self._listener(event)
+
     def start_stage(self, start: StageStart, resume_folder: Path) -> None:
         """From here on, `layers` and `points` are those of this stage, and resume points name the run's folder."""
         self.layers, self.points, self._outbox = [], [], []
-        self._stage, self._resume_folder = start.name, resume_folder
+        self._stage, self._resume_folder, self._stage_began = start.name, resume_folder, time.monotonic()
         self._listener(start)
 
     def progress(self, phase: Phase, done: int, total: int, detail: str = "") -> None:
         last, self._latest = self._latest, Progress(phase, done, total, detail, self.seconds)
         if last:
-            self.phase_seconds[last.phase] = self.phase_seconds.get(last.phase, 0) + self._latest.seconds - last.seconds
+            passed = self._latest.seconds - last.seconds
+            self._phase_seconds[last.phase] = self._phase_seconds.get(last.phase, 0) + passed
         self._sample()
         self._listener(self._latest)
         self.tick()
@@ -128,7 +178,8 @@ class Reporter:
         self._listener(point)
 
     def resume_point(self, folder: Path, done: int, total: int, unit: str = "blocks") -> None:
-        self._listener(ResumePoint(str(self._resume_folder or folder), done, total, unit))
+        self._can_resume = True
+        self._listener(ResumePoint(str(self._resume_folder or folder), done, total, unit, self._earlier.seconds))
 
     def to_commit(self, earlier: Sequence[Commit] = ()) -> dict[str, Any]:
         """The fields of a Commit that hold what has been reported since the `earlier` ones."""
@@ -142,6 +193,7 @@ class Reporter:
 
     def replay(self, commit: Commit) -> None:
         """Report again what an earlier attempt committed."""
+        self._earlier = self._on_disk
         self.deliver([LayerResult(**layer) for layer in commit.layers])
         self.deliver([Notice(**notice) for notice in commit.notices])
         for point in commit.points:
@@ -180,20 +232,34 @@ class Reporter:
             self._outbox.append(event)
 
     def _watch(self) -> None:
-        recent = []
+        recent, written = [], 0.0
         while not self._ended.wait(_SAMPLE_SECONDS):
             recent.append(self._sample())
             if len(recent) * _SAMPLE_SECONDS >= _REPORT_SECONDS:
                 self._keep(recent)
                 recent = []
+            if self.seconds >= written + 1:
+                self._write_spent()
+                written = self.seconds
+
+    def _write_spent(self) -> None:
+        """Until its first resume point, a run does not know whether the cost in the file is its own."""
+        with self._writing, suppress(OSError):
+            if self._spent_file and self._can_resume:
+                (draft := self._spent_file.with_suffix(".partial")).write_text(json.dumps(asdict(self.spent)), "utf-8")
+                draft.replace(self._spent_file)
 
     def _keep(self, recent: list[tuple[int, int]]) -> None:
         ram, on_device = map(max, zip(*recent, strict=True))
-        self._unreported.append(MemorySample(ram, None if self.peak_device_bytes is None else on_device, self.seconds))
+        sample = MemorySample(ram, None if self._peak_device_bytes is None else on_device, self.seconds)
+        if getattr(self._listener, "is_thread_safe", False):
+            self._listener(sample)
+        else:
+            self._unreported.append(sample)
 
     def _sample(self) -> tuple[int, int]:
         ram, on_device = self._process.memory_info().rss, device_bytes(self._device) or 0
-        self.peak_bytes = max(self.peak_bytes, ram)
-        if self.peak_device_bytes is not None:
-            self.peak_device_bytes = max(self.peak_device_bytes, on_device)
+        self._peak_bytes = max(self._peak_bytes, ram)
+        if self._peak_device_bytes is not None:
+            self._peak_device_bytes = max(self._peak_device_bytes, on_device)
         return ram, on_device

@@ -92,6 +92,8 @@ class ResumeStore:
         self.states = folder / "states"
         """Holds a folder for each saved state, named for its stop: activations, a trainer's state, or a checkpoint."""
         self.fishers = folder / "fishers"
+        self.spent = folder / "spent.json"
+        """The time and the memory that the run has taken so far."""
         self.avoids_fp16 = folder / "avoids-fp16"
         """An empty file, which is there once an activation has overflowed."""
         self.nested = folder / "nested"
@@ -208,6 +210,7 @@ class ResumeStore:
     def _sync(self, entry: Commit) -> None:
         """Flush the files that `entry` relies on."""
         parts = [part for part in self.folder.iterdir() if part not in (self.states, self.nested)]
+        parts = [part for part in parts if part.stem != self.spent.stem]  # Another thread keeps replacing it.
         for part in (*parts, *self.states.glob(str(entry.state_at))):
             for path in (*part.rglob("*"), part):
                 sync(path)

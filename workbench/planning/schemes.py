@@ -39,10 +39,11 @@ def _label(args: QuantizationArgs) -> str:
     number = f"{'fp' if args.type == 'float' else 'int'}{args.num_bits}"
     if family := {"torch.uint8": "mx", "torch.float8_e4m3fn": "nv"}.get(str(stored.scale_dtype)):
         return family + number
-    if stored.strategy == "block":
+    strategy = getattr(stored.strategy, "value", stored.strategy)  # One that the library has inferred is an enum.
+    if strategy == "block":
         shared = "x".join(map(str, stored.block_structure))
     else:
-        shared = f"g{stored.group_size}" if stored.strategy.endswith("group") else stored.strategy
+        shared = f"g{stored.group_size}" if strategy.endswith("group") else strategy
     return f"{number} {shared}{'' if args.symmetric else ' asym'}"
 
 

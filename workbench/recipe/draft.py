@@ -130,9 +130,10 @@ def _read(text: str) -> Draft:
 
     places = _places(steps)
     first_line = min([*data.lines.values(), *(place.line for place in places)], default=0)
-    header = []
+    header, lines = [], text.split("\n")
     for comment in plain_comments:
-        if comment.line < first_line or not places:
+        is_indented = lines[comment.line - 1 : comment.line] == [f"  {comment.text}"]
+        if (comment.line < first_line and not is_indented) or not places:
             header.append(comment.text)
         else:
             _, index, setting = _place_of_comment(comment, places)
@@ -216,7 +217,8 @@ def _step_lines(step: Step) -> Iterator[str]:
 
 
 def _switched_off_lines(step: Step, stage: dict[str, Any], indent: str) -> Iterator[str]:
-    yield from (indent + text for texts in step.comments.values() for text in texts)
+    """Its comments are always indented, which tells them from the header where no stage comes between."""
+    yield from (f"  {text}" for texts in step.comments.values() for text in texts)
     yield f"{indent}# off: {dump_line({step.kind: dict(step.settings), **stage})}"
 
 

@@ -54,10 +54,19 @@ def read_source(source: str | os.PathLike[str]) -> tuple[Path | None, str]:
     """Return the file that `source` names, if any, and the recipe's text. A string may be a preset, a path or YAML."""
     if isinstance(source, os.PathLike):
         return read_file(os.fsdecode(source))
-    name = source.strip()
+    name = name_in(source)
     if preset := preset_named(name):
         return None, preset.text
     return read_file(name) if _is_path(name) else (None, source)
+
+
+def name_in(text: str) -> str:
+    """Return a preset's name or a path without the comments around it, as a notebook cell has them."""
+    lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    if len(lines) != 1:
+        return text.strip()
+    # A file's name may have a "#" in it. os.path never raises.
+    return lines[0] if os.path.exists(os.path.expanduser(lines[0])) else re.split(r"\s#", lines[0])[0].strip()  # noqa: PTH110, PTH111
 
 
 def _is_path(name: str) -> bool:

@@ -8,7 +8,7 @@ import huggingface_hub as hf
 import torch
 from huggingface_hub.errors import RevisionNotFoundError
 
-from workbench.errors import CheckpointError, hub_errors
+from workbench.errors import CheckpointError, hub_errors, suggest
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.safetensors_file import spec_of
 from workbench.storage.shards import entry_point, read_index, read_weights
@@ -55,7 +55,9 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
 
     api = hf.HfApi(token=access.token)
     advice = "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
-    with hub_errors(CheckpointError, f"{repo!r} is not a folder, and cannot be fetched from the Hub", advice):
+    near = "" if cached else suggest(repo, _cached_ids(access)).strip()
+    failure = f"{repo!r} is not a folder, and cannot be fetched from the Hub"
+    with hub_errors(CheckpointError, failure, advice, near):
         try:
             info = api.model_info(repo, revision=revision, timeout=_LOOKUP_SECONDS)
         except RevisionNotFoundError:
@@ -86,6 +88,11 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
         elif not all((folder / shard).exists() for shard in shards):
             return folder, _tensors_from_headers(api, repo, folder.name, entry)
     return folder, read_weights(folder)
+
+
+def _cached_ids(access: Access) -> list[str]:
+    folders = Path(access.cache_dir or hf.constants.HF_HUB_CACHE).glob(f"models--*/snapshots/*/{CONFIG}")
+    return [config.parents[2].name.removeprefix("models--").replace("--", "/") for config in folders]
 
 
 def _read_offline(repo: str, folder: Path) -> Tensors:

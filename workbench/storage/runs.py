@@ -1,29 +1,33 @@
 """The folder in which runs are kept when they are given no other."""
 
+import hashlib
 import json
 import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from workbench.errors import CheckpointError, Notice, some
+from workbench.errors import CheckpointError, Notice, WorkbenchError, some
 from workbench.storage.manifest import all_files, read_manifest, unchanged_files
 from workbench.storage.side_files import RECORD
 
 RUNS = Path("workbench-runs")
 UNFINISHED, MODEL_COPY = "unfinished-", ".model-"
 """The prefixes of a stopped run's folder and of the widget's copy of a loaded model."""
-_OTHERS = "others.json"
+ORIGINAL = "original"
+"""What tables of runs call the uncompressed model."""
+_OTHERS, _NOTES, _NAME = "others.json", ".notes", "name.txt"
+_LONGEST_NAME = 60
 
 
-def new_run_folder(hidden: bool = False) -> Path:
+def new_run_folder(hidden: bool = False, root: Path = RUNS) -> Path:
     """A name that sorts by time. The folder is not made."""
-    return RUNS / f"{'.' * hidden}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    return root / f"{'.' * hidden}{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
 
 
 def remove_run(folder: Path) -> None:
@@ -55,36 +59,82 @@ def delete_run(folder: Path) -> list[Notice]:
         )
     try:
         left = remove_written(folder)
+        forget_notes(folder)
     except OSError as error:
         raise CheckpointError(f"Cannot delete {folder}: {error.strerror}. Check its permissions.") from None
     message = f"The run is deleted. {folder} stays, with the files that you added or changed: {some(left)}."
     return [Notice("warning", message)] if left else []
 
 
-def kept_runs() -> list[Path]:
+def kept_runs(root: Path = RUNS) -> list[Path]:
     """The finished runs, oldest first."""
-    return sorted(path.parent.resolve() for path in RUNS.glob(f"[!.]*/{RECORD}"))
+    return sorted(path.parent.resolve() for path in root.glob(f"[!.]*/{RECORD}"))
 
 
-def unfinished_runs() -> list[Path]:
-    return sorted(path.absolute() for path in RUNS.glob(f"{UNFINISHED}*"))
+def unfinished_runs(root: Path = RUNS) -> list[Path]:
+    return sorted(path.absolute() for path in root.glob(f"{UNFINISHED}*"))
 
 
-def others() -> dict[str, str]:
+def others(root: Path = RUNS) -> dict[str, str]:
     """The checkpoints from elsewhere that have joined the runs, each with its original."""
     with suppress(OSError, ValueError, RecursionError, KeyError, TypeError, AttributeError):
-        listed = json.loads((RUNS / _OTHERS).read_bytes())["checkpoints"]
+        listed = json.loads((root / _OTHERS).read_bytes())["checkpoints"]
         return {folder: base for folder, base in listed.items() if isinstance(base, str)}
     return {}
 
 
-def set_others(listed: Mapping[str, str]) -> None:
+def set_others(listed: Mapping[str, str], root: Path = RUNS) -> None:
+    _write(root / _OTHERS, json.dumps({"checkpoints": dict(listed)}, indent=2))
+
+
+def notes_of(folder: Path, root: Path = RUNS) -> Path:
+    """The folder with a run's name and events. It is not in the checkpoint, whose files are hashed and published."""
+    folder = folder.resolve()
+    if folder.parent.name == RUNS.name or folder.parent == root.resolve():
+        return folder.parent / _NOTES / folder.name
+    return root / _NOTES / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
+
+
+def forget_notes(folder: Path, root: Path = RUNS) -> None:
+    remove_run(notes := notes_of(folder, root))
+    with suppress(OSError):
+        notes.parents[1].rmdir()
+
+
+def name_of(folder: Path, root: Path = RUNS) -> str:
+    """The name that the run was given, or else its folder's."""
+    with suppress(OSError, ValueError):
+        return (notes_of(folder, root) / _NAME).read_text(encoding="utf-8").strip() or folder.name
+    return folder.name
+
+
+def checked_name(name: str, taken: Collection[str]) -> str:
+    """Return a run's name without its stray spaces."""
+    name = " ".join(str(name).split())
+    if not name or len(name) > _LONGEST_NAME or not name.isprintable():
+        raise WorkbenchError(f"A run's name must be a line of 1 to {_LONGEST_NAME} characters.")
+    if name in taken or name == ORIGINAL:
+        raise WorkbenchError(f"The name {name!r} is taken. Choose another.")
+    return name
+
+
+def names_but(folder: Path | None, root: Path = RUNS) -> set[str]:
+    """The names of all the other runs."""
+    listed = {*kept_runs(root), *map(Path, others(root))} - {folder and folder.resolve()}
+    return {name_of(other, root) for other in listed}
+
+
+def set_name(folder: Path, name: str, root: Path = RUNS) -> None:
+    _write(notes_of(folder, root) / _NAME, name)
+
+
+def _write(path: Path, text: str) -> None:
     try:
-        RUNS.mkdir(exist_ok=True)
-        (draft := RUNS / f".{_OTHERS}").write_text(json.dumps({"checkpoints": dict(listed)}, indent=2), "utf-8")
-        draft.replace(RUNS / _OTHERS)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_name(f".{path.name}")).write_text(text, "utf-8")
+        draft.replace(path)
     except OSError as error:
-        raise CheckpointError(f"Cannot write {RUNS / _OTHERS}: {error.strerror}. Check its permissions.") from None
+        raise CheckpointError(f"Cannot write {path}: {error.strerror}. Check its permissions.") from None
 
 
 def used_bytes(folder: Path) -> int:

@@ -70,9 +70,8 @@ class StageRunner:
             if number < self._store.done:
                 result = self._restore(number)
             else:
-                began = reporter.seconds
                 diverged_at = self._run_stage(number)
-                result = StageResult(stage.name, plan.describe(stage), reporter.seconds - began, None)
+                result = StageResult(stage.name, plan.describe(stage), reporter.spent.stage_seconds[stage.name], None)
                 if diverged_at is None:
                     self._commit(number, result)
             results.append(self._with_quality(number, result))
