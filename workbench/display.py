@@ -73,8 +73,8 @@ def _folded(table: Table) -> str:
     return f'<details>{title}<div style="max-height:24em;overflow:auto">{body}</div></details>'
 
 
-_WIDTH, _HEIGHT = 720, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 690, 14, 208
+CHART_SIZE = 720, 250
+_LEFT, _TOP = 58, 14
 _ACCENT, _OTHER, _CHOSEN = "#0072b2", "#8c8c8c", "#d55e00"
 _LEAST_KL = 1e-6
 
@@ -91,22 +91,24 @@ class Point:
     is_chosen: bool = False
 
 
-def size_against_kl(points: Sequence[Point], predicted: Sequence[tuple[int, float]] = ()) -> str:
+def size_against_kl(
+    points: Sequence[Point], predicted: Sequence[tuple[int, float]] = (), size: tuple[int, int] = CHART_SIZE
+) -> str:
     """Returns an SVG chart of the points and a dashed `predicted` curve, or "" if there is nothing to draw."""
     everything = [*predicted, *((point.size, point.kl) for point in points)]
     if not everything:
         return ""
-    axes = _Axes(everything)
+    axes = _Axes(everything, *size)
     parts = [axes.grid()]
     if predicted:
         parts.append(_line([axes.place(*pair) for pair in predicted], _ACCENT, 'stroke-dasharray="5 4"'))
     frontier = [axes.place(point.size, point.kl) for point in sorted(points, key=lambda x: x.size) if point.on_frontier]
     if len(frontier) > 1:
         parts.append(_line(frontier, _ACCENT, 'class="wb-frontier"'))
-    parts += [_mark(point, *axes.place(point.size, point.kl)) for point in points]
+    parts += [_mark(point, axes) for point in points]
     return (
-        f'<svg class="wb-chart" role="img" aria-label="Size against KL" viewBox="0 0 {_WIDTH} {_HEIGHT}" '
-        f'style="display:block;width:100%;max-width:{_WIDTH}px;height:auto;font:11px sans-serif" fill="currentColor">'
+        f'<svg class="wb-chart" role="img" aria-label="Size against KL" viewBox="0 0 {size[0]} {size[1]}" '
+        f'style="display:block;width:100%;max-width:{size[0]}px;height:auto;font:11px sans-serif" fill="currentColor">'
         f"{''.join(parts)}</svg>"
     )
 
@@ -114,7 +116,8 @@ def size_against_kl(points: Sequence[Point], predicted: Sequence[tuple[int, floa
 class _Axes:
     """A linear axis of sizes and a logarithmic one of KL divergence."""
 
-    def __init__(self, pairs: Sequence[tuple[int, float]]) -> None:
+    def __init__(self, pairs: Sequence[tuple[int, float]], width: int, height: int) -> None:
+        self.right_edge, self._bottom_edge = width - 24, height - 36
         sizes, logs = [size for size, _ in pairs], [_log(kl) for _, kl in pairs]
         margin = max((max(sizes) - min(sizes)) * 0.04, max(sizes) * 0.01, 1)
         self._left, self._right = min(sizes) - margin, max(sizes) + margin
@@ -123,29 +126,30 @@ class _Axes:
     def place(self, size: float, kl: float) -> tuple[float, float]:
         across = (size - self._left) / (self._right - self._left)
         up = (_log(kl) - self._bottom) / (self._top - self._bottom)
-        return round(_LEFT + across * (_RIGHT - _LEFT), 1), round(_BOTTOM - up * (_BOTTOM - _TOP), 1)
+        right, bottom = self.right_edge, self._bottom_edge
+        return round(_LEFT + across * (right - _LEFT), 1), round(bottom - up * (bottom - _TOP), 1)
 
     def grid(self) -> str:
-        parts = []
+        parts, right, bottom = [], self.right_edge, self._bottom_edge
         for kl in self._kl_ticks():
             _, y = self.place(self._left, kl)
-            parts += [_rule(f"M{_LEFT} {y}H{_RIGHT}"), _text(_LEFT - 6, y + 4, f"{kl:g}", "end")]
+            parts += [_rule(f"M{_LEFT} {y}H{right}"), _text(_LEFT - 6, y + 4, f"{kl:g}", "end")]
         for size in self._size_ticks():
             x, _ = self.place(size, 1)
-            parts += [_rule(f"M{x} {_TOP}V{_BOTTOM}"), _text(x, _BOTTOM + 15, format_size(size).replace(".0 ", " "))]
-        side = f'<g transform="rotate(-90)">{_text(-(_TOP + _BOTTOM) / 2, 11, "KL divergence")}</g>'
-        return "".join([*parts, side, _text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, "Size of the weights")])
+            parts += [_rule(f"M{x} {_TOP}V{bottom}"), _text(x, bottom + 15, format_size(size).replace(".0 ", " "))]
+        side = f'<g transform="rotate(-90)">{_text(-(_TOP + bottom) / 2, 11, "KL divergence")}</g>'
+        return "".join([*parts, side, _text((_LEFT + right) / 2, bottom + 31, "Size of the weights")])
 
     def _kl_ticks(self) -> list[float]:
-        digits = (1, 2, 5) if self._top - self._bottom < 2.5 else (1,)
+        digits = (1, 2, 5) if self._top - self._bottom < (self._bottom_edge - _TOP) / 75 else (1,)
         powers = range(math.floor(self._bottom), math.ceil(self._top))
         ticks = (digit * 10.0**power for power in powers for digit in digits)
         return [kl for kl in ticks if self._bottom <= math.log10(kl) <= self._top]
 
     def _size_ticks(self) -> list[float]:
-        span = self._right - self._left
-        unit = 10 ** math.floor(math.log10(span / 6))
-        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit * 7 >= span)
+        span, most = self._right - self._left, min((self.right_edge - _LEFT) // 60, 7)
+        unit = 10 ** math.floor(math.log10(span / most))
+        step = next(digit * unit for digit in (1, 2, 5, 10) if digit * unit * most >= span)
         return [step * count for count in range(math.ceil(self._left / step), math.floor(self._right / step) + 1)]
 
 
@@ -166,7 +170,8 @@ def _line(places: Sequence[tuple[float, float]], colour: str, more: str) -> str:
     return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8" {more}/>'
 
 
-def _mark(point: Point, x: float, y: float) -> str:
+def _mark(point: Point, axes: _Axes) -> str:
+    x, y = axes.place(point.size, point.kl)
     colour = _CHOSEN if point.is_chosen else _ACCENT if point.on_frontier else _OTHER
     if point.is_estimate:
         kind, look = "predicted", f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
@@ -174,5 +179,5 @@ def _mark(point: Point, x: float, y: float) -> str:
         kind, look = "measured", f'fill="{colour}"'
     title = f"{point.label} {format_size(point.size)}, {kind} KL {point.kl:.3g}".strip()
     circle = f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>'
-    across = (x - _LEFT) / (_RIGHT - _LEFT)
+    across = (x - _LEFT) / (axes.right_edge - _LEFT)
     return circle + _text(x, y - 9, point.label, "start" if across < 0.1 else "end" if across > 0.9 else "middle")

@@ -45,7 +45,9 @@ def format_count(count: int) -> str:
 
 def format_perplexity(perplexity: float) -> str:
     """A ruined model's can have twenty digits, of which three are worth reading."""
-    return f"{perplexity:,.2f}" if perplexity < 1e4 else f"{perplexity:,.0f}" if perplexity < 1e6 else f"{perplexity:.3g}"
+    return (
+        f"{perplexity:,.2f}" if perplexity < 1e4 else f"{perplexity:,.0f}" if perplexity < 1e6 else f"{perplexity:.3g}"
+    )
 
 
 def counted(count: int, noun: str) -> str:

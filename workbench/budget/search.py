@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.budget.search_space import Candidate, Configuration, Estimates, LayerGroup, SearchSpace
-from workbench.display import Point, Summarised, Summary, size_against_kl
+from workbench.display import CHART_SIZE, Point, Summarised, Summary, size_against_kl
 from workbench.errors import BudgetError, WorkbenchError
 from workbench.models.layers import Layer
 from workbench.planning.layer_plan import LayerPlan
@@ -115,9 +115,9 @@ class Curve(Summarised):
             for size in np.linspace(smallest, largest, _CHART_POINTS).round().astype(int).tolist()
         ]
 
-    def chart(self, points: list[Point]) -> str:
+    def chart(self, points: list[Point], size: tuple[int, int] = CHART_SIZE) -> str:
         """The curve as HTML, with measured `points` on it."""
-        return size_against_kl(points, predicted=self.points)
+        return size_against_kl(points, self.points, size)
 
     def summary(self) -> Summary:
         shown = self.points[:: _CHART_POINTS // 8] + self.points[-1:]

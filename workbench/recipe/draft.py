@@ -40,6 +40,13 @@ class Step:
     lines: Mapping[str | None, int] = field(default_factory=dict, compare=False, repr=False)
     """Where the step and its settings begin in the text that it was read from, keyed in the same way."""
 
+    @property
+    def family(self) -> str:
+        return catalogue.MODIFIERS[self.kind].family if self.kind in catalogue.MODIFIERS else "other"
+
+    def in_stage_of(self, neighbour: "Step") -> "Step":
+        return replace(self, stage=neighbour.stage, stage_settings=neighbour.stage_settings)
+
     def with_settings(self, **changes: Any) -> "Step":
         return replace(self, settings={**self.settings, **changes})
 
@@ -75,7 +82,7 @@ class Draft:
     def trains(self, stage: str | None = None) -> bool:
         """Return whether the recipe trains, or that stage of it."""
         return any(
-            _family(step) == "training" or dialect.run_type(step.stage, step.stage_settings) == "train"
+            step.family == "training" or dialect.run_type(step.stage, step.stage_settings) == "train"
             for step in self.steps
             if step.enabled and stage in (None, step.stage, step.stage.removesuffix("_stage"))
         )
@@ -100,10 +107,6 @@ class _Place(NamedTuple):
 def _places(steps: Iterable[Step]) -> list[_Place]:
     places = [_Place(line, index, key) for index, step in enumerate(steps) for key, line in step.lines.items()]
     return sorted(places, key=lambda place: place.line)
-
-
-def _family(step: Step) -> str:
-    return catalogue.MODIFIERS[step.kind].family if step.kind in catalogue.MODIFIERS else "other"
 
 
 # Reading
@@ -194,7 +197,7 @@ def _stage_lines(stage: str, steps: list[Step]) -> Iterator[str]:
         return
     yield f"{dump_line(stage)}:"
     yield from (_indented({key: value}, 2) for key, value in steps[0].stage_settings.items())
-    groups = iter(layout.group_keys([step.kind for step in enabled], [_family(step) for step in enabled]))
+    groups = iter(layout.group_keys([step.kind for step in enabled], [step.family for step in enabled]))
     open_group = None
     for step in steps:
         if not step.enabled:

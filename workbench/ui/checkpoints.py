@@ -1,94 +1,64 @@
-"""The jobs on checkpoints that are on the disk already: the run list, and the tools for any one checkpoint."""
+"""The jobs on checkpoints that are on the disk already: comparing runs, and the tools for any one checkpoint."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from traitlets import Dict, Instance, Tuple
+import traitlets
+from traitlets import Dict, Tuple
 
 from workbench.display import Summary
 from workbench.engine.events import Event, Progress
 from workbench.errors import WorkbenchError
 from workbench.processes import Worker
-from workbench.storage import runs
+from workbench.storage import runs as disk
 from workbench.ui import tasks
-from workbench.ui.failures import error_status
 from workbench.ui.files import locate, output_folder, short_name
-from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
-from workbench.ui.libraries import libraries
-from workbench.ui.running import Preview, Runner
+from workbench.ui.jobs import Job, Scheduler
+from workbench.ui.running import Preview
+from workbench.ui.runs import RunList
 from workbench.ui.state import Status
 
 
-@dataclass(frozen=True, eq=False)
-class Listing:
-    """What is kept on the disk. `table` is a Comparison, or None without runs."""
+class Comparer(Job):
+    """Measures the runs on one text, and holds the selected run against another."""
 
-    table: Any
-    problems: list[str]
-    unfinished_bytes: int
-
-
-class RunList(Job):
-    """Lists, measures, compares and deletes runs. It reads the disk from the first `refresh` on, and after each run."""
-
-    listing = Instance(Listing, allow_none=True)
     sorted_by = Tuple(("kl", True), help="A column of the table, and whether it ascends.")
-    picked = Tuple(help="The names of up to two runs.")
-    answers = Dict(help="For the picked runs and their original, by name: each prompt with its answer.")
+    rival = traitlets.Any(None, help="The folder of the other run.")
+    answers = Dict(help="For both runs and their original, by name: each prompt with its answer.")
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, preview: Preview) -> None:
+    def __init__(self, scheduler: Scheduler, runs: RunList, preview: Preview) -> None:
         super().__init__(scheduler)
-        self.preview = preview
-        self._runner = runner
-        self._listings = LatestRequest(self)
-        self._earlier_folders = runs.kept_runs()
-        self._is_open = False
-        self.state.on_change(lambda: self.refresh() if self._is_open else None, "runs")
-        self.on_change(lambda: self.update(answers={}), "picked")
+        self.runs, self.preview, self._store = runs, preview, runs.store
+        runs.on_change(lambda: self.update(answers={}), "run")
+        self.on_change(lambda: self.update(answers={}), "rival")
 
     @property
     def table(self) -> Any:
         """The Comparison on show, if there is one."""
-        return self.listing.table if self.listing else None
+        return self._store.listing.table if self._store.listing else None
 
-    def results(self) -> list[Any]:
-        """Return the runs that were there when the workbench was made, and then its own."""
-        own = [run.result for run in self.state.runs if run.result.folder.is_dir()]
-        earlier = [folder for folder in self._earlier_folders if folder.is_dir()]
-        if not earlier:
-            return own
-        with libraries():
-            from workbench.api.result import opened
-
-        return [*opened(earlier), *own]
-
-    def refresh(self) -> None:
-        self._is_open = True
-        self._listings.submit(self._read_listing)
-
-    def wait(self) -> None:
-        self._listings.wait()
+    @property
+    def pair(self) -> list[str]:
+        """The table's names for the selected run and its rival, as far as it has them."""
+        names = {} if self.table is None else {entry.folder: name for name, entry in self.table.entries.items()}
+        folders = dict.fromkeys([self.runs.run and self.runs.run.folder, self.rival])
+        return [names[folder] for folder in folders if folder in names]
 
     def sort(self, column: str) -> None:
         """Sort by a column. A second call turns the order round."""
         self.sorted_by = column, self.sorted_by != (column, True)
 
-    def pick(self, name: str) -> None:
-        """Pick a run, or drop it if it is picked. A third takes the place of the first."""
-        others = tuple(other for other in self.picked if other != name)
-        self.picked = others if name in self.picked else (*others[-1:], name)
-
     def add(self, checkpoint: str) -> None:
         """List and measure a checkpoint from elsewhere. Its original is the one in its record, or else the model."""
-        source = _source(checkpoint)
+        source, store = _source(checkpoint), self._store
         model = self.state.settings().model
         base = locate(model) if isinstance(model, str) else ""
 
         def work(worker: Worker) -> None:
             folder = worker.call(tasks.find_checkpoint, lambda _: None, source=source, has_base=bool(base))
-            runs.set_others(runs.others() | {folder: base})
-            self.refresh()
+            if Path(folder) not in disk.kept_runs(store.root):
+                disk.set_others(disk.others(store.root) | {folder: base}, store.root)
+            store.refresh()
             self._measure(worker)
 
         self._start("Opening the checkpoint…", work)
@@ -98,55 +68,20 @@ class RunList(Job):
         self._start("Measuring…", self._measure)
 
     def compare_answers(self) -> None:
-        """Have the picked runs and their original answer the preview's prompts."""
+        """Have both runs and their original answer the preview's prompts."""
         keywords = self.preview.keywords() | self.state.settings().only("device", "trust_remote_code")
-        sources = self.table.sources(self.picked)
+        sources = self.table.sources(pair := self.pair)
 
         def show(update: tuple[str, list[str]]) -> None:
             name, texts = update
-            self.answers = self.answers | {name: list(zip(keywords["prompts"], texts, strict=True))}
+            if self.pair == pair:
+                self.answers = self.answers | {name: list(zip(keywords["prompts"], texts, strict=True))}
 
         def work(worker: Worker) -> None:
             worker.call(tasks.answer_in_turn, show, sources=sources, **keywords)
             self.status = Status("done")
 
         self._start("Generating, one model at a time…", work, answers={})
-
-    def delete(self, folders: list[Path]) -> None:
-        """Delete runs. A checkpoint from elsewhere only leaves the list."""
-        self.scheduler.require_idle()
-        try:
-            for folder in folders:
-                self._delete(folder)
-        finally:
-            own_folders = [run.result.folder for run in self.state.runs]
-            if own_folders and not own_folders[-1].is_dir():
-                # The panels for the latest run cannot go back to an earlier one, whose original may be gone.
-                self._earlier_folders += own_folders
-                self.state.runs[-1].original.discard()
-                self.state.runs = ()
-            self.refresh()
-
-    def delete_unfinished(self) -> None:
-        self.scheduler.require_idle()
-        with libraries():
-            from workbench.engine.resume import discard_resume_store
-
-        for folder in runs.unfinished_runs():
-            if not folder.suffix:
-                discard_resume_store(folder)
-        self._runner.forget_unfinished()
-        self.refresh()
-
-    def _delete(self, folder: Path) -> None:
-        others = runs.others()
-        if str(folder) in others:
-            del others[str(folder)]
-            runs.set_others(others)
-            return
-        with libraries():
-            for notice in runs.delete_run(folder):
-                self.status = Status("done", notice.message)
 
     def _measure(self, worker: Worker) -> None:
         def show(event: Event) -> None:
@@ -155,33 +90,20 @@ class RunList(Job):
 
         keywords = self.state.settings().only("device", "trust_remote_code")
         try:
-            worker.call(tasks.measure, show, working_folder=Path.cwd(), **keywords)
+            worker.call(tasks.measure, show, root=self._store.root, **keywords)
         finally:
-            self.refresh()
+            self._store.refresh()
         self.status = Status("done")
-
-    def _read_listing(self, publish: Publish) -> None:
-        try:
-            others = runs.others()
-            present = {folder: base for folder, base in others.items() if Path(folder).exists()}
-            if present != others:
-                runs.set_others(present)
-            with libraries():
-                from workbench.api.compare import kept_entries, tabulate
-
-                entries, problems = kept_entries()
-                table = tabulate(entries, None, {}, None) if entries else None
-        except Exception as error:
-            table, problems = None, [error_status(error).message]
-        picked = tuple(name for name in self.picked if table is not None and name in table.entries)
-        unfinished_bytes = sum(map(runs.used_bytes, runs.unfinished_runs()))
-        publish(listing=Listing(table, problems, unfinished_bytes), picked=picked)
 
 
 class CheckpointTools(Job):
     """Inspects, verifies, decompresses or repeats a checkpoint, which each method takes as a folder or a Hub id."""
 
     summaries = Tuple(help="What the latest tool has to say.")
+
+    def __init__(self, scheduler: Scheduler, runs: RunList) -> None:
+        super().__init__(scheduler)
+        self._store = runs.store
 
     def inspect(self, checkpoint: str) -> None:
         def work(worker: Worker) -> None:
@@ -216,10 +138,12 @@ class CheckpointTools(Job):
 
         def work(worker: Worker) -> None:
             source = _source(checkpoint)
-            with output_folder(str(runs.new_run_folder()), worker) as folder:
+            with output_folder(str(disk.new_run_folder(root=self._store.root)), worker) as folder:
                 is_identical = worker.call(tasks.rerun, self._show, source=source, folder=folder, **keywords)
+            disk.set_name(folder, name := self._store.new_name(), self._store.root)
+            self._store.refresh()
             outcome = "the same bytes" if is_identical else "other bytes"
-            self.status = Status("done", f"Repeated in {folder.name}, with {outcome}.")
+            self.status = Status("done", f"Repeated as {name}, with {outcome}.")
 
         self._start("Repeating the run…", work, summaries=())
 

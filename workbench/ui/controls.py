@@ -1,15 +1,18 @@
 """The few kinds of control that panels are made of. Their looks are in style.css."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from html import escape
 from importlib.resources import files
 from typing import Any
 
 import ipywidgets as widgets
 from traitlets import HasTraits, link
 
+from workbench.errors import WorkbenchError
 from workbench.ui import markup
 from workbench.ui.jobs import Job
-from workbench.ui.state import State
+from workbench.ui.state import Observable, State
+from workbench.ui.wording import CHECKBOXES, FIELDS
 
 
 def stylesheet() -> widgets.HTML:
@@ -28,12 +31,18 @@ def show(widget: widgets.Widget, shown: object) -> None:
     widget.layout.display = None if shown else "none"
 
 
-def close_all(widget: widgets.Widget) -> None:
-    """A widget lives on in the kernel and in the browser until it is closed, and so do its parts."""
+def descendants(widget: widgets.Widget) -> Iterator[widgets.Widget]:
+    """Yield a widget's parts, and then the widget."""
     for part in (*getattr(widget, "children", ()), getattr(widget, "layout", None), getattr(widget, "style", None)):
         if isinstance(part, widgets.Widget):
-            close_all(part)
-    widget.close()
+            yield from descendants(part)
+    yield widget
+
+
+def close_all(widget: widgets.Widget) -> None:
+    """A widget lives on in the kernel and in the browser until it is closed, and so do its parts."""
+    for part in list(descendants(widget)):
+        part.close()
 
 
 def html(value: str = "") -> widgets.HTML:
@@ -53,19 +62,58 @@ def panel(name: str, *children: widgets.Widget) -> widgets.VBox:
     return styled(widgets.VBox(children), "wb-panel", f"wb-{name}")
 
 
-def fold(title: str, build: Callable[[], Sequence[widgets.Widget]]) -> widgets.VBox:
-    """A toggle and a body, which is built when it is first opened: every control that exists delays the first paint."""
-    toggle = styled(widgets.ToggleButton(description=title), "wb-fold")
-    body = stack()
+def pages(owner: Observable, trait: str, builders: Mapping[str, Callable[[], widgets.Widget]]) -> widgets.Box:
+    """Show the page that the trait names. Each is built when first shown, since controls delay the first paint."""
+    box = styled(widgets.Box(), "wb-pages")
+    built: dict[str, widgets.Widget] = {}
 
-    def flip(_: object) -> None:
-        if toggle.value and not body.children:
-            body.children = build()
-        show(body, toggle.value)
+    def draw() -> None:
+        if (current := getattr(owner, trait)) not in built:
+            built[current] = builders[current]()
+        for name, page in built.items():
+            show(page, name == current)
+        box.children = list(built.values())
 
-    flip(None)
-    toggle.observe(flip, "value")
-    return stack(toggle, body)
+    owner.watch(draw, trait)
+    return box
+
+
+def columns(left: widgets.Widget, right: widgets.Widget, *classes: str) -> widgets.Box:
+    """Two panels side by side, each of which scrolls by itself."""
+    return styled(widgets.Box([left, right]), "wb-columns", *classes)
+
+
+class Question(widgets.Box):
+    """Asks before something is done that loses work. It is hidden until then."""
+
+    def __init__(self) -> None:
+        self._text, self._action = html(), lambda: None
+        self._yes = styled(button("", self._agree), "wb-danger")
+        super().__init__([self._text, self._yes, button("Cancel", self.dismiss)])
+        styled(self, "wb-row", "wb-question")
+        self.dismiss()
+
+    def ask(self, text: str, verb: str, action: Callable[[], None]) -> None:
+        self._text.value = f'<div role="alertdialog">{escape(text)}</div>'
+        self._yes.description, self._yes.disabled, self._action = verb, False, action
+        show(self, True)
+
+    def dismiss(self) -> None:
+        self._yes.disabled = True
+        show(self, False)
+
+    def _agree(self) -> None:
+        self.dismiss()
+        self._action()
+
+
+def attempt(action: Callable[[], object], outcome: widgets.HTML) -> None:
+    """Do what a control is for. If that is refused, `outcome` says why."""
+    outcome.value = ""
+    try:
+        action()
+    except WorkbenchError as error:
+        outcome.value = markup.error(error)
 
 
 def button(label: str, action: Callable[[], None], *, primary: bool = False, tooltip: str = "") -> widgets.Button:
@@ -85,6 +133,11 @@ def text_field(label: str, placeholder: str = "", *classes: str) -> widgets.Text
     return field(widgets.Text(description=label, placeholder=placeholder, continuous_update=False), *classes)
 
 
+def path_field(label: str, placeholder: str) -> widgets.Text:
+    """A field that is read only when a button is pressed."""
+    return field(widgets.Text(description=label, placeholder=placeholder), "wb-wide")
+
+
 def checkbox(label: str) -> widgets.Checkbox:
     return widgets.Checkbox(description=label, indent=False)
 
@@ -94,7 +147,7 @@ def dropdown(label: str, options: Iterable[Any], *classes: str) -> widgets.Dropd
 
 
 def tabs(label: str, options: Iterable[tuple[str, Any]]) -> widgets.ToggleButtons:
-    return styled(widgets.ToggleButtons(description=label, options=list(options)), "wb-tabs", "wb-last")
+    return styled(widgets.ToggleButtons(description=label, options=list(options)), "wb-tabs", "wb-unlabelled")
 
 
 def menu(label: str, prompt: str, options: Iterable[tuple[str, str]], action: Callable[[str], None]) -> Any:
@@ -116,7 +169,7 @@ def linked(owner: HasTraits, trait: str, control: Any) -> Any:
     return control
 
 
-def option_field(state: State, keyword: str, label: str, placeholder: str = "") -> widgets.Text:
+def option_field(state: State, keyword: str, placeholder: str = "") -> widgets.Text:
     """A field for one of the state's options. Left empty, the keyword is not given."""
 
     def to_text(value: Any) -> str:
@@ -124,17 +177,27 @@ def option_field(state: State, keyword: str, label: str, placeholder: str = "") 
             return f"A loaded {type(value).__name__}"
         return "" if value is None else str(value)
 
-    return _link_option(state, keyword, text_field(label, placeholder), to_text, lambda text: text.strip() or None)
+    return _link_option(
+        state, keyword, text_field(FIELDS[keyword], placeholder), to_text, lambda text: text.strip() or None
+    )
 
 
-def option_box(state: State, keyword: str, label: str, default: bool = False) -> widgets.Checkbox:
+def option_box(state: State, keyword: str, default: bool = False) -> widgets.Checkbox:
     """A checkbox for one of the state's options. At its default, the keyword is not given."""
     return _link_option(
         state,
         keyword,
-        checkbox(label),
+        checkbox(CHECKBOXES[keyword]),
         to_control=lambda value: default if value is None else bool(value),
         to_option=lambda ticked: None if ticked == default else ticked,
+    )
+
+
+def option_list(state: State, keyword: str, choices: Mapping[str, str], unset: str) -> widgets.Dropdown:
+    """A list for one of the state's options, with the title of each value."""
+    control = dropdown(FIELDS[keyword], [(unset, ""), *((title, value) for value, title in choices.items())])
+    return _link_option(
+        state, keyword, control, lambda value: value if value in list(choices) else "", lambda x: x or None
     )
 
 
@@ -150,15 +213,16 @@ def _link_option(
     return control
 
 
-def job_controls(job: Job, *starters: widgets.Button) -> tuple[widgets.Button, widgets.HTML]:
-    """Return a Stop button that shows while `job` runs, and its status. `starters` are disabled while any job runs."""
-    stop, status = button("Stop", job.scheduler.stop), html()
-
+def disable_while_busy(state: State, *starters: widgets.Button) -> None:
     def draw() -> None:
-        show(stop, job.state.job is job)
         for starter in starters:
-            starter.disabled = bool(job.state.job)
+            starter.disabled = bool(state.job)
 
-    job.state.watch(draw, "job")
+    state.watch(draw, "job")
+
+
+def job_status(job: Job) -> widgets.HTML:
+    """How a job stands. Its Stop button is in the bar."""
+    status = html()
     job.watch(lambda: status.set_trait("value", markup.status(job.status)), "status")
-    return stop, status
+    return status

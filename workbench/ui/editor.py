@@ -1,6 +1,8 @@
-"""`Workbench.steps`: changes to the recipe. Each rewrites the state's YAML, which is the only copy of the recipe."""
+"""Changes to the recipe, and their history. Each rewrites the state's YAML, which is the only copy of the recipe."""
 
 import os
+import re
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -8,23 +10,29 @@ from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.errors import RecipeError, suggest
+from workbench.errors import RecipeError, WorkbenchError, suggest
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
-from workbench.recipe.sources import Preset, preset_named, presets, read_file, write_file
+from workbench.recipe.sources import Preset, name_in, preset_named, presets, read_file, write_file
 from workbench.ui.libraries import libraries
+from workbench.ui.overrides import Overrides, layers_named, reconciled
 from workbench.ui.state import State
 
-_FAMILY_ORDER = ("transform", "smoothing", "pruning", "training", "quantization", None)
-"""The order in which steps are added. None stands for a step that is not known."""
+_FAMILY_ORDER = ("transform", "smoothing", "pruning", "training", "quantization", "other")
+"""The order in which steps are added."""
+_TYPING_PAUSE_SECONDS = 2
+_KEYSTROKE_CHARACTERS = 3
+"""Keystrokes that come close together are undone together. A larger change is a paste or a deletion, undone alone."""
 
 
 class RecipeEditor:
-    """The steps as the widget lists them, counted from 0 and with those that are switched off."""
+    """`Workbench.steps`: the steps as the widget lists them, counted from 0 and with those that are switched off."""
 
     def __init__(self, state: State) -> None:
         self._state = state
         self._undo_stack: list[str] = []
+        self._redo_stack: list[str] = []
+        self._typed_at: float | None = None
 
     @property
     def draft(self) -> Draft:
@@ -34,6 +42,10 @@ class RecipeEditor:
     @property
     def can_undo(self) -> bool:
         return bool(self._undo_stack)
+
+    @property
+    def can_redo(self) -> bool:
+        return bool(self._redo_stack)
 
     def __len__(self) -> int:
         return len(self.draft.steps)
@@ -55,7 +67,7 @@ class RecipeEditor:
         step = Step(kind, settings or dict(MODIFIERS[kind].starting_settings))
         index = _place_for(step, steps)
         if steps:
-            step = in_stage_of(steps[min(index, len(steps) - 1)], step)
+            step = step.in_stage_of(steps[min(index, len(steps) - 1)])
         steps.insert(index, step)
         self.put(steps)
 
@@ -68,7 +80,7 @@ class RecipeEditor:
         """Move a step. It joins the stage of the one whose place it takes."""
         steps = list(self)
         step = steps.pop(self._checked(index))
-        steps.insert(self._checked(to), in_stage_of(self[to], step))
+        steps.insert(self._checked(to), step.in_stage_of(self[to]))
         self.put(steps)
 
     def switch(self, index: int, on: bool) -> None:
@@ -82,14 +94,34 @@ class RecipeEditor:
         self._replace(index, self[index].without(setting))
 
     def put(self, steps: Sequence[Step]) -> None:
-        """Replace all the steps."""
+        """Replace all the steps. The exceptions that were made on the layer map hold for the new ones too."""
         if tuple(steps) != self.draft.steps:
-            self._write(replace(self.draft, steps=tuple(steps)).text())
+            layers = self._state.info.layers if self._state.info else []
+            self._write(reconciled(replace(self.draft, steps=tuple(steps)), layers).text())
+
+    def put_draft(self, draft: Draft) -> None:
+        if draft.text() != self.draft.text():
+            self._write(draft.text())
+
+    def type(self, text: str) -> None:
+        """Take the YAML as it has been typed or pasted."""
+        with self._state.lock:
+            if (before := self._state.recipe_text) == text:
+                return
+            is_keystroke, now = _characters_changed(before, text) <= _KEYSTROKE_CHARACTERS, time.monotonic()
+            if is_keystroke and self._typed_at and now - self._typed_at < _TYPING_PAUSE_SECONDS:
+                self._state.recipe_text = text
+            else:
+                self._write(text)
+            self._typed_at = now if is_keystroke else None
 
     def undo(self) -> None:
-        """Go back to before the last change that was not typed into the YAML."""
-        if self._undo_stack:
-            self._state.recipe_text = self._undo_stack.pop()
+        """Go back to before the last change."""
+        self._travel(self._undo_stack, self._redo_stack)
+
+    def redo(self) -> None:
+        """Make the change again that `undo` has taken back."""
+        self._travel(self._redo_stack, self._undo_stack)
 
     def load(self, source: Any) -> None:
         """Replace the recipe with anything that `Recipe.load` takes. A file's comments are kept."""
@@ -109,9 +141,23 @@ class RecipeEditor:
         self.put(steps)
 
     def _write(self, text: str) -> None:
-        if self._state.recipe_text not in (text, ""):
-            self._undo_stack.append(self._state.recipe_text)
-        self._state.recipe_text = text
+        with self._state.lock:
+            if (before := self._state.recipe_text) == text:
+                return
+            if before:
+                self._undo_stack.append(before)
+            self._redo_stack.clear()
+            self._typed_at = None
+            self._state.recipe_text = text
+
+    def _travel(self, source: list[str], back: list[str]) -> None:
+        with self._state.lock:
+            self._typed_at = None
+            while source and source[-1] == self._state.recipe_text:  # Something was typed, and deleted again.
+                source.pop()
+            if source:
+                back.append(self._state.recipe_text)
+                self._state.recipe_text = source.pop()
 
     def _checked(self, index: int) -> int:
         if not -len(self) <= index < len(self):
@@ -119,36 +165,66 @@ class RecipeEditor:
         return index % len(self)
 
 
+class LayerSelection:
+    """The layers that `State.selected` names, and the changes to the recipe that can be made for them."""
+
+    def __init__(self, state: State, editor: RecipeEditor) -> None:
+        self._state = state
+        self._editor = editor
+
+    def layers(self) -> list[Any]:
+        """Return them in the model's order. Raises RecipeError if the selection names none."""
+        info, pattern = self._state.info, self._state.selected.strip()
+        return layers_named(info.layers, pattern) if info and pattern else []
+
+    def exclude(self) -> None:
+        self._editor.put_draft(self._overrides().exclude())
+
+    def reset(self) -> None:
+        self._editor.put_draft(self._overrides().reset())
+
+    def give(self, scheme: str) -> None:
+        self._editor.put_draft(self._overrides().give(scheme))
+
+    def _overrides(self) -> Overrides:
+        if not self.layers():
+            raise WorkbenchError("No layer is selected. Name a model, then a layer, a block or a pattern.")
+        return Overrides(self._editor.draft, self._state.info.layers, self._state.selected.strip())
+
+
 def preset_of(text: str) -> Preset | None:
     """Return the preset that `text` is an unedited copy of."""
     return next((preset for preset in presets().values() if _body(preset) == text.strip()), None)
 
 
-def family_of(step: Step) -> str | None:
-    return MODIFIERS[step.kind].family if step.kind in MODIFIERS else None
-
-
-def in_stage_of(neighbour: Step, step: Step) -> Step:
-    return replace(step, stage=neighbour.stage, stage_settings=neighbour.stage_settings)
+def _characters_changed(before: str, after: str) -> int:
+    """Return how many were removed or inserted between what both begin with and what both end with."""
+    start = len(os.path.commonprefix([before, after]))  # noqa: RUF071 (These are no paths.)
+    end = len(os.path.commonprefix([before[start:][::-1], after[start:][::-1]]))  # noqa: RUF071
+    return len(before) + len(after) - 2 * (start + end)
 
 
 def _place_for(step: Step, steps: list[Step]) -> int:
     """Return the index before the first step of a later family."""
-    families = [family_of(other) for other in steps]
-    if family_of(step) == "training" and "pruning" not in families:
+    families = [other.family for other in steps]
+    if step.family == "training" and "pruning" not in families:
         return len(steps)  # With nothing pruned, what it has to win back is what the rounding lost.
-    later = _FAMILY_ORDER[_FAMILY_ORDER.index(family_of(step)) + 1 :]
+    later = _FAMILY_ORDER[_FAMILY_ORDER.index(step.family) + 1 :]
     return next((index for index, family in enumerate(families) if family in later), len(steps))
 
 
 def _yaml_of(source: Any) -> str:
     """Text and files stay as they were written, and the plan finds their mistakes."""
-    if isinstance(source, str) and (preset := preset_named(source)):
+    name = name_in(source) if isinstance(source, str) else source
+    if isinstance(name, str) and (preset := preset_named(name)):
         return _body(preset)
+    if isinstance(name, str | os.PathLike) and os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+        path, text = read_file(os.fspath(name))
+        if not re.search(r"(Modifier|_modifiers|_stage)['\"]?\s*:", text):
+            raise RecipeError(f"{path} is not a recipe: it has no step. Name a YAML file of stages or modifiers.")
+        return text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")
     if isinstance(source, str) and "\n" in source.strip():
         return source
-    if isinstance(source, str | os.PathLike) and os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111
-        return read_file(os.fspath(source))[1].replace("\r\n", "\n").replace("\r", "\n").strip("\n")
     with libraries():  # Checking a scheme imports them.
         return wb.Recipe.load(source).to_yaml().rstrip()
 

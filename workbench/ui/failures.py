@@ -1,13 +1,21 @@
 """Errors as the widget and the magic tell them."""
 
 from workbench.errors import RecipeError
-from workbench.processes import as_failure
+from workbench.processes import Failure, WorkerDied, as_failure
 from workbench.ui.state import Status
+
+
+def explained(error: Exception) -> Failure:
+    """Return any error as a Failure, with advice if the worker has died."""
+    if not isinstance(error, WorkerDied):
+        return as_failure(error)
+    advice = "Free some memory, or use fewer or shorter calibration rows, and try" if error.was_killed else "Try"
+    return Failure(f"{error} Your notebook is unharmed. {advice} again.", error.details)
 
 
 def error_status(error: Exception) -> Status:
     """Return the error's message, with its traceback if the cause is not the user's to fix."""
-    failure = as_failure(error)
+    failure = explained(error)
     return Status("error", str(failure), failure.details)
 
 

@@ -1,14 +1,16 @@
 """The job behind the size slider: it measures each layer's sensitivity, and finds the best recipe for every size."""
 
+import re
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import traitlets
 from traitlets import Bool, Unicode
 
 import workbench as wb
 from workbench.engine.events import Event, Progress
-from workbench.errors import WorkbenchError
+from workbench.errors import RecipeError, WorkbenchError
 from workbench.processes import Worker
 from workbench.storage.runs import RUNS
 from workbench.ui import tasks
@@ -17,7 +19,9 @@ from workbench.ui.failures import error_status
 from workbench.ui.files import ModelFiles
 from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
 from workbench.ui.libraries import libraries
+from workbench.ui.overrides import excluded, is_exception
 from workbench.ui.state import Settings, Status
+from workbench.units import counted, parse_size
 
 _FIRST_BITS = 4.5
 """Where the slider starts."""
@@ -31,17 +35,21 @@ class Fitter(Job):
     runtime = Unicode("vllm")
     quantize_table = Bool(True)
     effort = Unicode("best")
+    budget = Unicode(help="A size or the bits for each weight, as it was typed.")
     sensitivity = traitlets.Any(None)
     curve = traitlets.Any(None)
-    trial = traitlets.Any(None, help="The Fit at the slider, which the layer map shows in place of the plan.")
+    trial = traitlets.Any(None, help="The Fit on show while this view is open. The map has it in place of the plan.")
 
     def __init__(self, scheduler: Scheduler, editor: RecipeEditor) -> None:
         super().__init__(scheduler)
         self._editor = editor
         self._curves = LatestRequest(self)
         self._measured_with: Settings | None = None
+        self._size: int | None = None
         self.state.on_change(self._forget_if_stale, "model", "dataset", "samples", "length", "options")
-        self.state.on_change(self.drop_trial, "recipe_text")
+        self.state.on_change(self.leave, "recipe_text")
+        self.state.on_change(self._find_trial, "recipe_view")
+        self.on_change(self._find_trial, "curve", "budget")
         self.on_change(self._find_curve, "sensitivity", "runtime", "quantize_table", "effort")
 
     def measure(self) -> None:
@@ -57,18 +65,51 @@ class Fitter(Job):
         """Block until the curve is ready."""
         self._curves.wait()
 
-    def try_size(self, size: int | str | None = None, bits: float | None = None) -> None:
-        """Show a fit on the layer map. The recipe stays as it is."""
-        if self.curve is None:
-            raise WorkbenchError(self.status.message or "The layers are not weighed yet. Call `.weigh()`.")
-        self.trial = self.curve.at(size, bits=bits)
+    def slide_to(self, size: int) -> None:
+        with self.lock:
+            self._size, self.budget = size, ""
+            self._find_trial()
 
-    def adopt_trial(self) -> None:
-        self._editor.load(self.trial.recipe)
-        self.drop_trial()
+    def adopt(self, fit: Any) -> None:
+        self._editor.load(fit.recipe)
+        self.leave()
 
-    def drop_trial(self) -> None:
-        self.trial = None
+    def leave(self) -> None:
+        """Show the recipe's own plan again."""
+        if self.state.recipe_view == "fit":
+            self.state.recipe_view = "steps"
+
+    def losses(self) -> str:
+        """Say what the recipe does that the fit would not. It is empty if the fit only changes the schemes."""
+        try:
+            draft = self._editor.draft
+        except RecipeError:
+            return ""
+        steps = [step for step in draft.steps if step.enabled]
+        parts = [f"its {step.kind.removesuffix('Modifier')} step" for step in steps if step.family != "quantization"]
+        plans = self.state.plan.steps.layers if self.state.plan else {}
+        fitted = [layer.name for layer in self.trial.schemes if layer.block is not None] if self.trial else []
+        if spared := sum(name in plans and not plans[name].active for name in fitted):
+            parts.append(f"the exclusion of {counted(spared, 'layer')}")
+        elif excluded(draft):
+            parts.append("its exclusions")
+        if any(map(is_exception, steps)):
+            parts.append("the schemes that you gave on the map")
+        return f"The fit replaces the whole recipe, and drops {' and '.join(parts)}." if parts else ""
+
+    def _find_trial(self) -> None:
+        curve = self.curve
+        if curve is None or self.state.recipe_view != "fit":
+            self.trial = None
+            return
+        (smallest, _), *_, (largest, _) = curve.points
+        size = min(max(self._size or curve.space.bytes_at(_FIRST_BITS), smallest), largest)
+        try:
+            trial = curve.at(**_read_budget(self.budget)) if self.budget.strip() else curve.at(size)
+        except WorkbenchError as error:
+            self.update(trial=None, status=error_status(error))
+        else:
+            self.update(trial=trial, status=Status("done"))
 
     def _measure(self, settings: Settings, worker: Worker) -> None:
         def show(event: Event) -> None:
@@ -96,25 +137,33 @@ class Fitter(Job):
             self.forget()
 
     def _find_curve(self) -> None:
-        sensitivity, earlier_trial = self.sensitivity, self.trial
+        sensitivity = self.sensitivity
         choices = {"runtime": self.runtime, "quantize_table": self.quantize_table, "effort": self.effort}
 
         def work(publish: Publish) -> None:
             try:
                 with libraries():
                     curve = sensitivity.curve(**choices)
-                (smallest, _), *_, (largest, _) = curve.points
-                size = earlier_trial.bytes if earlier_trial else curve.space.bytes_at(_FIRST_BITS)
-                trial = curve.at(min(max(size, smallest), largest))
-                publish(curve=curve, trial=trial, status=Status("done"))
+                _ = curve.points  # The first reading takes a while, which a panel must not wait for.
+                publish(status=Status("done"), curve=curve)
             except Exception as error:
                 publish(status=error_status(error))
 
         self._curves.cancel()
-        self.update(trial=None, curve=None)
+        self.curve = None
         if sensitivity is not None:
             self._show_progress("Finding the best recipe for every size…")
             self._curves.submit(work)
+
+
+def _read_budget(text: str) -> dict[str, Any]:
+    """Return a typed budget as the keyword of `Curve.at`."""
+    if bits := re.fullmatch(r"\s*(\d{1,9}(?:[.,]\d{1,9})?)[ -]*(?:bits?|bpw)\s*", text, re.IGNORECASE | re.ASCII):
+        return {"bits": float(bits[1].replace(",", "."))}
+    try:
+        return {"size": parse_size(text)}
+    except WorkbenchError:
+        raise WorkbenchError(f"Budget: write a size such as 4GB, or 4.5 bits, in place of {text!r}.") from None
 
 
 def _relevant(settings: Settings) -> Settings:

@@ -7,9 +7,9 @@ from typing import Any
 from traitlets import Instance
 
 from workbench.errors import WorkbenchError
-from workbench.processes import Failure, Stopped, Worker, WorkerDied, as_failure
+from workbench.processes import Failure, Stopped, Worker
 from workbench.ui import libraries
-from workbench.ui.failures import error_status
+from workbench.ui.failures import error_status, explained
 from workbench.ui.state import Observable, State, Status
 
 _IDLE_SECONDS = 120
@@ -23,7 +23,7 @@ class Job(Observable):
     needs_fresh_worker = False
 
     def __init__(self, scheduler: "Scheduler") -> None:
-        super().__init__(scheduler.state.lock)
+        super().__init__()
         self.scheduler = scheduler
         self.state = scheduler.state
 
@@ -91,7 +91,7 @@ class Scheduler:
         except Stopped:
             self._end_early(Status("stopped", "Stopped."))
         except Exception as error:
-            self._failure = _with_advice(error) if isinstance(error, WorkerDied) else as_failure(error)
+            self._failure = explained(error)
             self._end_early(error_status(self._failure))
         finally:
             with self.state.lock:
@@ -118,14 +118,6 @@ class Scheduler:
         if self._worker:
             self._worker.close()
             self._worker = None
-
-
-def _with_advice(death: WorkerDied) -> Failure:
-    if death.was_killed:
-        advice = "Your notebook is unharmed. Free some memory, or use fewer or shorter calibration rows, and try again."
-    else:
-        advice = "Your notebook is unharmed; try again."
-    return Failure(f"{death} {advice}", death.details)
 
 
 Publish = Callable[..., None]

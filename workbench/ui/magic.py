@@ -3,9 +3,11 @@
 import argparse
 import keyword
 import shlex
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import ipywidgets as widgets
@@ -16,10 +18,12 @@ import workbench as wb
 from workbench.cli import flags
 from workbench.errors import RecipeError, WorkbenchError, in_full
 from workbench.recipe.stages import call_for
-from workbench.ui.controls import panel, styled, stylesheet
+from workbench.storage.runs import RUNS, checked_name, names_but
+from workbench.ui.controls import html, panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
-from workbench.ui.live import LiveView
-from workbench.ui.run_log import Outcome, RunLog
+from workbench.ui.live import LiveView, progress_html
+from workbench.ui.run_log import Outcome, Recorder, RunLog
+from workbench.ui.runs import TICK_SECONDS, store_at
 
 
 class Interrupted(KeyboardInterrupt):
@@ -105,25 +109,50 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
     args, keywords = _read_line(shell, _compress_parser(), line)
     recipe = wb.Recipe.load(cell)
     run = getattr(wb, call_for(recipe, keywords))
+    if args.name is not None:
+        checked_name(args.name, names_but(args.output_dir and Path(args.output_dir)))
     if hasattr(shell, "kernel"):  # A terminal has no widgets, and a run draws its own progress bar there.
         run = partial(_run_live, run)
-    return _bind(shell, args, run(args.model, recipe, **keywords))
+    result = run(args.model, recipe, **keywords)
+    if args.name is not None:
+        result.rename(args.name)
+    if (store := store_at(RUNS.resolve())).listing:  # A widget has the list on show.
+        store.refresh()
+    return _bind(shell, args, result)
 
 
 def _run_live(run: Callable[..., Any], model: Any, recipe: Any, **keywords: Any) -> Any:
-    # The data is left for the run to read, since an iterator can be read only once.
-    log = RunLog(wb.plan(model, recipe, read_data=False, **keywords))
-    live = LiveView()
-    display(styled(widgets.VBox([stylesheet(), panel("run", live)]), "wb"))
-    live.follow(log)
+    # A mistake is told before anything shows. The data is left for the run, since an iterator can be read only once.
+    wb.plan(model, recipe, read_data=False, **keywords)
+    log, progress, live, ended = RunLog(), html(), LiveView(), threading.Event()
+
+    def take(message: Any) -> None:
+        nonlocal log
+        log = log.after(message)
+
+    def draw(seconds: float | None = None) -> None:
+        progress.value = progress_html(log, seconds=seconds)
+        live.draw(log)
+
+    def keep_drawing() -> None:
+        while not ended.wait(TICK_SECONDS):
+            draw()
+
+    draw()
+    display(styled(widgets.VBox([stylesheet(), panel("magic", progress, live)]), "wb"))
+    (painter := threading.Thread(target=keep_drawing, daemon=True)).start()
     outcome: Outcome = "failed"
+    result = None
     try:
-        result = run(model, recipe, on_event=log.add, **keywords)
+        result = run(model, recipe, on_event=(recorder := Recorder(take)), **keywords)
+        recorder.keep_for(result.folder)
         outcome = "done"
         return result
     except KeyboardInterrupt:
         outcome = "stopped"
         raise
     finally:
-        log.end(outcome)
-        live.wait()
+        ended.set()
+        painter.join()
+        log.outcome = outcome
+        draw(result and result.seconds)

@@ -1,22 +1,20 @@
 """The pieces of HTML that the panels share. Each function escapes its text, except for parameters named `*_html`."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from html import escape
 
-from workbench.display import notice_html
+from workbench.display import Summary, notice_html
 from workbench.errors import Notice
 from workbench.ui.failures import error_status
 from workbench.ui.state import Status
+from workbench.ui.wording import for_the_widget
 from workbench.units import format_size
 
 _BARS_SHOWN = 6
 
 Tile = tuple[str, str, str]
 """A label, a value and an explanation."""
-
-
-def heading(title: str, aside: str = "") -> str:
-    return f'<div class="wb-heading"><h3>{escape(title)}</h3>{quiet(aside)}</div>'
 
 
 def hint(text: str) -> str:
@@ -64,7 +62,8 @@ def status(current: Status) -> str:
         return ""
     role = "alert" if current.level == "error" else "status"
     details = folded("Details", verbatim(current.details)) if current.details.strip() else ""
-    return f'<div class="wb-status wb-{current.level}" role="{role}">{escape(current.message)}{details}</div>'
+    message = for_the_widget(current.message) if current.level == "error" else current.message
+    return f'<div class="wb-status wb-{current.level}" role="{role}">{escape(message)}{details}</div>'
 
 
 def error(problem: Exception | None) -> str:
@@ -72,7 +71,20 @@ def error(problem: Exception | None) -> str:
 
 
 def notices(items: Iterable[Notice]) -> str:
-    return "".join(map(notice_html, items))
+    return "".join(map(notice_html, _reworded(items)))
+
+
+def summary(shown: Summary) -> str:
+    return replace(shown, notices=_reworded(shown.notices)).html()
+
+
+def link(text: str, tab: str) -> str:
+    """Text that opens a tab when it is clicked."""
+    return f'<button type="button" class="wb-link" data-tab="{escape(tab)}">{escape(text)}</button>'
+
+
+def _reworded(items: Iterable[Notice]) -> list[Notice]:
+    return [replace(notice, message=for_the_widget(notice.message)) for notice in items]
 
 
 def bars(rows: Sequence[tuple[str, int, str]], rest: str) -> str:

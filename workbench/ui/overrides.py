@@ -1,128 +1,128 @@
 """Exceptions for the layers that are selected on the layer map, written as ordinary recipe settings.
 
-Excluding layers adds them to `ignore`. Giving them a scheme does that in the steps that quantize, and adds a step that
-targets them. A comment tells that step from those that the user wrote.
+There are two kinds. Excluded layers are listed in a comment at the top of the recipe, and every step ignores them.
+Layers with a scheme of their own have a step that targets them, and the other quantizing steps ignore them.
+
+`reconciled` derives those entries of `ignore` after every change to the steps. Comments say which entries it has added,
+so it never removes one that the user wrote, and the YAML alone still holds everything.
 """
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from workbench.errors import RecipeError, WorkbenchError, suggest
+from workbench.errors import RecipeError, suggest
 from workbench.recipe.catalogue import MODIFIERS
-from workbench.recipe.draft import Step
+from workbench.recipe.draft import Draft, Step
 from workbench.recipe.matching import check_pattern
 from workbench.recipe.modifiers import QuantizationModifier, QuantizingModifier
-from workbench.ui.editor import RecipeEditor, family_of, in_stage_of
-from workbench.ui.state import State
+from workbench.recipe.yaml_text import dump_line, parse
 
-_MARK = "# An exception, made on the layer map."
+_EXCLUDED = "# Excluded on the layer map: "
+_EXCEPTION = "# An exception, made on the layer map."
+_ADDED = "# The layer map has added to ignore: "
+_CREATED = "# The layer map has written ignore for: "
+_SWITCHED_OFF = "# Off while the layer map leaves it no layer."
 _PLAIN_ROUNDING = QuantizationModifier.__name__
 
 
-class LayerSelection:
-    """The layers that `State.selected` names, and the changes to the recipe that can be made for them."""
+class Overrides:
+    """Each method returns the recipe as it is after a change for those of the model's `layers` that match."""
 
-    def __init__(self, state: State, editor: RecipeEditor) -> None:
-        self._state = state
-        self._editor = editor
+    def __init__(self, draft: Draft, layers: Sequence[Any], pattern: str) -> None:
+        self._draft, self._layers, self._pattern = draft, layers, pattern
+        self._chosen = set(layers_named(layers, pattern))
 
-    def layers(self) -> list[Any]:
-        """Return them in the model's order. Raises RecipeError if the selection names none."""
-        info, pattern = self._state.info, self._state.selected.strip()
-        return _layers_named(info.layers, pattern) if info and pattern else []
+    def exclude(self) -> Draft:
+        """Every step leaves the layers alone."""
+        return self._with([*self._without_chosen(excluded(self._draft)), self._pattern], self._steps_without_chosen())
 
-    def exclude(self) -> None:
-        self._editor.put(self._overrides().exclude())
+    def give(self, scheme: str) -> Draft:
+        """A step of their own rounds the layers to `scheme`. Whether they are pruned or smoothed does not change."""
+        steps, kind = self._steps_without_chosen(), self._rounding_kind()
+        alike = {index: step for index, step in enumerate(steps) if step.kind == kind and _is_in_use(step)}
+        for index, step in alike.items():
+            if is_exception(step) and step.settings.get("scheme") == scheme:
+                steps[index] = step.with_settings(targets=[*_patterns(step, "targets"), self._pattern])
+                break
+        else:
+            settings = next((step.settings for step in alike.values()), {})
+            tuning = {key: value for key, value in settings.items() if key not in QuantizingModifier.model_fields}
+            added = Step(kind, {"scheme": scheme, "targets": [self._pattern], **tuning}, comments={None: [_EXCEPTION]})
+            steps.append(added.in_stage_of(steps[-1]) if steps else added)
+        return self._with(excluded(self._draft), steps)
 
-    def reset(self) -> None:
-        self._editor.put(self._overrides().reset())
+    def reset(self) -> Draft:
+        """Take back what the map has done for the layers. If that is nothing, they leave every step's own `ignore`."""
+        patterns, steps = self._without_chosen(excluded(self._draft)), self._steps_without_chosen()
+        if (patterns, tuple(steps)) == (excluded(self._draft), self._draft.steps):
+            steps = [self._not_ignoring_chosen(step) for step in steps]
+        return self._with(patterns, steps)
 
-    def give(self, scheme: str) -> None:
-        self._editor.put(self._overrides().give(scheme, self._rounding_kind()))
+    def _with(self, exclusions: list[str], steps: list[Step]) -> Draft:
+        header = [line for line in self._draft.header if not line.startswith(_EXCLUDED)]
+        header += [_EXCLUDED + dump_line(exclusions)] * bool(exclusions)
+        return reconciled(replace(self._draft, header=tuple(header), steps=tuple(steps)), self._layers)
 
     def _rounding_kind(self) -> str:
         """They are rounded by the recipe's own quantization method, if calibration text gives them inputs."""
-        if all(layer.role in ("embedding", "tower") for layer in self.layers()):
+        if all(layer.role in ("embedding", "tower") for layer in self._chosen):
             return _PLAIN_ROUNDING
-        in_use = {step.kind for step in self._editor if step.enabled and family_of(step) == "quantization"}
+        in_use = {step.kind for step in self._draft.steps if _is_in_use(step) and step.family == "quantization"}
         return next((kind for kind in MODIFIERS if kind in in_use and kind != _PLAIN_ROUNDING), _PLAIN_ROUNDING)
 
-    def _overrides(self) -> "Overrides":
-        if not self.layers():
-            raise WorkbenchError("No layer is selected. Name a model, then a layer, a block or a pattern.")
-        return Overrides(list(self._editor), self._state.info.layers, self._state.selected.strip())
-
-
-class Overrides:
-    """Each method returns the steps as they are after a change for those of the model's `layers` that match."""
-
-    def __init__(self, steps: list[Step], layers: list[Any], pattern: str) -> None:
-        self._steps = steps
-        self._layers = layers
-        self._pattern = pattern
-        self._chosen = set(_layers_named(layers, pattern))
-
-    def reset(self) -> list[Step]:
-        """The layers are no exception any more, and get whatever the steps give to others of their kind."""
+    def _steps_without_chosen(self) -> list[Step]:
+        """Return the steps, with no exception among them that targets the chosen layers."""
         steps = []
-        for step in self._steps:
-            if _is_override(step):
-                targets = self._without_chosen(_patterns(step, "targets"))
-                if not targets:
-                    continue
-                step = step.with_settings(targets=targets)
-            if _patterns(step, "ignore"):
-                ignore = self._without_chosen(_patterns(step, "ignore"))
-                # To a step that quantizes, an empty list says that the head is meant too.
-                step = step.with_settings(ignore=ignore) if ignore or _quantizes(step) else step.without("ignore")
-            steps.append(step)
+        for step in self._draft.steps:
+            if not is_exception(step):
+                steps.append(step)
+            elif targets := self._without_chosen(_patterns(step, "targets")):
+                steps.append(step if targets == _patterns(step, "targets") else step.with_settings(targets=targets))
         return steps
 
-    def exclude(self) -> list[Step]:
-        """Every step leaves the layers alone."""
-        return [self._ignoring(step) for step in self.reset()]
-
-    def give(self, scheme: str, kind: str) -> list[Step]:
-        """A step of that `kind` rounds the layers to `scheme`, with the settings that its like has in the recipe."""
-        steps = [self._ignoring(step) if _quantizes(step) else step for step in self.reset()]
-        alike = {index: step for index, step in enumerate(steps) if step.kind == kind and step.enabled}
-        for index, step in alike.items():
-            if _is_override(step) and step.settings.get("scheme") == scheme:
-                steps[index] = step.with_settings(targets=[*_patterns(step, "targets"), self._pattern])
-                return steps
-        settings = next((step.settings for step in alike.values()), {})
-        tuning = {key: value for key, value in settings.items() if key not in QuantizingModifier.model_fields}
-        added = Step(kind, {"scheme": scheme, "targets": [self._pattern], **tuning}, comments={None: [_MARK]})
-        return [*steps, in_stage_of(steps[-1], added) if steps else added]
-
-    def _ignoring(self, step: Step) -> Step:
-        """Return the step without the chosen layers. If that leaves it no layer, it is switched off."""
-        if family_of(step) == "transform":  # It loses nothing, and can spare no layer.
+    def _not_ignoring_chosen(self, step: Step) -> Step:
+        if (ignore := self._without_chosen(_patterns(step, "ignore"))) == _patterns(step, "ignore"):
             return step
-        ignore, targets = _patterns(step, "ignore"), _patterns(step, "targets")
-        if targets and "config_groups" not in step.settings and not isinstance(step.settings.get("scheme"), dict):
-            targeted = (layer for layer in self._layers if layer.address.best_match(targets))
-            reached = {layer for layer in targeted if not layer.address.best_match(ignore)}
-            if reached.isdisjoint(self._chosen):
-                return step
-            if reached <= self._chosen:
-                return replace(step, enabled=False)
-        # A step that says nothing of layers leaves the head alone, but only until it has an `ignore`.
-        if _quantizes(step) and not _names_layers(step):
-            ignore += [layer.name for layer in self._layers if layer.role == "head" and layer not in self._chosen]
-        return step.with_settings(ignore=[*ignore, self._pattern])
+        # To a step that quantizes, an empty list says that the head is meant too.
+        step = _marked(step, _added(step), is_created=False)
+        return step.with_settings(ignore=ignore) if ignore or _quantizes(step) else step.without("ignore")
 
     def _without_chosen(self, patterns: list[str]) -> list[str]:
         """A pattern that matches other layers as well as chosen ones is replaced by the names of the others."""
         kept: list[str] = []
         for pattern in patterns:
-            matched = [layer for layer in self._layers if layer.address.match(pattern)]
+            matched = _matching(self._layers, [pattern])
             others = [layer.name for layer in matched if layer not in self._chosen]
             kept += [pattern] if len(others) == len(matched) else others
         return kept
 
 
-def _layers_named(layers: list[Any], pattern: str) -> list[Any]:
+def reconciled(draft: Draft, layers: Sequence[Any]) -> Draft:
+    """Return the recipe with each step ignoring what the exceptions ask of it. `layers` is empty without a model."""
+    exclusions = excluded(draft)
+    taken = [x for step in draft.steps if step.enabled and is_exception(step) for x in _patterns(step, "targets")]
+    steps = []
+    for step in draft.steps:
+        if not is_exception(step) and step.family != "transform":  # A transform loses nothing, and spares no layer.
+            step = _ignoring(step, [*exclusions, *taken * _quantizes(step)], layers)
+        steps.append(step)
+    return replace(draft, steps=tuple(steps))
+
+
+def excluded(draft: Draft) -> list[str]:
+    """Return the patterns of the layers that were excluded on the map."""
+    return _listed(_EXCLUDED, draft.header)
+
+
+def is_exception(step: Step) -> bool:
+    """A marked step whose targets were taken out by hand is for every layer, and no exception any more."""
+    return _EXCEPTION in _comments(step) and bool(_patterns(step, "targets"))
+
+
+def layers_named(layers: Sequence[Any], pattern: str) -> list[Any]:
+    """Return them in the model's order. Raises RecipeError if the pattern names none."""
     try:
         check_pattern(pattern)
     except ValueError as error:
@@ -132,19 +132,90 @@ def _layers_named(layers: list[Any], pattern: str) -> list[Any]:
     raise RecipeError(f"{pattern!r} names no layer.{suggest(pattern, (layer.name for layer in layers))}")
 
 
+def _ignoring(step: Step, wanted: list[str], layers: Sequence[Any]) -> Step:
+    """An entry that the user has deleted from `ignore` is not put back, since its comment still lists it."""
+    before = _added(step)
+    if not before and not wanted:
+        return step
+    added = [pattern for pattern in before if pattern in wanted]
+    ignore = [pattern for pattern in _patterns(step, "ignore") if pattern in added or pattern not in before]
+    is_created = bool(_listed(_CREATED, _comments(step))) or (not before and step.settings.get("ignore") is None)
+    heads = [layer.name for layer in layers if layer.role == "head"] if layers else ["lm_head"]
+    # A step that says nothing of layers leaves the head alone, but only until it has an `ignore`.
+    if _quantizes(step) and not _names_layers(step):
+        ignore += heads
+
+    reached, has_grown = _reached(step, ignore, layers), False
+    for pattern in dict.fromkeys(wanted):
+        matched = set(_matching(layers, [pattern]))
+        if pattern not in (*added, *ignore) and (not layers or matched & reached):
+            added, ignore, reached, has_grown = [*added, pattern], [*ignore, pattern], reached - matched, True
+    if added == before:
+        return step
+
+    is_off = _SWITCHED_OFF in _comments(step)
+    if layers and reached and is_off:
+        step, is_off = replace(step, enabled=True), False
+    elif layers and not reached and has_grown and step.enabled:
+        step, is_off = replace(step, enabled=False), True
+    step = _marked(step, added, is_created, is_off)
+    if is_created and not added and set(ignore) <= set(heads):
+        return step.without("ignore")
+    return step.with_settings(ignore=ignore)
+
+
+def _reached(step: Step, ignore: list[str], layers: Sequence[Any]) -> set[Any]:
+    """Return the layers that the step may change. Where its schemes have the targets, that is taken to be all."""
+    targets = _patterns(step, "targets")
+    is_plain = targets and "config_groups" not in step.settings and not isinstance(step.settings.get("scheme"), dict)
+    return set(_matching(layers, targets) if is_plain else layers) - set(_matching(layers, ignore))
+
+
+def _matching(layers: Sequence[Any], patterns: list[str]) -> list[Any]:
+    """A pattern that is not valid matches nothing here. The plan reports it."""
+    valid = []
+    for pattern in patterns:
+        with suppress(ValueError):
+            check_pattern(pattern)
+            valid.append(pattern)
+    return [layer for layer in layers if layer.address.best_match(valid)]
+
+
+def _added(step: Step) -> list[str]:
+    return _listed(_ADDED, _comments(step)) + _listed(_CREATED, _comments(step))
+
+
+def _marked(step: Step, added: list[str], is_created: bool, is_off: bool | None = None) -> Step:
+    ours = (_ADDED, _CREATED) if is_off is None else (_ADDED, _CREATED, _SWITCHED_OFF)
+    comments = {key: [x for x in texts if not x.startswith(ours)] for key, texts in step.comments.items()}
+    marks = [(_CREATED if is_created else _ADDED) + dump_line(added)] * bool(added) + [_SWITCHED_OFF] * bool(is_off)
+    return replace(step, comments=comments | {None: [*comments.get(None, ()), *marks]})
+
+
+def _listed(prefix: str, comments: Sequence[str]) -> list[str]:
+    for comment in comments:
+        with suppress(RecipeError):
+            if comment.startswith(prefix) and isinstance(patterns := parse(comment.removeprefix(prefix)), list):
+                return [pattern for pattern in patterns if isinstance(pattern, str)]
+    return []
+
+
+def _comments(step: Step) -> list[str]:
+    return [text for texts in step.comments.values() for text in texts]
+
+
 def _patterns(step: Step, setting: str) -> list[str]:
     value = step.settings.get(setting) or []
     return [str(pattern) for pattern in (value if isinstance(value, list | tuple) else [value])]
 
 
-def _is_override(step: Step) -> bool:
-    """A marked step whose targets were taken out by hand is for every layer, and no exception any more."""
-    return _MARK in step.comments.get(None, ()) and bool(_patterns(step, "targets"))
+def _is_in_use(step: Step) -> bool:
+    return step.enabled or _SWITCHED_OFF in _comments(step)
 
 
 def _quantizes(step: Step) -> bool:
     """A step of another family does too, when it has a scheme of its own."""
-    return family_of(step) == "quantization" or any(step.settings.get(key) for key in ("scheme", "config_groups"))
+    return step.family == "quantization" or any(step.settings.get(key) for key in ("scheme", "config_groups"))
 
 
 def _names_layers(step: Step) -> bool:

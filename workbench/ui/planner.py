@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -29,12 +30,13 @@ class Planner:
         self._info: Any = None
         self._info_key: object = None
         self._capacities_due = 0.0
+        self._choices: tuple[object, dict[str, list[str]]] = None, {}
         state.on_change(lambda: state.update(info=None, plan=None, selected=""), "model")
         state.watch(self._replan, *SETTINGS)
 
     def refresh(self) -> None:
         """Read the model and the data again."""
-        self._info_key = None
+        self._info_key, self._choices = None, (None, {})
         self._capacities_due = 0.0
         self._replan()
 
@@ -47,7 +49,7 @@ class Planner:
     def _replan(self) -> None:
         state = self._state
         with state.lock:
-            if not state.has_model and preset_of(state.recipe_text):  # There is nothing to plan or to check.
+            if not state.has_model and not state.dataset and preset_of(state.recipe_text):  # There is nothing to read.
                 self._requests.cancel()
                 state.update(plan=None, problem=None, plan_status=Status())
                 return
@@ -79,6 +81,18 @@ class Planner:
             publish(plan=None, problem=problem, plan_status=error_status(error))
         else:
             publish(plan=plan, problem=None, plan_status=Status("done" if has_model else "idle"))
+        publish(data_choices=self._data_choices(settings))
+
+    def _data_choices(self, settings: Settings) -> dict[str, list[str]]:
+        keywords = {"dataset": settings.dataset.strip(), **settings.only("dataset_config_name", "splits", "raw_kwargs")}
+        if keywords["dataset"] and self._choices[0] != keywords:
+            self._choices = keywords, {}
+            with libraries(), suppress(WorkbenchError):  # The plan has said what is wrong.
+                from workbench.data.options import DataOptions
+                from workbench.data.sources import choices_for
+
+                self._choices = keywords, choices_for(DataOptions(**keywords))
+        return self._choices[1] if keywords["dataset"] else {}
 
     def _model_info(self, settings: Settings) -> Any:
         keywords = settings.only("revision", "trust_remote_code")

@@ -1,27 +1,28 @@
 """The jobs of one run: compressing the model, previewing its answers, and saving it."""
 
-from dataclasses import dataclass
+import re
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import traitlets
-from traitlets import Bool, Instance, Tuple, Unicode
+from traitlets import Bool, Tuple, Unicode
 
-import workbench as wb
 from workbench.api.answers import NEW_TOKENS
-from workbench.engine.events import ResumePoint
-from workbench.errors import WorkbenchError
+from workbench.errors import CheckpointError, WorkbenchError
 from workbench.processes import Stopped, Worker
-from workbench.storage.runs import new_run_folder, remove_run
+from workbench.storage.runs import new_run_folder, others, remove_run, set_name
+from workbench.storage.side_files import RECORD
 from workbench.ui import tasks
-from workbench.ui.code import output_name
 from workbench.ui.failures import error_status
-from workbench.ui.files import ModelFiles, discard_partial, locate, output_folder
+from workbench.ui.files import ModelFiles, discard_partial, locate, output_folder, short_name
 from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
 from workbench.ui.libraries import libraries
 from workbench.ui.run_log import RunLog
-from workbench.ui.state import Settings, Status, whole_number
+from workbench.ui.runs import Details, Run, RunList, discard_store
+from workbench.ui.state import Status, whole_number
 from workbench.units import SHARD_SIZE
 
 STORAGE: dict[str, dict[str, Any]] = {
@@ -32,163 +33,207 @@ STORAGE: dict[str, dict[str, Any]] = {
 """The keywords of `Result.save` for each way to store the weights."""
 
 
-@dataclass(frozen=True, eq=False)
-class FinishedRun:
-    """A Result, with what only the workbench that made it knows."""
-
-    result: Any
-    settings: Settings
-    original: ModelFiles
-    """The copy of a loaded model is kept for the latest run only."""
-    plan: Any
-    """None if the run was over before its plan was ready."""
-    loaded_bytes: int
-    """What the compressed model takes when it is loaded whole."""
-    free_bytes: int
-    """The memory that there is to load models into."""
-
-    def is_from(self, model: Any) -> bool:
-        if isinstance(model, str):
-            return self.original.source == locate(model.strip())
-        return self.settings.model is model
-
-
-@dataclass(frozen=True)
-class UnfinishedRun:
-    """A run that ended early, and can be resumed."""
-
-    settings: Settings
-    original: ModelFiles
-    point: ResumePoint
-
-
 class Runner(Job):
-    """Compresses the model, adds the run to the state, and goes on to its preview."""
+    """Compresses the model as a run of the store, and goes on to its preview."""
 
-    log = Instance(RunLog, allow_none=True, help="The events of the latest run, finished or not.")
-    unfinished = Instance(UnfinishedRun, allow_none=True)
     needs_fresh_worker = True  # The memory plot must show this run's memory alone.
 
-    def __init__(self, scheduler: Scheduler, preview: "Preview") -> None:
+    def __init__(self, scheduler: Scheduler, runs: RunList, preview: "Preview") -> None:
         super().__init__(scheduler)
-        self._preview = preview
-        self._settings: Settings | None = None
+        self.runs, self._store, self._preview = runs, runs.store, preview
         self._teacher: tuple[Any, ModelFiles] | None = None
-        self.state.on_change(self._share_plan, "plan_status")
 
     @property
-    def can_resume(self) -> bool:
-        return self.unfinished is not None and self.unfinished.settings == self.state.settings()
+    def going(self) -> Run | None:
+        """This workbench's run if it has one going, or else another's, as after its cell has been run again."""
+        running = self._store.running
+        return next((run for run in running if run.owner is self.scheduler), running[-1] if running else None)
 
-    def run(self, resume: bool = False) -> None:
-        """Without `resume`, this workbench's unfinished run is deleted. The engine still resumes those of others."""
-        if resume and not self.can_resume:
-            raise WorkbenchError("There is no stopped run with these settings to resume. Press Run, or call `.run()`.")
+    @property
+    def scheduler_on_show(self) -> Scheduler:
+        """The one whose work the bar shows, and Stop ends."""
+        going = self.going
+        if not self.state.job and going and going.owner:
+            return going.owner
+        return self.scheduler
+
+    @property
+    def stopped(self) -> Run | None:
+        """The run that can be resumed and has the settings as they stand."""
+        settings = self.state.settings()
+        return next((run for run in self._resumable() if run.settings == settings), None)
+
+    def run(self) -> None:
+        """Start a run. One with these settings that another workbench has started is taken up instead."""
         if not self.state.has_model:
             raise WorkbenchError("There is no model to compress. Type a Hub id or a folder, or set `.model`.")
         with self.lock:
-            settings, log = self.state.settings(), RunLog()
-            self._start("", partial(self._run, settings, log, resume), log=log)
-            self._settings = settings
-            self._share_plan()
+            self.scheduler.require_idle()
+            self._store.scan()
+            if same := next((run for run in self._store.running if run.settings == self.state.settings()), None):
+                self._show(same)
+            elif (stopped := self.stopped) and stopped.owner is not self.scheduler:
+                self.resume(stopped)
+            else:
+                self.start_over()
 
-    def forget_unfinished(self) -> None:
-        """Stop offering to resume, after the resume store has been deleted."""
-        if self.unfinished:
-            self.unfinished.original.discard()
-        self.unfinished = None
+    def start_over(self) -> None:
+        """Start a run, in place of a stopped one with these settings. Those with other settings stay."""
+        with self.lock:
+            self.scheduler.require_idle()
+            stopped = self.stopped
+            for run in list(self._store.runs.values()):
+                if run is stopped or (run.state in ("stopped", "failed") and not run.resume_point):
+                    self._store.drop(run)
+            name = stopped.name if stopped else self._store.new_name()
+            run = Run(new_run_folder(root=self._store.root), name, settings=self.state.settings())
+            self._begin(run, discarded=stopped)
+
+    def resume(self, run: Run | None = None) -> None:
+        """Go on with that run, or else the selected one, or the latest that can. It keeps its own settings."""
+        with self.lock:
+            self.scheduler.require_idle()
+            self._store.scan()
+            resumable = self._resumable()
+            if not resumable:
+                raise WorkbenchError("There is no stopped run to resume. Press Run, or call `.run()`.")
+            self._begin(next((x for x in (run, self.runs.run, self.stopped) if x in resumable), resumable[-1]))
 
     def close(self) -> None:
-        """Remove the copies of loaded models, and an unfinished run that only such a copy could resume."""
-        self._discard_originals()
+        """Remove the copies of loaded models, and the stopped runs that only such a copy could resume."""
         self._teacher = None
-        if self.unfinished and not isinstance(self.unfinished.settings.model, str):
-            self._delete_unfinished()
+        for run in self._own_runs():
+            if run.state != "done" and not (run.resume_point and run.settings and isinstance(run.settings.model, str)):
+                self._store.delete(run)
+            elif run.state == "done":
+                self._discard_original(run)
+                self._store.change(run.folder, owner=None, settings=None)
 
-    def _share_plan(self) -> None:
-        """A run does not wait for its plan, so its plots get the forecast whenever that is ready."""
-        state = self.state
-        if self.log and state.plan_status.level == "done" and state.settings() == self._settings:
-            self.log.plan = state.plan
+    def _own_runs(self) -> list[Run]:
+        return [run for run in self._store.runs.values() if run.owner is self.scheduler]
 
-    def _run(self, settings: Settings, log: RunLog, resume: bool, worker: Worker) -> None:
+    def _resumable(self) -> list[Run]:
+        return [run for run in self._store.runs.values() if run.resume_point and run.state != "running"]
+
+    def _show(self, run: Run) -> None:
+        self.runs.select(run.folder)
+        self.state.update(recipe_view="steps" if self.state.recipe_view == "fit" else self.state.recipe_view)
+        self.state.update(run_view="result", tab="Runs")
+
+    def _begin(self, run: Run, discarded: Run | None = None) -> None:
+        self._start("", partial(self._run, run, discarded))
+        self._store.put(replace(run, state="running", log=RunLog(), owner=self.scheduler, error=Status()))
+        self._show(run)
+
+    def _run(self, run: Run, discarded: Run | None, worker: Worker) -> None:
+        with self.lock:  # The run is in the store once `_begin` lets go of it.
+            folder = run.folder
         try:
-            run = self._compress(settings, log, resume, worker)
+            if discarded and discarded.resume_point:
+                discard_store(Path(discarded.resume_point.folder))
+            self._compress(run, worker)
         except Exception as error:
-            log.end("stopped" if isinstance(error, Stopped) else "failed")
-            raise
-        log.end("done")
-        self.status = Status("done")
-        self._discard_originals()
-        self.state.update(runs=(*self.state.runs, run), job=self._preview)
-        self._preview.answer_in(worker)
+            if not (folder / RECORD).is_file():  # Or else the end came too late to undo the work.
+                self._end_early(run, error)
+                raise
+        self._finish(folder)
+        if worker.is_alive:
+            self._preview.answer_in(self._store.runs[folder], worker)
 
-    def _compress(self, settings: Settings, log: RunLog, resume: bool, worker: Worker) -> FinishedRun:
-        folder = new_run_folder().absolute()
-        keywords = settings.keywords()
-        if not resume:
-            self._delete_unfinished()
-        original = self.unfinished.original if self.unfinished else ModelFiles(settings.model, folder.parent)
-        try:
-            if (teacher := keywords.get("distill_teacher")) is not None:
-                keywords["distill_teacher"] = self._teacher_source(teacher, folder.parent)
-            keywords |= {"model": original.source, "recipe": settings.recipe_text, "output_dir": folder}
-            worker.call(tasks.compress, log.add, **keywords)
-        except Exception:
-            discard_partial(folder)
-            if log.resume_point:
-                self.unfinished = UnfinishedRun(settings, original, log.resume_point)
-            if not self.unfinished or not Path(self.unfinished.point.folder).is_dir():
-                self._delete_unfinished()
-                original.discard()
-            remove_run(folder)
-            raise
-        self.unfinished = None
-        with libraries():
-            from workbench.api.preview import free_for_models
+    def _compress(self, run: Run, worker: Worker) -> None:
+        assert run.settings
+        store, keywords = self._store, run.settings.keywords()
+        original = run.original or ModelFiles(run.settings.model, store.root)
+        store.change(run.folder, original=original)
+        if (teacher := keywords.get("distill_teacher")) is not None:
+            keywords["distill_teacher"] = self._teacher_source(teacher)
+        store.change(run.folder, log=(log := RunLog()))
 
-            result = wb.Result(folder, **settings.only("device", "trust_remote_code"))
-            free_bytes = free_for_models(**settings.only("device", "max_memory"))
-            return FinishedRun(result, settings, original, log.plan, result.loaded_bytes, free_bytes)
+        def take(message: Any) -> None:
+            nonlocal log
+            if (updated := log.after(message)) is not log:
+                store.change(run.folder, log=(log := updated))
 
-    def _teacher_source(self, teacher: Any, scratch_parent: Path) -> str:
+        keywords |= {"model": original.source, "recipe": run.settings.recipe_text, "output_dir": run.folder}
+        worker.call(tasks.compress, take, **keywords)
+
+    def _end_early(self, before: Run, error: Exception) -> None:
+        """`before` is the run as it was before this attempt."""
+        store, folder = self._store, before.folder
+        discard_partial(folder)
+        run = store.runs[folder]
+        assert run.log
+        log = before.log if before.log and not run.log.resume_point else run.log
+        point = log.resume_point if log.resume_point and Path(log.resume_point.folder).is_dir() else None
+        if point is None and run.original:
+            run.original.discard()
+        remove_run(folder)
+        with self.lock:
+            for other in self._resumable():
+                if point and other.resume_point and other.resume_point.folder == point.folder:
+                    store.drop(other)
+            log.outcome = "stopped" if isinstance(error, Stopped) else "failed"
+            status = Status() if isinstance(error, Stopped) else error_status(error)
+            store.change(folder, state=log.outcome, log=log, resume_point=point, error=status)
+            store.refresh()
+
+    def _finish(self, folder: Path) -> None:
+        store = self._store
+        for earlier in self._own_runs():
+            if earlier.state == "done":
+                self._discard_original(earlier)
+        with self.lock:
+            run = store.runs[folder]
+            with suppress(CheckpointError):  # The checkpoint is whole without its name.
+                set_name(folder, run.name, store.root)
+            assert run.log
+            run.log.outcome = "done"
+            store.change(folder, state="done", resume_point=None)
+            store.refresh()
+            self.status, self.state.job = Status("done"), self._preview
+
+    def _discard_original(self, run: Run) -> None:
+        if run.original:
+            run.original.discard()
+            self._store.change(run.folder, original=None)
+
+    def _teacher_source(self, teacher: Any) -> str:
         """A loaded teacher is copied only once, so that a run that resumes finds the same files."""
         if self._teacher is None or self._teacher[0] is not teacher:
-            self._teacher = teacher, ModelFiles(teacher, scratch_parent)
+            self._teacher = teacher, ModelFiles(teacher, self._store.root)
         return self._teacher[1].source
 
-    def _delete_unfinished(self) -> None:
-        if self.unfinished:
-            with libraries():
-                from workbench.engine.resume import discard_resume_store
 
-            discard_resume_store(Path(self.unfinished.point.folder))
-        self.forget_unfinished()
+class _JobOnRun(Job):
+    """Acts on the selected run. Its status is about `subject`, and is shown only with that run."""
 
-    def _discard_originals(self) -> None:
-        for run in self.state.runs:
-            run.original.discard()
+    subject = traitlets.Any(None, help="The folder of the run that it last worked on.")
 
+    def __init__(self, scheduler: Scheduler, runs: RunList) -> None:
+        super().__init__(scheduler)
+        self.runs = runs
 
-class _JobOnLatestRun(Job):
-    def require_run(self) -> None:
-        """Raise unless the job could start now."""
+    def require_run(self) -> Run:
+        """Return the selected run, or raise unless the job could start on it now."""
         self.scheduler.require_idle()
-        if not self.state.runs:
-            raise WorkbenchError("Nothing has been compressed yet. Press Run, or call `.run()` and `.wait()`.")
+        return self.runs.finished()
+
+    @property
+    def is_about_selection(self) -> bool:
+        return self.runs.run is not None and self.runs.run.folder == self.subject
 
 
-class Preview(_JobOnLatestRun):
-    """Has the original and the latest run answer the prompts."""
+class Preview(_JobOnRun):
+    """Has a run and its original answer the prompts. The answers go into the store."""
 
     prompts = Tuple(("Hello my name is",))
     chat = Bool(False)
     new_tokens = Unicode(str(NEW_TOKENS))
-    answers = Tuple()
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        super().__init__(scheduler)
-        self.state.on_change(lambda: self.update(answers=()), "runs")
+    @property
+    def answers(self) -> tuple[Any, ...]:
+        """Those of the selected run."""
+        return self.runs.store.answers.get(self.runs.run.folder, ()) if self.runs.run else ()
 
     def keywords(self) -> dict[str, Any]:
         """Return the fields as keywords of `wb.preview`."""
@@ -198,25 +243,55 @@ class Preview(_JobOnLatestRun):
         return keywords
 
     def generate(self) -> None:
-        self.require_run()
-        self._start("", self.answer_in)
+        with self.lock:
+            self._start("", partial(self.answer_in, run := self.require_run()), subject=run.folder)
 
-    def answer_in(self, worker: Worker) -> None:
+    def answer_in(self, run: Run, worker: Worker) -> None:
         """Do the job's work, in the thread of a job that has the worker already."""
+        store = self.runs.store
 
-        def show(update: tuple[str, list[Any]]) -> None:
-            doing, answers = update
-            self.update(status=Status("working", doing), answers=tuple(answers))
+        def show(status: Status, answers: list[Any]) -> None:
+            with self.lock:
+                self.update(subject=run.folder, status=status)
+                store.answers = store.answers | {run.folder: tuple(answers)}
 
-        show(("Opening the models…", []))
-        run = self.state.runs[-1]
-        keywords = run.settings.only("device", "max_memory", "trust_remote_code", "revision") | self.keywords()
-        answers = worker.call(tasks.preview, show, folder=run.result.folder, base=run.original.source, **keywords)
-        self.update(answers=tuple(answers), status=Status("done"))
+        show(Status("working", "Opening the models…"), [])
+        settings = run.settings or self.state.settings()
+        keywords = settings.only("device", "max_memory", "trust_remote_code") | self.keywords()
+        base, revision = self._original_of(run, worker)
+        keywords |= {"folder": run.folder, "base": base, "revision": revision}
+        answers = worker.call(tasks.preview, lambda update: show(Status("working", update[0]), update[1]), **keywords)
+        show(Status("done"), answers)
+
+    def _original_of(self, run: Run, worker: Worker) -> tuple[str, str | None]:
+        """Return the model that the run was made from, with its revision."""
+        store, model = self.runs.store, self.state.settings().model
+        if run.original and run.settings:
+            return run.original.source, run.settings.options.get("revision")
+        if not (run.folder / RECORD).is_file():
+            return others(store.root)[str(run.folder)], None
+
+        def search(*folders: str) -> tuple[str, str | None] | None:
+            return worker.call(tasks.find_original, lambda _: None, run=run.folder, folders=folders)
+
+        copies = [other.original.source for other in store.runs.values() if other.original]
+        found = search(*copies, *[locate(model)] if isinstance(model, str) else [])
+        if not found and not isinstance(model, str):
+            copy = ModelFiles(model, store.root)
+            if found := search(copy.source):
+                store.change(run.folder, original=copy, owner=self.scheduler)
+            else:
+                copy.discard()
+        if not found:
+            raise WorkbenchError(
+                f"The model that {run.name} was made from has moved or changed, or was a loaded one. "
+                "Put that model's folder in Model, or give this workbench the loaded model, and try again."
+            )
+        return found
 
 
-class Saver(_JobOnLatestRun):
-    """Saves the latest run to a folder of the user's, and verifies the files."""
+class Saver(_JobOnRun):
+    """Saves a run to a folder of the user's, and verifies the files."""
 
     folder = Unicode()
     max_shard_size = Unicode(SHARD_SIZE)
@@ -225,47 +300,56 @@ class Saver(_JobOnLatestRun):
     shards = traitlets.Any((), help="The files that saving would write, or the Status of finding that out.")
     verification = traitlets.Any(None)
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        super().__init__(scheduler)
+    def __init__(self, scheduler: Scheduler, runs: RunList) -> None:
+        super().__init__(scheduler, runs)
         self.layouts = LatestRequest(self)
         self._suggested_folder = ""
-        self.state.on_change(self._take_latest_run, "runs")
+        runs.on_change(self._suggest_folder, "run", "details")
+        runs.on_change(self._lay_out, "details")
+        # Leave to replace one run's copy is no leave to replace it by another run.
+        runs.on_change(lambda: self.update(overwrite=False), "selection")
         self.on_change(self._lay_out, "max_shard_size", "storage")
 
     def save(self) -> None:
         with self.lock:
-            self.require_run()
-            keywords = {"run": self.state.runs[-1].result.folder, "overwrite": self.overwrite, **self._file_options()}
-            self._start("Saving…", partial(self._save, self.folder.strip(), keywords), verification=None)
+            run = self.require_run()
+            keywords = {"run": run.folder, "overwrite": self.overwrite, **self._file_options()}
+            work = partial(self._save, run.name, self.folder.strip(), keywords)
+            self._start(f"Saving {run.name}…", work, verification=None, subject=run.folder)
 
-    def _save(self, name: str, keywords: dict[str, Any], worker: Worker) -> None:
+    def _save(self, run_name: str, name: str, keywords: dict[str, Any], worker: Worker) -> None:
         with output_folder(name, worker) as folder:
             self.verification = worker.call(tasks.save, self._show_progress, folder=folder, **keywords)
         if not self.verification.ok:
             raise WorkbenchError(f"The files in {name} failed verification.")
-        self.status = Status("done", f"Saved to {name} and verified.")
+        self.status = Status("done", f"Saved {run_name} to {name} and verified it.")
 
     def _file_options(self) -> dict[str, Any]:
         return {"max_shard_size": self.max_shard_size, **STORAGE[self.storage]}
 
-    def _take_latest_run(self) -> None:
-        self.update(verification=None, status=Status())
-        if self.state.runs and self.folder in ("", self._suggested_folder):
-            self.folder = self._suggested_folder = output_name(self.state.runs[-1].settings)
-        self._lay_out()
+    def _suggest_folder(self) -> None:
+        run, details = self.runs.run, self.runs.details
+        if run and self.folder in ("", self._suggested_folder):
+            source = details.result.source if isinstance(details, Details) and details.result else "model"
+            name = re.sub(r"\W+", "-", run.name.lower()).strip("-")
+            self.folder = self._suggested_folder = f"{short_name(source)}-{name or 'compressed'}"
 
     def _lay_out(self) -> None:
-        if not self.state.runs:
+        run, keywords = self.runs.run, self._file_options()
+        self.layouts.cancel()
+        self.shards = Status("working", "Laying out the files…")
+        if run is None or not isinstance(self.runs.details, Details):
             return
-        result, keywords = self.state.runs[-1].result, self._file_options()
 
         def work(publish: Publish) -> None:
             try:
-                publish(shards=tuple(result.shards(**keywords)))
+                with libraries():
+                    from workbench.engine.saving import shard_layout
+
+                publish(shards=tuple(shard_layout(run.folder, **keywords)))
             except Exception as error:
                 publish(shards=error_status(error))
 
-        self.shards = Status("working", "Laying out the files…")
         self.layouts.submit(work)
 
 

@@ -1,4 +1,4 @@
-"""What all parts of one workbench share: the settings, their plan, and the finished runs."""
+"""What all parts of one workbench share: the settings, their plan, and what is on show."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -12,6 +12,8 @@ from workbench.errors import DataError, WorkbenchError
 
 SETTINGS = ("model", "recipe_text", "dataset", "samples", "length", "options")
 """The traits that a plan depends on."""
+DATASET_OPTIONS = ("dataset_config_name", "splits", "text_column")
+"""The options that describe the user's own data. They wait unused while that field is empty."""
 
 Fault = Literal["model", "data", "recipe", "plan"]
 
@@ -51,7 +53,8 @@ class Settings:
             "num_calibration_samples": whole_number(self.samples, "Rows"),
             "max_seq_length": whole_number(self.length, "Tokens per row"),
         }
-        return {**_without_none(data), **self.options}
+        unused = () if data["dataset"] or "dataset_path" in self.options else DATASET_OPTIONS
+        return _without_none(data) | {name: value for name, value in self.options.items() if name not in unused}
 
     def only(self, *names: str) -> dict[str, Any]:
         """Return those of the named options that are set."""
@@ -61,9 +64,8 @@ class Settings:
 class Observable(HasTraits):
     """Traits that any thread may set. Observers run under `lock`, so the last to draw has seen the last change."""
 
-    def __init__(self, lock: threading.RLock) -> None:
-        self.lock = lock
-        super().__init__()
+    lock = threading.RLock()
+    """One for all the workbenches of a kernel, since they share their runs."""
 
     def update(self, **values: Any) -> None:
         """Set several traits, with no other thread's change between them."""
@@ -77,8 +79,9 @@ class Observable(HasTraits):
 
     def watch(self, draw: Callable[[], object], *names: str) -> None:
         """Call `draw` now, and whenever one of the traits changes."""
-        self.on_change(draw, *names)
-        draw()
+        with self.lock:
+            self.on_change(draw, *names)
+            draw()
 
     def notify_change(self, change: Bunch) -> None:
         with self.lock:
@@ -97,18 +100,16 @@ class State(Observable):
 
     info = traitlets.Any(None, help="The ModelInfo.")
     capacities = Tuple(help="The memory of each device.")
+    data_choices = Dict(help="The data's configurations, splits and columns, by keyword.")
     plan = traitlets.Any(None, help="The Plan; the previous one while `plan_status` is working.")
     plan_status = Instance(Status, ())
     problem = Instance(Problem, allow_none=True)
 
     tab = Unicode("Recipe", help="The title of the tab on show.")
     recipe_view = Unicode("steps")
+    run_view = Unicode("result")
     selected = Unicode(help="A layer's name, a block's or a pattern.")
     job = traitlets.Any(None, help="The Job that the worker is busy with.")
-    runs = Tuple(help="This workbench's FinishedRuns, oldest first.")
-
-    def __init__(self) -> None:
-        super().__init__(threading.RLock())
 
     @property
     def has_model(self) -> bool:

@@ -1,22 +1,42 @@
 """The functions that run in the worker. They are apart from their jobs so that it imports no notebook library."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import chdir, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import workbench as wb
-from workbench.errors import ModelError, Notice, WorkbenchWarning
+from workbench.errors import ModelError, Notice, WorkbenchError, WorkbenchWarning
 from workbench.processes import Report
 from workbench.recipe.stages import call_for
 from workbench.storage.side_files import RECORD
+from workbench.ui.run_log import Recorder
 
 
 def compress(report: Report, *, model: str, recipe: str, **keywords: Any) -> None:
     """Run the recipe, and report its events."""
-    getattr(wb, call_for(recipe, keywords))(model, recipe, on_event=report, **keywords)
+    recorder = Recorder(report)
+    recorder.keep_for(getattr(wb, call_for(recipe, keywords))(model, recipe, on_event=recorder, **keywords).folder)
+
+
+def find_original(report: Report, *, run: Path, folders: Sequence[str]) -> tuple[str, str | None] | None:
+    """Return the model that a run was made from and its revision: the one in its record, or one of the folders."""
+    from workbench.api.record import read_record
+    from workbench.storage.cache import weights_fingerprint
+    from workbench.storage.source import open_checkpoint
+
+    record = read_record(run)
+    source = record.source
+    # A loaded model's fingerprint is that of its weights in memory, which may have another dtype than its files.
+    is_trusted = not source.fingerprint or (record.settings and record.settings.loaded_dtype and not source.is_changed)
+    for name, revision in [(source.name, source.revision), *((x, None) for x in folders if Path(x).is_dir())]:
+        with suppress(WorkbenchError):
+            checkpoint = open_checkpoint(name, revision=revision)
+            if (is_trusted and name == source.name) or weights_fingerprint(checkpoint) == source.fingerprint:
+                return name, revision
+    return None
 
 
 def preview(report: Report, **keywords: Any) -> Any:
@@ -26,8 +46,10 @@ def preview(report: Report, **keywords: Any) -> Any:
 
 def save(report: Report, *, run: Path, folder: Path, **keywords: Any) -> Any:
     """Save a run, and return the Verification of the saved folder."""
+    from workbench.engine.saving import repack
+
     with _caught_warnings() as notices:
-        wb.Result(run).save(folder, **keywords)
+        repack(run, folder, safe_serialization=True, **keywords)
     report("Verifying the saved files…")
     return _verification(folder, notices)
 
@@ -48,9 +70,9 @@ def find_checkpoint(report: Report, *, source: str, has_base: bool) -> str:
     return str(entry.folder)
 
 
-def measure(report: Report, *, working_folder: Path, **keywords: Any) -> None:
+def measure(report: Report, *, root: Path, **keywords: Any) -> None:
     """Measure the runs in the list. The figures reach the kernel through the cache."""
-    with chdir(working_folder):
+    with chdir(root.parent):
         wb.compare(on_event=report, **keywords)
 
 
@@ -90,7 +112,8 @@ def decompress(report: Report, *, source: str, folder: Path, overwrite: bool) ->
 
 def rerun(report: Report, *, source: str, folder: Path, **keywords: Any) -> bool:
     """Report the run's events and then its Summary, and return whether the bytes are the same."""
-    result = wb.rerun(source, folder, on_event=report, **keywords)
+    result = wb.rerun(source, folder, on_event=(recorder := Recorder(report)), **keywords)
+    recorder.keep_for(result.folder)
     report(result.summary())
     return bool(result.is_identical)
 

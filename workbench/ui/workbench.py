@@ -10,26 +10,28 @@ import anywidget
 import ipywidgets as widgets
 
 import workbench as wb
-from workbench.errors import WorkbenchError
+from workbench.errors import Notice, WorkbenchError, warn
 from workbench.planning.runtimes import require_runtime
 from workbench.ui import libraries
-from workbench.ui.checkpoints import CheckpointTools, RunList
+from workbench.ui.checkpoints import CheckpointTools, Comparer
 from workbench.ui.code import FORMS
-from workbench.ui.controls import close_all, show, styled, stylesheet
-from workbench.ui.editor import RecipeEditor
+from workbench.ui.controls import Question, close_all, columns, descendants, pages, styled, stylesheet
+from workbench.ui.editor import LayerSelection, RecipeEditor
 from workbench.ui.fitting import Fitter
 from workbench.ui.jobs import Scheduler
-from workbench.ui.layout import columns, screen
-from workbench.ui.overrides import LayerSelection
-from workbench.ui.panels.checkpoints import checkpoint_panel, run_list_panel
+from workbench.ui.panels.bar import bar
+from workbench.ui.panels.checkpoints import checkpoint_page
+from workbench.ui.panels.compare import compare_page
+from workbench.ui.panels.fit import fit_view
 from workbench.ui.panels.inputs import data_panel, model_panel
+from workbench.ui.panels.layer_map import layer_map_view
 from workbench.ui.panels.plan import plan_panel
-from workbench.ui.panels.preview import preview_panel
 from workbench.ui.panels.recipe import recipe_panel
-from workbench.ui.panels.run import result_panel, run_panel, save_panel
+from workbench.ui.panels.runs import runs_page
 from workbench.ui.planner import Planner
 from workbench.ui.running import Preview, Runner, Saver, storage_named
-from workbench.ui.state import State, whole_number
+from workbench.ui.runs import RunList
+from workbench.ui.state import SETTINGS, State, whole_number
 from workbench.units import SHARD_SIZE
 
 if TYPE_CHECKING:
@@ -42,10 +44,10 @@ if TYPE_CHECKING:
     from workbench.recipe.recipe import Recipe
 
 
-class _Clicks(anywidget.AnyWidget):
-    """Sends the kernel the `data-` attributes of what is clicked in the panels' plain HTML."""
+class _Behaviours(anywidget.AnyWidget):
+    """Sends the kernel the `data-` attributes of what is clicked in the panels' plain HTML, and guards their keys."""
 
-    _esm = files("workbench.ui").joinpath("clicks.js").read_text(encoding="utf-8")
+    _esm = files("workbench.ui").joinpath("behaviours.js").read_text(encoding="utf-8")
 
 
 class Workbench(widgets.VBox):
@@ -54,8 +56,8 @@ class Workbench(widgets.VBox):
     `model` is a Hub id, a folder or a loaded model, which is never changed. `options` are further keywords of
     `wb.plan`, such as `device`, `revision` or `text_column`, and hold for every run.
 
-    `run`, `generate`, `save`, `weigh` and `add_run` return at once, like their buttons.
-    `wait` blocks until the work is over.
+    `run`, `generate`, `save`, `weigh` and `add_run` return at once, like their buttons, and `wait` blocks until the
+    work is over. `result`, `portrait`, `generate`, `answers` and `save` are about the selected run.
     """
 
     def __init__(
@@ -76,11 +78,14 @@ class Workbench(widgets.VBox):
         self._selection = LayerSelection(self._state, self.steps)
 
         self._scheduler = Scheduler(self._state)
-        self._preview = Preview(self._scheduler)
-        self._runner = Runner(self._scheduler, self._preview)
-        self._saver = Saver(self._scheduler)
+        self._runs = RunList(self._state)
+        self._preview = Preview(self._scheduler, self._runs)
+        self._runner = Runner(self._scheduler, self._runs, self._preview)
+        self._saver = Saver(self._scheduler, self._runs)
+        self._comparer = Comparer(self._scheduler, self._runs, self._preview)
         self._fitter = Fitter(self._scheduler, self.steps)
-        self._run_list = RunList(self._scheduler, self._runner, self._preview)
+        self._question = Question()
+        self._views_opened = 0
 
         self._state.options = options
         self.model = model
@@ -89,16 +94,7 @@ class Workbench(widgets.VBox):
         self.num_calibration_samples = num_calibration_samples
         self.max_seq_length = max_seq_length
 
-        pages = {
-            "Recipe": columns(
-                recipe_panel(self._state, self.steps), plan_panel(self._state, self._selection, self._fitter)
-            ),
-            "Model and data": columns(model_panel(self._state, self.refresh), data_panel(self._state)),
-            "Runs": columns(run_list_panel(self._run_list), self._latest_run_panels()),
-            "Tools": checkpoint_panel(CheckpointTools(self._scheduler)),
-        }
-        self.children = [stylesheet(), *screen(self._state, run_panel(self._runner), pages), self._click_listener()]
-        styled(self, "wb")
+        self._draw()
         self._planner = Planner(self._state)
 
     @property
@@ -157,9 +153,10 @@ class Workbench(widgets.VBox):
         self._state.set_options(**options)
 
     def refresh(self) -> None:
-        """Read the model and the data again, after they have changed."""
+        """Read the model, the data and the runs again, after they have changed."""
         self._planner.refresh()
         self._fitter.forget()
+        self._runs.store.refresh()
 
     def code(self, form: Literal["python", "magic", "shell"] = "python") -> str:
         """Code that does what Run would."""
@@ -190,11 +187,11 @@ class Workbench(widgets.VBox):
         self._select(layers).reset()
 
     def portrait(self, layer: str) -> "LayerPortrait":
-        """Histograms of a layer's weights before and after the latest run, and a patch of its mask."""
-        log = self._runner.log
-        if not log or not (finished := log.finished(layer)):
-            raise WorkbenchError(f"{layer!r} is not a layer that the latest run has finished. See `.plan.layers`.")
-        return finished[0]
+        """Histograms of a layer's weights before and after the selected run, and a patch of its mask."""
+        run = self._runs.run or self._runs.finished()
+        if portrait := self._runs.log(run).portraits.get(layer):
+            return portrait
+        raise WorkbenchError(f"{run.name} has no picture of {layer!r}. See `.plan.layers` for the layers' names.")
 
     @property
     def plan(self) -> "Plan | None":
@@ -206,28 +203,62 @@ class Workbench(widgets.VBox):
 
     @property
     def runs(self) -> "list[Result]":
-        """The runs that ./workbench-runs kept when this workbench was made, and then its own."""
+        """The finished runs in ./workbench-runs, oldest first. This workbench's own come last."""
         libraries.load()  # A cell may be polling for a run, which needs them to finish.
-        return self._run_list.results()
+        (store := self._runs.store).scan()
+        results = []
+        for run in sorted(store.runs.values(), key=lambda run: run.owner is self._scheduler):
+            try:
+                if run.state == "done" and not store.is_elsewhere(run):
+                    results.append(self._runs.result(run))
+            except WorkbenchError as error:
+                warn([Notice("warning", f"{run.name} is left out: {error}")])
+        return results
+
+    @property
+    def selected_run(self) -> str | None:
+        """The name of the selected run. Set it to a name, a folder or a Result."""
+        self._runs.store.scan()
+        return self._runs.run.name if self._runs.run else None
+
+    @selected_run.setter
+    def selected_run(self, run: "Result | str | os.PathLike[str]") -> None:
+        self._runs.select(self._runs.find(run).folder)
+
+    @property
+    def result(self) -> "Result | None":
+        """The selected run, or None if it is another tool's checkpoint. Raises WorkbenchError unless it is finished."""
+        return self._runs.result(self._runs.finished())
 
     @property
     def comparison(self) -> "Comparison | None":
-        """The table of the Runs panel; None while there are no runs."""
-        self._run_list.refresh()
-        self._run_list.wait()
-        return self._run_list.table
+        """The table of the Compare tab; None while there are no runs."""
+        self._runs.open()
+        self._runs.wait()
+        return self._comparer.table
 
     def add_run(self, checkpoint: str | os.PathLike[str]) -> None:
         """List a checkpoint from elsewhere among the runs, and measure it."""
-        self._run_list.add(os.fspath(checkpoint))
+        self._comparer.add(os.fspath(checkpoint))
+
+    def rename_run(self, run: "Result | str | os.PathLike[str]", name: str) -> None:
+        """Give another name to a run, which is given by its name, its folder or its Result."""
+        self._runs.store.rename(self._runs.find(run), name)
 
     def delete_run(self, run: "Result | str | os.PathLike[str]") -> None:
-        """Delete a run, given as a Result or its folder. A checkpoint from elsewhere only leaves the list."""
-        self._run_list.delete([Path(run if isinstance(run, str | os.PathLike) else run.folder).resolve()])
+        """Delete a run, given by its name, its folder or its Result. One from elsewhere only leaves the list."""
+        self._runner.scheduler_on_show.require_idle()
+        warn(self._runs.store.delete(self._runs.find(run)))
+
+    def delete_unfinished_runs(self) -> None:
+        """Delete the finished blocks of every stopped run, also of those from earlier kernels."""
+        self._runner.scheduler_on_show.require_idle()
+        self._runs.store.delete_unfinished()
 
     def weigh(self) -> None:
         """Find each layer's sensitivity, which the size slider needs."""
         self._fitter.measure()
+        self._state.update(tab="Recipe", recipe_view="fit")
 
     def fit(
         self,
@@ -250,9 +281,9 @@ class Workbench(widgets.VBox):
                 fitter.measure()
             self.wait()
         fitter.wait()
-        fitter.try_size(size, bits)
-        fit = fitter.trial
-        fitter.adopt_trial()
+        if fitter.curve is None:
+            raise WorkbenchError(fitter.status.message or "The layers are not weighed yet. Call `.weigh()`.")
+        fitter.adopt(fit := fitter.curve.at(size, bits=bits))
         return fit
 
     @property
@@ -265,11 +296,11 @@ class Workbench(widgets.VBox):
         self._runner.run()
 
     def resume(self) -> None:
-        """Go on with the run that was stopped or killed, from its last finished block."""
-        self._runner.run(resume=True)
+        """Go on with a run that was stopped or killed: the selected one, or else the latest."""
+        self._runner.resume()
 
     def generate(self, prompts: str | Sequence[str], *, chat: bool = False, max_new_tokens: int | None = None) -> None:
-        """Have the original and the latest result answer one prompt or several."""
+        """Have the selected run and its original answer one prompt or several."""
         self._preview.require_run()
         self._preview.update(prompts=(prompts,) if isinstance(prompts, str) else tuple(prompts) or ("",), chat=chat)
         if max_new_tokens is not None:
@@ -285,27 +316,29 @@ class Workbench(widgets.VBox):
         save_compressed: bool = True,
         sparse_format: str | None = None,
     ) -> None:
-        """Save the latest result, and verify the saved files."""
+        """Save the selected run, and verify the saved files."""
         self._saver.require_run()
         self._saver.update(
             storage=storage_named(save_compressed, sparse_format),
             folder=os.fspath(folder),
-            max_shard_size=str(max_shard_size),
+            max_shard_size=max_shard_size if isinstance(max_shard_size, str) else f"{max_shard_size}B",
             overwrite=overwrite,
         )
         self._saver.save()
 
     def stop(self) -> None:
-        """End the work in progress, if there is any."""
-        self._scheduler.stop()
+        """End the work that the bar shows, if there is any."""
+        self._runner.scheduler_on_show.stop()
 
     def wait(self, timeout: float | None = None) -> None:
         """Block until the work in progress is over. Raises WorkbenchError if it failed, but not if it was stopped."""
-        self._scheduler.wait(timeout)
+        self._runner.scheduler_on_show.wait(timeout)
+        self._runs.wait()
 
     def close(self) -> None:
-        """Stop all work and remove the widget. The folders of finished runs stay."""
+        """Stop this workbench's own work and remove the widget. The folders of finished runs stay."""
         self._scheduler.close()
+        self._runs.close()
         self._runner.close()
         if self.comm is not None:
             self._planner.close()
@@ -319,33 +352,58 @@ class Workbench(widgets.VBox):
         self.selected = layers
         return self._selection
 
-    def _latest_run_panels(self) -> widgets.VBox:
-        """They are built after the first run, and hidden during another."""
-        state, box = self._state, widgets.VBox()
+    def _draw(self) -> None:
+        state, runs, question, fitter = self._state, self._runs, self._question, self._fitter
 
-        def draw() -> None:
-            if state.runs and not box.children:
-                box.children = [result_panel(state), preview_panel(self._preview), save_panel(self._saver)]
-            show(box, state.runs and state.job is not self._runner)
+        def recipe_page() -> widgets.Widget:
+            recipe = recipe_panel(state, self.steps, lambda: fit_view(fitter, runs, question))
+            plan = plan_panel(state, fitter, layer_map_view(self._selection, fitter, runs, question))
+            return columns(recipe, plan, "wb-recipe-page")
 
-        state.watch(draw, "runs", "job")
-        return box
+        builders = {
+            "Recipe": recipe_page,
+            "Model and data": lambda: columns(model_panel(state, self.refresh), data_panel(state)),
+            "Runs": lambda: runs_page(self._runner, self._preview, self._saver, self.steps, question),
+            "Compare": lambda: compare_page(self._comparer),
+            "Open a checkpoint": lambda: checkpoint_page(CheckpointTools(self._scheduler, runs)),
+        }
+        if self._runner.going:
+            state.tab = "Runs"
+        state.watch(lambda: runs.open() if state.tab in ("Runs", "Compare") else None, "tab")
+        # A question is about what was on show when it was asked.
+        state.on_change(question.dismiss, *SETTINGS, "tab", "job", "selected")
+        runs.on_change(question.dismiss, "selection")
+        fitter.on_change(question.dismiss, "trial")
 
-    def _click_listener(self) -> widgets.Box:
-        def follow(_: object, clicked: dict[str, str], __: object) -> None:
-            match clicked:
-                case {"select": layers}:
-                    self.selected = layers
-                case {"sort": column}:
-                    self._run_list.sort(column)
-                case {"pick": name}:
-                    self._run_list.pick(name)
+        listener = _Behaviours()
+        listener.on_msg(lambda _, message, __: self._follow(message))
+        hidden = widgets.Box(layout={"display": "none"})
+        hidden.children = (listener,)  # ipywidgets 7 draws nothing around a box that is made with a child that fails.
+        top = bar(self._runner, fitter, question, list(builders))
+        self.children = [stylesheet(), top, styled(pages(state, "tab", builders), "wb-page"), hidden]
+        styled(self, "wb")
 
-        listener = _Clicks()
-        listener.on_msg(follow)
-        box = widgets.Box(layout={"display": "none"})
-        box.children = (listener,)  # ipywidgets 7 draws nothing around a box that is made with a child that fails.
-        return box
+    def _follow(self, message: dict[str, str]) -> None:
+        """Act on what behaviours.js sends."""
+        match message:
+            case {"select": layers}:
+                self.selected = layers
+            case {"sort": column}:
+                self._comparer.sort(column)
+            case {"run": folder}:
+                self._runs.select(Path(folder))
+            case {"tab": title}:
+                self._state.tab = title
+            case {"history": "undo"}:
+                self.steps.undo()
+            case {"history": "redo"}:
+                self.steps.redo()
+            case {"opened": _}:
+                self._views_opened += 1
+                if self._views_opened > 1:  # A page misses the changes that are made while it is reloading.
+                    with self._state.lock:
+                        for widget in descendants(self):
+                            widget.send_state()
 
     def __repr__(self) -> str:
         model = self._state.model

@@ -1,13 +1,29 @@
-"""The Model and Data panels."""
+"""The Model and data tab. The model's name is in the bar."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
 
+from workbench.planning.runtimes import TITLES
 from workbench.ui import markup
-from workbench.ui.controls import button, fold, html, linked, option_box, option_field, panel, row, show, text_field
-from workbench.ui.state import State
+from workbench.ui.controls import (
+    button,
+    dropdown,
+    html,
+    linked,
+    option_box,
+    option_field,
+    option_list,
+    panel,
+    row,
+    show,
+    stack,
+    styled,
+    text_field,
+)
+from workbench.ui.state import DATASET_OPTIONS, State
+from workbench.ui.wording import FIELDS
 from workbench.units import format_size
 
 _DATA_ADVICE = "A text, JSON, CSV or Parquet file, or a Hub dataset, ideally like the text in real use."
@@ -15,48 +31,33 @@ _LENGTH_BINS = 24
 
 
 def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
-    name = text_field("Hub id or folder", "", "wb-wide")
-    again = button(
-        "Read again", read_again, tooltip="Read the model and the data again, after they have changed on disk"
-    )
+    again = button("Read again", read_again, tooltip="Read the model and the data again, after they have changed")
     about, memory = html(), html()
 
-    def model_as_text() -> str:
-        return state.model if isinstance(state.model, str) else ""
-
-    def draw_name() -> None:
-        loaded = f"A loaded {type(state.model).__name__}"
-        name.placeholder = "HuggingFaceTB/SmolLM2-135M-Instruct" if isinstance(state.model, str) else loaded
-        name.value = model_as_text()
-        show(again, state.has_model)
-
     def draw_about() -> None:
-        about.value = markup.error(state.error_of("model")) or (_model_html(state.info) if state.info else "")
+        error = state.error_of("model") or state.error_of("plan")
+        about.value = markup.error(error) + (_model_html(state.info) if state.info else "")
 
     def draw_memory() -> None:
         memory.value = markup.facts(map(_memory_fact, state.capacities)) if state.capacities else ""
 
-    def edit(_: object) -> None:
-        if name.value != model_as_text():
-            state.model = name.value
-
-    def more() -> list[widgets.Widget]:
-        return [
-            row(
-                option_field(state, "revision", "Revision", "main"),
-                option_field(state, "device", "Device", "A GPU, if any"),
-                option_field(state, "max_memory", "RAM limit", "None"),
-            ),
-            option_field(state, "distill_teacher", "Teacher, for distillation", "The uncompressed source"),
-            option_box(state, "trust_remote_code", "Run the code that comes with the model"),
-        ]
-
-    state.watch(draw_name, "model")
     state.watch(draw_about, "info", "problem")
     state.watch(draw_memory, "capacities")
-    name.observe(edit, "value")
-    title = html(markup.heading("Model"))
-    return panel("model", title, row(name, again), about, memory, fold("Revision, device and teacher", more))
+    return panel(
+        "model",
+        row(
+            option_field(state, "revision", "main"),
+            option_field(state, "device", "A GPU, if any"),
+            option_field(state, "max_memory", "None"),
+        ),
+        row(
+            option_list(state, "runtime", TITLES, "As the recipe says"),
+            option_field(state, "distill_teacher", "The uncompressed source"),
+        ),
+        row(option_box(state, "trust_remote_code"), styled(again, "wb-last")),
+        memory,
+        about,
+    )
 
 
 def _model_html(info: Any) -> str:
@@ -71,37 +72,57 @@ def _memory_fact(capacity: Any) -> tuple[str, str]:
 
 def data_panel(state: State) -> widgets.VBox:
     about = html()
+    own_data = row(*(_choice_field(state, keyword) for keyword in DATASET_OPTIONS))
 
     def draw() -> None:
         about.value = markup.error(state.error_of("data")) or _data_html(state.plan)
 
-    def more() -> list[widgets.Widget]:
-        return [
-            row(
-                option_field(state, "dataset_config_name", "Configuration", "The default"),
-                option_field(state, "splits", "Split", "Automatic"),
-                option_field(state, "text_column", "Text column", "Automatic"),
-            ),
-            row(
-                option_box(state, "concatenate_data", "Join the rows"),
-                option_box(state, "shuffle_calibration_samples", "Shuffle", default=True),
-                option_box(state, "evaluate", "Measure quality", default=True),
-            ),
-        ]
-
     state.watch(draw, "plan", "problem")
+    state.watch(lambda: show(own_data, state.dataset.strip() or "dataset_path" in state.options), "dataset", "options")
     return panel(
         "data",
-        html(markup.heading("Data")),
-        linked(state, "dataset", text_field("Calibration data", "Built-in set")),
+        linked(state, "dataset", text_field(FIELDS["dataset"], "Built-in set")),
         html(markup.hint(_DATA_ADVICE)),
+        own_data,
         row(
-            linked(state, "samples", text_field("Rows", "Automatic")),
-            linked(state, "length", text_field("Tokens per row", "Automatic")),
+            linked(state, "samples", text_field(FIELDS["num_calibration_samples"], "Automatic")),
+            linked(state, "length", text_field(FIELDS["max_seq_length"], "Automatic")),
+        ),
+        row(
+            option_box(state, "concatenate_data"),
+            option_box(state, "shuffle_calibration_samples", default=True),
+            option_box(state, "evaluate", default=True),
         ),
         about,
-        fold("Splits and columns", more),
     )
+
+
+def _choice_field(state: State, keyword: str) -> widgets.VBox:
+    """A list of what the data offers for an option. Its last entry opens a field to type in."""
+    choices = dropdown(FIELDS[keyword], [])
+    typed = styled(option_field(state, keyword), "wb-unlabelled")
+    typed.description = f"Other {FIELDS[keyword].lower()}"
+    is_drawing = False
+
+    def draw() -> None:
+        nonlocal is_drawing
+        known, value = state.data_choices.get(keyword, []), state.options.get(keyword)
+        is_drawing = True
+        choices.options = ["Automatic", *known, "Other…"]
+        choices.index = 0 if value is None else 1 + (known.index(value) if value in known else len(known))
+        is_drawing = False
+        show(typed, choices.index > len(known))
+
+    def pick(change: Any) -> None:
+        if not is_drawing:
+            values = [None, *state.data_choices.get(keyword, [])]
+            show(typed, change.new == len(values))
+            if change.new < len(values):
+                state.set_options(**{keyword: values[change.new]})
+
+    state.watch(draw, "data_choices", "options")
+    choices.observe(pick, "index")
+    return styled(stack(choices, typed), "wb-choice")
 
 
 def _data_html(plan: Any) -> str:

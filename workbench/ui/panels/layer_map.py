@@ -14,13 +14,13 @@ from workbench.errors import WorkbenchError
 from workbench.recipe.modifiers import QuantizationModifier
 from workbench.recipe.schemes import USUAL_SCHEMES
 from workbench.ui import markup
-from workbench.ui.controls import button, html, linked, menu, row, show, stack, styled, text_field
+from workbench.ui.controls import Question, attempt, button, html, linked, menu, row, show, stack, styled, text_field
+from workbench.ui.editor import LayerSelection
 from workbench.ui.fitting import Fitter
-from workbench.ui.overrides import LayerSelection
-from workbench.ui.state import State
+from workbench.ui.live import portrait_html
+from workbench.ui.panels.fit import use_fit
+from workbench.ui.runs import RunList
 from workbench.units import format_count
-
-_ADVICE = "Click a layer, a row's name or a block's number, to exclude it or give it another scheme."
 
 _COLOURS = ("blue", "orange", "green", "pink", "sky", "red", "yellow")
 """recipe.css has their values."""
@@ -30,63 +30,76 @@ _PREFERRED_COLOURS = {4: "blue", 8: "green", 3: "red", 2: "red", None: "pink"}
 _COLOURS_BY_BITS = {2: "red", 3: "orange", 4: "blue", 5: "sky", 6: "pink", 7: "yellow", 8: "green"}
 
 
-def layer_map_view(state: State, selection: LayerSelection, fitter: Fitter) -> widgets.VBox:
-    picture, about = html(), html()
+def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
+    """While it shows a fit, a change is made to the fit, which becomes the recipe."""
+    state = runs.state
+    picture, about, outcome, portrait = html(), html(), html(), html()
 
-    def attempt(action: Callable[..., None], *arguments: str) -> None:
-        try:
-            action(*arguments)
-        except WorkbenchError as error:
-            about.value = markup.error(error)
+    def change(action: Callable[..., None], *arguments: str) -> None:
+        act = partial(attempt, partial(action, *arguments), outcome)
+        if fitter.trial:
+            use_fit(fitter, question, then=act)
+        else:
+            act()
 
-    name = linked(state, "selected", text_field("Selected layers", "A name or a pattern", "wb-wide"))
+    name = text_field("Selected layers", "Click layers, or type a pattern", "wb-wide", "wb-unlabelled")
     schemes = [(scheme, scheme) for scheme in USUAL_SCHEMES]
-    give = menu("Give a scheme", "Choose…", schemes, partial(attempt, selection.give))
-    exclude = button("Exclude", partial(attempt, selection.exclude))
-    reset = button("Reset", partial(attempt, selection.reset), tooltip="Treat these layers like the rest again")
-    view = styled(stack(picture, row(name, give, exclude, reset), about), "wb-layers")
+    give = styled(menu("Give a scheme", "Give a scheme…", schemes, partial(change, selection.give)), "wb-unlabelled")
+    exclude = button("Exclude", partial(change, selection.exclude), tooltip="Have every step leave these layers alone")
+    reset = button("Reset", partial(change, selection.reset), tooltip="Treat these layers like the rest again")
+    controls = styled(row(linked(state, "selected", name), give, exclude, reset), "wb-small")
+    view = styled(stack(picture, controls, about, outcome, portrait), "wb-layers")
 
     def draw() -> None:
         show(view, state.info)
         if state.info is None:
             return
+        plans: Mapping[str, Any] = {}
+        if fitter.trial:
+            plans = fitter.trial.layer_plans()
+        elif state.plan and state.plan.skeleton is state.info.skeleton:
+            plans = state.plan.steps.layers
+        outcome.value = ""
         try:
             layers = selection.layers()
-            about.value = markup.hint(_describe(layers, state.plan) if layers else _ADVICE)
+            about.value = markup.hint(_describe(layers, plans)) if layers else ""
         except WorkbenchError as error:
             layers = []
             about.value = markup.error(error)
-        picture.value = _LayerMap(state.info, state.plan, fitter.trial, layers).html()
+        picture.value = _LayerMap(state.info, plans, bool(fitter.trial), layers).html()
         give.disabled = exclude.disabled = reset.disabled = not layers
+
+    def draw_portrait() -> None:
+        run = runs.run
+        is_of_this_model = run and run.log and run.settings and run.settings.model == state.settings().model
+        portrait.value = (
+            portrait_html(run.log, state.selected, run.name) if run and run.log and is_of_this_model else ""
+        )
 
     state.watch(draw, "info", "plan", "selected")
     fitter.on_change(draw, "trial")
+    state.on_change(draw_portrait, "selected")
+    runs.watch(draw_portrait, "run")
     return view
 
 
-def _describe(layers: list[Any], plan: Any) -> str:
+def _describe(layers: list[Any], plans: Mapping[str, Any]) -> str:
     """Return the size of the selected layers, and what the plan does to them."""
     if len(layers) == 1:
         size = f"{layers[0].rows:,} × {layers[0].columns:,} weights"
     else:
         size = f"{len(layers):,} layers, {format_count(sum(layer.rows * layer.columns for layer in layers))} weights"
-    plans = plan.steps.layers if plan else {}
     counts = Counter(plans[layer.name].description for layer in layers if layer.name in plans)
     treatments = [f"{words} ({count:,})" if len(counts) > 1 else words for words, count in counts.most_common()]
     return f"{size}: {'; '.join(treatments)}" if treatments else size
 
 
 class _LayerMap:
-    """A `fit` is shown in place of the plan. Without either, cells have no colour. A block's experts share cells."""
+    """Without `plans`, cells have no colour. A block's experts share cells."""
 
-    def __init__(self, info: Any, plan: Any, fit: Any, selected: list[Any]) -> None:
-        plans: Mapping[str, Any] = {}
-        if fit:
-            plans = fit.layer_plans()
-        elif plan and plan.skeleton is info.skeleton:
-            plans = plan.steps.layers
+    def __init__(self, info: Any, plans: Mapping[str, Any], is_fit: bool, selected: list[Any]) -> None:
         self._info = info
-        self._is_fit = bool(fit)
+        self._is_fit = is_fit
         self._selected = {layer.name for layer in selected}
         self._treatments = {layer.name: plans[layer.name].description if plans else "" for layer in info.layers}
         self._classes = _classes_by_bits(plans.values(), self._is_fit) or _classes_by_treatment(plans.values())
@@ -104,7 +117,11 @@ class _LayerMap:
                 outside += f'<span {attributes}><i class="{classes}"></i>{escape(kind)}</span>'
             if by_block:
                 rows += self._row(kind, by_block)
-        title = markup.hint("The fit at the slider. It is not the recipe yet.") if self._is_fit else ""
+        title = (
+            markup.hint("This is the fit, which is not the recipe yet. A change here makes it the recipe.")
+            if self._is_fit
+            else ""
+        )
         return (
             f'<div class="wb-map{" wb-trial" * self._is_fit}">{title}'
             f'<div class="wb-grid" style="--wb-blocks:{len(self._info.blocks)}">{rows}</div>'
@@ -114,7 +131,7 @@ class _LayerMap:
 
     def _header(self) -> str:
         count = len(self._info.blocks)
-        every = 1 if count <= 32 else 5 * math.ceil(count / 100)
+        every = 1 if count <= 16 else 5 * math.ceil(count / 100)
         return markup.quiet("Block") + "".join(
             f'<u data-select="{block}" title="{block}">{index if index % every == 0 else ""}</u>'
             for index, block in enumerate(map(escape, self._info.blocks))

@@ -1,8 +1,9 @@
-"""The Compare panel: both models' answers, side by side or token by token."""
+"""The selected run's answers and its original's, side by side or token by token."""
 
 import re
 from bisect import bisect
 from collections.abc import Callable
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -12,12 +13,13 @@ from workbench.api.answers import Answers, bytes_to_generate, loading_for
 from workbench.errors import Notice
 from workbench.ui import markup
 from workbench.ui.controls import (
+    attempt,
     button,
     checkbox,
     close_all,
+    disable_while_busy,
     field,
     html,
-    job_controls,
     linked,
     panel,
     row,
@@ -26,7 +28,9 @@ from workbench.ui.controls import (
     tabs,
     text_field,
 )
-from workbench.ui.running import FinishedRun, Preview
+from workbench.ui.running import Preview
+from workbench.ui.runs import Details
+from workbench.ui.wording import CHECKBOXES, FIELDS
 from workbench.units import format_size
 
 _KL_LEVELS = (0.02, 0.1, 0.3, 1.0)
@@ -34,48 +38,45 @@ _KL_LEVELS = (0.02, 0.1, 0.3, 1.0)
 
 
 def preview_panel(preview: Preview) -> widgets.VBox:
-    generate = button("Generate", preview.generate)
-    stop, status = job_controls(preview, generate)
+    runs = preview.runs
+    shortage, answers, status, refusal = html(), html(), html(), html()
+    generate = button("Generate", partial(attempt, preview.generate, refusal), primary=True)
     add = button("Add a prompt", lambda: preview.update(prompts=(*preview.prompts, "")))
     view = tabs("View", [("Side by side", "answers"), ("Token by token", "tokens")])
-    shortage, answers = html(), html()
 
     def draw_shortage() -> None:
-        if not preview.state.runs:
-            return
-        run = preview.state.runs[-1]
-        loading = loading_for(run.loaded_bytes, run.free_bytes)
-        shortage.value = "" if loading == "both" else markup.notices([_shortage_notice(run, loading)])
+        details = runs.details
+        loading = loading_for(details.loaded_bytes, details.free_bytes) if isinstance(details, Details) else "both"
+        shortage.value = "" if loading == "both" else markup.notices([_shortage_notice(details, loading)])
         generate.description = "Score" if loading == "neither" else "Generate"
         if loading == "neither":
             view.value = "tokens"
 
     def draw_answers() -> None:
-        if view.value == "answers":
-            finished = preview.status.level == "done"
-            answers.value = "".join(side_by_side(pair, finished) for pair in preview.answers)
+        status.value = markup.status(preview.status) if preview.is_about_selection else ""
+        if not runs.run or not preview.answers:
+            answers.value = markup.hint("Each model always picks its likeliest token.")
+        elif view.value == "answers":
+            finished = all(pair.tokens for pair in preview.answers)
+            answers.value = "".join(side_by_side(pair, finished, runs.run.name) for pair in preview.answers)
         elif scored := "".join(map(token_by_token, preview.answers)):
             answers.value = scored + _token_key()
         else:
             answers.value = markup.hint("The tokens are scored after the answers.")
 
     view.observe(lambda _: draw_answers(), "value")
-    preview.state.watch(draw_shortage, "runs")
-    preview.watch(draw_answers, "answers", "status")
-    length = linked(preview, "new_tokens", text_field("New tokens", "", "wb-narrow"))
-    chat = linked(preview, "chat", checkbox("As chat messages"))
-    return panel(
-        "preview",
-        html(markup.heading("Compare", "Each model always picks its likeliest token")),
-        shortage,
-        _prompt_fields(preview, generate.click),
-        row(length, chat, add, generate, stop, view),
-        answers,
-        status,
-    )
+    runs.watch(draw_shortage, "details")
+    runs.watch_store(draw_answers, "answers")
+    runs.on_change(draw_answers, "run")
+    preview.on_change(draw_answers, "status", "subject")
+    disable_while_busy(preview.state, generate)
+    length = linked(preview, "new_tokens", text_field(FIELDS["max_new_tokens"], "", "wb-narrow"))
+    chat = linked(preview, "chat", checkbox(CHECKBOXES["chat"]))
+    prompts, controls = _prompt_fields(preview, generate.click), row(length, chat, add, generate)
+    return panel("preview", shortage, prompts, controls, refusal, status, view, answers)
 
 
-def _shortage_notice(run: FinishedRun, loading: str) -> Notice:
+def _shortage_notice(run: Details, loading: str) -> Notice:
     needed, free = format_size(bytes_to_generate(run.loaded_bytes)), format_size(run.free_bytes)
     if loading == "one":
         return Notice("note", f"A model takes {needed} and {free} is free, so the two answer one after the other.")
@@ -113,8 +114,8 @@ def _prompt_fields(preview: Preview, submit: Callable[[], None]) -> widgets.VBox
     return box
 
 
-def side_by_side(answers: Answers, finished: bool) -> str:
-    """Return both answers to one prompt, with the first word that differs marked."""
+def side_by_side(answers: Answers, finished: bool, name: str) -> str:
+    """Return the answers of the original and of the run of that name, with the first word that differs marked."""
     if finished and answers.original is None:
         return ""
     original, compressed = answers.original or "", answers.compressed or ""
@@ -123,10 +124,10 @@ def side_by_side(answers: Answers, finished: bool) -> str:
     if not finished and is_only_ahead:
         difference = None
     cards = "".join(
-        f'<div class="wb-answer" data-model="{side}"><b>{side.capitalize()}</b>'
+        f'<div class="wb-answer" data-model="{side}"><b>{escape(title)}</b>'
         f"<div>{markup.prompt(answers.prompt, answers.chat)}"
         f'<span class="wb-continuation">{_marked(text, difference)}</span></div></div>'
-        for side, text in (("original", original), ("compressed", compressed))
+        for side, title, text in (("original", "Original", original), ("compressed", name, compressed))
     )
     verdict = "The answers are the same" if difference is None else "The first difference is marked"
     return f'<div class="wb-answers">{cards}</div>' + (markup.hint(verdict) if finished else "")

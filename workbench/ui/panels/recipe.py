@@ -1,6 +1,7 @@
 """The Recipe panel: a preset, and the recipe as steps, as YAML, as code and as a file. All are views of one text."""
 
 from collections.abc import Callable
+from html import escape
 
 import ipywidgets as widgets
 
@@ -8,14 +9,27 @@ from workbench.errors import RecipeError, WorkbenchError
 from workbench.recipe.sources import presets
 from workbench.ui import markup
 from workbench.ui.code import FORMS
-from workbench.ui.controls import button, checkbox, dropdown, field, html, linked, panel, row, show, stack, tabs
+from workbench.ui.controls import (
+    button,
+    checkbox,
+    dropdown,
+    field,
+    html,
+    linked,
+    pages,
+    panel,
+    row,
+    stack,
+    styled,
+    tabs,
+)
 from workbench.ui.editor import RecipeEditor, preset_of
 from workbench.ui.failures import faulty_line
 from workbench.ui.panels.steps import steps_view
 from workbench.ui.state import SETTINGS, State, Status
 
-_VIEWS = [("Steps", "steps"), ("YAML", "yaml"), ("Copy as code", "code"), ("File", "file")]
-_LEAST_LINES, _MOST_LINES = 8, 30
+_VIEWS = [("Steps", "steps"), ("YAML", "yaml"), ("Fit a size", "fit"), ("Copy as code", "code"), ("File", "file")]
+_LEAST_LINES = 12
 _CODE_TITLES = {
     "python": ("Python", "writes the same files as Run"),
     "magic": ("Notebook cell", "after %load_ext workbench"),
@@ -23,26 +37,24 @@ _CODE_TITLES = {
 }
 
 
-def recipe_panel(state: State, editor: RecipeEditor) -> widgets.VBox:
+def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widgets.Widget]) -> widgets.VBox:
     options = [(f"{name.upper()}: {preset.title}", name) for name, preset in presets().items()]
-    picker = dropdown("Preset", [*options, ("Your own", "")], "wb-wide")
-    undo = button("Undo", editor.undo)
-    advice, problem, views = html(), html(), widgets.VBox()
-    builders = {"steps": steps_view, "yaml": _yaml_view, "code": _code_view, "file": _file_view}
-    built: dict[str, widgets.Widget] = {}
+    picker = dropdown("Preset", [*options, ("Your own recipe", "")], "wb-wide", "wb-unlabelled")
+    undo, redo = button("Undo", editor.undo, tooltip="Ctrl+Z"), button("Redo", editor.redo, tooltip="Ctrl+Shift+Z")
+    advice, problem = html(), html()
+    views = {
+        "steps": lambda: stack(advice, steps_view(state, editor)),
+        "yaml": lambda: _yaml_view(state, editor),
+        "fit": fit_view,
+        "code": lambda: _code_view(state),
+        "file": lambda: _file_view(editor),
+    }
 
     def draw() -> None:
         preset = preset_of(state.recipe_text)
         picker.value = preset.name if preset else ""
-        advice.value = markup.hint(preset.advice if preset else "Picking a preset replaces it; Undo brings it back.")
-        undo.disabled = not editor.can_undo
-
-    def draw_view() -> None:
-        if state.recipe_view not in built:
-            built[state.recipe_view] = builders[state.recipe_view](state, editor)
-            views.children = list(built.values())
-        for name, view in built.items():
-            show(view, name == state.recipe_view)
+        advice.value = markup.hint(preset.advice) if preset else ""
+        undo.disabled, redo.disabled = not editor.can_undo, not editor.can_redo
 
     def draw_problem() -> None:
         error = state.error_of("recipe")
@@ -58,11 +70,11 @@ def recipe_panel(state: State, editor: RecipeEditor) -> widgets.VBox:
             editor.load(preset.name)
 
     state.watch(draw, "recipe_text")
-    state.watch(draw_view, "recipe_view")
     state.watch(draw_problem, "problem", "recipe_view")
     picker.observe(pick, "value")
-    top = row(picker, undo, linked(state, "recipe_view", tabs("View", _VIEWS)))
-    return panel("recipe", html(markup.heading("Recipe")), top, advice, views, problem)
+    top = styled(row(picker, undo, redo), "wb-small")
+    titles = linked(state, "recipe_view", tabs("View", _VIEWS))
+    return panel("recipe", top, titles, styled(pages(state, "recipe_view", views), "wb-scrolls"), problem)
 
 
 def _has_card(error: RecipeError, editor: RecipeEditor) -> bool:
@@ -73,17 +85,27 @@ def _has_card(error: RecipeError, editor: RecipeEditor) -> bool:
         return False
 
 
-def _yaml_view(state: State, _: RecipeEditor) -> widgets.Widget:
-    yaml = linked(state, "recipe_text", field(widgets.Textarea(description="YAML"), "wb-code", "wb-unlabelled"))
+def _yaml_view(state: State, editor: RecipeEditor) -> widgets.Widget:
+    """The text area grows with its text, so that it and its line numbers scroll as one."""
+    yaml = field(widgets.Textarea(state.recipe_text, description="YAML"), "wb-code", "wb-unlabelled")
+    gutter = styled(html(), "wb-gutter")
 
     def draw() -> None:
-        yaml.rows = min(max(state.recipe_text.count("\n") + 2, _LEAST_LINES), _MOST_LINES)
+        count = state.recipe_text.count("\n") + 1
+        yaml.value, yaml.rows = state.recipe_text, max(count + 2, _LEAST_LINES)
+        error, mark = state.error_of("recipe"), ""
+        if isinstance(error, RecipeError) and error.line:
+            line = min(error.line, count)
+            mark = f'<mark data-line="{line}" style="--wb-line-number:{line}" title="{escape(str(error))}"></mark>'
+        numbers = "\n".join(map(str, range(1, count + 1)))
+        gutter.value = f'<pre aria-hidden="true">{numbers}</pre>{mark}'
 
-    state.watch(draw, "recipe_text")
-    return yaml
+    state.watch(draw, "recipe_text", "problem")
+    yaml.observe(lambda change: editor.type(change.new), "value")
+    return styled(widgets.Box([gutter, yaml]), "wb-yaml")
 
 
-def _code_view(state: State, _: RecipeEditor) -> widgets.Widget:
+def _code_view(state: State) -> widgets.Widget:
     code = html()
 
     def draw() -> None:
@@ -104,7 +126,7 @@ def _copyable_html(form: str, code: str) -> str:
     )
 
 
-def _file_view(_: State, editor: RecipeEditor) -> widgets.Widget:
+def _file_view(editor: RecipeEditor) -> widgets.Widget:
     path = field(widgets.Text("recipe.yaml", description="Recipe file"), "wb-wide")
     overwrite = checkbox("Overwrite")
     outcome = html(markup.hint("It loads llm-compressor's recipes too, and the one in a run's folder."))
@@ -119,4 +141,4 @@ def _file_view(_: State, editor: RecipeEditor) -> widgets.Widget:
 
     load = button("Load recipe", lambda: attempt(editor.load, "Loaded"))
     save = button("Save recipe", lambda: attempt(lambda name: editor.save(name, overwrite.value), "Wrote"))
-    return stack(row(path, load, save, overwrite), outcome)
+    return stack(path, row(load, save, overwrite), outcome)

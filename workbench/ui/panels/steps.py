@@ -14,6 +14,7 @@ from workbench.recipe.draft import Draft, FormField, fields_of, purpose_of
 from workbench.ui import markup
 from workbench.ui.controls import button, checkbox, close_all, dropdown, field, html, menu, row, show, stack, styled
 from workbench.ui.editor import RecipeEditor
+from workbench.ui.overrides import is_exception
 from workbench.ui.state import State
 
 _UNSET: Any = object()
@@ -54,7 +55,7 @@ def steps_view(state: State, editor: RecipeEditor) -> widgets.VBox:
 
     state.watch(draw, "recipe_text")
     state.watch(draw_messages, "plan_status")
-    return styled(stack(cards, advice, add), "wb-steps")
+    return styled(stack(add, cards, advice), "wb-steps")
 
 
 def _draw_cards(cards: widgets.VBox, draft: Draft, editor: RecipeEditor) -> None:
@@ -101,6 +102,8 @@ class _Card(widgets.VBox):
         self._up = button("Up", partial(editor.move, index, index - 1))
         self._down = button("Down", partial(editor.move, index, index + 1))
         remove = button("Remove", partial(editor.remove, index))
+        for control in (self._up, self._down, remove):
+            styled(control, "wb-sign", f"wb-{control.description.lower()}").tooltip = control.description
         head = styled(row(self._switch, self._show_all, self._up, self._down, remove), "wb-head")
 
         self._purpose, self._messages = html(), html()
@@ -115,6 +118,7 @@ class _Card(widgets.VBox):
         self._down.disabled = self.index == len(draft.steps) - 1
 
         purpose = purpose_of(MODIFIERS[self.kind]) if self.kind in MODIFIERS else ""
+        purpose = "An exception, made on the layer map." if is_exception(step) else purpose
         has_stages = len({other.stage for other in draft.steps}) > 1
         stage = f"<b>{escape(step.stage)}</b>: " if has_stages else ""
         self._purpose.value = (
