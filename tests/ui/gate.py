@@ -4,11 +4,13 @@ import os
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
 from workbench.engine.events import Progress
 from workbench.ui import tasks
+from workbench.ui.run_log import Recorder
 
 PATIENCE_SECONDS = int(os.environ.get("TEST_PATIENCE_SECONDS", 300))
 """For anything to happen. Only a broken test waits this long."""
@@ -63,11 +65,13 @@ def has_ended(pid):
 
 
 def _compress(folder, report, **keywords):
-    def hold(event):
-        report(event)
-        if isinstance(event, Progress) and event.phase == "compress" and 0 < event.done < event.total:
-            (folder / f"reached-{event.done}").write_text(str(os.getpid()))
-            time.sleep(_HOLD_SECONDS)
-            until(lambda: any((folder / f"open-{block}").exists() for block in (event.done, "all")))
+    class Holding(Recorder):
+        def __call__(self, event):
+            super().__call__(event)
+            if isinstance(event, Progress) and event.phase == "compress" and 0 < event.done < event.total:
+                (folder / f"reached-{event.done}").write_text(str(os.getpid()))
+                time.sleep(_HOLD_SECONDS)
+                until(lambda: any((folder / f"open-{block}").exists() for block in (event.done, "all")))
 
-    tasks.compress(hold, **keywords)
+    with mock.patch.object(tasks, "Recorder", Holding):
+        tasks.compress(report, **keywords)

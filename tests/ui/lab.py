@@ -80,7 +80,7 @@ def _port(server, runtime: Path, log: Path) -> int:
 
 
 @contextmanager
-def browser_page(width: int = 1200, height: int = 2000):
+def browser_page(width: int = 1280, height: int = 720):
     with sync_playwright() as playwright:
         chromium = next(filter(None, map(shutil.which, _BROWSERS)), playwright.chromium.executable_path)
         if not Path(chromium).exists():
@@ -114,8 +114,3 @@ def run_cell(page, index: int) -> None:
     """Run one of the code cells, as a user does."""
     page.locator(".jp-CodeCell .cm-content").nth(index).click()
     page.keyboard.press("Control+Enter")
-
-
-def open_tab(bench, title: str) -> None:
-    """`bench` is the locator of a widget."""
-    bench.locator(".wb-titles").get_by_role("button", name=title).click()

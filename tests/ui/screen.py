@@ -7,6 +7,7 @@ from contextlib import suppress
 import ipywidgets as widgets
 
 import workbench as wb
+from workbench.ui.plots import Plots
 
 
 def visible(widget):
@@ -25,9 +26,11 @@ def control(widget, label):
     return next(part for part in visible(widget) if getattr(part, "description", None) == label)
 
 
-def view(widget, name):
-    """Switch the recipe or the preview panel to one of its views."""
-    next(x for x in visible(widget) if isinstance(x, widgets.ToggleButtons) and name in dict(x.options)).label = name
+def view(widget, *names):
+    """Open tabs and views by their titles, one after another."""
+    for name in names:
+        tabs = (x for x in visible(widget) if isinstance(x, widgets.ToggleButtons))
+        next(x for x in tabs if name in dict(x.options)).label = name
     return widget
 
 
@@ -41,6 +44,13 @@ def settle(bench):
     """Wait until the plan is on show, or the reason why there is none."""
     with suppress(wb.WorkbenchError):
         _ = bench.plan
+
+
+def plotted(widget):
+    """The rows that a page which opened now would draw, by their kind."""
+    state = next(part for part in visible(widget) if isinstance(part, Plots)).get_state()
+    parts = [state[f"part{number}"] for number in range(state["sent"][1])]
+    return {kind: [row for part in parts for row in part[kind]] for kind in ("memory", "layers", "points", "phases")}
 
 
 def cards(widget):

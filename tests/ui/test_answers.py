@@ -10,7 +10,7 @@ from workbench.ui.panels.preview import side_by_side, token_by_token
 
 
 def marks(original, compressed, finished=True):
-    return re.findall("<mark>(.*?)</mark>", side_by_side(Answers("", False, original, compressed), finished))
+    return re.findall("<mark>(.*?)</mark>", side_by_side(Answers("", False, original, compressed), finished, "Run 1"))
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,6 @@ def test_tokens_are_coloured_by_their_divergence():
 def test_prompts_answers_and_tokens_stay_text():
     choice = Choice("<script>", 0.5, 0.25)
     answers = Answers("<img>", False, "<script>1", "<script>2", (TokenScore(choice, 1, True, (choice,)),))
-    for shown in (side_by_side(answers, True), token_by_token(answers), answers._repr_html_()):
+    for shown in (side_by_side(answers, True, "<img>"), token_by_token(answers), answers._repr_html_()):
         assert "<img" not in shown and "<script" not in shown
         assert "&lt;img&gt;" in shown and "&lt;script&gt;" in shown

@@ -6,9 +6,19 @@ import pytest
 from playwright.sync_api import expect
 
 import workbench as wb
-from tests.ui.browser import DOWN, SLIDER_HANDLE, press, yaml_of
+from tests.ui.browser import DOWN, SLIDER_HANDLE, enter, press, yaml_of
+from workbench.recipe.sources import presets
 
 pytestmark = pytest.mark.slow
+
+
+def select(bench, name):
+    bench.locator(f'[data-select="{name}"]').click()
+    expect(bench.get_by_label("Selected layers")).to_have_value(name)
+
+
+def expect_treatment(bench, layer, pattern):
+    expect(bench.locator(f'[data-select="{layer}"]')).to_have_attribute("title", re.compile(f"^{layer}: {pattern}$"))
 
 
 def test_a_recipe_is_built_and_reordered(lab_bench):
@@ -60,11 +70,69 @@ def test_a_layer_is_overridden_and_a_block_excluded_by_clicking(lab_bench):
     assert (first.ignore, second.targets, second.scheme) == (("lm_head", DOWN, "model.layers.2"), (DOWN,), "W8A16")
 
 
+def test_exceptions_on_a_pruning_recipe_hold_and_are_taken_back(lab_bench):
+    lab_bench.get_by_label("Preset").select_option(index=list(presets()).index("sparse-2of4-w4a16"))
+    expect_treatment(lab_bench, DOWN, usual := "sparsegpt+.*, 2:4, int4.*")
+    select(lab_bench, "model.layers.1")
+    press(lab_bench, "Exclude")
+    expect_treatment(lab_bench, DOWN, "left alone")
+    lab_bench.get_by_label("Add a step").select_option(label="MagnitudePruning (pruning)")
+    expect(lab_bench.locator(".wb-legend")).to_contain_text("magnitude")
+    expect_treatment(lab_bench, DOWN, "left alone")
+    press(lab_bench, "Undo")
+
+    select(lab_bench, DOWN)
+    lab_bench.get_by_label("Give a scheme").select_option("W8A16")
+    expect_treatment(lab_bench, DOWN, "gptq, int8 g128")
+    select(lab_bench, "model.layers.1")
+    press(lab_bench, "Reset")
+    expect_treatment(lab_bench, DOWN, usual)
+    expect(lab_bench.get_by_label("Preset")).to_have_value(re.compile("SPARSE-2OF4-W4A16"))
+
+    lab_bench.get_by_label("Give a scheme").select_option("W8A16")
+    expect_treatment(lab_bench, DOWN, ".*2:4, int8.*")
+    press(lab_bench.locator(".wb-step").last, "Remove")
+    expect_treatment(lab_bench, DOWN, usual)
+
+
+def test_pasted_yaml_is_undone_and_redone_and_its_error_is_marked_on_its_line(lab, lab_bench):
+    yaml = yaml_of(lab_bench)
+    before, pasted = yaml.input_value(), "# Long.\n" * 30 + "GPTQModifier:\n  sheme: W4A16"
+    yaml.click()
+    lab.page.keyboard.press("Control+a")
+    lab.page.keyboard.insert_text(pasted)
+    expect(mark := lab_bench.locator(".wb-gutter mark")).to_have_attribute("data-line", "32")
+    lines = (mark.bounding_box()["y"] - yaml.bounding_box()["y"]) / mark.bounding_box()["height"]
+    assert int(lines) == 31 and yaml.evaluate("x => x.scrollHeight <= x.clientHeight && !x.scrollTop")
+    press(lab_bench, "Undo")
+    expect(yaml).to_have_value(before)
+    press(lab_bench, "Redo")
+    expect(yaml).to_have_value(pasted)
+    yaml.press("Control+z")
+    expect(yaml).to_have_value(before)
+
+
+def test_keys_stay_in_their_controls(lab, lab_bench):
+    cells = lab.page.locator(".jp-CodeCell").count()
+    lab_bench.get_by_label("Add a step").press("m")
+    expect(lab_bench.get_by_label("1. MagnitudePruning")).to_be_checked()
+    for key in "ddbxm":
+        lab_bench.get_by_role("button", name="Steps").press(key)
+        lab_bench.get_by_label("2. GPTQ").press(key)
+    yaml_of(lab_bench).press("Shift+Enter")
+    press(lab_bench, "Steps")
+    expect(lab_bench.locator(".wb-step:visible")).to_have_count(2)
+    assert lab.page.locator(".jp-CodeCell").count() == cells
+
+
 def test_the_size_slider_is_dragged_and_its_fit_becomes_the_recipe(lab, lab_bench):
+    lab_bench.get_by_label("Add a step").select_option(label="WandaPruning (pruning)")
+    expect(lab_bench.locator(".wb-legend")).to_contain_text("wanda")
     press(lab_bench, "Fit a size")
     press(lab_bench, "Weigh the layers")
+    expect(lab_bench.locator(".wb-trial")).to_be_visible()
     lab_bench.get_by_label("Loaded by").select_option(label="Workbench")
-    legend, size = lab_bench.locator(".wb-trial .wb-legend"), lab_bench.locator(".wb-fit .wb-tile b").first
+    legend, size = lab_bench.locator(".wb-trial .wb-legend"), lab_bench.locator(".wb-plan .wb-tile b").first
     expect(legend).to_contain_text("int5")
     handle, track = lab_bench.locator(SLIDER_HANDLE), lab_bench.locator(".wb-slider .slider").bounding_box()
     handle.hover()
@@ -77,6 +145,14 @@ def test_the_size_slider_is_dragged_and_its_fit_becomes_the_recipe(lab, lab_benc
     expect(legend).not_to_contain_text(re.compile("int[2-6]"))
     lab.page.mouse.up()
     expect(size).not_to_have_text(smallest)
+
+    enter(lab_bench, "Budget", "8.6 bits")
+    select(lab_bench, "model.layers.1")
+    expect(lab_bench.locator(".wb-layers > .wb-html:visible").last).to_contain_text(re.compile("weights: gptq, int8"))
     press(lab_bench, "Use this recipe")
+    expect(lab_bench.get_by_role("alertdialog")).to_contain_text("drops its WandaPruning step")
+    press(lab_bench, "Cancel", "Exclude", "Replace the recipe")
+    expect_treatment(lab_bench, DOWN, "left alone")
+    expect_treatment(lab_bench, "model.layers.0.mlp.down_proj", "gptq, int8.*")
     expect(lab_bench.locator(".wb-trial")).to_have_count(0)
     expect(yaml_of(lab_bench)).to_have_value(re.compile("num_bits: 8"))

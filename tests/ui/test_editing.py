@@ -153,6 +153,107 @@ def test_the_map_follows_an_override_and_a_reset(new_bench, model):
     assert f"Did you mean '{DOWN}'" in text(bench) and control(bench, "Exclude").disabled
 
 
+@pytest.mark.parametrize("how", ["on the map", "by hand"])
+def test_a_scheme_leaves_a_spared_layer_unpruned(new_bench, model, how):
+    bench = new_bench(model, "sparse-2of4-w4a16")
+    if how == "by hand":
+        bench.steps.set(0, ignore=["lm_head", EVERY_DOWN])
+    else:
+        bench.exclude(BLOCK)
+    before = repr(bench.steps), treatments(bench.plan)
+    bench.override(EVERY_DOWN, "W8A16")
+    assert treatments(bench.plan)[DOWN] == "gptq, int8 g128"
+    bench.steps.remove(-1)
+    assert (repr(bench.steps), treatments(bench.plan)) == before
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "w4a16",
+        wb.GPTQModifier(scheme="W4A16"),
+        wb.WandaPruningModifier(sparsity=0.5, targets=[EVERY_DOWN]) + wb.GPTQModifier(scheme="W4A16"),
+        wb.WandaPruningModifier(sparsity=0.5, ignore=[DOWN]) + wb.GPTQModifier(scheme="W4A16"),
+        "a_stage: {a_modifiers: {WandaPruningModifier: {sparsity: 0.5, targets: ['re:.*down_proj']}}}\n"
+        "b_stage: {b_modifiers: {GPTQModifier: {scheme: W4A16}}}",
+    ],
+    ids=range(5),
+)
+def test_reset_puts_back_what_exclude_changed(new_bench, model, recipe):
+    bench = new_bench(model, recipe)
+    before = bench.recipe
+    bench.exclude(EVERY_DOWN)
+    assert treatments(bench.plan)[DOWN] == "left alone"
+    bench.reset(EVERY_DOWN)
+    assert bench.recipe == before and "layer map" not in repr(bench.steps)
+
+
+def test_exceptions_hold_for_steps_that_come_later_and_survive_a_file(new_bench, model, here):
+    first = new_bench(model)
+    first.exclude("model.layers.0")
+    first.override(DOWN, "W8A16")
+    bench = new_bench(model, first.steps.save("mine.yaml"))
+    assert bench.plan
+    bench.steps.add("WandaPruningModifier", sparsity=0.5)
+    assert treatments(bench.plan)["model.layers.0.mlp.up_proj"] == "left alone"
+    assert treatments(bench.plan)[DOWN] == "wanda+gptq, 50% zeros, int8 g128"
+    bench.steps.switch(-1, False)
+    assert treatments(bench.plan)[DOWN] == treatments(bench.plan)["model.layers.1.mlp.up_proj"]
+    bench.steps.switch(-1, True)
+    bench.steps.set(-1, targets=["model.layers.2"])
+    assert "int4" in treatments(bench.plan)[DOWN] and "int8" in treatments(bench.plan)["model.layers.2.mlp.up_proj"]
+
+    bench.steps.unset(0, "ignore")
+    bench.steps.set(1, dampening_frac=0.1)
+    assert treatments(bench.plan)["model.layers.0.mlp.up_proj"] == "wanda, 50% zeros", "the user's own edit holds"
+
+
+def test_reset_lets_a_step_reach_what_the_user_had_it_ignore(new_bench, model):
+    bench = new_bench(model)
+    bench.reset("lm_head")
+    assert "int4" in treatments(bench.plan)["lm_head"]
+
+
+def test_undo_and_redo_cover_typing_pasting_and_the_controls(new_bench, model):
+    bench = view(new_bench(model), "YAML")
+    yaml, texts = control(bench, "YAML"), [repr(bench.steps)]
+    for letter in "\n# Mine":
+        yaml.value += letter
+    texts.append(yaml.value)
+    yaml.value = "FP8 is pasted: ["
+    texts.append(yaml.value)
+    control(bench, "Preset").value = "w8a16"
+    texts.append(yaml.value)
+    for earlier in reversed(texts[:-1]):
+        control(bench, "Undo").click()
+        assert yaml.value == earlier
+    assert control(bench, "Undo").disabled
+    for later in texts[1:]:
+        bench.steps.redo()
+        assert yaml.value == later
+    assert control(bench, "Redo").disabled
+
+
+def test_the_yaml_has_line_numbers_and_a_mark_on_its_error(new_bench, model):
+    bench = view(new_bench(model, "a_stage:\n  a_modifiers:\n    GPTQModifier:\n      sheme: W4A16"), "YAML")
+    settle(bench)
+    assert ">1\n2\n3\n4</pre>" in markup(bench) and 'data-line="4"' in markup(bench)
+    bench.recipe = "w4a16"
+    assert bench.plan and "data-line" not in markup(bench)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("rows.csv", "text,label\nOne,1\n"), ("config.json", '{"model_type": "llama"}'), ("empty.yaml", "")],
+)
+def test_a_file_that_is_no_recipe_is_refused_and_the_recipe_stays(new_bench, here, name, content):
+    (here / name).write_text(content)
+    bench = view(new_bench(), "File")
+    control(bench, "Recipe file").value = name
+    control(bench, "Load recipe").click()
+    assert f"{name} is not a recipe" in text(bench) and control(bench, "Preset").value == "w4a16"
+
+
 def test_experts_share_a_cell_that_selects_them_all(new_bench, here):
     bench = new_bench(tiny_checkpoint(here / "moe", "mixtral"), "w8a16")
     assert bench.plan
@@ -203,15 +304,15 @@ def info(model):
     )
 )
 def test_any_sequence_of_overrides_changes_the_selected_layers_and_no_others(info, recipe, changes):
-    def planned(steps):
-        return treatments(wb.plan(info, Draft(tuple(steps)).text(), read_data=False))
+    def planned(draft):
+        return treatments(wb.plan(info, draft.text(), read_data=False))
 
-    steps = list(Draft.read(wb.Recipe.load(recipe).to_yaml()).steps)
-    usual = now = planned(steps)
+    start = draft = Draft.read(wb.Recipe.load(recipe).to_yaml())
+    usual = now = planned(draft)
     for pattern, change in changes:
-        overrides = Overrides(steps, info.layers, pattern)
-        steps = getattr(overrides, change)() if change.islower() else overrides.give(change, "QuantizationModifier")
-        before, now = now, planned(steps)
+        overrides = Overrides(draft, info.layers, pattern)
+        draft = Draft.read((getattr(overrides, change)() if change.islower() else overrides.give(change)).text())
+        before, now = now, planned(draft)
         for layer in info.layers:
             treatment = now[layer.name]
             if not layer.address.match(pattern):
@@ -220,6 +321,8 @@ def test_any_sequence_of_overrides_changes_the_selected_layers_and_no_others(inf
                 assert treatment == usual[layer.name]
             else:
                 assert {"exclude": "left alone", "W8A16": "int8 g", "FP8_DYNAMIC": "fp8 channel"}[change] in treatment
+                assert change == "exclude" or ("sparsegpt" in treatment) == ("sparsegpt" in before[layer.name])
+    assert Overrides(draft, info.layers, "re:.*layers.*").reset().text() == start.text()
 
 
 @pytest.mark.slow
@@ -253,5 +356,6 @@ def test_closing_leaves_no_widget_behind(new_bench, model, monkeypatch):
     for is_open in (True, False):
         control(cards(bench)[0], "All settings").value = is_open
     assert bench.plan
+    view(bench, "YAML", "Fit a size", "Model and data", "Runs", "Compare", "Open a checkpoint")
     bench.close()
     assert bench in made and not [widget for widget in made if widget.comm is not None]

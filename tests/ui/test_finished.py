@@ -26,6 +26,12 @@ def bench(model, tmp_path_factory):
     bench.close()
 
 
+@pytest.fixture(autouse=True)
+def on_its_result(bench):
+    bench.selected_run = "Run 1"
+    view(bench, "Runs", "Result")
+
+
 def test_the_widget_writes_what_oneshot_writes(bench, model, tmp_path):
     direct = wb.oneshot(model, "w4a16", output_dir=tmp_path / "direct", **DATA)
     (result,) = bench.runs
@@ -38,7 +44,7 @@ def test_several_prompts_are_answered_and_scored(bench, model):
     bench.wait(PATIENCE_SECONDS)
     direct = wb.preview(bench.runs[0].folder, model, ["Once upon", "A second one"], chat=True, max_new_tokens=6)
     assert [(x.original, x.compressed) for x in bench.answers] == [(x.original, x.compressed) for x in direct]
-    assert control(bench, "Prompt 2").value == "A second one"
+    assert control(view(bench, "Answers"), "Prompt 2").value == "A second one"
     assert markup(section(view(bench, "Token by token"), "preview")).count('role="tooltip"') == 12
     control(section(view(bench, "Side by side"), "preview"), "Remove").click()
     assert control(bench, "Prompt").value == "A second one"
@@ -46,12 +52,12 @@ def test_several_prompts_are_answered_and_scored(bench, model):
 
 @pytest.mark.slow
 def test_it_says_beforehand_when_a_model_will_not_fit(bench, new_bench, model, monkeypatch):
-    assert "Neither model" not in text(bench) and control(bench, "Generate")
+    assert "Neither model" not in text(view(bench, "Answers")) and control(bench, "Generate")
     monkeypatch.setattr("workbench.api.preview.free_for_models", lambda: 1000)
     cramped = new_bench(model, "fp8", evaluate=False)
     cramped.run()
     until(lambda: cramped.runs)
-    until(lambda: "Neither model can answer here" in text(cramped))
+    until(lambda: "Neither model can answer here" in text(view(cramped, "Answers")))
     assert control(cramped, "Score")
 
 
@@ -68,7 +74,7 @@ def test_a_selected_layer_shows_its_weights(bench, model):
 
 
 def test_enter_in_the_prompt_generates(bench):
-    field = control(bench, "Prompt")
+    field = control(view(bench, "Answers"), "Prompt")
     field.value = "<b>Typed</b>"
     field._handle_custom_msg({"event": "submit"}, [])
     bench.wait(PATIENCE_SECONDS)
@@ -79,6 +85,7 @@ def test_enter_in_the_prompt_generates(bench):
 @pytest.mark.parametrize(("storage", "size"), [("compressed", "5GB"), ("compressed", "60kB"), ("dense", "100kB")])
 @pytest.mark.filterwarnings("ignore:A tensor that does not fit")
 def test_the_shards_shown_beforehand_are_those_that_get_written(bench, tmp_path, storage, size):
+    view(bench, "Save as")
     control(bench, "Largest shard").value, control(bench, "Format").value = size, storage
     until(lambda: "Laying out" not in text(section(bench, "save")))
     shown = text(section(bench, "save"))
@@ -96,20 +103,18 @@ def test_the_card_states_the_recipe_the_calibration_and_the_quality(bench):
 
 
 @pytest.mark.slow
-def test_a_checkpoints_run_is_repeated(bench, here):
-    control(bench, "Open a checkpoint").value = True
-    control(bench, "Checkpoint").value = str(bench.runs[0].folder)
+def test_a_checkpoints_run_is_repeated(bench):
+    control(view(bench, "Open a checkpoint"), "Checkpoint").value = str(bench.runs[0].folder)
     control(bench, "Rerun").click()
     bench.wait(PATIENCE_SECONDS)
-    (again,) = wb.runs()
-    assert f"Repeated in {again.folder.name}, with the same bytes" in text(section(bench, "checkpoint"))
+    assert "Repeated as Run 2, with the same bytes" in text(section(bench, "checkpoint"))
+    bench.delete_run("Run 2")
 
 
 def test_a_damaged_checkpoint_is_reported(bench, tmp_path):
     folder = shutil.copytree(bench.runs[0].folder, tmp_path / "copy")
     os.truncate(folder / "model.safetensors", 30_000)
-    control(bench, "Open a checkpoint").value = True
-    control(bench, "Checkpoint").value = str(folder)
+    control(view(bench, "Open a checkpoint"), "Checkpoint").value = str(folder)
     control(bench, "Verify").click()
     with pytest.raises(wb.WorkbenchError, match="failed verification"):
         bench.wait(PATIENCE_SECONDS)
@@ -119,12 +124,12 @@ def test_a_damaged_checkpoint_is_reported(bench, tmp_path):
 def test_saving_follows_the_controls(bench, tmp_path):
     bench.save(tmp_path / "first")
     bench.wait(PATIENCE_SECONDS)
-    control(bench, "Folder").value = str(folder := tmp_path / "<img src=x>")
+    control(view(bench, "Save as"), "Folder").value = str(folder := tmp_path / "<img src=x>")
     control(bench, "Largest shard").value = "100kB"
     control(bench, "Format").value = "dense"
-    control(bench, "Save").click()
+    control(bench, "Save Run 1").click()
     bench.wait(PATIENCE_SECONDS)
-    assert f"Saved to {folder} and verified." in text(section(bench, "save"))
+    assert f"Saved Run 1 to {folder} and verified it." in text(section(bench, "save"))
     assert "<img" not in markup(bench)
     names = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(names.values())) > 1
@@ -138,19 +143,24 @@ def test_a_checkpoint_is_replaced_only_on_request(bench, tmp_path):
     bench.save(tmp_path / "out")
     with pytest.raises(wb.WorkbenchError):
         bench.wait(PATIENCE_SECONDS)
-    assert "overwrite" in text(section(bench, "save")) and "verified" not in text(section(bench, "save"))
+    assert "Tick “Overwrite” to replace it" in text(view(bench, "Save as")) and "verified" not in text(
+        section(bench, "save")
+    )
     assert not (tmp_path / "out" / "model.safetensors").exists()
 
     control(bench, "Overwrite").value = True
-    control(bench, "Save").click()
+    control(bench, "Save Run 1").click()
     bench.wait(PATIENCE_SECONDS)
     assert (tmp_path / "out" / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize(("folder", "size", "message"), [(" ", "5GB", "Name a folder"), ("out", "big", "not a size")])
+@pytest.mark.parametrize(
+    ("folder", "size", "message"),
+    [(" ", "5GB", "Name a folder"), ("out", "big", "not a size"), ("out", "20", "no unit")],
+)
 def test_a_mistake_in_saving_is_a_message(bench, here, folder, size, message):
     bench.save(folder, max_shard_size=size)
     with pytest.raises(wb.WorkbenchError, match=message):
         bench.wait(PATIENCE_SECONDS)
-    assert message in text(section(bench, "save"))
+    assert message in text(section(view(bench, "Save as"), "save"))
     assert not list(here.iterdir())

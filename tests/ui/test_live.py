@@ -1,90 +1,85 @@
-"""Progress and plots, drawn from made-up events."""
+"""Progress, and what the plots send and keep, from made-up events."""
 
-from workbench.engine.events import LayerResult, MemorySample, Progress, StageStart, TrainingPoint
-from workbench.ui.live import drawing_pause, progress_html
-from workbench.ui.plots import RunFigure
-from workbench.ui.run_log import RunLog
+import json
 
-
-def log_of(*events):
-    log = RunLog()
-    for event in events:
-        log.add(event)
-    return log
+from tests.ui.screen import plotted
+from workbench.engine.events import LayerResult, MemorySample, Progress, ResumePoint, StageStart, TrainingPoint
+from workbench.ui.live import progress_html
+from workbench.ui.plots import Plots
+from workbench.ui.run_log import Recorder, RunLog
 
 
-def layer(name, block=0):
-    return LayerResult(name, block, "gptq", "W4A16", 4, sparsity=0.25, error=0.5, tokens=1, dampening=None, note="")
+def layer(name, block=0, error=0.5):
+    return LayerResult(name, block, "gptq", "W4A16", 4, sparsity=0.25, error=error, tokens=1, dampening=None, note="")
 
 
-def drawn(log, figure=None):
-    """The traces that have points, by their axis and name."""
-    figure = RunFigure() if figure is None else figure
-    figure.draw(log)
-    return {(trace.yaxis or "y", trace.name): trace for trace in figure.data if trace.x}
+def drawn(log):
+    (plots := Plots(print)).draw(log)
+    return plotted(plots)
 
 
 def test_time_left_comes_from_the_pace_of_the_phase():
-    log = log_of(Progress("prepare", 0, 1, "", 0), Progress("compress", 0, 10, "first", 100))
-    assert "left" not in progress_html(log)
+    log = RunLog([Progress("prepare", 0, 1, "", 0), Progress("compress", 0, 10, "first", 100)])
+    assert "ends in" not in progress_html(log)
     log.add(Progress("compress", 2, 10, "third", 110))
-    assert "Compressing: third (3 of 10)" in progress_html(log)
-    assert "about 40 s left" in progress_html(log)
+    assert "Compressing 3 of 10: third" in progress_html(log) and "phase ends in 40 s" in progress_html(log)
 
 
-def test_plots_are_drawn_less_often_as_a_run_on_few_cores_goes_on_or_drawing_gets_dear():
-    assert drawing_pause(3600, 0.01, crowded=False) == 1
-    assert drawing_pause(2, 0.01, True) < drawing_pause(10, 0.01, True) < drawing_pause(3600, 0.01, True) <= 20
-    assert drawing_pause(2, 2, crowded=False) == 40
+def test_each_event_is_sent_once_and_a_late_view_gets_them_all(monkeypatch):
+    log, plots, sent = RunLog(), Plots(print), []
+    monkeypatch.setattr(plots, "_send", lambda message, buffers: sent.append(json.dumps(message, allow_nan=False)))
+    for second in range(500):
+        log.add(MemorySample(10**9, None, second))
+        log.add(layer(f"layers.{second}.q", second, error=float("nan")))
+        plots.draw(log)
+        plots.draw(log)
+    assert len(sent) == 500 and max(map(len, sent)) < 400
+    assert plotted(plots) == drawn(log) and len(plotted(plots)["layers"]) == 500
+
+    for second in range(500, 700):
+        log.add(MemorySample(10**9, None, second))
+        plots.draw(log)
+    assert plots.sent[1] < 600 and plotted(plots) == drawn(log)
+    plots.draw(RunLog())
+    assert not any(plotted(plots).values())
 
 
 def test_thinning_a_long_run_keeps_its_peaks():
-    samples = [MemorySample(9 * 10**9 if at == 1234 else 10**9, 10**9 * (1 + (at == 77)), at) for at in range(5000)]
-    traces = drawn(log_of(*samples))
-    assert len(traces["y", "RAM"].y) < 1000
-    assert (max(traces["y", "RAM"].y), max(traces["y", "GPU"].y)) == (9, 2)
-
-
-def test_experts_share_a_series_and_no_layer_is_left_out():
-    experts = [layer(f"layers.0.experts.{number}.w1") for number in range(4)]
-    traces = drawn(log_of(*experts, *(layer(f"layers.0.kind_{number}") for number in range(12)), layer("head", None)))
-    assert (traces["y2", "w1"].y, traces["y3", "w1"].y) == ((0.5,) * 4, (0.25,) * 4)
-    assert sum(len(trace.x) for (axis, _), trace in traces.items() if axis == "y2") == 17
-    assert traces["y2", "other"].x[-1] == 1
+    samples = [MemorySample(9 if at == 1234 else 1, 1 + (at == 77), at) for at in range(50_000)]
+    _, ram, gpu = zip(*drawn(RunLog(samples))["memory"], strict=True)
+    assert len(ram) <= 2000 and (max(ram), max(gpu)) == (9, 2)
 
 
 def test_the_memory_plot_marks_where_each_phase_began():
-    log = log_of(
-        Progress("prepare", 0, 1, "", 0), Progress("compress", 0, 2, "", 1), Progress("compress", 1, 2, "", 90)
-    )
-    drawn(log, figure := RunFigure())
-    assert [(line.x0, line.label.text) for line in figure.layout.shapes if line.visible] == [(0, ""), (1, "Compress")]
-
-
-def test_a_new_run_clears_the_plots():
-    figure = RunFigure()
-    assert drawn(log_of(MemorySample(1, None, 0), layer("q_proj")), figure)
-    assert not drawn(RunLog(), figure)
+    events = [Progress("prepare", 0, 1, "", 0), Progress("compress", 0, 2, "", 1), Progress("compress", 1, 2, "", 90)]
+    assert drawn(RunLog(events))["phases"] == [[0, "Prepare"], [1, "Compress"]]
 
 
 def test_names_stay_text():
-    log = log_of(Progress("compress", 0, 2, "<a>", 0), layer("<a>"))
-    assert "&lt;a&gt;" in progress_html(log)
-    assert drawn(log)["y2", "&lt;a&gt;"].text == ("&lt;a&gt;",)
+    assert "<a>" not in progress_html(RunLog([Progress("compress", 0, 2, "<a>", 0)]), "<a>")
 
 
-def test_trainings_are_drawn_one_after_another_and_only_if_there_are_any():
-    one = [TrainingPoint(0, None, 3.0, 0.5), TrainingPoint(1, 0.7), TrainingPoint(2, 0.6, 2.9, 0.4)]
-    traces = drawn(log_of(*one, *one), figure := RunFigure())
-    assert (traces["y4", "Loss"].x, traces["y4", "Loss"].y) == ((1, 2, None, 3, 4), (0.7, 0.6, None, 0.7, 0.6))
-    assert traces["y5", "Held out"].y == (0.5, 0.4, None, 0.5, 0.4) and figure.layout.yaxis4.visible
-    assert drawn(log_of(TrainingPoint(0, None, 3.0)), figure)["y5", "Held out"].y == (3.0,)
-    assert "Held-out loss" in figure.layout.annotations[-1].text
-    assert not drawn(RunLog(), figure) and not figure.layout.yaxis4.visible
-
-
-def test_each_stage_has_its_own_progress_and_a_layer_is_drawn_once():
+def test_each_stage_has_its_own_progress_and_a_layers_last_result_holds():
     first = [StageStart("a", 0, 2, False), Progress("compress", 2, 2, "", 1), layer("q")]
-    log = log_of(*first, StageStart("b", 1, 2, True), Progress("train", 4, 10, "", 2), layer("q"))
-    assert "Stage 2 of 2. Training (5 of 10)" in progress_html(log) and "Compress" not in progress_html(log)
-    assert len(log.layers) == 1
+    log = RunLog([*first, StageStart("b", 1, 2, True), Progress("train", 4, 10, "", 2), layer("q", error=0.1)])
+    assert "Stage 2 of 2. Training 5 of 10" in progress_html(log) and "Compress" not in progress_html(log)
+    assert log.layer("q").error == 0.1
+
+
+def test_a_resumed_run_is_kept_with_its_earlier_attempt_even_if_that_was_killed_in_a_line(here):
+    (store := here / "unfinished").mkdir()
+    first, point = Recorder(lambda _: None), TrainingPoint(1, float("inf"))
+    for event in (MemorySample(5, None, 9), layer("a"), point, ResumePoint(str(store), 1, 2)):
+        first(event)
+    with (store / "events.jsonl").open("a") as file:
+        file.write('["MemorySample", {"ram')
+
+    logs = [RunLog()]
+    second = Recorder(lambda message: logs.append(logs[-1].after(message)))
+    for event in (MemorySample(6, None, 1), layer("a"), point, ResumePoint(str(store), 1, 2, earlier_seconds=10)):
+        second(event)
+    second(MemorySample(7, None, 2))
+    second.keep_for(folder := here / "workbench-runs" / "run")
+    for log in (logs[-1], RunLog.stored(folder, folder.parent)):
+        assert drawn(log)["memory"] == [[9, 5, None], [11, 6, None], [12, 7, None]]
+        assert (log.layers, log.points) == ([layer("a")], [point])

@@ -4,11 +4,10 @@ from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from tests.tiny import token_rows
-from tests.ui.screen import text, visible
+from tests.ui.screen import plotted, text
 from workbench.engine.events import LayerResult
 from workbench.ui import magic
-from workbench.ui.plots import RunFigure
-from workbench.ui.run_log import RunLog
+from workbench.ui.run_log import Recorder
 
 SMALL = "--samples 4 --seq-len 32 --no-evaluate"
 YAML = "my_stage:\n  quant_modifiers:\n    GPTQModifier:\n      scheme: W8A16\n      ignore: [lm_head]\n"
@@ -29,12 +28,17 @@ def test_it_writes_what_oneshot_writes_and_binds_the_result(shell, model, here):
     assert (here / "my model/model.safetensors").read_bytes() == (direct.folder / "model.safetensors").read_bytes()
 
 
-def test_a_notebook_gets_the_live_view(shell, displayed, model):
-    shell.run_cell_magic("compress", f"{model} {SMALL}", "w4a16\n")
+def test_a_notebook_gets_the_live_view_and_the_widget_its_run(shell, displayed, model, new_bench):
+    shell.run_cell_magic("compress", f"{model} {SMALL} --name 'My run'", "# Four bits.\nw4a16  # The usual.\n")
     (view,) = displayed
     assert "Finished in" in text(view)
-    figure = next(part for part in visible(view) if isinstance(part, RunFigure))
-    assert sum(len(trace.x) for trace in figure.data if trace.yaxis == "y2") == 21
+    assert len(plotted(view)["layers"]) == 21
+
+    bench = new_bench(model)
+    assert bench.selected_run == "My run" and bench.portrait("model.layers.0.mlp.up_proj")
+    with pytest.raises(UsageError, match="'My run' is taken"):
+        shell.run_cell_magic("compress", f"{model} --name 'My run'", "w4a16")
+    assert len(displayed) == 1
 
 
 def test_the_model_and_the_data_may_be_variables(shell, displayed, model):
@@ -51,8 +55,7 @@ def test_a_recipe_that_trains_is_trained_and_its_teacher_may_be_a_variable(shell
     result = shell.run_cell_magic(
         "compress", f"{model} --teacher wise --max-steps 3 --seq-len 32 --no-evaluate", recipe
     )
-    figure = next(part for part in visible(displayed[0]) if isinstance(part, RunFigure))
-    assert next(figure.select_traces({"name": "Loss"})).y == tuple(result.history.loss[1:])
+    assert [row[1] for row in plotted(displayed[0])["points"][1:]] == pytest.approx(list(result.history.loss[1:]), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -79,22 +82,22 @@ def test_a_mistake_is_a_usage_error_before_any_work(shell, displayed, model, her
 def test_an_interrupt_stops_without_a_traceback_and_the_cell_resumes(
     shell, displayed, model, here, monkeypatch, capsys
 ):
-    class Interrupting(RunLog):
-        def add(self, event):
-            super().add(event)
+    class Interrupting(Recorder):
+        def __call__(self, event):
+            super().__call__(event)
             if isinstance(event, LayerResult) and event.block == 1:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(magic, "RunLog", Interrupting)
+    monkeypatch.setattr(magic, "Recorder", Interrupting)
     outcome = shell.run_cell(f"%%compress {model} {SMALL} --as small\nw4a16")
     assert not outcome.success
     assert capsys.readouterr().out.strip().startswith("Stopped. 1 of 3 blocks are finished, and the same call goes on")
     assert "Stopped after" in text(displayed[0])
     assert "small" not in shell.user_ns
 
-    monkeypatch.setattr(magic, "RunLog", RunLog)
+    monkeypatch.setattr(magic, "Recorder", Recorder)
     result = shell.run_cell_magic("compress", f"{model} {SMALL}", "w4a16")
-    assert "Resumed after 1 of 3" in repr(result) and list(here.glob("workbench-runs/*")) == [result.folder]
+    assert "Resumed after 1 of 3" in repr(result) and list(here.glob("workbench-runs/[!.]*")) == [result.folder]
 
 
 def test_recompress_repeats_a_run_on_data_that_is_a_variable(shell, model):

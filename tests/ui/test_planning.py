@@ -45,11 +45,11 @@ def test_editing_the_yaml_leaves_the_preset_and_changes_the_plan(new_bench, mode
 
 
 def test_the_last_of_many_quick_edits_is_the_one_planned(new_bench, model):
-    bench = new_bench(model)
+    bench = view(new_bench(model), "Model and data")
     for rows in range(1, 13):
         control(bench, "Rows").value = str(rows)
     assert bench.plan.data.rows_used == 12
-    assert "in 12 rows" in text(section(bench, "plan"))
+    assert "in 12 rows" in text(view(bench, "Recipe"))
 
 
 def test_python_sets_the_controls(new_bench, model, here):
@@ -57,9 +57,9 @@ def test_python_sets_the_controls(new_bench, model, here):
     bench = new_bench()
     bench.model, bench.dataset, bench.max_seq_length = model, here / "notes.txt", 32
     bench.recipe = wb.GPTQModifier(scheme="W8A16", ignore=["lm_head"])
-    assert control(bench, "Hub id or folder").value == model
-    assert control(bench, "Tokens per row").value == "32"
+    assert control(bench, "Model").value == model
     assert "W8A16" in control(view(bench, "YAML"), "YAML").value
+    assert control(view(bench, "Model and data"), "Tokens per row").value == "32"
     assert "Words of my own" in bench.plan.data.example
     assert "Words of my own" in text(section(bench, "data"))
 
@@ -73,28 +73,28 @@ def test_without_a_model_there_is_nothing_to_run(new_bench, model):
         bench.run()
     with pytest.raises(wb.WorkbenchError, match="Nothing has been compressed"):
         bench.save("out")
-    control(bench, "Hub id or folder").value = model
+    control(bench, "Model").value = model
     assert bench.plan and not control(bench, "Run").disabled
 
 
 @pytest.mark.parametrize(
     ("label", "mistake", "message"),
     [
-        ("Hub id or folder", "./nowhere", "There is no folder nowhere"),
+        ("Model", "./nowhere", "There is no folder nowhere"),
         ("Calibration data", "./nothing.txt", "nothing.txt"),
         ("Rows", "many", "Rows: 'many' is not a whole number"),
-        ("Tokens per row", "-4", "max_seq_length"),
-        ("YAML", "my_stage:\n  quant_modifiers:\n    GPTQModifer:\n      scheme: W4A16", "3 | GPTQModifer:"),
+        ("Tokens per row", "-4", "“Tokens per row” (-4) must be a whole number"),
+        ("YAML", "my_stage:\n  quant_modifiers:\n    GPTQModifer:\n      scheme: W4A16", "line 3: "),
     ],
 )
 def test_a_mistake_is_a_message_until_it_is_corrected(new_bench, model, label, mistake, message):
     bench = new_bench(model)
-    field = control(view(bench, "YAML"), label)
+    field = control(view(bench, "YAML" if label == "YAML" else "Model and data"), label)
     correct, field.value = field.value, mistake
     with pytest.raises(wb.WorkbenchError):
         _ = bench.plan
     assert message in text(bench)
-    assert "Traceback" not in text(bench)
+    assert "Traceback" not in text(bench) and "Correct the" in text(section(bench, "bar"))
     assert control(bench, "Run").disabled
 
     field.value = correct
@@ -108,7 +108,7 @@ def test_read_again_finds_a_model_that_has_since_appeared(new_bench, here):
     with pytest.raises(wb.WorkbenchError):
         _ = bench.plan
     tiny_checkpoint(here / "later")
-    control(bench, "Read again").click()
+    control(view(bench, "Model and data"), "Read again").click()
     assert bench.plan
 
 
@@ -134,6 +134,7 @@ def test_what_the_user_brings_stays_text(new_bench, model, here, place):
     elif place == "data":
         (here / "page.txt").write_text(f"{HOSTILE} " * 400)
         bench.dataset = "page.txt"
+        view(bench, "Model and data")
     else:
         control(view(bench, "YAML"), "YAML").value = f"my_stage:\n  quant_modifiers:\n    {HOSTILE}: {{}}"
     settle(bench)
@@ -144,7 +145,7 @@ def test_what_the_user_brings_stays_text(new_bench, model, here, place):
 def test_the_model_is_described_without_its_weights(new_bench, here):
     folder = tiny_checkpoint(here / "tied")
     parameters = AutoModelForCausalLM.from_pretrained(folder).num_parameters()
-    bench = new_bench(folder)
+    bench = view(new_bench(folder), "Model and data")
     assert bench.plan and wb.inspect(folder).parameters == parameters
     shown = text(section(bench, "model"))
     assert f"Parameters {format_count(parameters)} in float32" in shown
@@ -168,14 +169,44 @@ def test_a_run_that_needs_more_than_is_free_is_warned_of(new_bench, model, monke
 def test_the_further_data_settings_reach_the_plan_and_its_rows_show(new_bench, model, here):
     rows = [{"a": "no", "b": "Word " * (1 + number)} for number in range(30)]
     (here / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    bench = new_bench(model, dataset="rows.jsonl")
-    control(bench, "Splits and columns").value = True
+    bench = view(new_bench(model, dataset="rows.jsonl"), "Model and data")
+    settle(bench)
+    assert "Choose one with “Text column”" in text(bench) and "preprocessing_func" not in text(bench)
+    assert control(bench, "Text column").options == ("Automatic", "a", "b", "Other…")
     control(bench, "Text column").value = "b"
     control(bench, "Shuffle").value = False
     assert len(set(bench.plan.data.lengths)) == 8
     assert "Word" in text(section(bench, "data")) and "Rows by length" in text(section(bench, "data"))
     bench.configure(concatenate_data=True)
     assert control(bench, "Join the rows").value and set(bench.plan.data.lengths) == {64}
+
+
+def test_the_splits_are_offered_and_wait_unused_while_there_is_no_file(new_bench, model, here):
+    (here / "data").mkdir()
+    for split in ("train", "test"):
+        (here / f"data/{split}.csv").write_text("id,words\n" + f"1,Words to {split} on\n" * 20)
+    bench = view(new_bench(model, dataset="data", text_column="words"), "Model and data")
+    settle(bench)
+    assert control(bench, "Split").options == ("Automatic", "test", "train", "Other…")
+    control(bench, "Split").value = "test"
+    assert "to test on" in bench.plan.data.example
+    control(bench, "Split").value = "Other…"
+    control(bench, "Other split").value = "train[:3]"
+    assert bench.plan.data.rows_used == 3
+
+    control(bench, "Calibration data").value = ""
+    assert "built-in" in bench.plan.data.source and not control(bench, "Run").disabled
+    assert "text_column" not in bench.code()
+    control(bench, "Calibration data").value = "data"
+    assert bench.plan.data.rows_used == 3 and control(bench, "Text column").value == "words"
+
+
+def test_every_presets_legend_is_in_plain_words(new_bench, model):
+    for scheme in ("FP8", "FP8_DYNAMIC", "W8A8"):
+        bench = new_bench(model, wb.QuantizationModifier(scheme=scheme))
+        assert bench.plan and "Strategy" not in markup(bench)
+    bench.recipe = "QuantizationModifier: {config_groups: {a: {weights: {num_bits: 8}}}}"
+    assert bench.plan and "rtn, int8 tensor" in text(bench)
 
 
 def test_an_edit_of_the_recipe_reads_neither_model_nor_data_again(new_bench, model):

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import workbench as wb
 from tests.ui.gate import PATIENCE_SECONDS, has_ended, until
-from tests.ui.screen import control, section, text
+from tests.ui.screen import control, plotted, section, text, view
 
 
 def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, model, gate, here):
@@ -24,7 +24,6 @@ def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, mod
     worker = gate.wait_for(1)
     assert worker != os.getpid()
     assert list(here.glob("workbench-runs/*partial"))
-    assert control(bench, "Run").disabled
     with pytest.raises(wb.WorkbenchError, match="busy"):
         bench.run()
 
@@ -32,25 +31,27 @@ def test_a_loaded_model_is_stopped_then_resumed_and_never_changed(new_bench, mod
     bench.wait(PATIENCE_SECONDS)
     assert has_ended(worker)
     assert not list(here.glob("workbench-runs/*partial")) and "1 of 3 blocks are finished" in text(bench)
-    assert not bench.runs and not section(bench, "result")
-    until(lambda: "Stopped after" in text(bench))
+    assert not bench.runs and "Run 1 Stopped after" in text(bench)
+    with pytest.raises(wb.WorkbenchError, match="Run 1 has not finished"):
+        bench.save("out")
+    first_part = plotted(bench)["memory"]
 
-    bench.num_calibration_samples = 9
-    with pytest.raises(wb.WorkbenchError, match="no stopped run with these settings"):
-        bench.resume()
-    bench.num_calibration_samples = 8
     gate.let_through()
     control(bench, "Resume").click()
     bench.wait(PATIENCE_SECONDS)
     (result,) = bench.runs
     assert "Resumed after 1 of 3 blocks." in text(bench)
+    memory = plotted(bench)["memory"]
+    assert memory[:2] == first_part[:2] and memory == sorted(memory, key=lambda row: row[0])
+    assert result.name == "Run 1" and result.seconds == pytest.approx(memory[-1][0], abs=2)
+    assert bench.portrait("model.layers.0.mlp.up_proj").before
     assert len(result.layers) == 21 and result.quality.kl > 0
     assert bench.answers[0].original and bench.answers[0].compressed
     torch.testing.assert_close(loaded.state_dict(), weights, rtol=0, atol=0)
     assert (loaded.config.to_dict(), set(vars(loaded))) == (config, attributes)
 
     bench.close()
-    assert list((here / "workbench-runs").iterdir()) == [result.folder]
+    assert sorted(path.name for path in (here / "workbench-runs").iterdir()) == [".notes", result.folder.name]
 
 
 @pytest.mark.slow
@@ -65,9 +66,11 @@ def test_a_killed_worker_is_reported_and_the_run_can_start_over(new_bench, model
     assert kept.name.startswith("unfinished-")
 
     gate.let_through()
+    control(bench, "Start over…").click()
+    assert kept.exists() and "Its 1 of 3 finished blocks are deleted" in text(bench)
     control(bench, "Start over").click()
     bench.wait(PATIENCE_SECONDS)
-    assert "Resumed" not in text(bench) and list(here.glob("workbench-runs/*")) == [bench.runs[0].folder]
+    assert "Resumed" not in text(bench) and list(here.glob("workbench-runs/[!.]*")) == [bench.runs[0].folder]
 
 
 @pytest.mark.slow
@@ -77,10 +80,76 @@ def test_the_run_list_deletes_an_unfinished_run(new_bench, model, gate, here):
     gate.wait_for(1)
     bench.stop()
     bench.wait(PATIENCE_SECONDS)
-    control(bench, "Runs").value = True
     assert bench.comparison is None and "and unfinished ones" in text(bench) and control(bench, "Resume")
-    control(bench, "Delete unfinished runs").click()
+    control(bench, "Delete unfinished runs…").click()
+    control(bench, "Cancel").click()
+    assert list(here.glob("workbench-runs/unfinished-*"))
+    control(bench, "Delete unfinished runs…").click()
+    control(bench, "Delete").click()
     assert not list(here.glob("workbench-runs/*")) and "Resume goes on" not in text(bench)
+    with pytest.raises(wb.WorkbenchError, match="no stopped run"):
+        bench.resume()
+
+
+@pytest.mark.slow
+def test_a_stopped_run_outlives_another_and_resumes_with_its_own_settings(new_bench, model, gate):
+    bench = new_bench(model, "fp8", evaluate=False)
+    bench.run()
+    gate.wait_for(1)
+    bench.stop()
+    bench.wait(PATIENCE_SECONDS)
+    gate.let_through()
+    bench.recipe = "w8a16"
+    bench.run()
+    bench.wait(PATIENCE_SECONDS)
+    bench.selected_run = "Run 1"
+    control(bench, "Resume it").click()
+    bench.wait(PATIENCE_SECONDS)
+    assert [run.name for run in bench.runs] == ["Run 2", "Run 1"]
+    assert bench.result.recipe == wb.Recipe.load("fp8") and "Resumed after 1 of 3" in text(bench)
+
+
+@pytest.mark.slow
+def test_another_workbench_takes_up_a_run_that_is_going(new_bench, model, gate):
+    first = new_bench(model, "fp8", evaluate=False)
+    first.run()
+    worker = gate.wait_for(1)
+    second = new_bench(model, "fp8", evaluate=False)
+    second.run()
+    assert second.selected_run == "Run 1" and "Run 2" not in text(second)
+    until(lambda: len(plotted(second)["layers"]) == 7)
+    second.stop()
+    second.wait(PATIENCE_SECONDS)
+    assert has_ended(worker)
+
+    gate.let_through()
+    second.run()
+    second.wait(PATIENCE_SECONDS)
+    first.wait()
+    assert [run.name for run in first.runs] == ["Run 1"] and "Resumed after 1 of 3" in text(first)
+    assert plotted(first) == plotted(second) and first.answers == second.answers != []
+
+
+@pytest.mark.slow
+def test_an_earlier_run_of_a_loaded_model_answers_only_beside_that_model(new_bench, model):
+    loaded = AutoModelForCausalLM.from_pretrained(model)
+    first = new_bench(loaded, "fp8", evaluate=False)
+    first.run()
+    first.wait(PATIENCE_SECONDS)
+    answer = first.answers[0].original
+    first.close()
+
+    bench = view(new_bench(loaded), "Runs", "Answers")
+    bench.generate("Hello my name is")
+    bench.wait(PATIENCE_SECONDS)
+    assert bench.answers[0].original == answer
+    bench.close()
+
+    loaded.model.norm.weight.data += 1
+    bench = new_bench(loaded)
+    bench.generate("Hello")
+    with pytest.raises(wb.WorkbenchError, match="has moved or changed"):
+        bench.wait(PATIENCE_SECONDS)
 
 
 def test_a_mistake_found_by_the_run_is_a_message(new_bench, model, here):

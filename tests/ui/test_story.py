@@ -9,12 +9,12 @@ import torch
 from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.ui.browser import expect_layers, expect_more_memory, press
 from tests.ui.gate import Gate, hold_runs
 from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell
 from workbench.api.answers import NEW_TOKENS
 
 REPOSITORY = Path(__file__).parents[2]
-LAYERS_PER_BLOCK = 7
 HOSTILE = '<img src="data:," onerror="window.ran = true"><script>window.ran = true</script>'
 
 
@@ -29,39 +29,37 @@ def test_from_one_cell_to_a_checkpoint_that_transformers_loads(model, here, tmp_
         bench = page.locator(".wb")
 
         bench.get_by_label("Preset").select_option(label="FP8: FP8 weights and activations")
-        expect(bench.locator(".wb-plan")).to_contain_text("this recipe needs no data")
+        expect(bench.locator(".wb-plan")).to_contain_text("it needs no data")
         bench.get_by_label("Preset").select_option(label="W4A16: 4-bit weights (GPTQ)")
         expect(bench.locator(".wb-plan")).to_contain_text("by GPTQ")
         bench.get_by_role("button", name="Run", exact=True).click()
 
-        memory_points = 0
         for block in (1, 2):
-            expect(bench.locator(".wb-doing")).to_contain_text(f"model.layers.{block} ({block + 1} of 3)")
-            ring = block - 1
-            for plot in ("x2y2", "x3y3"):
-                expect(bench.locator(f".subplot.{plot} .point")).to_have_count(block * LAYERS_PER_BLOCK + ring)
-            memory_points = more_memory_points(page, than=memory_points)
+            expect(bench.locator(".wb-doing")).to_contain_text(f"{block + 1} of 3: model.layers.{block}")
+            expect_layers(bench, block)
+            expect_more_memory(bench)
             expect(bench.locator(".wb-progress")).to_have_attribute("data-outcome", "running")
-            expect(bench.locator(".wb-result")).to_be_hidden()
+            expect(bench.locator(".wb-result")).not_to_contain_text("KL divergence")
             if block == 1:
-                bench.locator(".subplot.x2y2 .point").last.click(force=True, delay=100)
-                expect(bench.locator(".wb-portrait")).to_contain_text("model.layers.0.")
+                bench.locator('[data-plot="error"] [data-series="down_proj"]').click(force=True)
+                expect(bench.locator(".wb-run .wb-portrait")).to_contain_text("model.layers.0.")
                 expect(bench.locator(".wb-map .wb-selected")).to_have_count(1)
             gate.let_through(block)
 
         expect(bench.locator(".wb-progress")).to_have_attribute("data-outcome", "done")
-        expect(bench.locator(".subplot.x2y2 .point")).to_have_count(3 * LAYERS_PER_BLOCK + ring)
+        expect_layers(bench, 3)
         expect(bench.locator(".wb-result")).to_contain_text("KL divergence")
 
-        bench.locator(".wb-save").get_by_role("button", name="Save").click()
-        expect(bench.locator(".wb-save")).to_contain_text("Saved to tiny-w4a16 and verified.")
+        press(bench, "Save as", "Save Run 1")
+        expect(bench.locator(".wb-save")).to_contain_text("Saved Run 1 to tiny-run-1 and verified it.")
 
+        press(bench, "Answers")
+        expect(bench.locator(".wb-answer mark")).to_have_count(2)
         cards = [bench.locator(f'.wb-answer[data-model="{side}"]') for side in ("original", "compressed")]
         left, right = (card.bounding_box() for card in cards)
         assert left["y"] == right["y"] and left["x"] + left["width"] <= right["x"]
         for card in cards:
             expect(card).to_contain_text("Hello my name is")
-        expect(bench.locator(".wb-answer mark")).to_have_count(2)
         shown = [card.locator(".wb-continuation").text_content() for card in cards]
 
         bench.get_by_label("Prompt").fill(HOSTILE)
@@ -76,33 +74,26 @@ def test_from_one_cell_to_a_checkpoint_that_transformers_loads(model, here, tmp_
         assert page.evaluate("window.ran") is None
 
         opened = bench.locator(".wb-checkpoint")
-        opened.get_by_role("button", name="Open a checkpoint").click()
-        opened.get_by_label("Checkpoint", exact=True).fill("tiny-w4a16")
+        press(bench, "Open a checkpoint")
+        opened.get_by_label("Checkpoint", exact=True).fill("tiny-run-1")
         opened.get_by_role("button", name="Inspect").click()
         expect(opened).to_contain_text("21 layers: int4")
         opened.get_by_role("button", name="Decompress").click()
-        expect(opened).to_contain_text("Decompressed to tiny-w4a16-dense and verified.")
+        expect(opened).to_contain_text("Decompressed to tiny-run-1-dense and verified.")
 
-    saved = here / "tiny-w4a16"
+    saved = here / "tiny-run-1"
     scheme = json.loads((saved / "config.json").read_text())["quantization_config"]["config_groups"]["group_0"]
     assert scheme["weights"]["num_bits"] == 4
     expected = [stock_answer(folder) for folder in (model, saved)]
     assert all(expected) and expected[0] != expected[1]
     assert [visible_characters(answer) for answer in shown] == expected
-    assert stock_answer(here / "tiny-w4a16-dense") == expected[1]
+    assert stock_answer(here / "tiny-run-1-dense") == expected[1]
 
 
 def write_quickstart(folder, model):
     notebook = (REPOSITORY / "notebooks" / "quickstart.ipynb").read_text()
     assert "HuggingFaceTB/SmolLM2-135M-Instruct" in notebook
     (folder / "quickstart.ipynb").write_text(notebook.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model))
-
-
-def more_memory_points(page, than):
-    count = "document.querySelector('.wb .js-plotly-plot').data.find(trace => trace.name === 'RAM').x.length"
-    page.wait_for_function(f"{count} > {than}")
-    expect(page.locator(".wb .subplot.xy .js-line").first).to_have_attribute("d", re.compile(r"\d"))
-    return page.evaluate(count)
 
 
 def stock_answer(folder):

@@ -47,6 +47,7 @@ export default {
       }
     });
 
+    el.classList.add("wb-script");
     model.send({ opened: "" });
     return () => ending.abort();
   },

@@ -15,7 +15,7 @@ from workbench.units import format_duration
 
 _DOING: dict[Phase, str] = {
     "prepare": "Fetching the model and preparing the data",
-    "weigh": "Weighing the outputs of",
+    "weigh": "Weighing the outputs",
     "compress": "Compressing",
     "train": "Training",
     "save": "Writing",
@@ -88,11 +88,11 @@ def _in_words(log: RunLog, seconds: float) -> tuple[str, str]:
     if log.outcome:
         return f"{_OUTCOMES[log.outcome]} {elapsed}", ""
     detail = f": {now.detail}" if now.detail else ""
-    count = f" ({min(now.done + 1, now.total)} of {now.total})" if now.total > 1 else ""
+    count = f" {min(now.done + 1, now.total)} of {now.total}" if now.total > 1 else ""
     left = log.seconds_left
-    clock = elapsed + (f", {format_duration(left)} left in this phase" if left else "")
+    clock = elapsed + (f", phase ends in {format_duration(left)}" if left else "")
     stage = f"Stage {log.stage.number + 1} of {log.stage.total}. " if log.stage and log.stage.total > 1 else ""
-    return stage + _DOING[now.phase] + detail + count, clock
+    return stage + _DOING[now.phase] + count + detail, clock
 
 
 def portrait_html(log: RunLog, name: str, run_name: str = "") -> str:

@@ -188,7 +188,7 @@ class Runner(Job):
                 set_name(folder, run.name, store.root)
             assert run.log
             run.log.outcome = "done"
-            store.change(folder, state="done", resume_point=None)
+            store.put(replace(run, state="done", resume_point=None), is_latest=True)
             store.refresh()
             self.status, self.state.job = Status("done"), self._preview
 
@@ -297,7 +297,7 @@ class Saver(_JobOnRun):
     max_shard_size = Unicode(SHARD_SIZE)
     storage = Unicode("compressed", help="A key of STORAGE.")
     overwrite = Bool(False)
-    shards = traitlets.Any((), help="The files that saving would write, or the Status of finding that out.")
+    shards = traitlets.Any(Status(), help="The files that saving would write, or the Status of finding that out.")
     verification = traitlets.Any(None)
 
     def __init__(self, scheduler: Scheduler, runs: RunList) -> None:

@@ -11,6 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
+import traitlets
 from traitlets import Dict, Instance, Int
 
 import workbench as wb
@@ -82,7 +83,8 @@ class RunStore(Observable):
         """Bring the list up to date with the disk. It reads no record, and so needs no torch."""
         with self.lock:
             elsewhere = [Path(folder) for folder in disk.others(self.root) if Path(folder).is_dir()]
-            names = {folder: disk.name_of(folder, self.root) for folder in (*disk.kept_runs(self.root), *elsewhere)}
+            kept = sorted(disk.kept_runs(self.root), key=_finished_at)
+            names = {folder: disk.name_of(folder, self.root) for folder in (*elsewhere, *kept)}
             runs = {}
             for folder, run in self.runs.items():
                 if run.state == "done" and folder in names:
@@ -106,9 +108,10 @@ class RunStore(Observable):
         numbers = [int(found[1]) for run in self.runs.values() if (found := re.fullmatch(r"Run (\d+)", run.name))]
         return f"Run {max([len(self.runs), *numbers]) + 1}"
 
-    def put(self, run: Run) -> None:
+    def put(self, run: Run, is_latest: bool = False) -> None:
         with self.lock:
-            self.runs = self.runs | {run.folder: run}
+            kept = {folder: other for folder, other in self.runs.items() if not (is_latest and folder == run.folder)}
+            self.runs = kept | {run.folder: run}
             if run.state == "running" and not self._is_ticking:
                 self._is_ticking = True
                 threading.Thread(target=self._keep_ticking, daemon=True).start()
@@ -201,6 +204,12 @@ def discard_store(folder: Path) -> None:
     discard_resume_store(folder)
 
 
+def _finished_at(folder: Path) -> float:
+    with suppress(OSError):
+        return (folder / RECORD).stat().st_mtime
+    return 0.0
+
+
 def _is_gone(run: Run) -> bool:
     """A stopped run is, once its finished blocks have been deleted, or used by another run."""
     return run.state != "running" and run.resume_point is not None and not Path(run.resume_point.folder).is_dir()
@@ -221,7 +230,7 @@ class RunList(Observable):
     """One workbench's view of the store. Whatever acts on a run acts on `run`, the selected one."""
 
     run = Instance(Run, allow_none=True)
-    details = Instance((Details, Status), allow_none=True, help="Of the selected run, or why it cannot be read.")  # type: ignore[call-overload]
+    details = traitlets.Any(None, help="The Details of the selected run, or the Status that says why there are none.")
     selection = Instance(tuple, (), help="The folder and the state of `run`. Unlike that, it outlasts a new name.")
 
     def __init__(self, state: State) -> None:

@@ -65,7 +65,7 @@ def _reworded(match: re.Match[str]) -> str:
         return match[0]
     label = f"“{_LABELS[name]}”"
     if value in (None, "..."):
-        return verb + label
+        return verb + label + "." * (value is not None and match.end() == len(match.string))
     if name == "runtime":
         value = TITLES.get(value.strip("'"), value)
     if name in CHECKBOXES and value in ("True", "False"):

@@ -52,7 +52,7 @@ def use_fit(fitter: Fitter, question: Question, then: Callable[[], None] = lambd
 def fit_view(fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
     runtime = linked(fitter, "runtime", dropdown(FIELDS["runtime"], ((title, name) for name, title in TITLES.items())))
     effort = linked(fitter, "effort", dropdown("Effort", _EFFORTS))
-    embedding = linked(fitter, "quantize_table", checkbox("Quantize the embedding table where that loads"))
+    embedding = linked(fitter, "quantize_table", checkbox("Quantize the embedding where it loads"))
     refusal = html()
     measure = button("Weigh the layers", lambda: attempt(fitter.measure, refusal), primary=True)
     start = stack(html(markup.hint(_ADVICE)), row(measure), refusal)

@@ -117,11 +117,7 @@ class _LayerMap:
                 outside += f'<span {attributes}><i class="{classes}"></i>{escape(kind)}</span>'
             if by_block:
                 rows += self._row(kind, by_block)
-        title = (
-            markup.hint("This is the fit, which is not the recipe yet. A change here makes it the recipe.")
-            if self._is_fit
-            else ""
-        )
+        title = markup.hint("This is the fit. A change here makes it the recipe.") if self._is_fit else ""
         return (
             f'<div class="wb-map{" wb-trial" * self._is_fit}">{title}'
             f'<div class="wb-grid" style="--wb-blocks:{len(self._info.blocks)}">{rows}</div>'

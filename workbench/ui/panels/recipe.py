@@ -1,7 +1,6 @@
 """The Recipe panel: a preset, and the recipe as steps, as YAML, as code and as a file. All are views of one text."""
 
 from collections.abc import Callable
-from html import escape
 
 import ipywidgets as widgets
 
@@ -43,7 +42,7 @@ def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widg
     undo, redo = button("Undo", editor.undo, tooltip="Ctrl+Z"), button("Redo", editor.redo, tooltip="Ctrl+Shift+Z")
     advice, problem = html(), html()
     views = {
-        "steps": lambda: stack(advice, steps_view(state, editor)),
+        "steps": lambda: stack(steps_view(state, editor), advice),
         "yaml": lambda: _yaml_view(state, editor),
         "fit": fit_view,
         "code": lambda: _code_view(state),
@@ -61,7 +60,7 @@ def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widg
         if not isinstance(error, RecipeError) or (state.recipe_view == "steps" and _has_card(error, editor)):
             problem.value = ""
         else:
-            line = faulty_line(error, state.recipe_text)
+            line = faulty_line(error, state.recipe_text) if state.recipe_view != "yaml" else ""
             problem.value = markup.error(error) + (markup.verbatim(line) if line else "")
 
     def pick(_: object) -> None:
@@ -96,7 +95,7 @@ def _yaml_view(state: State, editor: RecipeEditor) -> widgets.Widget:
         error, mark = state.error_of("recipe"), ""
         if isinstance(error, RecipeError) and error.line:
             line = min(error.line, count)
-            mark = f'<mark data-line="{line}" style="--wb-line-number:{line}" title="{escape(str(error))}"></mark>'
+            mark = f'<mark data-line="{line}" style="--wb-line-number:{line}"></mark>'
         numbers = "\n".join(map(str, range(1, count + 1)))
         gutter.value = f'<pre aria-hidden="true">{numbers}</pre>{mark}'
 

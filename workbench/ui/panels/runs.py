@@ -82,9 +82,14 @@ def _list_panel(runner: Runner, question: Question) -> widgets.VBox:
         question.ask(text, "Delete", partial(attempt, store.delete_unfinished, outcome))
 
     delete = button("Delete unfinished runs…", ask_to_delete)
+    # The rows need behaviours.js for their clicks. This list shows where that does not run.
+    picker, is_drawing = dropdown("Selected run", [], "wb-without-script"), False
 
     def draw() -> None:
-        listing = store.listing
+        nonlocal is_drawing
+        listing, is_drawing = store.listing, True
+        picker.options = [(run.name, run.folder) for run in reversed(store.runs.values())]
+        picker.value, is_drawing = runs.run.folder if runs.run and runs.run.folder in store.runs else None, False
         items = "".join(_row_html(run, listing, run is runs.run) for run in reversed(store.runs.values()))
         rows.value = f'<div class="wb-run-list" role="listbox" aria-label="Runs">{items}</div>'
         disk.value = _disk_html(listing, store.root) if listing else ""
@@ -92,7 +97,8 @@ def _list_panel(runner: Runner, question: Question) -> widgets.VBox:
 
     runs.watch_store(draw, "runs", "listing")
     runs.on_change(draw, "run")
-    return panel("runs", rows, disk, styled(row(delete), "wb-small"), outcome)
+    picker.observe(lambda change: None if is_drawing else runs.select(change.new), "value")
+    return panel("runs", picker, rows, disk, styled(row(delete), "wb-small"), outcome)
 
 
 def _row_html(run: Run, listing: Listing | None, is_selected: bool) -> str:

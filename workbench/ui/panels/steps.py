@@ -93,9 +93,10 @@ class _Card(widgets.VBox):
         self._schema = {schema.name: schema for schema in fields_of(MODIFIERS[kind])} if kind in MODIFIERS else {}
         self._settings: dict[str, _Setting] = {}
 
+        purpose = purpose_of(MODIFIERS[kind]) if kind in MODIFIERS else ""
         self._switch = checkbox(f"{index + 1}. {_title(kind)}")
         self._switch.value = editor[index].enabled
-        self._switch.tooltip = "Untick to switch this step off without losing it"
+        self._switch.tooltip = f"{purpose} Untick it to switch it off."
         self._switch.observe(lambda change: editor.switch(index, change.new), "value")
         self._show_all = styled(widgets.ToggleButton(description="All settings"), "wb-fold")
         self._show_all.observe(lambda _: self.draw(editor.draft), "value")
@@ -106,9 +107,11 @@ class _Card(widgets.VBox):
             styled(control, "wb-sign", f"wb-{control.description.lower()}").tooltip = control.description
         head = styled(row(self._switch, self._show_all, self._up, self._down, remove), "wb-head")
 
-        self._purpose, self._messages = html(), html()
+        self._standing, self._messages = html(), html()
         self._form = styled(widgets.Box(), "wb-form")
-        super().__init__([head, self._purpose, self._messages, self._form])
+        super().__init__(
+            [head, styled(html(markup.hint(purpose)), "wb-purpose"), self._standing, self._messages, self._form]
+        )
         styled(self, "wb-step")
 
     def draw(self, draft: Draft) -> None:
@@ -117,13 +120,11 @@ class _Card(widgets.VBox):
         self._up.disabled = self.index == 0
         self._down.disabled = self.index == len(draft.steps) - 1
 
-        purpose = purpose_of(MODIFIERS[self.kind]) if self.kind in MODIFIERS else ""
-        purpose = "An exception, made on the layer map." if is_exception(step) else purpose
         has_stages = len({other.stage for other in draft.steps}) > 1
-        stage = f"<b>{escape(step.stage)}</b>: " if has_stages else ""
-        self._purpose.value = (
-            f'<div class="wb-quiet">{stage}{escape(purpose if step.enabled else "Switched off.")}</div>'
-        )
+        facts = [f"In {step.stage}."] * has_stages + ["An exception, made on the layer map."] * is_exception(step)
+        facts += ["Switched off."] * (not step.enabled)
+        self._standing.value = markup.hint(" ".join(facts)) if facts else ""
+        (self.add_class if self._show_all.value else self.remove_class)("wb-in-full")
 
         offered = [name for name, schema in self._schema.items() if schema.prominent or self._show_all.value]
         shown = [name for name in {**self._schema, **step.settings} if name in offered or name in step.settings]
@@ -168,7 +169,7 @@ class _Setting(widgets.VBox):
         self._edit = edit
         self._is_drawing = False
         self._list = self._text = None
-        self._help = html(_help_html(schema.help))
+        self._help = styled(html(_help_html(schema.help)), "wb-help")
         unset = f"Default: {default}" if schema.default is not None and (default := self._label(schema.default)) else ""
         if schema.kind == "choice" or (schema.choices and all(isinstance(choice, str) for choice in schema.choices)):
             self._values = [_UNSET, *schema.choices, _OTHER]
@@ -177,6 +178,7 @@ class _Setting(widgets.VBox):
         else:
             self._text = self._text_control(schema.name, unset or "Not set")
         super().__init__([self._list or self._text, self._help, self.messages])
+        self.children[0].tooltip = schema.help
         styled(self, "wb-setting", f"wb-setting-{schema.kind}")
 
     def draw(self, settings: Mapping[str, Any]) -> None:
