@@ -114,6 +114,7 @@ def test_pasted_yaml_is_undone_and_redone_and_its_error_is_marked_on_its_line(la
 
 def test_keys_stay_in_their_controls(lab, lab_bench):
     cells = lab.page.locator(".jp-CodeCell").count()
+    expect(lab_bench.locator(".wb-script")).to_be_attached()
     lab_bench.get_by_label("Add a step").press("m")
     expect(lab_bench.get_by_label("1. MagnitudePruning")).to_be_checked()
     for key in "ddbxm":

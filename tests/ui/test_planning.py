@@ -41,7 +41,7 @@ def test_editing_the_yaml_leaves_the_preset_and_changes_the_plan(new_bench, mode
     editor.value = editor.value.replace("[lm_head]", "[lm_head, 're:.*down_proj']")
     assert (bench.plan.layers["method"] == "gptq").sum() == 18
     assert "Layers changed 18 of" in text(section(bench, "plan"))
-    assert control(bench, "Preset").label == "Your own"
+    assert control(bench, "Preset").label == "Your own recipe"
 
 
 def test_the_last_of_many_quick_edits_is_the_one_planned(new_bench, model):

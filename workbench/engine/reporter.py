@@ -179,6 +179,7 @@ class Reporter:
 
     def resume_point(self, folder: Path, done: int, total: int, unit: str = "blocks") -> None:
         self._can_resume = True
+        self._write_spent()
         self._listener(ResumePoint(str(self._resume_folder or folder), done, total, unit, self._earlier.seconds))
 
     def to_commit(self, earlier: Sequence[Commit] = ()) -> dict[str, Any]:

@@ -34,11 +34,11 @@ export default {
     });
 
     // JupyterLab takes a key in a list or on a button for a shortcut, and Shift+Enter anywhere for running the cell
-    // again. This attribute is how it is told not to. Saving the notebook still works.
+    // again. This attribute tells it not to, and must be on the control itself. Saving the notebook still works.
     listen("keydown", (event, root) => {
       const hasModifier = event.ctrlKey || event.metaKey;
       const key = event.key?.toLowerCase();
-      root.toggleAttribute("data-lm-suppress-shortcuts", !(hasModifier && key === "s"));
+      event.target.toggleAttribute("data-lm-suppress-shortcuts", !(hasModifier && key === "s"));
       const isInField = event.target.matches("input[type=text], textarea") && !event.target.closest(".wb-yaml");
       const isAboutRecipe = root.querySelector(".wb-recipe")?.offsetParent;
       if (hasModifier && !event.altKey && (key === "z" || key === "y") && isAboutRecipe && !isInField) {

@@ -1,6 +1,7 @@
 """A run's events: recorded to a file as they happen, and gathered for the progress bar and the plots."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -161,8 +162,7 @@ class Recorder:
                     self._events[:0] = [*_read(self._file), Resumed(event.earlier_seconds)]
                     self._report(list(self._events))
             self._events.append(event)
-            # Only the run's own thread writes, since that one also deletes the store.
-            if self._file and not isinstance(event, MemorySample | LayerPortrait | LayerResult):
+            if self._file and not isinstance(event, LayerPortrait | LayerResult):
                 _write(self._file, self._events[self._written :], append=bool(self._written))
                 self._written = len(self._events)
             self._report(event)
@@ -177,7 +177,9 @@ class Recorder:
 
 def _write(path: Path, events: Iterable[Logged], append: bool) -> None:
     lines = (json.dumps([type(x).__name__, vars(x)]) + "\n" for x in events if type(x).__name__ in _STORED)
-    with suppress(OSError), path.open("a" if append else "w", encoding="utf-8") as file:
+    # Mode "a" would make the file anew, in a store that the run is deleting.
+    with suppress(OSError), path.open("r+" if append else "w", encoding="utf-8") as file:
+        file.seek(0, os.SEEK_END)
         file.writelines(lines)
 
 

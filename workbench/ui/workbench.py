@@ -337,10 +337,10 @@ class Workbench(widgets.VBox):
 
     def close(self) -> None:
         """Stop this workbench's own work and remove the widget. The folders of finished runs stay."""
-        self._scheduler.close()
-        self._runs.close()
-        self._runner.close()
-        if self.comm is not None:
+        if self.comm is not None:  # The garbage collector calls this again, in any thread and under any lock.
+            self._scheduler.close()
+            self._runs.close()
+            self._runner.close()
             self._planner.close()
             self._saver.layouts.cancel()
             for part in (*self.children, self.layout):
