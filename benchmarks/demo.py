@@ -42,13 +42,14 @@ def main() -> None:
                 open_notebook(page, address("demo.ipynb"))
                 began, peaks = time.perf_counter(), (0, 0)
                 run_cell(page, 0)
+                page.get_by_role("button", name="Answers", exact=True).click()
                 while not page.get_by_text("The first difference is marked").count():
                     if errors := page.locator(".wb-error, .jp-OutputArea [data-mime-type$=error]").all_inner_texts():
                         raise SystemExit("\n".join(errors))
                     peaks = tuple(map(max, peaks, memory(server)))
                     time.sleep(0.25)
                 seconds = time.perf_counter() - began
-                print(page.locator(".wb-result").inner_text(), page.locator(".wb-answers").inner_text(), sep="\n")
+                print(page.locator(".wb-run-list").inner_text(), page.locator(".wb-answers").inner_text(), sep="\n")
     row = [f"{seconds:.0f} s", *(f"{peak / 1e9:.2f} GB" for peak in peaks)]
     measure.print_table(["cell to scored answers", "peak sum of RSS", "peak sum of PSS"], [row])
 

@@ -5,8 +5,11 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
+import psutil
 from playwright.sync_api import Page, expect
 
 import workbench as wb
@@ -29,20 +32,25 @@ _EDIT = """scheme => new Promise(resolve => {
     look();
 })"""
 _SLIDE = """key => new Promise(resolve => {
-    const size = () => document.querySelector(".wb-fit .wb-tile b").textContent, before = size();
+    const size = () => document.querySelector(".wb-plan .wb-tile b").textContent, before = size();
     const map = () => document.querySelector(".wb-trial").innerHTML, was = map(), began = performance.now();
     document.querySelector(".wb-slider .noUi-handle").dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
     const look = () => requestAnimationFrame(size() !== before && map() !== was ? done : look);
     const done = () => resolve((performance.now() - began) / 1000);
     look();
 })"""
+_NOTE_REDRAWS = """() => {
+    window.redraws = [];
+    const note = () => document.querySelector('[data-series="RAM"]') && redraws.push(performance.now() / 1000);
+    new MutationObserver(note).observe(document.querySelector('[data-plot="memory"] svg'), {childList: true});
+}"""
 
 
 def paint(page: Page) -> float:
     """Return the seconds from running a new kernel's first cell until the Run button is on screen."""
     began = time.perf_counter()
     run_cell(page, 0)
-    page.wait_for_function("[...document.querySelectorAll('.wb-run button')].some(button => button.offsetHeight)")
+    page.wait_for_function("[...document.querySelectorAll('.wb-bar button')].some(button => button.offsetHeight)")
     return time.perf_counter() - began
 
 
@@ -59,17 +67,35 @@ def slides(page: Page) -> list[float]:
     return [page.evaluate(_SLIDE, ("PageUp", "PageDown")[number // 5 % 2]) for number in range(_EDITS)]
 
 
-def watched(page: Page, root: Path) -> float:
-    """Return the seconds of a run with its plots on screen, and stop the preview that follows it."""
+def watched(page: Page, root: Path) -> tuple[float, float, float]:
+    """Run with the plots on screen, and stop the preview that follows.
+
+    Returns the run's seconds, the share of the cores that the notebook took meanwhile, and the longest wait for a redraw.
+    """
     earlier = set(root.glob("workbench-runs/[0-9]*"))
     page.get_by_role("button", name="Run", exact=True).click()
-    page.locator(".wb-run").evaluate("panel => panel.scrollIntoView()")
+    expect(page.locator(".wb-doing")).to_contain_text("Compressing")
+    page.evaluate(_NOTE_REDRAWS)
+    began, used = time.perf_counter(), notebook_seconds()
     # Playwright's own waiting polls the page, which would count against the run.
     while not (new := set(root.glob("workbench-runs/[0-9]*")) - earlier):
-        time.sleep(1)
-    page.locator(".wb-preview").get_by_role("button", name="Stop").click()
+        time.sleep(0.2)
+    share = (notebook_seconds() - used) / (time.perf_counter() - began) / len(psutil.Process().cpu_affinity())
+    longest = max(after - before for before, after in pairwise(page.evaluate("redraws")))
+    expect(page.locator(".wb-result")).to_contain_text("Time")
+    page.get_by_role("button", name="Stop").click()
     expect(page.get_by_role("button", name="Run", exact=True)).to_be_enabled()
-    return wb.Result(new.pop()).seconds
+    return wb.Result(new.pop()).seconds, share, longest
+
+
+def notebook_seconds() -> float:
+    """Return the processor time that the browser, the server and the kernel have used. The run's own is left out."""
+    seconds = 0.0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "workbench.ui.jobs" not in process.cmdline():
+                seconds += sum(process.cpu_times()[:2])
+    return seconds
 
 
 def unwatched(model: str, samples: int, output: Path) -> float:
@@ -98,7 +124,7 @@ def main() -> None:
         notebooks = [*(f"deep-{number}.ipynb" for number in range(3)), "fit.ipynb", *["run.ipynb"] * bool(args.repeats)]
         with jupyterlab(root, home, WORKBENCH_CACHE=scratch) as address:
             for notebook in notebooks:
-                with browser_page(height=1100) as page:
+                with browser_page() as page:
                     page.set_default_timeout(_PATIENCE_MS)
                     open_notebook(page, f"{address(notebook)}&reset")
                     page.wait_for_timeout(5000)  # JupyterLab goes on loading after its kernel is up.
@@ -112,14 +138,17 @@ def main() -> None:
                     run_cell(page, 0)
                     expect(page.locator(".wb-legend")).to_contain_text("gptq")
                     for _ in range(args.repeats):
-                        pairs.append((unwatched(args.model, args.samples, root / "plain"), watched(page, root)))
+                        pairs.append((unwatched(args.model, args.samples, root / "plain"), *watched(page, root)))
     rows = [
         [what, f"{statistics.median(waits):.2f} s", f"{max(waits):.2f} s", len(waits)]
         for what, waits in (("cell to first paint", paints), ("edit to plan, 80 blocks", times), ("slide", slid))
     ]
     measure.print_table(["wait", "median", "longest", "times"], rows)
-    runs = [[f"{plain:.1f} s", f"{live:.1f} s", f"{live / plain - 1:+.1%}"] for plain, live in pairs]
-    measure.print_table(["command line", "widget", "added"], runs)
+    runs = [
+        [f"{plain:.1f} s", f"{live:.1f} s", f"{live / plain - 1:+.1%}", f"{share:.1%}", f"{longest:.1f} s"]
+        for plain, live, share, longest in pairs
+    ]
+    measure.print_table(["command line", "widget", "added", "notebook's share of the cores", "longest pause"], runs)
 
 
 if __name__ == "__main__":

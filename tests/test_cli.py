@@ -215,3 +215,24 @@ def test_the_progress_bar_can_be_switched_off(model, tmp_path):
     assert ended.returncode == 0, ended.stderr
     assert "%" not in ended.stderr
     assert wb.verify(tmp_path / "o").ok
+
+
+def test_a_run_has_its_name_in_every_list_until_it_is_deleted(run, model):
+    words = ["compress", model, "-r", "fp8", "--evaluation-tokens", "64", "--name"]
+    assert "Small one" in run(*words, " Small  one")[1] and "Small one" in run("compare")[1]
+    for name, message in (("Small one", "is taken"), ("original", "is taken"), ("", "1 to 60 characters")):
+        status, _, errors = run(*words, name)
+        assert status == 2 and message in errors
+    (result,) = wb.runs()
+    result.rename("Größe 8")
+    table = wb.compare()
+    assert list(table.name) == ["original", "Größe 8"] and table.difference("Größe 8", result.folder.name)
+    assert wb.verify(result.folder)
+    result.delete()
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("flag", ["--max-shard-size", "--max-memory"])
+def test_a_small_size_without_a_unit_is_refused(run, model, flag):
+    status, _, errors = run("compress", model, "-r", "fp8", flag, "20")
+    assert status == 2 and "Write '20GB', '20MB' or '20B'" in errors

@@ -6,14 +6,20 @@ import random
 import signal
 import subprocess
 import sys
+import threading
+from types import SimpleNamespace
 
+import psutil
 import pytest
+import torch
 
 import workbench as wb
 from tests.runs import STATIC_RECIPE, finish, in_block, run, stop, weights_of
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
+from tests.ui.gate import until
 from workbench.engine import resume
 from workbench.engine.events import Progress
+from workbench.engine.reporter import Reporter
 from workbench.storage.writer import ShardWriter
 
 BLOCKS = 3
@@ -146,3 +152,30 @@ def test_killed_at_random_moments_it_ends_as_an_unbroken_run(tmp_path, pytestcon
     if not out.exists():
         run(source, "w4a16", out)
     assert weights_of(out) == weights_of(run(source, "w4a16", tmp_path / "whole").folder)
+
+
+@pytest.mark.parametrize("resumes", [True, False])
+def test_the_record_has_the_time_and_the_peak_of_every_attempt_that_it_builds_on(source, out, monkeypatch, resumes):
+    with monkeypatch.context() as patch:
+        patch.setattr(Reporter, "seconds", property(lambda self: 1000.0))
+        patch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=10**15))
+        patch.setattr("workbench.api.lifecycle.require_memory", lambda *_: None)
+        stop(in_block(1), source, "fp8", out)
+    result = run(source, "fp8", out, resume=resumes)
+    assert (result.seconds > 1000, result.peak_bytes == 10**15) == (resumes, resumes)
+
+
+def test_only_a_listener_that_says_so_gets_memory_samples_while_the_run_is_busy():
+    def calls(is_thread_safe):
+        threads = []
+
+        def listener(event):
+            threads.append(threading.current_thread())
+
+        listener.is_thread_safe = is_thread_safe
+        with Reporter(listener, torch.device("cpu")) as reporter:
+            until(lambda: len(threads) + len(reporter._unreported) > 1)
+            reporter.tick()
+        return set(threads) - {threading.current_thread()}
+
+    assert calls(True) and not calls(False)

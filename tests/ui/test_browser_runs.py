@@ -25,7 +25,8 @@ def test_a_run_is_stopped_then_killed_then_resumed_and_the_notebook_stays_usable
     lab.gate.forget()
     press(lab_bench, "Start over…", "Start over")
     worker = psutil.Process(lab.gate.wait_for(1))
-    expect(progress).to_contain_text(re.compile(r"2 of 3.*\b([5-9]|\d\d) s"))
+    expect(progress).to_contain_text("2 of 3")
+    expect(progress.locator(".wb-quiet")).to_have_text(re.compile(r"^([6-9] s|\d\d s|\d+ min)"))
     worker.kill()
     expect(lab_bench.locator(".wb-run").get_by_role("alert")).to_contain_text("most likely because memory ran out")
 

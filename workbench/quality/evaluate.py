@@ -23,6 +23,7 @@ from workbench.models.fake_quant import install_hooks, make_hooks
 from workbench.models.runner import Batch, SequentialRunner, overflow_error, runner_for
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
+from workbench.units import format_perplexity
 
 BATCH_TOKENS = 1024
 LOGIT_TOKENS = 128
@@ -53,7 +54,7 @@ class Quality(Summarised):
     def summary(self) -> Summary:
         facts = [
             ("KL divergence", f"{self.kl:.4f}, on {self.tokens:,} tokens from {self.text}"),
-            ("Perplexity", f"{self.base_perplexity:.2f} to {self.perplexity:.2f}"),
+            ("Perplexity", f"{format_perplexity(self.base_perplexity)} to {format_perplexity(self.perplexity)}"),
             ("Same top token", f"{self.top1:.1%}"),
         ]
         return Summary("Quality against the original", facts)
