@@ -70,7 +70,7 @@ def slides(page: Page) -> list[float]:
 def watched(page: Page, root: Path) -> tuple[float, float, float]:
     """Run with the plots on screen, and stop the preview that follows.
 
-    Returns the run's seconds, the share of the cores that the notebook took meanwhile, and the longest wait for a redraw.
+    Returns the run's seconds, the notebook's share of the cores meanwhile, and the longest wait for a redraw.
     """
     earlier = set(root.glob("workbench-runs/[0-9]*"))
     page.get_by_role("button", name="Run", exact=True).click()

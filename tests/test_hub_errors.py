@@ -2,6 +2,7 @@
 
 import socket
 import traceback
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -56,6 +57,15 @@ def test_each_refusal_has_its_remedy(hub, model, monkeypatch, status, code, is_s
         monkeypatch.setenv("HF_TOKEN", SECRET)
     assert remedy in told(wb.plan, "owner/name", "fp8")
     assert remedy in told(wb.plan, model, "w4a16", dataset="owner/name")
+
+
+@pytest.mark.parametrize("refusal", [(403, ""), (404, "RepoNotFound")])
+def test_a_mistyped_id_gets_the_spelling_of_a_cached_one(hub, refusal):
+    (snapshot := Path("cache/models--owner--tiny-model/snapshots/abc")).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    hub.refusal = refusal
+    message = told(wb.plan, "owner/tiny-modle", "fp8")
+    assert "Check the spelling" in message and message.endswith("Did you mean 'owner/tiny-model'?")
 
 
 def test_a_hub_that_cannot_be_reached_is_named_without_its_password(hub, monkeypatch):

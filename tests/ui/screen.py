@@ -54,7 +54,11 @@ def plotted(widget):
 
 
 def cards(widget):
-    return [part for part in visible(widget) if "wb-step" in part._dom_classes]
+    """The steps, with their forms opened."""
+    found = [part for part in visible(widget) if "wb-step" in part._dom_classes]
+    for card in found:
+        card.opener.value = True
+    return found
 
 
 def markup(widget):

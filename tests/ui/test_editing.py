@@ -55,6 +55,16 @@ def test_steps_are_added_where_they_run_then_moved_switched_and_removed(new_benc
     assert kinds(bench)[-1] == "GPTQ"
 
 
+def test_of_several_steps_only_a_new_one_has_its_form_open_and_the_rest_say_what_they_do(new_bench, model):
+    bench = new_bench(model)
+    bench.steps.set(0, ignore=["lm_head", "mlp.dwn"])
+    bench.steps.add("WandaPruningModifier")
+    assert bench.plan
+    labels = [getattr(part, "description", None) for part in visible(section(bench, "recipe"))]
+    assert "sparsity" in labels and "scheme" not in labels
+    assert "scheme: W4A16" in text(bench) and "'mlp.dwn' under ignore matches nothing" in text(bench)
+
+
 def test_every_kind_of_field_reaches_the_recipe_and_follows_it(new_bench, model):
     bench = new_bench(model)
     (card,) = cards(bench)
@@ -206,6 +216,43 @@ def test_exceptions_hold_for_steps_that_come_later_and_survive_a_file(new_bench,
     bench.steps.unset(0, "ignore")
     bench.steps.set(1, dampening_frac=0.1)
     assert treatments(bench.plan)["model.layers.0.mlp.up_proj"] == "wanda, 50% zeros", "the user's own edit holds"
+
+
+@pytest.mark.parametrize(("change", "treatment"), [("exclude", "left alone"), ("W8A16", "gptq, int8 g64")])
+def test_a_new_exception_holds_where_the_user_had_deleted_an_old_one(new_bench, model, change, treatment):
+    bench = new_bench(model)
+    bench.exclude(BLOCK)
+    bench.steps.set(0, ignore=["lm_head"])
+    assert "int4" in treatments(bench.plan)[DOWN]
+    bench.exclude(BLOCK) if change == "exclude" else bench.override(BLOCK, change)
+    assert treatments(bench.plan)[DOWN] == treatment
+
+
+def test_an_exception_is_rounded_before_the_training_that_follows_the_rounding(new_bench, model):
+    bench = new_bench(model)
+    bench.steps.add("LogitDistillationModifier")
+    bench.override(EVERY_DOWN, "W8A16")
+    assert [stage.trains for stage in bench.plan.stages] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scheme": "W4A16"},
+        {"scheme": {"W4A16": ["Linear"]}, "ignore": ["lm_head"]},
+        {"config_groups": {"all": {"weights": {"num_bits": 4, "strategy": "channel"}}}},
+        {"scheme": "W4A16", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+    ],
+    ids=str,
+)
+def test_every_layer_can_be_given_another_scheme_and_the_cache_keeps_its_own(new_bench, model, settings):
+    bench = new_bench(model, wb.GPTQModifier(**settings))
+    before = bench.recipe
+    bench.override("re:.*_proj", "W8A16")
+    assert "int8" in treatments(bench.plan)[DOWN] and treatments(bench.plan)["lm_head"] == "left alone"
+    assert bool(bench.plan.steps.cache) == ("kv_cache_scheme" in settings)
+    bench.reset("re:.*_proj")
+    assert bench.recipe == before
 
 
 def test_reset_lets_a_step_reach_what_the_user_had_it_ignore(new_bench, model):

@@ -152,6 +152,40 @@ def test_an_earlier_run_of_a_loaded_model_answers_only_beside_that_model(new_ben
         bench.wait(PATIENCE_SECONDS)
 
 
+@pytest.mark.slow
+def test_a_loaded_model_that_has_changed_is_not_resumed_from_its_old_copy(new_bench, model, gate):
+    loaded = AutoModelForCausalLM.from_pretrained(model)
+    first, second = (new_bench(loaded, "fp8", evaluate=False) for _ in range(2))
+    first.run()
+    gate.wait_for(1)
+    with pytest.raises(wb.WorkbenchError, match="Run 1 is compressing this model already"):
+        second.run()
+    first.stop()
+    first.wait(PATIENCE_SECONDS)
+    gate.let_through()
+    loaded.model.norm.weight.data.fill_(7)
+    second.run()
+    second.wait(PATIENCE_SECONDS)
+    assert (second.result.model.model.norm.weight == 7).all()
+
+
+@pytest.mark.slow
+def test_the_folder_of_runs_may_be_a_link_to_another_disk(new_bench, model, here, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (here / "workbench-runs").symlink_to(disk)
+    bench = new_bench(model, "fp8", evaluate=False)
+    bench.run()
+    bench.wait(PATIENCE_SECONDS)
+    assert [run.name for run in wb.runs()] == ["Run 1"] and list(disk.glob(".notes/*/events.jsonl"))
+    assert "fp8" in text(section(bench, "runs"))
+    bench.generate("Hello", max_new_tokens=0)
+    with pytest.raises(wb.WorkbenchError, match="whole number"):
+        bench.wait(PATIENCE_SECONDS)
+    assert bench.answers[0].compressed, "a refused prompt leaves the earlier answers"
+    bench.delete_run(bench.result)
+    assert not list(disk.iterdir())
+
+
 def test_a_mistake_found_by_the_run_is_a_message(new_bench, model, here):
     bench = new_bench(model)
     assert bench.plan

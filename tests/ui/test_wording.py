@@ -23,6 +23,9 @@ SOURCE = Path(__file__).parents[2] / "workbench"
         ("It has a, b: choose one with splits=...", "It has a, b: choose one with “Split”."),
         ("For the packed form, set runtime='vllm'.", "For the packed form, set “Loaded by” to vLLM."),
         ("max_shard_size='20' has no unit.", "“Largest shard” ('20') has no unit."),
+        ("Run with device='cpu'.", "Run with “Device” set to 'cpu'."),
+        ("Or set runtime='vllm' or 'workbench'.", "Or set “Loaded by” to vLLM or Workbench."),
+        ("Name a distill_teacher (--teacher).", "Name a “Teacher”."),
         ("Use num_calibration_samples.", "Use “Rows”."),
     ],
 )

@@ -152,7 +152,7 @@ def kept_entries(root: Path = RUNS) -> tuple[list[Entry], list[str]]:
     entries, problems = [], []
     for folder, base in {**dict.fromkeys(map(str, kept_runs(root)), ""), **others(root)}.items():
         try:
-            entry = read_entry(as_path(folder), root)
+            entry = replace(read_entry(as_path(folder), root), folder=Path(folder))  # As listed, not as resolved.
             entries.append(entry if entry.original or not base else _against(entry, Original.named(base)))
         except WorkbenchError as error:
             problems.append(f"{folder} is left out: {error}")
@@ -354,7 +354,7 @@ class Comparison(pandas.DataFrame):
         if given in self.entries:
             return given
         for name, entry in self.entries.items():
-            if entry.folder == Path(given).resolve() or entry.folder.name == given:
+            if entry.folder.resolve() == Path(given).resolve() or entry.folder.name == given:
                 return str(name)
         hint = suggest(given, self.entries) or " See its names."
         raise WorkbenchError(f"{given!r} is not a run of this table.{hint}")

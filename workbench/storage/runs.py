@@ -68,7 +68,13 @@ def delete_run(folder: Path) -> list[Notice]:
 
 def kept_runs(root: Path = RUNS) -> list[Path]:
     """The finished runs, oldest first."""
-    return sorted(path.parent.resolve() for path in root.glob(f"[!.]*/{RECORD}"))
+    folders = (path.parent for path in located(root).glob(f"[!.]*/{RECORD}"))
+    return sorted(folder.resolve() if folder.is_symlink() else folder for folder in folders)
+
+
+def located(root: Path = RUNS) -> Path:
+    """The absolute path of the folder of runs. It keeps its name even if it is a link, as to a larger disk."""
+    return root.absolute().parent.resolve() / root.name
 
 
 def unfinished_runs(root: Path = RUNS) -> list[Path]:
@@ -89,7 +95,7 @@ def set_others(listed: Mapping[str, str], root: Path = RUNS) -> None:
 
 def notes_of(folder: Path, root: Path = RUNS) -> Path:
     """The folder with a run's name and events. It is not in the checkpoint, whose files are hashed and published."""
-    folder = folder.resolve()
+    folder = folder.absolute() if folder.parent.name == RUNS.name else folder.resolve()
     if folder.parent.name == RUNS.name or folder.parent == root.resolve():
         return folder.parent / _NOTES / folder.name
     return root / _NOTES / hashlib.sha256(os.fsencode(folder)).hexdigest()[:20]
@@ -120,8 +126,8 @@ def checked_name(name: str, taken: Collection[str]) -> str:
 
 def names_but(folder: Path | None, root: Path = RUNS) -> set[str]:
     """The names of all the other runs."""
-    listed = {*kept_runs(root), *map(Path, others(root))} - {folder and folder.resolve()}
-    return {name_of(other, root) for other in listed}
+    listed = (*kept_runs(root), *map(Path, others(root)))
+    return {name_of(other, root) for other in listed if not folder or other.resolve() != folder.resolve()}
 
 
 def set_name(folder: Path, name: str, root: Path = RUNS) -> None:

@@ -56,7 +56,7 @@ class Comparer(Job):
 
         def work(worker: Worker) -> None:
             folder = worker.call(tasks.find_checkpoint, lambda _: None, source=source, has_base=bool(base))
-            if Path(folder) not in disk.kept_runs(store.root):
+            if Path(folder) not in map(Path.resolve, disk.kept_runs(store.root)):
                 disk.set_others(disk.others(store.root) | {folder: base}, store.root)
             store.refresh()
             self._measure(worker)

@@ -93,6 +93,8 @@ class Fitter(Job):
             parts.append(f"the exclusion of {counted(spared, 'layer')}")
         elif excluded(draft):
             parts.append("its exclusions")
+        if any(step.settings.get("kv_cache_scheme") for step in steps):
+            parts.append("the quantization of the KV cache")
         if any(map(is_exception, steps)):
             parts.append("the schemes that you gave on the map")
         return f"The fit replaces the whole recipe, and drops {' and '.join(parts)}." if parts else ""

@@ -18,7 +18,7 @@ import workbench as wb
 from workbench.cli import flags
 from workbench.errors import RecipeError, WorkbenchError, in_full
 from workbench.recipe.stages import call_for
-from workbench.storage.runs import RUNS, checked_name, names_but
+from workbench.storage.runs import checked_name, located, names_but
 from workbench.ui.controls import html, panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
 from workbench.ui.live import LiveView, progress_html
@@ -116,7 +116,7 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
     result = run(args.model, recipe, **keywords)
     if args.name is not None:
         result.rename(args.name)
-    if (store := store_at(RUNS.resolve())).listing:  # A widget has the list on show.
+    if (store := store_at(located())).listing:  # A widget has the list on show.
         store.refresh()
     return _bind(shell, args, result)
 

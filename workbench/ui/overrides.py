@@ -24,6 +24,7 @@ _EXCEPTION = "# An exception, made on the layer map."
 _ADDED = "# The layer map has added to ignore: "
 _CREATED = "# The layer map has written ignore for: "
 _SWITCHED_OFF = "# Off while the layer map leaves it no layer."
+_CACHE_ONLY = "# The KV cache of the step that the layer map has switched off."
 _PLAIN_ROUNDING = QuantizationModifier.__name__
 
 
@@ -36,11 +37,11 @@ class Overrides:
 
     def exclude(self) -> Draft:
         """Every step leaves the layers alone."""
-        return self._with([*self._without_chosen(excluded(self._draft)), self._pattern], self._steps_without_chosen())
+        return self._with([*self._without_chosen(excluded(self._draft)), self._pattern], self._steps_to_change())
 
     def give(self, scheme: str) -> Draft:
         """A step of their own rounds the layers to `scheme`. Whether they are pruned or smoothed does not change."""
-        steps, kind = self._steps_without_chosen(), self._rounding_kind()
+        steps, kind = self._steps_to_change(), self._rounding_kind()
         alike = {index: step for index, step in enumerate(steps) if step.kind == kind and _is_in_use(step)}
         for index, step in alike.items():
             if is_exception(step) and step.settings.get("scheme") == scheme:
@@ -50,7 +51,9 @@ class Overrides:
             settings = next((step.settings for step in alike.values()), {})
             tuning = {key: value for key, value in settings.items() if key not in QuantizingModifier.model_fields}
             added = Step(kind, {"scheme": scheme, "targets": [self._pattern], **tuning}, comments={None: [_EXCEPTION]})
-            steps.append(added.in_stage_of(steps[-1]) if steps else added)
+            # Beside the other quantizing steps, so that a training which follows them follows this one too.
+            last = max((index for index, step in enumerate(steps) if _quantizes(step)), default=len(steps) - 1)
+            steps.insert(last + 1, added.in_stage_of(steps[last]) if steps else added)
         return self._with(excluded(self._draft), steps)
 
     def reset(self) -> Draft:
@@ -71,6 +74,16 @@ class Overrides:
             return _PLAIN_ROUNDING
         in_use = {step.kind for step in self._draft.steps if _is_in_use(step) and step.family == "quantization"}
         return next((kind for kind in MODIFIERS if kind in in_use and kind != _PLAIN_ROUNDING), _PLAIN_ROUNDING)
+
+    def _steps_to_change(self) -> list[Step]:
+        """A new wish for the chosen layers holds also in a step from whose `ignore` the user had deleted them."""
+        steps = []
+        for step in self._steps_without_chosen():
+            deleted = [pattern for pattern in _added(step) if pattern not in _patterns(step, "ignore")]
+            renewed = [pattern for pattern in deleted if self._chosen & set(_matching(self._layers, [pattern]))]
+            kept = [pattern for pattern in _added(step) if pattern not in renewed]
+            steps.append(_marked(step, kept, bool(_listed(_CREATED, _comments(step)))) if renewed else step)
+        return steps
 
     def _steps_without_chosen(self) -> list[Step]:
         """Return the steps, with no exception among them that targets the chosen layers."""
@@ -104,10 +117,16 @@ def reconciled(draft: Draft, layers: Sequence[Any]) -> Draft:
     exclusions = excluded(draft)
     taken = [x for step in draft.steps if step.enabled and is_exception(step) for x in _patterns(step, "targets")]
     steps = []
+    cache_steps = [step for step in draft.steps if _CACHE_ONLY in _comments(step)]
     for step in draft.steps:
+        if _CACHE_ONLY in _comments(step):
+            continue
         if not is_exception(step) and step.family != "transform":  # A transform loses nothing, and spares no layer.
             step = _ignoring(step, [*exclusions, *taken * _quantizes(step)], layers)
         steps.append(step)
+        if not step.enabled and _SWITCHED_OFF in _comments(step) and (cache := step.settings.get("kv_cache_scheme")):
+            cache_step = Step(_PLAIN_ROUNDING, {"kv_cache_scheme": cache}, comments={None: [_CACHE_ONLY]})
+            steps.append(cache_steps.pop(0) if cache_steps else cache_step.in_stage_of(step))
     return replace(draft, steps=tuple(steps))
 
 
@@ -165,10 +184,21 @@ def _ignoring(step: Step, wanted: list[str], layers: Sequence[Any]) -> Step:
 
 
 def _reached(step: Step, ignore: list[str], layers: Sequence[Any]) -> set[Any]:
-    """Return the layers that the step may change. Where its schemes have the targets, that is taken to be all."""
-    targets = _patterns(step, "targets")
-    is_plain = targets and "config_groups" not in step.settings and not isinstance(step.settings.get("scheme"), dict)
-    return set(_matching(layers, targets) if is_plain else layers) - set(_matching(layers, ignore))
+    """Return the layers that the step may change. One that neither quantizes nor has targets may change any."""
+    targets, scheme, groups = (
+        _patterns(step, "targets"),
+        step.settings.get("scheme"),
+        step.settings.get("config_groups"),
+    )
+    usual = targets or ["Linear"]
+    if isinstance(groups, dict):
+        lists = [group.get("targets", usual) if isinstance(group, dict) else group for group in groups.values()]
+        targets = [pattern for each in lists for pattern in _as_list(each)]
+    elif isinstance(scheme, dict):
+        targets = [pattern for each in scheme.values() for pattern in _as_list(each)]
+    elif scheme:
+        targets = usual
+    return set(_matching(layers, targets) if targets else layers) - set(_matching(layers, ignore))
 
 
 def _matching(layers: Sequence[Any], patterns: list[str]) -> list[Any]:
@@ -205,7 +235,10 @@ def _comments(step: Step) -> list[str]:
 
 
 def _patterns(step: Step, setting: str) -> list[str]:
-    value = step.settings.get(setting) or []
+    return _as_list(step.settings.get(setting) or [])
+
+
+def _as_list(value: Any) -> list[str]:
     return [str(pattern) for pattern in (value if isinstance(value, list | tuple) else [value])]
 
 

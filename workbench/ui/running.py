@@ -70,10 +70,13 @@ class Runner(Job):
         with self.lock:
             self.scheduler.require_idle()
             self._store.scan()
+            is_loaded = not isinstance(self.state.model, str)  # It may have changed since another run copied it.
             if same := next((run for run in self._store.running if run.settings == self.state.settings()), None):
+                if is_loaded:
+                    raise WorkbenchError(f"{same.name} is compressing this model already. Wait for it, or stop it.")
                 self._show(same)
             elif (stopped := self.stopped) and stopped.owner is not self.scheduler:
-                self.resume(stopped)
+                self._begin(self._new_run() if is_loaded else stopped)
             else:
                 self.start_over()
 
@@ -85,9 +88,7 @@ class Runner(Job):
             for run in list(self._store.runs.values()):
                 if run is stopped or (run.state in ("stopped", "failed") and not run.resume_point):
                     self._store.drop(run)
-            name = stopped.name if stopped else self._store.new_name()
-            run = Run(new_run_folder(root=self._store.root), name, settings=self.state.settings())
-            self._begin(run, discarded=stopped)
+            self._begin(self._new_run(stopped.name if stopped else ""), discarded=stopped)
 
     def resume(self, run: Run | None = None) -> None:
         """Go on with that run, or else the selected one, or the latest that can. It keeps its own settings."""
@@ -108,6 +109,11 @@ class Runner(Job):
             elif run.state == "done":
                 self._discard_original(run)
                 self._store.change(run.folder, owner=None, settings=None)
+
+    def _new_run(self, name: str = "") -> Run:
+        return Run(
+            new_run_folder(root=self._store.root), name or self._store.new_name(), settings=self.state.settings()
+        )
 
     def _own_runs(self) -> list[Run]:
         return [run for run in self._store.runs.values() if run.owner is self.scheduler]
@@ -255,7 +261,7 @@ class Preview(_JobOnRun):
                 self.update(subject=run.folder, status=status)
                 store.answers = store.answers | {run.folder: tuple(answers)}
 
-        show(Status("working", "Opening the models…"), [])
+        self.update(subject=run.folder, status=Status("working", "Opening the models…"))
         settings = run.settings or self.state.settings()
         keywords = settings.only("device", "max_memory", "trust_remote_code") | self.keywords()
         base, revision = self._original_of(run, worker)

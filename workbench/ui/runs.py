@@ -236,7 +236,7 @@ class RunList(Observable):
     def __init__(self, state: State) -> None:
         super().__init__()
         self.state = state
-        self.store = store_at(disk.RUNS.resolve())
+        self.store = store_at(disk.located())
         self._requests = LatestRequest(self)
         self._results: dict[Path, Any] = {}
         self._unwatch: list[Callable[[], None]] = []
@@ -280,7 +280,7 @@ class RunList(Observable):
         runs, given = self.store.runs.values(), str(getattr(run, "folder", run))
         folder = Path(os.path.realpath(os.path.expanduser(given)))  # noqa: PTH111 (These never raise.)
         named = [each for each in runs if each.name == given]
-        if found := named or [each for each in runs if each.folder == folder or each.folder.name == given]:
+        if found := named or [each for each in runs if each.folder.resolve() == folder or each.folder.name == given]:
             return found[0]
         hint = suggest(given, (each.name for each in runs))
         raise WorkbenchError(f"{given!r} is not a run in {self.store.root.name}.{hint}")

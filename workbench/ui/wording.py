@@ -40,6 +40,7 @@ _PHRASES = {
     r"pass remove_columns=\[.*?\] or name the text's column": "choose a “Text column”",
     r"Leave dataset out \(or pass dataset='builtin'\)": "Empty “Calibration data”",
     r"\bdataset takes (a path, a Hub id \(owner/name\)), a list of texts,": r"“Calibration data” takes \1,",
+    r"sparse_format='bitmask' leaves": "Saving with “Format” set to Bitmask leaves",
     r"^splits does not": "“Split” does not",
     r"dataset= \(--dataset\)": "“Calibrated on”",
     r"Pass resume=False \(--no-resume\) to start over": "Press “Start over”",
@@ -48,7 +49,7 @@ _PHRASES = {
 _QUOTED = r"""(?<!\w)'[^']*'(?!\w)|"[^"]*\""""
 _KEYWORD = re.compile(
     rf"{_QUOTED}|(?P<verb>\b(?:[Pp]ass|[Ss]et|[Uu]se|[Ww]rite|[Gg]ive) )?(?<![\w/.(-])(?P<name>{'|'.join(_LABELS)})"
-    rf"(?:(?P<equals>=)(?P<value>{_QUOTED}|\.\.\.|\[[^\]]*\]|-?[\w.]*\w)?(?: \(--[\w-]+\))?|(?![\w/:-]|\.\w))"
+    rf"(?:(?P<equals>=)(?P<value>{_QUOTED}|\.\.\.|\[[^\]]*\]|-?[\w.]*\w)?|(?![\w/:-]|\.\w))(?: \(--[\w-]+\))?"
 )
 
 
@@ -56,6 +57,7 @@ def for_the_widget(message: str) -> str:
     """What the message quotes is the user's own text, and stays as it is. So do keywords that have no control."""
     for phrase, replacement in _PHRASES.items():
         message = re.sub(phrase, replacement, message)
+    message = re.sub(r"(runtime='\w+' or )'(\w+)'", lambda x: x[1] + TITLES.get(x[2], x[2]), message)
     return _KEYWORD.sub(_reworded, message)
 
 
@@ -73,6 +75,8 @@ def _reworded(match: re.Match[str]) -> str:
         words = f"{action} {label}" if verb else f"{label} {action}ed"
     elif verb:
         words = f"set {label} to {value}"
+    elif match.string[: match.start()].lower().endswith("with "):
+        words = f"{label} set to {value}"
     else:
         words = f"{label} ({value})"
     return words[0].upper() + words[1:] if verb.istitle() else words

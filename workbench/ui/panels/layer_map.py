@@ -42,7 +42,7 @@ def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, que
         else:
             act()
 
-    name = text_field("Selected layers", "Click layers, or type a pattern", "wb-wide", "wb-unlabelled")
+    name = text_field("Selected layers", "Click or name layers", "wb-wide", "wb-unlabelled")
     schemes = [(scheme, scheme) for scheme in USUAL_SCHEMES]
     give = styled(menu("Give a scheme", "Give a scheme…", schemes, partial(change, selection.give)), "wb-unlabelled")
     exclude = button("Exclude", partial(change, selection.exclude), tooltip="Have every step leave these layers alone")

@@ -1,6 +1,7 @@
 """The recipe as a card for each step. The steps on offer and their forms come from `MODIFIERS`."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from html import escape
@@ -11,9 +12,10 @@ import ipywidgets as widgets
 from workbench.errors import RecipeError
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, FormField, fields_of, purpose_of
+from workbench.recipe.yaml_text import dump_line
 from workbench.ui import markup
 from workbench.ui.controls import button, checkbox, close_all, dropdown, field, html, menu, row, show, stack, styled
-from workbench.ui.editor import RecipeEditor
+from workbench.ui.editor import RecipeEditor, preset_of
 from workbench.ui.overrides import is_exception
 from workbench.ui.state import State
 
@@ -59,13 +61,26 @@ def steps_view(state: State, editor: RecipeEditor) -> widgets.VBox:
 
 
 def _draw_cards(cards: widgets.VBox, draft: Draft, editor: RecipeEditor) -> None:
-    """A card stays for as long as its place holds the same kind of step, so that editing a field keeps the focus."""
+    """A card stays for as long as its place holds the same kind of step, so that editing a field keeps the focus.
+
+    Several steps fit on the screen because their forms are folded, but for that of a step that has just been added.
+    """
+    kinds = Counter(step.kind for step in draft.steps)
+    gained = kinds - Counter(card.kind for card in cards.children)
+    is_one_added = bool(cards.children) and kinds.total() == len(cards.children) + 1 and gained.total() == 1
+    is_one_added = is_one_added and not preset_of(repr(editor))
+    open_kinds = set(gained) if is_one_added else {card.kind for card in cards.children if card.opener.value}
+    if len(cards.children) == 1 and not is_one_added:  # Another recipe has been picked.
+        open_kinds = set()
+    earlier = cards.children
     unused = {(card.index, card.kind): card for card in cards.children}
     wanted = [(index, step.kind) for index, step in enumerate(draft.steps)]
     cards.children = [unused.pop(key, None) or _Card(editor, *key) for key in wanted]
     for card in unused.values():
         close_all(card)
-    for card in cards.children:
+    for card, step in zip(cards.children, draft.steps, strict=True):
+        if is_one_added or card not in earlier or len(earlier) != len(draft.steps):
+            card.opener.value = len(draft.steps) == 1 or (card.kind in open_kinds and not is_exception(step))
         card.draw(draft)
 
 
@@ -100,17 +115,27 @@ class _Card(widgets.VBox):
         self._switch.observe(lambda change: editor.switch(index, change.new), "value")
         self._show_all = styled(widgets.ToggleButton(description="All settings"), "wb-fold")
         self._show_all.observe(lambda _: self.draw(editor.draft), "value")
+        self.opener = styled(widgets.ToggleButton(description="Settings"), "wb-fold")
+        self.opener.observe(lambda _: self.draw(editor.draft), "value")
+        self._shown_messages: Messages = {}
         self._up = button("Up", partial(editor.move, index, index - 1))
         self._down = button("Down", partial(editor.move, index, index + 1))
         remove = button("Remove", partial(editor.remove, index))
         for control in (self._up, self._down, remove):
             styled(control, "wb-sign", f"wb-{control.description.lower()}").tooltip = control.description
-        head = styled(row(self._switch, self._show_all, self._up, self._down, remove), "wb-head")
+        head = styled(row(self._switch, self.opener, self._up, self._down, remove), "wb-head")
 
         self._standing, self._messages = html(), html()
         self._form = styled(widgets.Box(), "wb-form")
         super().__init__(
-            [head, styled(html(markup.hint(purpose)), "wb-purpose"), self._standing, self._messages, self._form]
+            [
+                head,
+                styled(html(markup.hint(purpose)), "wb-purpose"),
+                self._standing,
+                self._messages,
+                self._form,
+                self._show_all,
+            ]
         )
         styled(self, "wb-step")
 
@@ -121,22 +146,27 @@ class _Card(widgets.VBox):
         self._down.disabled = self.index == len(draft.steps) - 1
 
         has_stages = len({other.stage for other in draft.steps}) > 1
-        facts = [f"In {step.stage}."] * has_stages + ["An exception, made on the layer map."] * is_exception(step)
+        facts = [f"In {step.stage}."] * has_stages + ["From the layer map."] * is_exception(step)
         facts += ["Switched off."] * (not step.enabled)
+        if not (is_open := step.enabled and self.opener.value) and step.settings:
+            facts.append(dump_line(dict(step.settings))[1:-1])
         self._standing.value = markup.hint(" ".join(facts)) if facts else ""
-        (self.add_class if self._show_all.value else self.remove_class)("wb-in-full")
+        (self.add_class if is_open and self._show_all.value else self.remove_class)("wb-in-full")
+        (self.remove_class if is_open else self.add_class)("wb-folded")
 
         offered = [name for name, schema in self._schema.items() if schema.prominent or self._show_all.value]
         shown = [name for name in {**self._schema, **step.settings} if name in offered or name in step.settings]
-        self._form.children = [self._setting(name) for name in shown]
+        self._form.children = [self._setting(name) for name in shown if is_open]
         for setting in self._form.children:
             setting.draw(step.settings)
-        show(self._form, step.enabled)
-        show(self._show_all, step.enabled and self._schema)
+        show(self._form, is_open)
+        show(self.opener, step.enabled)
+        show(self._show_all, is_open and self._schema)
+        self.draw_messages(self._shown_messages)
 
     def draw_messages(self, messages: Messages) -> None:
         """A message about a setting that is not on show goes to the top of the card."""
-        shown = {setting.schema.name for setting in self._form.children}
+        self._shown_messages, shown = messages, {setting.schema.name for setting in self._form.children}
         for name, setting in self._settings.items():
             setting.messages.value = messages.get(name, "")
         self._messages.value = "".join(message for name, message in messages.items() if name not in shown)
