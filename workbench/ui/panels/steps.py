@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from html import escape
 from typing import Any
@@ -65,13 +65,7 @@ def _draw_cards(cards: widgets.VBox, draft: Draft, editor: RecipeEditor) -> None
 
     Several steps fit on the screen because their forms are folded, but for that of a step that has just been added.
     """
-    kinds = Counter(step.kind for step in draft.steps)
-    gained = kinds - Counter(card.kind for card in cards.children)
-    is_one_added = bool(cards.children) and kinds.total() == len(cards.children) + 1 and gained.total() == 1
-    is_one_added = is_one_added and not preset_of(repr(editor))
-    open_kinds = set(gained) if is_one_added else {card.kind for card in cards.children if card.opener.value}
-    if len(cards.children) == 1 and not is_one_added:  # Another recipe has been picked.
-        open_kinds = set()
+    open_kinds = _open_kinds(cards.children, draft, is_preset=preset_of(repr(editor)) is not None)
     earlier = cards.children
     unused = {(card.index, card.kind): card for card in cards.children}
     wanted = [(index, step.kind) for index, step in enumerate(draft.steps)]
@@ -79,9 +73,19 @@ def _draw_cards(cards: widgets.VBox, draft: Draft, editor: RecipeEditor) -> None
     for card in unused.values():
         close_all(card)
     for card, step in zip(cards.children, draft.steps, strict=True):
-        if is_one_added or card not in earlier or len(earlier) != len(draft.steps):
+        if card not in earlier or len(earlier) != len(draft.steps):
             card.opener.value = len(draft.steps) == 1 or (card.kind in open_kinds and not is_exception(step))
         card.draw(draft)
+
+
+def _open_kinds(cards: Sequence["_Card"], draft: Draft, is_preset: bool) -> set[str]:
+    """Return the kinds of step whose forms are open, once the cards have followed a change to the recipe."""
+    gained = Counter(step.kind for step in draft.steps) - Counter(card.kind for card in cards)
+    if not gained:
+        return {card.kind for card in cards if card.opener.value}
+    is_one_added = gained.total() == 1 and len(draft.steps) == len(cards) + 1 and not is_preset
+    is_from_map = any(is_exception(step) for step in draft.steps if step.kind in gained)
+    return set(gained) if is_one_added and not is_from_map else set()
 
 
 def _messages(state: State, draft: Draft) -> Iterator[tuple[int, str | None, str]]:
