@@ -6,7 +6,6 @@ from traitlets.config import Config
 
 import workbench as wb
 from tests.tiny import tiny_checkpoint
-from tests.ui.browser import lab, lab_bench  # noqa: F401 (They are fixtures.)
 from tests.ui.gate import Gate
 from tests.ui.warm import stop_server, warm_workers
 from workbench.ui import tasks

@@ -25,9 +25,9 @@ def test_time_left_comes_from_the_pace_of_the_phase():
     assert "Compressing 3 of 10: third" in progress_html(log) and "phase ends in 40 s" in progress_html(log)
 
 
-def test_each_event_is_sent_once_and_a_late_view_gets_them_all(monkeypatch):
+def test_each_event_is_sent_once_and_a_late_view_gets_them_all():
     log, plots, sent = RunLog(), Plots(print), []
-    monkeypatch.setattr(plots, "_send", lambda message, buffers: sent.append(json.dumps(message, allow_nan=False)))
+    plots.observe(lambda change: sent.append(json.dumps(plots.get_state(change.name), allow_nan=False)), "sent")
     for second in range(500):
         log.add(MemorySample(10**9, None, second))
         log.add(layer(f"layers.{second}.q", second, error=float("nan")))
