@@ -166,13 +166,13 @@ def test_the_record_has_the_time_and_the_peak_of_every_attempt_that_it_builds_on
 
 
 def test_only_a_listener_that_says_so_gets_memory_samples_while_the_run_is_busy():
-    def calls(is_thread_safe):
+    def calls(feeds_plots):
         threads = []
 
         def listener(event):
             threads.append(threading.current_thread())
 
-        listener.is_thread_safe = is_thread_safe
+        listener.feeds_plots = feeds_plots
         with Reporter(listener, torch.device("cpu")) as reporter:
             until(lambda: len(threads) + len(reporter._unreported) > 1)
             reporter.tick()

@@ -170,7 +170,7 @@ class Parser(NamedTuple):
 _RECIPES = [*(preset.text for preset in presets().values()), _stored("recipe.yaml")]
 PARSERS = {
     "recipe": Parser(read_recipe, _RECIPES, _damaged_yaml),
-    "size": Parser(read_size, ["5GB", "1.5 MiB", "12"], _damaged_value),
+    "size": Parser(read_size, ["5GB", "1.5 MiB", "120000"], _damaged_value),
     "splits": Parser(read_splits, ["train[:10%]+test[5:9]"], _damaged_value),
     "index": Parser(read_index, [_stored("model.safetensors.index.json")], _damaged_json),
     "header": Parser(read_header, [_shard()[0]], _damaged_json),

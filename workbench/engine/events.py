@@ -23,7 +23,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Planned:
-    """What the run's plan expects. It comes once, before any block."""
+    """What the run's plan expects. It comes once, before any block, and only to the listener that feeds the plots."""
 
     blocks: int
     peak_bytes: int

@@ -75,8 +75,9 @@ class Spent:
 class Reporter:
     """Passes a run's events to its listener, and keeps those that go into the run record.
 
-    Memory is sampled from a thread, but the listener is called only from the run's own, unless it has a true
-    `is_thread_safe`. Without a listener, as on every rank but rank 0, layers and notices wait in an outbox.
+    Memory is sampled from a thread, but a user's listener is only ever called from the run's own. One that has a true
+    `feeds_plots` gets each sample at once, and the forecast too. Without a listener, as on every rank but rank 0,
+    layers and notices wait in an outbox.
     """
 
     def __init__(self, listener: Listener | None, device: torch.device) -> None:
@@ -94,6 +95,7 @@ class Reporter:
         self._stage = ""
         self._resume_folder: Path | None = None
         self._listener, self._device = listener or self._hold, device
+        self._feeds_plots = getattr(listener, "feeds_plots", False) is True
         self._process = psutil.Process()
         self._began = self._stage_began = time.monotonic()
         self._latest: Progress | None = None
@@ -143,7 +145,8 @@ class Reporter:
                 self._spent_file = None
 
     def planned(self, event: Planned) -> None:
-        self._listener(event)
+        if self._feeds_plots:
+            self._listener(event)
 
     def start_stage(self, start: StageStart, resume_folder: Path) -> None:
         """From here on, `layers` and `points` are those of this stage, and resume points name the run's folder."""
@@ -253,7 +256,7 @@ class Reporter:
     def _keep(self, recent: list[tuple[int, int]]) -> None:
         ram, on_device = map(max, zip(*recent, strict=True))
         sample = MemorySample(ram, None if self._peak_device_bytes is None else on_device, self.seconds)
-        if getattr(self._listener, "is_thread_safe", False):
+        if self._feeds_plots:
             self._listener(sample)
         else:
             self._unreported.append(sample)

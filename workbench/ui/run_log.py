@@ -145,7 +145,7 @@ class Recorder:
     because they cannot be written.
     """
 
-    is_thread_safe = True
+    feeds_plots = True
 
     def __init__(self, report: Callable[[Logged | list[Logged]], None]) -> None:
         self._report = report

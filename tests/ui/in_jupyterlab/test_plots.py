@@ -47,6 +47,7 @@ def test_the_plots_go_on_after_a_reload_and_every_view_has_the_same_picture(lab,
     lab.gate.let_through(2)
     expect(bench.locator(".wb-doing")).to_contain_text("Run 1 Finished in")
     expect_layers(bench, 3)
+    expect(bench.locator('[data-series="RAM forecast"]')).to_be_attached()
     drawn = picture(bench)
 
     run_cell(lab.page, SECOND_VIEW)
