@@ -89,6 +89,7 @@ FILES = {
     "commas.csv": table(),
     "CAPITALS.CSV": table(),
     "semicolons.csv": table(delimiter=";"),
+    "pipes.csv": table(delimiter="|"),
     "tabs.csv": table(delimiter="\t"),
     "tabs.tsv": table(delimiter="\t"),
     "all quoted.csv": table(quoting=csv.QUOTE_ALL),

@@ -203,6 +203,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _HEAD_LINES = 50
 _COLUMN_NAME = re.compile(r"[^.!?\n]{0,40}|\S{1,60}")
+_MARKDOWN_RULE = re.compile(r"[-|:\s]+")
 
 
 class _Record(NamedTuple):
@@ -220,6 +221,12 @@ def _csv_rows(lines: Iterator[str], name: str, text_column: str | None, usual_se
         return
     known = KNOWN_COLUMNS | {column_key(text_column)} if text_column else KNOWN_COLUMNS
     separator, (start, header) = _find_header(head, name, known, usual_separator)
+    below = "".join(head[start : start + 1])
+    if separator == "|" and "|" in below and "--" in below and _MARKDOWN_RULE.fullmatch(below):
+        raise DataError(
+            f"{name} is a Markdown table, whose padding and escapes cannot be told from its text. "
+            "Export the table as CSV, or name the file .md to calibrate on it as it stands."
+        )
     if len(header) == 1:  # Spreadsheets leave the commas in a lone column's text unquoted.
         separator = _NO_SEPARATOR
     names = [cell.strip() for cell in header]
