@@ -147,14 +147,13 @@ def hub_errors(kind: type[WorkbenchError], failure: str, advice: str, spelling: 
         while answer is not None and not isinstance(answer, HfHubHTTPError):
             answer = answer.__cause__  # Downloads wrap the Hub's answer in an error about the cache.
         # Neither error is chained, since a traceback would show the library's message with any token that it quotes.
-        if answer and (remedy := _access_remedy(answer)):
-            may_be_mistyped = "Check the spelling" in remedy
-            raise kind(f"{failure}. {remedy} {spelling * may_be_mistyped}".strip()) from None
+        if answer and (remedy := _access_remedy(answer, spelling)):
+            raise kind(f"{failure}. {remedy}") from None
         reason = textwrap.shorten(without_secrets(str(answer or error)), 600) or type(error).__name__
         raise kind(f"{failure} ({reason}). {advice}") from None
 
 
-def _access_remedy(answer: Any) -> str | None:
+def _access_remedy(answer: Any, spelling: str) -> str | None:
     from huggingface_hub import errors
 
     status = answer.response.status_code
@@ -168,11 +167,11 @@ def _access_remedy(answer: Any) -> str | None:
         then = f"then {SIGN_IN}" if status == 401 else "wait until they are granted, and let your token read gated ones"
         return f"The repository is gated. Ask for access rights on its Hub page, {then}."
     if isinstance(answer, errors.RepositoryNotFoundError):
-        return f"The Hub shows no repository of that name. Check the spelling; if it is private, {SIGN_IN}."
+        return f"The Hub shows no repository of that name. Check the spelling; if it is private, {SIGN_IN}.{spelling}"
     if status == 401:
         return f"The Hub asks for a token. Check the name, and {SIGN_IN}."
     if status == 403 and not isinstance(answer, errors.DisabledRepoError):
-        return f"You have no right to do this, or the name is mistyped. Check the spelling, or {SIGN_IN}."
+        return f"You have no right to do this, or the name is mistyped. Check the spelling, or {SIGN_IN}.{spelling}"
     if status == 429:
         return f"The Hub has had too many requests from you. Wait a few minutes. For a higher limit, {SIGN_IN}."
     return None

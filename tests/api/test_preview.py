@@ -9,7 +9,9 @@ from tests.runs import run, stock
 from tests.tiny import tiny_checkpoint
 from workbench.api import preview
 from workbench.api.answers import bytes_to_generate
+from workbench.formats.writing import plain_bytes
 from workbench.planning.estimate import LIBRARY_BYTES
+from workbench.storage.source import open_checkpoint
 
 PROMPT = "Once upon a time"
 
@@ -29,7 +31,7 @@ def stock_continuation(folder):
 def previewed(pair, models_that_fit, prompt=PROMPT):
     """The answers, and for each update which sides had begun."""
     (result, base), begun = pair, []
-    limit = LIBRARY_BYTES + bytes_to_generate(models_that_fit * result.loaded_bytes)
+    limit = LIBRARY_BYTES + bytes_to_generate(models_that_fit * plain_bytes(open_checkpoint(result.folder)))
 
     def note(doing, answers):
         begun.append((answers[0].original is not None, answers[0].compressed is not None))

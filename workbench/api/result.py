@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +18,9 @@ from workbench.engine.outputs import left_out_notices
 from workbench.engine.run import StageResult
 from workbench.engine.saving import repack, shard_layout
 from workbench.errors import WorkbenchError, WorkbenchWarning, warn
-from workbench.formats.writing import plain_bytes
 from workbench.models.source import load_tokenizer
 from workbench.recipe.recipe import Recipe
-from workbench.storage.runs import RUNS, checked_name, delete_run, kept_runs, name_of, names_but, set_name
+from workbench.storage.runs import RUNS, delete_run, free_name, kept_runs, name_of, set_name
 from workbench.storage.shards import weight_bytes
 from workbench.storage.side_files import RECIPE
 from workbench.storage.source import as_path, open_checkpoint
@@ -68,7 +66,7 @@ class Result(Summarised):
     def rename(self, name: str) -> None:
         """Give the run another name. Its folder and its files stay as they are."""
         root = self.folder.parent if self.folder.parent.name == RUNS.name else RUNS
-        set_name(self.folder, checked_name(name, names_but(self.folder, root)))
+        set_name(self.folder, free_name(name, self.folder, root))
 
     @cached_property
     def layers(self) -> "pandas.DataFrame":
@@ -99,11 +97,6 @@ class Result(Summarised):
         columns = ["stage", "step", "loss", "held_out_loss", "kl"]
         history = pandas.DataFrame(map(vars, self._record.history), columns=columns)
         return history.astype(dict.fromkeys(columns[2:], float))
-
-    @property
-    def loaded_bytes(self) -> int:
-        """The size of the weights once they are loaded, and so unpacked."""
-        return plain_bytes(open_checkpoint(self.folder))
 
     @property
     def warnings(self) -> list[str]:
@@ -183,18 +176,13 @@ class Result(Summarised):
 
 
 def runs() -> list[Result]:
-    """The runs that ./workbench-runs keeps, oldest first."""
-    return opened(kept_runs())
-
-
-def opened(folders: Iterable[Path]) -> list[Result]:
-    """The runs in these folders. One that is damaged is left out, with a warning."""
+    """The runs that ./workbench-runs keeps, oldest first. One that is damaged is left out, with a warning."""
     results = []
-    for folder in folders:
+    for folder in kept_runs():
         try:
             results.append(Result(folder))
         except WorkbenchError as error:
-            warnings.warn(f"{folder.name} is left out: {error}", WorkbenchWarning, stacklevel=3)
+            warnings.warn(f"{folder.name} is left out: {error}", WorkbenchWarning, stacklevel=2)
     return results
 
 

@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import workbench as wb
@@ -37,11 +36,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_compress(args: argparse.Namespace, call: str | None = None) -> int:
     from workbench.recipe.stages import call_for
-    from workbench.storage.runs import checked_name, names_but
+    from workbench.storage.runs import free_name
 
     recipe, given = wb.Recipe.load(args.recipe), keywords(args)
     if args.name is not None:
-        checked_name(args.name, names_but(args.output_dir and Path(args.output_dir)))
+        free_name(args.name, args.output_dir)
     result = getattr(wb, call or call_for(recipe, given))(args.model, recipe, **given)
     if _is_rank_0():
         if args.name is not None:

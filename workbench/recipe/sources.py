@@ -65,17 +65,20 @@ def name_in(text: str) -> str:
     lines = [line.strip() for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     if len(lines) != 1:
         return text.strip()
-    # A file's name may have a "#" in it. os.path never raises.
-    return lines[0] if os.path.exists(os.path.expanduser(lines[0])) else re.split(r"\s#", lines[0])[0].strip()  # noqa: PTH110, PTH111
+    # A file's name may have a "#" in it.
+    return lines[0] if is_on_disk(lines[0]) else re.split(r"\s#", lines[0])[0].strip()
+
+
+def is_on_disk(name: str | os.PathLike[str]) -> bool:
+    """os.path answers False, where pathlib raises, for text that is too long to be a file name."""
+    return os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
 
 
 def _is_path(name: str) -> bool:
     if not name or len(name) > MAX_BYTES or "\n" in name or "\r" in name:
         return False
-    # os.path answers False, where pathlib raises, for text that is too long to be a file name.
-    exists = os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
     looks_like_yaml = re.search(r"^[{#]|:(\s|$)", name)
-    return exists or name.lower().endswith(_SUFFIXES) or not looks_like_yaml
+    return is_on_disk(name) or name.lower().endswith(_SUFFIXES) or not looks_like_yaml
 
 
 def read_file(name: str) -> tuple[Path, str]:

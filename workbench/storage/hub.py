@@ -55,7 +55,7 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
 
     api = hf.HfApi(token=access.token)
     advice = "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
-    near = "" if cached else suggest(repo, _cached_ids(access)).strip()
+    near = "" if cached else suggest(repo, _cached_ids(access))
     failure = f"{repo!r} is not a folder, and cannot be fetched from the Hub"
     with hub_errors(CheckpointError, failure, advice, near):
         try:

@@ -124,10 +124,11 @@ def checked_name(name: str, taken: Collection[str]) -> str:
     return name
 
 
-def names_but(folder: Path | None, root: Path = RUNS) -> set[str]:
-    """The names of all the other runs."""
+def free_name(name: str, folder: str | Path | None, root: Path = RUNS) -> str:
+    """Return a name for the run in `folder`, checked against those of the other runs on the disk."""
+    own = Path(folder).resolve() if folder else None
     listed = (*kept_runs(root), *map(Path, others(root)))
-    return {name_of(other, root) for other in listed if not folder or other.resolve() != folder.resolve()}
+    return checked_name(name, {name_of(other, root) for other in listed if other.resolve() != own})
 
 
 def set_name(folder: Path, name: str, root: Path = RUNS) -> None:

@@ -1,6 +1,7 @@
 """The few kinds of control that panels are made of. Their looks are in style.css."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from html import escape
 from importlib.resources import files
 from typing import Any
@@ -167,6 +168,25 @@ def linked(owner: HasTraits, trait: str, control: Any) -> Any:
     """Return the control, whose value is that trait from now on."""
     link((owner, trait), (control, "value"))
     return control
+
+
+def on_edit(
+    control: widgets.Widget, action: Callable[[Any], object], trait: str = "value"
+) -> Callable[[], AbstractContextManager[None]]:
+    """Give `action` each value that the user picks. Changes made within the returned context are not the user's."""
+    is_drawing = False
+
+    @contextmanager
+    def drawing() -> Iterator[None]:
+        nonlocal is_drawing
+        is_drawing = True
+        try:
+            yield
+        finally:
+            is_drawing = False
+
+    control.observe(lambda change: None if is_drawing else action(change.new), trait)
+    return drawing
 
 
 def option_field(state: State, keyword: str, placeholder: str = "") -> widgets.Text:

@@ -13,7 +13,7 @@ import workbench as wb
 from workbench.errors import RecipeError, WorkbenchError, suggest
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
-from workbench.recipe.sources import Preset, name_in, preset_named, presets, read_file, write_file
+from workbench.recipe.sources import Preset, is_on_disk, name_in, preset_named, presets, read_file, write_file
 from workbench.ui.libraries import libraries
 from workbench.ui.overrides import Overrides, layers_named, reconciled
 from workbench.ui.state import State
@@ -218,7 +218,7 @@ def _yaml_of(source: Any) -> str:
     name = name_in(source) if isinstance(source, str) else source
     if isinstance(name, str) and (preset := preset_named(name)):
         return _body(preset)
-    if isinstance(name, str | os.PathLike) and os.path.exists(os.path.expanduser(name)):  # noqa: PTH110, PTH111
+    if isinstance(name, str | os.PathLike) and is_on_disk(name):
         path, text = read_file(os.fspath(name))
         if not re.search(r"(Modifier|_modifiers|_stage)['\"]?\s*:", text):
             raise RecipeError(f"{path} is not a recipe: it has no step. Name a YAML file of stages or modifiers.")

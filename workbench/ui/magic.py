@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import ipywidgets as widgets
@@ -18,7 +17,7 @@ import workbench as wb
 from workbench.cli import flags
 from workbench.errors import RecipeError, WorkbenchError, in_full
 from workbench.recipe.stages import call_for
-from workbench.storage.runs import checked_name, located, names_but
+from workbench.storage.runs import free_name, located
 from workbench.ui.controls import html, panel, styled, stylesheet
 from workbench.ui.failures import faulty_line
 from workbench.ui.live import LiveView, progress_html
@@ -110,7 +109,7 @@ def _compress(shell: Any, line: str, cell: str) -> Any:
     recipe = wb.Recipe.load(cell)
     run = getattr(wb, call_for(recipe, keywords))
     if args.name is not None:
-        checked_name(args.name, names_but(args.output_dir and Path(args.output_dir)))
+        free_name(args.name, args.output_dir)
     if hasattr(shell, "kernel"):  # A terminal has no widgets, and a run draws its own progress bar there.
         run = partial(_run_live, run)
     result = run(args.model, recipe, **keywords)

@@ -55,7 +55,7 @@ class Plots(anywidget.AnyWidget):
             series, self._log, self._parts, self._counts = series + 1, log, [], dict.fromkeys(self._counts, 0)
         new = {name: getattr(log, name)[count:] for name, count in self._counts.items()}
         self._counts = {name: count + len(new[name]) for name, count in self._counts.items()}
-        facts = {"planned": log.planned and vars(log.planned), "peak": peak_bytes, "isOver": bool(log.outcome)}
+        facts = {"planned": log.planned and vars(log.planned), "peak": peak_bytes}
         if self._parts and not any(new.values()) and facts == self._parts[-1]["facts"]:
             return
         part = {

@@ -127,17 +127,18 @@ class Runner(Job):
         self.state.update(run_view="result", tab="Runs")
 
     def _begin(self, run: Run, discarded: Run | None = None) -> None:
-        self._start("", partial(self._run, run, discarded))
-        self._store.put(replace(run, state="running", log=RunLog(), owner=self.scheduler, error=Status()))
+        log = RunLog()
+        self._start("", partial(self._run, run, log, discarded))
+        self._store.put(replace(run, state="running", log=log, owner=self.scheduler, error=Status()))
         self._show(run)
 
-    def _run(self, run: Run, discarded: Run | None, worker: Worker) -> None:
+    def _run(self, run: Run, log: RunLog, discarded: Run | None, worker: Worker) -> None:
         with self.lock:  # The run is in the store once `_begin` lets go of it.
             folder = run.folder
         try:
             if discarded and discarded.resume_point:
                 discard_store(Path(discarded.resume_point.folder))
-            self._compress(run, worker)
+            self._compress(run, log, worker)
         except Exception as error:
             if not (folder / RECORD).is_file():  # Or else the end came too late to undo the work.
                 self._end_early(run, error)
@@ -146,14 +147,13 @@ class Runner(Job):
         if worker.is_alive:
             self._preview.answer_in(self._store.runs[folder], worker)
 
-    def _compress(self, run: Run, worker: Worker) -> None:
+    def _compress(self, run: Run, log: RunLog, worker: Worker) -> None:
         assert run.settings
         store, keywords = self._store, run.settings.keywords()
         original = run.original or ModelFiles(run.settings.model, store.root)
         store.change(run.folder, original=original)
         if (teacher := keywords.get("distill_teacher")) is not None:
             keywords["distill_teacher"] = self._teacher_source(teacher)
-        store.change(run.folder, log=(log := RunLog()))
 
         def take(message: Any) -> None:
             nonlocal log
@@ -334,9 +334,9 @@ class Saver(_JobOnRun):
         return {"max_shard_size": self.max_shard_size, **STORAGE[self.storage]}
 
     def _suggest_folder(self) -> None:
-        run, details = self.runs.run, self.runs.details
+        run, result = self.runs.run, self.runs.result_on_show
         if run and self.folder in ("", self._suggested_folder):
-            source = details.result.source if isinstance(details, Details) and details.result else "model"
+            source = result.source if result else "model"
             name = re.sub(r"\W+", "-", run.name.lower()).strip("-")
             self.folder = self._suggested_folder = f"{short_name(source)}-{name or 'compressed'}"
 

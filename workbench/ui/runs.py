@@ -245,6 +245,12 @@ class RunList(Observable):
         self.on_change(self._open_selected, "selection")
         self.watch_store(self._follow_store, "runs")
 
+    @property
+    def result_on_show(self) -> Any:
+        """The selected run's Result, once it has been read. Unlike `result`, this never waits for the disk."""
+        details = self.details
+        return details.result if isinstance(details, Details) else None
+
     def watch_store(self, draw: Callable[[], object], *names: str) -> None:
         """Like `store.watch`, but only until this workbench is closed."""
 

@@ -46,6 +46,10 @@ class Settings:
     length: str
     options: Mapping[str, Any]
 
+    @property
+    def has_own_data(self) -> bool:
+        return bool(self.dataset.strip()) or "dataset_path" in self.options
+
     def keywords(self) -> dict[str, Any]:
         """Return the keywords for `plan` and `oneshot`."""
         data = {
@@ -53,7 +57,7 @@ class Settings:
             "num_calibration_samples": whole_number(self.samples, "Rows"),
             "max_seq_length": whole_number(self.length, "Tokens per row"),
         }
-        unused = () if data["dataset"] or "dataset_path" in self.options else DATASET_OPTIONS
+        unused = () if self.has_own_data else DATASET_OPTIONS
         return _without_none(data) | {name: value for name, value in self.options.items() if name not in unused}
 
     def only(self, *names: str) -> dict[str, Any]:

@@ -61,8 +61,7 @@ def test_the_yaml_and_the_forms_follow_each_other_and_the_code_is_copied(lab, la
 
 def test_a_layer_is_overridden_and_a_block_excluded_by_clicking(lab_bench):
     for pattern in (DOWN, "model.layers.2"):
-        lab_bench.locator(f'[data-select="{pattern}"]').click()
-        expect(lab_bench.get_by_label("Selected layers")).to_have_value(pattern)
+        select(lab_bench, pattern)
         if pattern == DOWN:
             lab_bench.get_by_label("Give a scheme").select_option("W8A16")
             expect(lab_bench.locator(f'[data-select="{DOWN}"]')).to_have_attribute("title", f"{DOWN}: gptq, int8 g128")

@@ -12,7 +12,6 @@ from workbench.ui.fitting import Fitter
 from workbench.ui.live import progress_html
 from workbench.ui.panels.plan import memory_needs
 from workbench.ui.running import Runner
-from workbench.ui.runs import Details
 from workbench.ui.state import SETTINGS, State
 from workbench.units import format_estimate, format_size
 
@@ -117,5 +116,5 @@ def _progress_html(runner: Runner) -> str:
     run = going or runs.run
     if not run or not run.log or (not run.log.progress and run.state == "done"):
         return ""
-    result = runs.details.result if not going and isinstance(runs.details, Details) else None
+    result = None if going else runs.result_on_show
     return progress_html(run.log, run.name, result and result.seconds)

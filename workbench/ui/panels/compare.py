@@ -19,6 +19,7 @@ from workbench.ui.controls import (
     dropdown,
     html,
     job_status,
+    on_edit,
     panel,
     path_field,
     row,
@@ -42,7 +43,7 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
     compare = button("Compare answers", partial(attempt, comparer.compare_answers, refusal))
     rival = dropdown("Against", [])
     pair = stack(row(rival, compare), difference)
-    is_drawing = False
+    drawing = on_edit(rival, lambda folder: comparer.update(rival=folder or None))
 
     def draw() -> None:
         comparison, names = comparer.table, comparer.pair
@@ -61,14 +62,12 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
         draw_rivals(comparison)
 
     def draw_rivals(comparison: Any) -> None:
-        nonlocal is_drawing
         selected = runs.run and runs.run.folder
         rivals = {name: entry.folder for name, entry in comparison.entries.items() if entry.folder != selected}
-        is_drawing = True
         rival.description = f"{runs.run.name} against" if runs.run else "Against"
-        rival.options = [("The original alone", ""), *rivals.items()]
-        rival.value = comparer.rival if comparer.rival in rivals.values() else ""
-        is_drawing = False
+        with drawing():
+            rival.options = [("The original alone", ""), *rivals.items()]
+            rival.value = comparer.rival if comparer.rival in rivals.values() else ""
 
     def draw_answers() -> None:
         answers.value = _answers_html(comparer.answers, comparer.preview.chat)
@@ -77,7 +76,6 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
     runs.on_change(draw, "run")
     comparer.on_change(draw, "sorted_by", "rival")
     comparer.watch(draw_answers, "answers")
-    rival.observe(lambda change: None if is_drawing else comparer.update(rival=change.new or None), "value")
     disable_while_busy(comparer.state, add, measure, compare)
     halves = styled(columns(chart, pair), "wb-halves")
     return panel("compare", table, halves, refusal, job_status(comparer), answers, row(other, add, measure))

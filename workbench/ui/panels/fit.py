@@ -1,7 +1,6 @@
 """Fit a size: the predicted curve, with a slider and a field for the budget."""
 
 from collections.abc import Callable
-from typing import Any
 
 import ipywidgets as widgets
 
@@ -19,6 +18,7 @@ from workbench.ui.controls import (
     html,
     job_status,
     linked,
+    on_edit,
     row,
     show,
     stack,
@@ -72,32 +72,30 @@ def _size_slider(fitter: Fitter, runs: RunList, question: Question) -> widgets.V
     back = button("Back", fitter.leave, tooltip="Show the recipe's own plan on the map again")
     chart = html()
     view = stack(chart, slider, styled(row(budget, adopt, back), "wb-small"))
-    is_drawing = False
 
-    def slide(change: Any) -> None:
-        if fitter.curve is not None and not is_drawing:
-            fitter.slide_to(fitter.curve.points[change.new][0])
+    def slide(place: int) -> None:
+        if fitter.curve is not None:
+            fitter.slide_to(fitter.curve.points[place][0])
+
+    drawing = on_edit(slider, slide)
 
     def draw() -> None:
-        nonlocal is_drawing
         curve, trial = fitter.curve, fitter.trial
         show(view, curve)
         adopt.disabled = trial is None
         if curve is None:
             return
         sizes = [size for size, _ in curve.points]
-        is_drawing = True
-        slider.max = len(sizes) - 1
-        # Neighbouring places may have one fit. Moving the handle among them would fight the hand that drags it.
-        if trial and curve.at(sizes[slider.value]).bytes != trial.bytes:
-            slider.value = next((place for place, size in enumerate(sizes) if size >= trial.bytes), slider.max)
-        is_drawing = False
+        with drawing():
+            slider.max = len(sizes) - 1
+            # Neighbouring places may have one fit. Moving the handle among them would fight the hand that drags it.
+            if trial and curve.at(sizes[slider.value]).bytes != trial.bytes:
+                slider.value = next((place for place, size in enumerate(sizes) if size >= trial.bytes), slider.max)
         points = _measured_points(runs)
         if trial:
             points.append(Point(trial.bytes, trial.kl, is_estimate=True, is_chosen=True))
         chart.value = curve.chart(points, _CHART_SIZE)
 
-    slider.observe(slide, "value")
     fitter.on_change(draw, "curve", "trial")
     runs.watch_store(draw, "listing")
     return view

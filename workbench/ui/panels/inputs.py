@@ -12,6 +12,7 @@ from workbench.ui.controls import (
     dropdown,
     html,
     linked,
+    on_edit,
     option_box,
     option_field,
     option_list,
@@ -78,7 +79,7 @@ def data_panel(state: State) -> widgets.VBox:
         about.value = markup.error(state.error_of("data")) or _data_html(state.plan)
 
     state.watch(draw, "plan", "problem")
-    state.watch(lambda: show(own_data, state.dataset.strip() or "dataset_path" in state.options), "dataset", "options")
+    state.watch(lambda: show(own_data, state.settings().has_own_data), "dataset", "options")
     return panel(
         "data",
         linked(state, "dataset", text_field(FIELDS["dataset"], "Built-in set")),
@@ -102,26 +103,23 @@ def _choice_field(state: State, keyword: str) -> widgets.VBox:
     choices = dropdown(FIELDS[keyword], [])
     typed = styled(option_field(state, keyword), "wb-unlabelled")
     typed.description = f"Other {FIELDS[keyword].lower()}"
-    is_drawing = False
+
+    def pick(index: int) -> None:
+        values = [None, *state.data_choices.get(keyword, [])]
+        show(typed, index == len(values))
+        if index < len(values):
+            state.set_options(**{keyword: values[index]})
+
+    drawing = on_edit(choices, pick, "index")
 
     def draw() -> None:
-        nonlocal is_drawing
         known, value = state.data_choices.get(keyword, []), state.options.get(keyword)
-        is_drawing = True
-        choices.options = ["Automatic", *known, "Other…"]
-        choices.index = 0 if value is None else 1 + (known.index(value) if value in known else len(known))
-        is_drawing = False
+        with drawing():
+            choices.options = ["Automatic", *known, "Other…"]
+            choices.index = 0 if value is None else 1 + (known.index(value) if value in known else len(known))
         show(typed, choices.index > len(known))
 
-    def pick(change: Any) -> None:
-        if not is_drawing:
-            values = [None, *state.data_choices.get(keyword, [])]
-            show(typed, change.new == len(values))
-            if change.new < len(values):
-                state.set_options(**{keyword: values[change.new]})
-
     state.watch(draw, "data_choices", "options")
-    choices.observe(pick, "index")
     return styled(stack(choices, typed), "wb-choice")
 
 

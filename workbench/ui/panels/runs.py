@@ -20,6 +20,7 @@ from workbench.ui.controls import (
     dropdown,
     html,
     linked,
+    on_edit,
     pages,
     panel,
     row,
@@ -33,7 +34,7 @@ from workbench.ui.live import LiveView
 from workbench.ui.panels.preview import preview_panel
 from workbench.ui.run_log import RunLog
 from workbench.ui.running import STORAGE, Preview, Runner, Saver
-from workbench.ui.runs import Details, Listing, Run, RunList
+from workbench.ui.runs import Listing, Run, RunList
 from workbench.ui.state import Status
 from workbench.ui.wording import CHECKBOXES, FIELDS
 from workbench.units import counted, format_duration, format_perplexity, format_size
@@ -83,13 +84,14 @@ def _list_panel(runner: Runner, question: Question) -> widgets.VBox:
 
     delete = button("Delete unfinished runs…", ask_to_delete)
     # The rows need behaviours.js for their clicks. This list shows where that does not run.
-    picker, is_drawing = dropdown("Selected run", [], "wb-without-script"), False
+    picker = dropdown("Selected run", [], "wb-without-script")
+    drawing = on_edit(picker, runs.select)
 
     def draw() -> None:
-        nonlocal is_drawing
-        listing, is_drawing = store.listing, True
-        picker.options = [(run.name, run.folder) for run in reversed(store.runs.values())]
-        picker.value, is_drawing = runs.run.folder if runs.run and runs.run.folder in store.runs else None, False
+        listing = store.listing
+        with drawing():
+            picker.options = [(run.name, run.folder) for run in reversed(store.runs.values())]
+            picker.value = runs.run.folder if runs.run and runs.run.folder in store.runs else None
         items = "".join(_row_html(run, listing, run is runs.run) for run in reversed(store.runs.values()))
         rows.value = f'<div class="wb-run-list" role="listbox" aria-label="Runs">{items}</div>'
         disk.value = _disk_html(listing, store.root) if listing else ""
@@ -97,7 +99,6 @@ def _list_panel(runner: Runner, question: Question) -> widgets.VBox:
 
     runs.watch_store(draw, "runs", "listing")
     runs.on_change(draw, "run")
-    picker.observe(lambda change: None if is_drawing else runs.select(change.new), "value")
     return panel("runs", picker, rows, disk, styled(row(delete), "wb-small"), outcome)
 
 
@@ -172,12 +173,11 @@ def _result_panel(runs: RunList) -> widgets.VBox:
     body, live, notices, empty = html(), LiveView(), html(), RunLog()
 
     def draw_plots() -> None:
-        result = runs.details.result if isinstance(runs.details, Details) else None
+        result = runs.result_on_show
         live.draw((runs.run and runs.run.log) or empty, result and result.peak_bytes)
 
     def draw() -> None:
-        run, details, listing = runs.run, runs.details, runs.store.listing
-        result = details.result if isinstance(details, Details) else None
+        run, details, result, listing = runs.run, runs.details, runs.result_on_show, runs.store.listing
         notices.value = markup.notices(result.notices) if result else ""
         show(live, run and (run.state != "done" or details is None or result))
         if run is None or run.state != "done":
@@ -246,7 +246,7 @@ def _details_panel(runs: RunList, editor: RecipeEditor) -> widgets.VBox:
     use = button("Edit this recipe", partial(attempt, edit, outcome), tooltip="Undo brings the present one back")
 
     def draw() -> None:
-        result = runs.details.result if isinstance(runs.details, Details) else None
+        result = runs.result_on_show
         recipe.value = markup.verbatim(text) if (text := recipe_text()) else ""
         summary.value = markup.summary(result.summary()) if result else ""
         show(use, text)

@@ -31,7 +31,7 @@ Messages = dict[str | None, str]
 def steps_view(state: State, editor: RecipeEditor) -> widgets.VBox:
     cards, advice = stack(), html()
     offers = [(f"{_title(kind)} ({modifier.family})", kind) for kind, modifier in MODIFIERS.items()]
-    add = styled(menu("Add a step", "Add a step…", offers, editor.add), "wb-unlabelled", "wb-add")
+    add = styled(menu("Add a step", "Add a step…", offers, editor.add), "wb-unlabelled")
 
     def draw() -> None:
         try:
