@@ -23,6 +23,7 @@ _NAMES_BY_MODULE = {
     "engine.saving": ["save"],
     "api.upload": ["push_to_hub"],
     "api.load": ["load"],
+    "api.export": ["export"],
     "api.decompress": ["decompress"],
     "models.loading": ["load_state"],
     "quality.verify": ["verify"],

@@ -12,9 +12,10 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 
 from workbench.errors import Notice
+from workbench.methods.block_scales import block_scales
 from workbench.methods.effort import EFFORT_LEVELS
 from workbench.methods.fisher import OutputFisher
-from workbench.methods.grid import Grid, Scales, round_to_grid
+from workbench.methods.grid import BlockGrid, Grid, Scales, round_to_grid
 from workbench.methods.hessian import Factor, InputStatistics, Statistic
 from workbench.methods.pruning import Amount, zeros_to_keep
 from workbench.methods.scales import find_scales, search_for
@@ -92,7 +93,12 @@ class LayerState:
         return self.inputs.hessian if self.inputs and self.inputs.is_usable else None
 
     def zeros(self) -> torch.Tensor | None:
-        """The weights that must stay zero: those that this run pruned, or else those of a sparse source."""
+        """The weights that must stay zero: those that this run pruned, or else those of a sparse source.
+
+        The grids of GGUF and MLX keep none.
+        """
+        if isinstance(self.grid, BlockGrid):
+            return None
         return zeros_to_keep(self.weight, self.sparse_from) if self.mask is None else self.mask
 
     def from_hessian(self, key: object, derive: Callable[[torch.Tensor], T]) -> T | None:
@@ -269,7 +275,10 @@ class Quantizer(Algorithm[M]):
             importance = hessian.diagonal() / hessian.diagonal().mean()
         elif search.weighted:
             layer = layer.falling_back("imatrix_mse", "unweighted mse")
-        assert layer.grid
+        assert layer.grid and layer.args
+        if isinstance(layer.grid, BlockGrid) and layer.args.observer is None and layer.grid.bits < 8:
+            count = EFFORT_LEVELS[self.effort].block_candidates  # Such small blocks gain from it even without data.
+            return replace(layer, scales=block_scales(layer.weight, layer.grid, count, importance))
         if layer.grid.tile[0] is None and layer.extremes is not None:
             return replace(layer, scales=find_scales(layer.extremes, layer.grid, search))
         return replace(layer, scales=find_scales(layer.weight, layer.grid, search, importance, layer.largest))

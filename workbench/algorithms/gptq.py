@@ -7,11 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
+
 from workbench.algorithms.base import Cost, LayerState, Needs, Quantizer, to_nearest
 from workbench.errors import Notice
+from workbench.methods.block_gptq import block_factor, block_gptq
 from workbench.methods.effort import EFFORT_LEVELS
 from workbench.methods.gptq import Stack, gptq, rounding_factor
+from workbench.methods.grid import BlockGrid, Scales
 from workbench.methods.hessian import Factor
+from workbench.methods.scales import find_scales
 from workbench.recipe.modifiers import GPTQModifier
 from workbench.recipe.schemes import Scheme
 
@@ -36,7 +41,7 @@ class GPTQ(Quantizer[GPTQModifier]):
 
     def solve(self, layers: Sequence[LayerState]) -> list[LayerState]:
         """Layers that share an input are stacked into one matrix, and stacks of one shape are solved as a batch."""
-        solved = [self.with_scales(layer) for layer in layers]
+        solved = [self._with_first_scales(layer) for layer in layers]
         batches: dict[object, list[tuple[list[int], Stack]]] = defaultdict(list)
         for members in self._by_shared_input(solved):
             if factor := self._factor(solved[members[0]]):
@@ -46,14 +51,26 @@ class GPTQ(Quantizer[GPTQModifier]):
                 batches[_batch_key(stack)].append((members, stack))
             else:
                 for number in members:
-                    solved[number] = to_nearest(solved[number].falling_back(self.method, "rtn"))
+                    solved[number] = to_nearest(self.with_scales(layers[number]).falling_back(self.method, "rtn"))
 
         for batch in batches.values():
-            results = gptq([stack for _, stack in batch], EFFORT_LEVELS[self.effort].descent_passes)
-            for (members, _), weights in zip(batch, results, strict=True):
-                for number, weight in zip(members, weights, strict=True):
-                    solved[number] = replace(solved[number], weight=weight)
+            for (members, _), results in zip(batch, self._swept([stack for _, stack in batch]), strict=True):
+                for number, (weight, scales) in zip(members, results, strict=True):
+                    solved[number] = replace(solved[number], weight=weight, scales=scales)
         return solved
+
+    def _with_first_scales(self, layer: LayerState) -> LayerState:
+        """On a grid of blocks the sweep does the search, and needs only the ranges beforehand."""
+        if isinstance(layer.grid, BlockGrid):
+            return replace(layer, scales=find_scales(layer.weight, layer.grid))
+        return self.with_scales(layer)
+
+    def _swept(self, stacks: list[Stack]) -> list[list[tuple[torch.Tensor, Scales]]]:
+        effort = EFFORT_LEVELS[self.effort]
+        if isinstance(stacks[0].scales[0].grid, BlockGrid):
+            return block_gptq(stacks, effort)
+        rounded = zip(gptq(stacks, effort.descent_passes), stacks, strict=True)
+        return [list(zip(weights, stack.scales, strict=True)) for weights, stack in rounded]
 
     def _by_shared_input(self, layers: Sequence[LayerState]) -> list[list[int]]:
         groups: dict[object, list[int]] = defaultdict(list)
@@ -69,6 +86,8 @@ class GPTQ(Quantizer[GPTQModifier]):
 
     def _factor(self, layer: LayerState) -> Factor | None:
         settings = self.modifier.dampening_frac, self._orders_by_activation(layer)
+        if isinstance(grid := layer.grid, BlockGrid):
+            return layer.from_hessian(("gptq", settings, grid.width), lambda H: block_factor(H, *settings, grid.width))
         return layer.from_hessian(("gptq", settings), lambda hessian: rounding_factor(hessian, *settings))
 
     def _stack(self, layers: Sequence[LayerState], factor: Factor) -> Stack:

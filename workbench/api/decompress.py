@@ -11,7 +11,7 @@ from workbench.engine.outputs import Inputs, new_output
 from workbench.errors import Notice, WorkbenchError, warn
 from workbench.formats.reading import plain_contents, rounds_activations
 from workbench.quality.verify import verify
-from workbench.storage.side_files import BASE_CARD, CARD, RECORD, RUN_FILES, write_config
+from workbench.storage.side_files import without_run, write_config
 from workbench.storage.source import open_checkpoint
 from workbench.storage.writer import write_tensors
 from workbench.units import SHARD_SIZE, parse_size
@@ -32,7 +32,7 @@ def decompress(
     overwrite: bool = False,
     max_shard_size: int | str = SHARD_SIZE,
 ) -> Any:
-    """Turn a checkpoint (a folder or a Hub id) into its effective weights.
+    """Turn a checkpoint (a folder, a GGUF file or a Hub id) into its effective weights.
 
     With `output_dir`, writes a plain checkpoint there and returns its path. With `model`, a loaded model of the same
     architecture, puts the weights into it and returns it.
@@ -46,7 +46,8 @@ def decompress(
     limit = parse_size(max_shard_size, "max_shard_size")
     checkpoint = open_checkpoint(folder)
     contents = plain_contents(checkpoint)
-    inputs = _without_run(Inputs.of_folder(checkpoint.folder))
+    inputs = Inputs.of_folder(checkpoint.folder)
+    inputs = replace(inputs, files=without_run(inputs.files))
     threads = min(max(torch.get_num_threads(), 2), _MOST_THREADS)
     with new_output(output_dir, inputs, overwrite=overwrite) as staging:
         notices = write_tensors(contents.tensors, staging, limit, threads=threads)
@@ -57,12 +58,3 @@ def decompress(
         notices.append(_ACTIVATIONS_DROPPED)
     warn([*notices, *inputs.notices])
     return Path(output_dir).expanduser()
-
-
-def _without_run(inputs: Inputs) -> Inputs:
-    """Drop a run's record and card, which describe the compressed files, and put the base model's card back."""
-    outdated = (*RUN_FILES, CARD) if any((source / RECORD).exists() for source in inputs.folders) else RUN_FILES
-    files = {name: file for name, file in inputs.files.items() if name not in outdated}
-    if BASE_CARD in files:
-        files[CARD] = files.pop(BASE_CARD)
-    return replace(inputs, files=files)

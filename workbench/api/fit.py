@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from workbench.budget.block_space import space_for
 from workbench.budget.search import Curve, Fit, budget_of, require_effort
-from workbench.budget.search_space import EligibleLayers, Estimates, SearchSpace, candidates_for
+from workbench.budget.search_space import EligibleLayers, Estimates, candidates_for
 from workbench.budget.sensitivity import SensitivityAnalysis, sensitivity_plan
 from workbench.data.options import DataOptions
 from workbench.data.report import DataReport
@@ -67,7 +68,7 @@ class Sensitivity(Summarised):
         require_effort(effort)
         key = repr((runtime, widths, quantize_table, effort))
         if key not in self._curves:
-            space = SearchSpace(self.info, runtime, widths, quantize_table, self.unreached)
+            space = space_for(self.info, runtime, widths, quantize_table, self.unreached)
             self._curves[key] = Curve(space, self.estimates, effort)
         return self._curves[key]
 
@@ -160,7 +161,8 @@ def fit(
         model: a Hub id, a folder, a loaded model, or what `sensitivity` returns.
         size: the most that the weight files may take, such as "4GB".
         bits: or else the most for each weight that the runtime may quantize, on average and with the scales.
-        runtime: what must load the result: "vllm", "transformers", or "workbench" for `wb.load` and `wb.decompress`.
+        runtime: what must load the result: "vllm", "sglang", "transformers", "llama.cpp", "mlx", or "workbench" for
+            `wb.load` and `wb.decompress`.
         widths: the only bits that a layer may get, such as [4, 8].
         quantize_table: False leaves the embedding as it is, even where the runtime would load it quantized.
         effort: that of the recipe's GPTQ. "default" runs several times as fast, and loses more.
@@ -186,7 +188,7 @@ def best_fit(
     if not isinstance(model, Sensitivity):
         # An impossible budget is refused from the shapes alone, before any weight is downloaded.
         access = {key: keywords[key] for key in ("revision", "trust_remote_code") if key in keywords}
-        budget_of(SearchSpace(inspect(model, **access), runtime, widths, quantize_table), size, bits)
+        budget_of(space_for(inspect(model, **access), runtime, widths, quantize_table), size, bits)
         model = sensitivity(model, **keywords)
     elif keywords:
         raise WorkbenchError(f"{some(keywords)} cannot change a Sensitivity. Pass the model itself, or leave them out.")

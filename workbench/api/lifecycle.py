@@ -3,7 +3,8 @@
 import os
 import secrets
 import weakref
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,12 +18,13 @@ from workbench.api.result import Result
 from workbench.data.report import DataReport
 from workbench.engine.distributed import ProcessGroup, launched_group
 from workbench.engine.events import Listener, Planned
-from workbench.engine.outputs import Inputs, new_output
+from workbench.engine.outputs import Inputs, new_gguf_file, new_output
 from workbench.engine.reporter import Reporter, listening
 from workbench.engine.resume import ResumeStore, fingerprint, open_resume_store, require_same_work
 from workbench.engine.run import Outcome, compress, measure
 from workbench.engine.saving import write_checkpoint
-from workbench.errors import Notice, TrainingError, warn
+from workbench.errors import Notice, TrainingError, WorkbenchError, warn
+from workbench.formats.gguf.format import Gguf
 from workbench.models.devices import release_cache
 from workbench.models.offload import slots_of, unwrapped
 from workbench.models.skeleton import build_skeleton
@@ -30,12 +32,14 @@ from workbench.models.source import ModelSource
 from workbench.planning.estimate import require_disk, require_memory
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options, TrainingOptions
-from workbench.planning.plan import Plan, make_plan
+from workbench.planning.plan import Plan, block_format_for, make_plan
 from workbench.quality.verify import verify
 from workbench.recipe.recipe import Recipe
 from workbench.storage.runs import new_run_folder, remove_written, used_bytes
-from workbench.storage.side_files import RECORD
+from workbench.storage.shards import read_weights
+from workbench.storage.side_files import GGUF_FILE, RECORD, is_gguf
 from workbench.storage.source import as_path, open_checkpoint
+from workbench.storage.writer import link_or_copy
 from workbench.training.config import find_teacher
 from workbench.training.plan import TrainingPlan, make_training_plan, training_fingerprint
 from workbench.training.stages import StageRunner
@@ -52,8 +56,18 @@ def run(
 ) -> Any:
     """Returns the Result, or None on a rank that cannot see the output."""
     source = ModelSource(model, options.revision, options.trust_remote_code)
-    in_place = source.is_loaded and not _shares_weights_with_teacher(model, options)
+    # GGUF and MLX hold only a part of some models, and a model cannot be saved as them again.
+    block_format = block_format_for(recipe, options)
+    in_place = source.is_loaded and not block_format and not _shares_weights_with_teacher(model, options)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
+    file = None
+    if is_gguf(output):
+        if not isinstance(block_format, Gguf):
+            raise WorkbenchError(
+                f"{output.name} is the name of a GGUF file, but this recipe writes a folder. Name a folder, or use a "
+                "preset for llama.cpp, such as q4_k_m."
+            )
+        file, output = output, new_run_folder().absolute()
 
     with launched_group() if options.launched > 1 else nullcontext(ProcessGroup()) as world:
         try:
@@ -62,7 +76,7 @@ def run(
                 Reporter(listener, options.device) as reporter,
                 torch.random.fork_rng(devices=[]),
             ):
-                data = _write_output(source, recipe, options, output, reporter, world)
+                data = _write_output(source, recipe, options, output, file, reporter, world)
         except BaseException as error:
             if in_place:
                 error.add_note("No block of the model has changed.")
@@ -72,6 +86,8 @@ def run(
         if folder := _output_of_rank_0(output, world):
             result = Result(folder, device=options.asked_device, trust_remote_code=options.trust_remote_code)
             result.data = data or result.data  # This one has its first row, which no file holds.
+            if file:
+                result.notices = (*result.notices, Notice("note", f"The model is {file}. The folder keeps its record."))
             if in_place:
                 result.model = updated(model, folder)
         elif in_place:
@@ -84,16 +100,25 @@ def run(
 
 
 def _write_output(
-    source: ModelSource, recipe: Recipe, options: Options, output: Path, reporter: Reporter, world: ProcessGroup
+    source: ModelSource,
+    recipe: Recipe,
+    options: Options,
+    output: Path,
+    file: Path | None,
+    reporter: Reporter,
+    world: ProcessGroup,
 ) -> DataReport | None:
-    """Every rank works, and rank 0 writes. Returns the report on the data."""
+    """Every rank works, and rank 0 writes. Returns the report on the data. `file` is a further name for a GGUF."""
     reporter.progress("prepare", 0, 1)
     info = ModelInfo(source.open(), options.trust_remote_code)
     with ExitStack() as stack:
         # The output is claimed first, so that one which cannot be written is refused before any data is read.
         if world.is_main:
             inputs = _inputs(source, info, recipe, options)
-            draft = stack.enter_context(_new_output(output, inputs, options.overwrite))
+            if file:
+                stack.enter_context(_linked(output / GGUF_FILE, file, inputs, options.overwrite))
+            extra = block_format.extra_files if (block_format := block_format_for(recipe, options)) else ()
+            draft = stack.enter_context(_new_output(output, inputs, options.overwrite, extra))
 
         plan = _agreed(plan_run(info, recipe, options), world)
         if world.is_main:
@@ -131,8 +156,18 @@ def _inputs(source: ModelSource, info: ModelInfo, recipe: Recipe, options: Optio
     return inputs.with_tokenizer(options.data.given_tokenizer)
 
 
-def _new_output(output: Path, inputs: Inputs, overwrite: bool) -> AbstractContextManager[Path]:
-    return new_output(output, inputs, overwrite=overwrite, to_come=described_by(inputs))
+def _new_output(
+    output: Path, inputs: Inputs, overwrite: bool, extra: Sequence[str] = ()
+) -> AbstractContextManager[Path]:
+    return new_output(output, inputs, overwrite=overwrite, to_come=[*described_by(inputs), *extra])
+
+
+@contextmanager
+def _linked(written: Path, file: Path, inputs: Inputs, overwrite: bool) -> Iterator[None]:
+    """Claims `file`, and on a clean exit gives it the content of `written`."""
+    with new_gguf_file(file, inputs, overwrite=overwrite) as draft:
+        yield
+        link_or_copy(written, draft / GGUF_FILE)
 
 
 def _agreed(plan: Plan, world: ProcessGroup) -> Plan:
@@ -166,7 +201,10 @@ def _require_room(plan: Plan, source: ModelSource, store: ResumeStore, world: Pr
 def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: ResumeStore, reporter: Reporter) -> None:
     """Fill the draft of the output with the weights, the card and the record, and verify it."""
     options, is_trained = plan.options, bool(outcome.stages)
-    if is_trained or options.is_repacked:
+    if blocks := plan.output.blocks:
+        model = blocks.text_model(read_weights(outcome.weights))
+        reporter.deliver(blocks.target.format.write(model, draft, options.max_shard_size))
+    elif is_trained or options.is_repacked:
         notices = write_checkpoint(
             open_checkpoint(outcome.weights),
             draft,
@@ -181,7 +219,7 @@ def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: R
 
     quality = outcome.stages[-1].quality if is_trained else None
     if outcome.original:  # The saved files are measured, so that the figure is that of what the user gets.
-        saved = build_skeleton(open_checkpoint(draft), like=plan.skeleton.model)
+        saved = build_skeleton(open_checkpoint(draft), like=None if blocks else plan.skeleton.model)
         quality = measure(plan, saved, outcome.original, reporter)
 
     reporter.progress("verify", 0, 1)

@@ -38,8 +38,8 @@ def oneshot(
 ) -> Result:
     """Apply `recipe` to a Hub id, a folder or a loaded model, and write a verified checkpoint.
 
-    An id or a folder is streamed block by block. A loaded model is compressed in place. If a run ends
-    early, the same call goes on from its last finished block.
+    An id or a folder is streamed block by block. A loaded model is compressed in place, unless the output is GGUF
+    or MLX. If a run ends early, the same call goes on from its last finished block.
 
     Under `torchrun` or `accelerate launch` the ranks share the run, and rank 0 writes it. A rank on a machine that
     cannot see the output gets None.
@@ -47,6 +47,7 @@ def oneshot(
     Args:
         recipe: a preset's name, a path, YAML text, a Recipe, a modifier or a list of modifiers.
         output_dir: left out, a streamed run goes to ./workbench-runs, and a loaded model's files go with the Result.
+            A recipe for llama.cpp also takes the name of a .gguf file.
         on_event: called with each event of the run, in place of the progress bar.
         keywords: `dataset`, `num_calibration_samples`, `max_seq_length`, `batch_size` and the other settings of the
             data; `evaluate`, `overwrite`, `max_shard_size`, `save_compressed`, `sparse_format`, `device`,

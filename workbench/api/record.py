@@ -41,6 +41,7 @@ from workbench.storage.side_files import (
     RUN_FILES,
     card_metadata,
     content_of,
+    is_gguf,
     is_local,
     read_json,
     tokenizer_fingerprint,
@@ -300,9 +301,11 @@ def write_card(folder: Path, plan: Plan, outcome: Outcome, quality: Quality | No
     source = plan.skeleton.checkpoint.name
     stated = card_metadata(base)
     metadata = {key: stated[key] for key in _INHERITED if key in stated} | {"library_name": "transformers"}
-    if "/" in source and not is_local(source):
+    if "/" in source and not is_local(source) and not is_gguf(source):
         metadata["base_model"] = source
-    if "quantization_config" in plan.output.config:
+    if blocks := plan.output.blocks:
+        metadata |= {"library_name": blocks.target.format.library, "tags": [blocks.target.format.library]}
+    elif "quantization_config" in plan.output.config:
         metadata["tags"] = ["compressed-tensors"]
 
     recipe = plan.recipe.to_yaml().strip()
@@ -336,6 +339,8 @@ def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[s
     lines = [_as_text(line) for line in lines]
     if any(layer.quantization and layer.quantization.signed for layer in plan.steps.active):
         lines.append("- Some weight scales are negative, so a converter must not assume that they are all positive")
+    if blocks := plan.output.blocks:
+        lines.append(f"- In this folder, run it with {blocks.target.format.usage}")
     if plan.options.sparse_format:
         lines.append("- Stored with bitmasks: open it with `workbench.load` or `workbench.decompress`")
     return lines

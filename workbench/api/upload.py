@@ -15,14 +15,16 @@ from workbench.engine.outputs import left_out_notices, publishable
 from workbench.engine.saving import SAVE_OPTIONS, save
 from workbench.errors import CheckpointError, WorkbenchError, first_line, hub_errors, suggest, warn
 from workbench.storage.manifest import hashes_of, read_manifest, with_manifest
-from workbench.storage.shards import weight_files
+from workbench.storage.shards import read_weights, weight_files
 from workbench.storage.side_files import (
     CARD,
     CONFIG,
+    MODELFILE,
     RECORD,
     RUN_FILES,
     Files,
     content_of,
+    is_gguf,
     is_repo_id,
     is_shard_or_index,
     json_bytes,
@@ -110,7 +112,7 @@ UPLOAD_OPTIONS = list(inspect.signature(push_to_hub).parameters)[3:-1]
 
 def _public_files(folder: Path) -> Files:
     """Returns the files to upload beside the weights. The folder's README is its model card, whatever it says."""
-    named: Files = {name: folder / name for name in (CONFIG, CARD) if (folder / name).is_file()}
+    named: Files = {name: folder / name for name in (CONFIG, CARD, MODELFILE) if (folder / name).is_file()}
     return publishable(side_files(folder) | named)
 
 
@@ -130,10 +132,12 @@ def _within_limit(folder: Path, limit: int, scratch: Path) -> Files:
     """Returns a folder's weight files. If a shard is over `limit`, the tensors are sharded anew in `scratch`."""
     if not folder.is_dir():
         raise CheckpointError(f"{folder} is not a folder. Pass a loaded model, or the folder of a checkpoint.")
-    tensors, weights = open_checkpoint(folder).tensors, weight_files(folder)
+    open_checkpoint(folder)  # It raises if the files are damaged.
+    weights = weight_files(folder)
     shards = weights[1:] or weights  # An index comes first.
-    if all((folder / name).stat().st_size <= limit for name in shards):
+    if is_gguf(weights[0]) or all((folder / name).stat().st_size <= limit for name in shards):
         return _weights_of(folder)
+    tensors = read_weights(folder)
     scratch.mkdir()
     try:
         writer = ShardWriter(scratch, tensors, limit, safe=weights[-1].endswith(".safetensors"))
@@ -160,4 +164,5 @@ def _tagged_card(file: bytes | Path | None, tags: list[str]) -> bytes:
 
 def _is_stale(name: str, files: Files) -> bool:
     """Tells whether an earlier upload left the file, as weights or as the record of weights that are now replaced."""
-    return name not in files and "/" not in name and (is_shard_or_index(name) or name in RUN_FILES)
+    is_rival = is_shard_or_index(name) and is_gguf(name) == any(map(is_gguf, files))  # A GGUF can lie beside shards.
+    return name not in files and "/" not in name and (is_rival or name in RUN_FILES)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.budget.block_space import BlockSpace
 from workbench.budget.search_space import Candidate, Configuration, Estimates, LayerGroup, SearchSpace
 from workbench.display import CHART_SIZE, Point, Summarised, Summary, size_against_kl
 from workbench.errors import BudgetError, WorkbenchError
@@ -144,7 +145,7 @@ def _options(group: LayerGroup, estimates: Estimates, effort: Effort) -> list[tu
     }
 
     def kl(candidate: Candidate) -> float:
-        return sum(estimates[name][candidate.label] * factor for name, factor in factors.items())
+        return sum(candidate.kl(estimates[name]) * factor for name, factor in factors.items())
 
     return [(size, kl(candidate) if candidate else 0.0) for candidate, size in group.sizes.items()]
 
@@ -198,6 +199,9 @@ class Fit(Summarised):
     def recipe(self) -> Recipe:
         """GPTQ quantizes every layer but an untied embedding, which has no inputs to calibrate on."""
         eligible, blocks = self.space.eligible, self.space.info.blocks
+        if isinstance(self.space, BlockSpace):
+            by_type = {name: tuple(_targets(layers, blocks)) for name, layers in _by_label(self.schemes).items()}
+            return Recipe([GPTQModifier(scheme=by_type, effort=self.effort)])
         solved, rounded = dict(self.schemes), {}
         if eligible.embedding in solved and not eligible.is_tied:
             rounded[eligible.embedding] = solved.pop(eligible.embedding)
@@ -224,14 +228,18 @@ class Fit(Summarised):
         return Summary(f"Fit of {self.space.info.skeleton.checkpoint.name} for {self.space.runtime}", facts)
 
 
+def _by_label(schemes: Mapping[Layer, Candidate]) -> dict[str, list[Layer]]:
+    """The layers of each candidate in use, from the smallest to the largest."""
+    layers: dict[str, list[Layer]] = {}
+    for layer in sorted(schemes, key=lambda layer: (schemes[layer].bits, -(schemes[layer].group or math.inf))):
+        layers.setdefault(schemes[layer].label, []).append(layer)
+    return layers
+
+
 def _config_groups(schemes: Mapping[Layer, Candidate], blocks: Sequence[str]) -> dict[str, Any]:
-    """A config group for each candidate in use, from the smallest to the largest."""
     return {
-        candidate.label.replace(" ", "_"): {
-            "targets": _targets([layer for layer in schemes if schemes[layer] == candidate], blocks),
-            "weights": candidate.settings,
-        }
-        for candidate in sorted(set(schemes.values()), key=lambda each: (each.bits, -(each.group or math.inf)))
+        label.replace(" ", "_"): {"targets": _targets(layers, blocks), "weights": schemes[layers[0]].settings}
+        for label, layers in _by_label(schemes).items()
     }
 
 

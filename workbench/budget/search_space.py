@@ -23,7 +23,7 @@ from workbench.storage.lazy import Spec
 from workbench.storage.safetensors_file import EMPTY_BYTES, entry_bytes
 
 _GROUP_SIZES = (128, 64, 32)
-_SMALLEST_SHARD = 100_000_000
+SMALLEST_SHARD = 100_000_000
 """Sizes leave room for the headers of shards of this many bytes."""
 
 Estimates = dict[str, dict[str, float]]
@@ -39,7 +39,15 @@ class Candidate:
 
     @property
     def label(self) -> str:
-        return _quantization(self).label
+        return self.quantization(True).label
+
+    def quantization(self, has_inputs: bool) -> Quantization:
+        """A layer without inputs to calibrate on is rounded to nearest."""
+        return _quantization(self) if has_inputs else replace(_quantization(self), quantizer=NEAREST)
+
+    def kl(self, estimates: Mapping[str, float]) -> float:
+        """From a layer's estimates."""
+        return estimates[self.label]
 
     @property
     def settings(self) -> dict[str, object]:
@@ -59,8 +67,7 @@ def layer_plan(layer: Layer, candidate: Candidate | None, tied_to: Layer | None 
     """The plan that a fitted recipe resolves to for this layer. Without a candidate, the layer stays dense."""
     plan = LayerPlan(layer, tied_to=tied_to)
     if candidate:
-        quantization = _quantization(candidate) if plan.reader else replace(_quantization(candidate), quantizer=NEAREST)
-        return replace(plan, quantization=for_layer(quantization, plan))
+        return replace(plan, quantization=for_layer(candidate.quantization(bool(plan.reader)), plan))
     return plan
 
 
@@ -83,7 +90,7 @@ class EligibleLayers:
     @classmethod
     def of(cls, info: ModelInfo) -> "EligibleLayers":
         skeleton, name = info.skeleton, info.skeleton.checkpoint.name
-        if "quantization_config" in skeleton.checkpoint.config:
+        if info.is_quantized:
             raise ModelError(f"{name} is quantized already, and would be rounded a second time. Fit its original.")
         tied = tied_layers(skeleton, info.layers) or ()
         shared_keys = {*skeleton.ties, *skeleton.ties.values()}
@@ -155,8 +162,7 @@ class SearchSpace:
         self.eligible = EligibleLayers.of(info)
         self._widths = _checked_widths(runtime, widths)
         self._largest_offset = 2 * info.stored_bytes
-        stored = {key: tensor for key, tensor in info.skeleton.weights.items() if key not in info.skeleton.ties}
-        self.dense_bytes = self._file_bytes(stored) + EMPTY_BYTES * (1 + self._largest_offset // _SMALLEST_SHARD)
+        self.dense_bytes = self._unchanged_bytes()
 
         in_blocks = [layer for layer in self.eligible.in_blocks if layer.name not in excluded]
         outside = [
@@ -190,6 +196,11 @@ class SearchSpace:
                 plans[head.name] = LayerPlan(head, tied_to=layer)
         return plans
 
+    def _unchanged_bytes(self) -> int:
+        skeleton = self.info.skeleton
+        stored = {key: tensor for key, tensor in skeleton.weights.items() if key not in skeleton.ties}
+        return self._file_bytes(stored) + EMPTY_BYTES * (1 + self._largest_offset // SMALLEST_SHARD)
+
     def _groupings(self, in_blocks: list[Layer], outside: list[Layer]) -> Iterator[list[LayerGroup]]:
         """The ways to group the layers that are worth trying for this runtime."""
         plain = [LayerPlan(layer) for layer in in_blocks if layer.role != "expert"]
@@ -214,12 +225,14 @@ class SearchSpace:
         blocks = dict.fromkeys(layer.block for layer in experts)
         return [self._group([layer for layer in experts if layer.block == block]) for block in blocks]
 
-    def _group(self, layers: list[Layer], widths: Collection[int] = WIDTHS, may_stay_dense: bool = True) -> LayerGroup:
+    def _candidates(self, layers: list[Layer], widths: Collection[int]) -> list[Candidate]:
         columns = math.gcd(*(layer.columns for layer in layers))
         candidates = [each for each in candidates_for(columns) if each.bits in widths and each.bits in self._widths]
         if self.runtime in SERVERS and layers[0].role == "expert":
-            candidates = [each for each in candidates if each.group] or candidates
+            return [each for each in candidates if each.group] or candidates
+        return candidates
 
+    def _group(self, layers: list[Layer], widths: Collection[int] = WIDTHS, may_stay_dense: bool = True) -> LayerGroup:
         # Layers of one shape differ only in the lengths of their keys, so the longest bounds the size of each.
         by_shape: dict[object, list[Layer]] = defaultdict(list)
         for layer in layers:
@@ -227,7 +240,7 @@ class SearchSpace:
         counts = {max(alike, key=lambda layer: len(layer.key)): len(alike) for alike in by_shape.values()}
         sizes: dict[Candidate | None, int] = {
             candidate: sum(count * self._layer_bytes(layer, candidate) for layer, count in counts.items())
-            for candidate in candidates
+            for candidate in self._candidates(layers, widths)
         }
         if may_stay_dense:
             sizes[None] = sum(map(self._layer_bytes, layers))

@@ -91,6 +91,17 @@ def run_decompress(args: argparse.Namespace) -> int:
     return 0
 
 
+def run_export(args: argparse.Namespace) -> int:
+    given = keywords(args)
+    print(f"Wrote {wb.export(args.folder, given.pop('output_dir'), **given)}")
+    return 0
+
+
+def run_inspect(args: argparse.Namespace) -> int:
+    print(wb.inspect(args.model, **keywords(args)))
+    return 0
+
+
 def run_verify(args: argparse.Namespace) -> int:
     verification = wb.verify(args.folder)
     print(verification)
@@ -145,6 +156,18 @@ def _parser() -> argparse.ArgumentParser:
     decompress.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
     flags.add_output_flags(decompress, "the folder to write", required=True)
     flags.add_shard_size(decompress)
+
+    export = command("export", run_export, "write a checkpoint as GGUF or MLX, with its weights as they are")
+    export.add_argument("folder", metavar="MODEL", help=flags.MODEL_HELP)
+    export.add_argument("--format", choices=("gguf", "mlx"), help="(default: gguf, if the output ends in .gguf)")
+    flags.add_revision(export)
+    flags.add_output_flags(export, "the folder or the .gguf file to write", required=True)
+    flags.add_shard_size(export)
+
+    inspect = command("inspect", run_inspect, "describe a model, without reading its weights")
+    inspect.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
+    flags.add_revision(inspect)
+    flags.add_remote_code(inspect)
 
     verify = command("verify", run_verify, "check a saved checkpoint; the exit status is 1 if it has problems")
     verify.add_argument("folder", metavar="FOLDER", help="the checkpoint")

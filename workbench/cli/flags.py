@@ -8,7 +8,7 @@ from typing import Any
 from workbench.planning.runtimes import RUNTIMES
 from workbench.recipe.sources import presets
 
-MODEL_HELP = "a Hub id or a checkpoint folder"
+MODEL_HELP = "a Hub id, a checkpoint folder or a GGUF file"
 _EFFORTS = ("fast", "default", "best")
 _NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers", "name")
 
@@ -47,7 +47,9 @@ def add_model_and_recipe(parser: argparse.ArgumentParser) -> None:
 def add_compress_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags of `workbench compress` and `%%compress`, but for the model and the recipe."""
     add_plan_flags(parser)
-    add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
+    add_output_flags(
+        parser, "the folder or .gguf file to write (default: a folder in ./workbench-runs)", required=False
+    )
     parser.add_argument("--name", help="what the widget and `compare` call the run (default: its folder's name)")
     parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
     _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
@@ -75,7 +77,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
 
     storage = parser.add_argument_group("storage")
-    storage.add_argument("--runtime", choices=list(RUNTIMES), help="what must read the output (default: transformers)")
+    storage.add_argument("--runtime", choices=list(RUNTIMES), help="what must read the output (default: the recipe's)")
     storage.add_argument("--tensor-parallel-size", type=int, metavar="N", help="the ranks of the server that reads it")
     add_shard_size(storage)
     _add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
@@ -111,7 +113,7 @@ def add_fit_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> argparse._ActionsContainer:
     run = parser.add_argument_group("model and run")
-    run.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model on the Hub")
+    add_revision(run)
     add_remote_code(run)
     add_device(run)
     run.add_argument("--max-memory", metavar="SIZE", help="the most RAM to use, such as 8GB")
@@ -137,6 +139,10 @@ def add_output_flags(parser: argparse.ArgumentParser, description: str, *, requi
     output = parser.add_argument_group("output")
     output.add_argument("-o", "--output-dir", metavar="DIR", required=required, help=description)
     _add_switch(output, "--overwrite", "overwrite", True, "replace a checkpoint that is already in DIR")
+
+
+def add_revision(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model on the Hub")
 
 
 def add_device(group: argparse._ActionsContainer) -> None:

@@ -6,7 +6,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -15,17 +15,21 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from torch import nn
 
 from workbench.data.encoder import load_named_tokenizer
-from workbench.errors import DataError, Notice, WorkbenchError, some
+from workbench.errors import CheckpointError, DataError, Notice, WorkbenchError, some
+from workbench.formats.gguf.format import MADE_BY
 from workbench.storage.cache import digest, recall, remember
+from workbench.storage.gguf.file import read_gguf
 from workbench.storage.manifest import MANIFEST_KEYS, parse_manifest, read_manifest, write_manifest
 from workbench.storage.runs import MODEL_COPY
 from workbench.storage.side_files import (
     BASE_CARD,
     CARD,
+    GGUF_FILE,
     RECIPE,
     RECORD,
     Files,
     content_of,
+    is_gguf,
     is_local,
     is_processor_file,
     is_tokenizer_file,
@@ -36,8 +40,8 @@ from workbench.storage.side_files import (
     without_local_paths,
     write_files,
 )
-from workbench.storage.source import Checkpoint
-from workbench.storage.staging import staged
+from workbench.storage.source import Checkpoint, carried_files, gguf_in
+from workbench.storage.staging import staged, staged_file
 
 ELSEWHERE = ".../"
 """What a record has in place of the folders above a local model or dataset."""
@@ -148,7 +152,8 @@ class Original:
 
     @property
     def is_folder(self) -> bool:
-        return os.path.isdir(self.name)  # noqa: PTH112 (It never raises.)
+        """It is also true of a GGUF file."""
+        return (os.path.isfile if is_gguf(self.name) else os.path.isdir)(self.name)
 
     @property
     def identity(self) -> tuple[str, str | None]:
@@ -185,7 +190,7 @@ class Inputs:
 
     @classmethod
     def of_folder(cls, folder: Path | None) -> "Inputs":
-        return cls._of(side_files(folder), folder, [folder] if folder else [])
+        return cls._of(carried_files(folder), folder, [folder] if folder else [])
 
     @classmethod
     def of_model(cls, model: nn.Module, record: bytes | None) -> "Inputs":
@@ -255,6 +260,27 @@ def new_output(
         write_files(folder, inputs.files)
         yield folder
         write_manifest(folder, ancestors)
+
+
+def new_gguf_file(output: Path, inputs: Inputs, *, overwrite: bool) -> AbstractContextManager[Path]:
+    """Like `new_output`, for a folder of which only the GGUF file is kept."""
+
+    def check(path: Path) -> None:
+        if not path.exists():
+            return
+        if any(path.samefile(source) for source in map(gguf_in, inputs.folders) if source):
+            raise CheckpointError(f"{path} is the source model, which is never replaced. Choose another name.")
+        if not overwrite:
+            raise CheckpointError(f"{path} exists. Pass overwrite=True (--overwrite), or choose another name.")
+        with suppress(CheckpointError):
+            if MADE_BY.items() <= read_gguf(path)[0].items():
+                return
+        raise CheckpointError(
+            f"Workbench did not write {path}, so it is never replaced, even with overwrite=True. Move it away or "
+            "delete it, or choose another name."
+        )
+
+    return staged_file(output, GGUF_FILE, check)
 
 
 def publishable(files: Files) -> Files:

@@ -150,6 +150,8 @@ class Shards:
 
     def _pack(self, plan: LayerPlan, weight: torch.Tensor, scales: Scales) -> dict[str, torch.Tensor]:
         assert plan.quantization
+        if plan.block_type:
+            return plan.block_type.pack(weight, scales)
         return self._plan.output.format.pack(plan.quantization.stored, weight, scales, plan.layer.rows)
 
     def _write(self, key: str, tensor: torch.Tensor, rows: range | None = None) -> None:

@@ -8,12 +8,15 @@ import torch
 
 from workbench.errors import CheckpointError
 from workbench.formats.bitmask import Bitmask
+from workbench.formats.blocks import BlockFormat
 from workbench.formats.compressed_tensors.activations import activation_args, calibrated_tensors
 from workbench.formats.compressed_tensors.config import quantization_config, reshapings
 from workbench.formats.compressed_tensors.format import CompressedTensors
 from workbench.formats.compressed_tensors.layers import QuantizedLayer, find_layers
 from workbench.formats.config import dense_config, model_dtype, quantization_section, without_tied_head
+from workbench.formats.gguf.format import Gguf
 from workbench.formats.interface import Audit, Contents, ModelLayout, Reader
+from workbench.formats.mlx import Mlx
 from workbench.formats.reshaping import as_held
 from workbench.storage.lazy import Tensors
 from workbench.storage.source import Checkpoint
@@ -21,7 +24,10 @@ from workbench.storage.source import Checkpoint
 WORKING_FORMAT = CompressedTensors()
 """The format that runs write, and the only one whose codes and scales are kept when a checkpoint is read."""
 
-READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT)
+BLOCK_FORMATS: dict[str, BlockFormat] = {each.runtime: each for each in (Gguf(), Mlx())}
+"""By the runtime that reads each."""
+
+READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT, *BLOCK_FORMATS.values())
 """They decode in this order, since a bitmask can hold quantized codes."""
 
 _FOREIGN_SCALE = re.compile(r"(_scale_inv|[._]scales|\.scale|\.scale_weight|\.SCB|\.absmax|(?<=_proj)_scale)$")
@@ -52,12 +58,18 @@ def working_contents(checkpoint: Checkpoint) -> Contents:
     """Return the checkpoint with every format but the working one decoded."""
     contents = _decode(checkpoint, [reader for reader in _readers_of(checkpoint) if reader is not WORKING_FORMAT])
     _refuse_foreign_codes(contents.tensors)
-    return contents
+    return replace(contents, config=dense_config(contents.config)) if block_format_of(checkpoint) else contents
 
 
 def quantized_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
     """Return the layers whose weights are quantized in the working format, by their keys."""
     return find_layers(working_contents(checkpoint))
+
+
+def block_format_of(checkpoint: Checkpoint) -> BlockFormat | None:
+    """Return the format of a checkpoint that is GGUF or MLX."""
+    method = (quantization_section(checkpoint.config) or {}).get("quant_method")
+    return next((each for each in BLOCK_FORMATS.values() if method in each.quant_methods), None)
 
 
 def rounds_activations(checkpoint: Checkpoint) -> bool:

@@ -40,7 +40,7 @@ def as_held(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
         elif key not in held:
             shape = shapes[key]
             parts = [transposed(tensors[part]) if shape.transposed else tensors[part] for part in shape.matrices(key)]
-            held[key] = _stacked(key, parts) if shape.experts else parts[0]
+            held[key] = stacked(key, parts) if shape.experts else parts[0]
     return held
 
 
@@ -57,7 +57,7 @@ def transposed(matrix: LazyTensor) -> LazyTensor:
     return LazyTensor(matrix.shape[::-1], matrix.dtype, rows)
 
 
-def _stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
+def stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
     first, height = parts[0], parts[0].height
     if any(part.shape != first.shape for part in parts):
         raise CheckpointError(f"The experts of {key} differ in shape. Restore the original weights.")

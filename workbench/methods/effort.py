@@ -8,6 +8,8 @@ from workbench.recipe.schemes import Effort
 @dataclass(frozen=True)
 class EffortLevel:
     scale_candidates: int
+    block_candidates: int
+    """The scales that are tried for each block of GGUF or MLX."""
     descent_passes: int
     """After GPTQ's sweep."""
     refit_steps: int
@@ -15,9 +17,9 @@ class EffortLevel:
 
 
 EFFORT_LEVELS: dict[Effort, EffortLevel] = {
-    "fast": EffortLevel(scale_candidates=8, descent_passes=0, refit_steps=0),
-    "default": EffortLevel(scale_candidates=16, descent_passes=1, refit_steps=6),
-    "best": EffortLevel(scale_candidates=24, descent_passes=2, refit_steps=24),
+    "fast": EffortLevel(scale_candidates=8, block_candidates=8, descent_passes=0, refit_steps=0),
+    "default": EffortLevel(scale_candidates=16, block_candidates=32, descent_passes=1, refit_steps=6),
+    "best": EffortLevel(scale_candidates=24, block_candidates=96, descent_passes=2, refit_steps=24),
 }
 
 _ENOUGH_TOKENS_PER_INPUT, _LONGEST_STRIDE = 5, 4

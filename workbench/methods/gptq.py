@@ -11,10 +11,10 @@ import torch
 from workbench.methods.fisher import OutputFisher, in_stages
 from workbench.methods.grid import Scales
 from workbench.methods.hessian import ROUNDING_SHRINKAGE, Factor, factorise
-from workbench.methods.kernels.choice import BLOCK, kernel_for
-from workbench.methods.kernels.columns import Columns
+from workbench.methods.kernels.choice import BLOCK, round_wide_block_
+from workbench.methods.kernels.columns import Columns, subtract_product_
 
-_WIDE_BLOCK = 4 * BLOCK
+WIDE_BLOCK = 4 * BLOCK
 """Products over fewer columns are bound by memory traffic."""
 
 
@@ -41,8 +41,8 @@ def rounding_factor(hessian: torch.Tensor, dampening: float, by_activation: bool
 
 def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor]]:
     """Round stacks of one shape and grid as a batch. Only a stack that is alone in it may have output Fishers."""
-    H, U = _batch([stack.factor.H for stack in stacks]), _batch([stack.factor.U for stack in stacks])
-    W = _batch([_transposed(stack.weights)[stack.factor.order] for stack in stacks])
+    H, U = batched([stack.factor.H for stack in stacks]), batched([stack.factor.U for stack in stacks])
+    W = batched([side_by_side(stack.weights)[stack.factor.order] for stack in stacks])
     columns = _columns(stacks, torch.empty_like(W))
     heights = [len(weight) for weight in stacks[0].weights]
 
@@ -58,10 +58,12 @@ def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor
     else:
         _round_(W, H, U, columns, descent_passes)
     del W
-    return [
-        [part.T.contiguous() for part in Q[stack.factor.order.argsort()].split(list(map(len, stack.weights)), dim=1)]
-        for Q, stack in zip(columns.rounded, stacks, strict=True)
-    ]
+    return [unstacked(Q, stack) for Q, stack in zip(columns.rounded, stacks, strict=True)]
+
+
+def unstacked(Q: torch.Tensor, stack: Stack) -> list[torch.Tensor]:
+    """The stack's matrices, from their transposes side by side in sweep order."""
+    return [part.T.contiguous() for part in Q[stack.factor.order.argsort()].split(list(map(len, stack.weights)), dim=1)]
 
 
 def _round_(W: torch.Tensor, H: torch.Tensor, U: torch.Tensor, columns: Columns, descent_passes: int) -> None:
@@ -70,47 +72,28 @@ def _round_(W: torch.Tensor, H: torch.Tensor, U: torch.Tensor, columns: Columns,
     _sweep_(U, columns)
     W.sub_(columns.rounded)
     for _ in range(descent_passes):
-        _descend_(W, H, columns)
+        descend_(W, H, columns)
 
 
 def _sweep_(U: torch.Tensor, columns: Columns) -> None:
     """Round `columns.rounded` in place, and let the later columns make up for each error."""
     Q = columns.rounded
-    for start in range(0, Q.shape[1], _WIDE_BLOCK):
-        span, later = slice(start, start + _WIDE_BLOCK), slice(start + _WIDE_BLOCK, None)
+    for start in range(0, Q.shape[1], WIDE_BLOCK):
+        span, later = slice(start, start + WIDE_BLOCK), slice(start + WIDE_BLOCK, None)
         errors = Q[:, span].clone(memory_format=torch.contiguous_format)
-        _round_wide_block_(errors, U[:, span, span], columns.part(span), revisit=False)
-        _subtract_product_(Q[:, later], U[:, span, later].mT, errors)
+        round_wide_block_(errors, U[:, span, span], columns.part(span), revisit=False)
+        subtract_product_(Q[:, later], U[:, span, later].mT, errors)
 
 
-def _descend_(residual: torch.Tensor, H: torch.Tensor, columns: Columns) -> None:
+def descend_(residual: torch.Tensor, H: torch.Tensor, columns: Columns) -> None:
     """The sweep rounds each column before it knows how the later ones will round. Revisit each against all others."""
     diagonal = H.diagonal(dim1=1, dim2=2)
-    for start in range(0, residual.shape[1], _WIDE_BLOCK):
-        span = slice(start, start + _WIDE_BLOCK)
+    for start in range(0, residual.shape[1], WIDE_BLOCK):
+        span = slice(start, start + WIDE_BLOCK)
         part, pull = columns.part(span), H[:, span, span] / diagonal[:, None, span]
         moves = (H[:, span] @ residual).div_(diagonal[:, span, None]).add_(part.rounded)
-        _round_wide_block_(moves, pull, part, revisit=True)
+        round_wide_block_(moves, pull, part, revisit=True)
         residual[:, span] -= moves
-
-
-def _round_wide_block_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
-    """As a kernel does, also for more columns than it takes."""
-    kernel = kernel_for(targets.device)
-    if targets.shape[1] <= kernel.width:
-        kernel.round_columns_(targets, pull, columns, revisit)
-        return
-    for start in range(0, targets.shape[1], kernel.width):
-        span, later = slice(start, start + kernel.width), slice(start + kernel.width, None)
-        kernel.round_columns_(targets[:, span], pull[:, span, span], columns.part(span), revisit)
-        _subtract_product_(targets[:, later], pull[:, span, later].mT, targets[:, span])
-
-
-def _subtract_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    if len(total) == 1:
-        total[0].addmm_(left[0], right[0], alpha=-1)
-    elif total.numel():
-        total.baddbmm_(left, right, alpha=-1)
 
 
 def _columns(stacks: Sequence[Stack], rounded: torch.Tensor) -> Columns:
@@ -118,21 +101,21 @@ def _columns(stacks: Sequence[Stack], rounded: torch.Tensor) -> Columns:
     has_zeros = any(mask is not None for stack in stacks for mask in stack.zeros)
     for stack in stacks:
         by_row = [found.by_row(len(weight)) for weight, found in zip(stack.weights, stack.scales, strict=True)]
-        steps.append(_transposed([step for step, _ in by_row]))
+        steps.append(side_by_side([step for step, _ in by_row]))
         if not grid.symmetric:
-            points.append(_transposed([point for _, point in by_row if point is not None]))
+            points.append(side_by_side([point for _, point in by_row if point is not None]))
         if has_zeros:
             pairs = zip(stack.weights, stack.zeros, strict=True)
             masks = [torch.zeros_like(weight, dtype=torch.bool) if mask is None else mask for weight, mask in pairs]
-            zeros.append(_transposed(masks)[stack.factor.order])
-    tiles = _batch([stack.factor.order for stack in stacks]) // (grid.tile[1] or rounded.shape[1])
-    zero_points = _batch(points) if points else None
-    return Columns(grid, _batch(steps), zero_points, tiles, _batch(zeros) if zeros else None, rounded)
+            zeros.append(side_by_side(masks)[stack.factor.order])
+    tiles = batched([stack.factor.order for stack in stacks]) // (grid.tile[1] or rounded.shape[1])
+    zero_points = batched(points) if points else None
+    return Columns(grid, batched(steps), zero_points, tiles, batched(zeros) if zeros else None, rounded)
 
 
-def _transposed(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+def side_by_side(matrices: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([matrix.T for matrix in matrices], dim=1).contiguous()
 
 
-def _batch(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def batched(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     return tensors[0].contiguous()[None] if len(tensors) == 1 else torch.stack(list(tensors))

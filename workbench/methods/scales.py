@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.methods.grid import Grid, Scales
+from workbench.methods.block_scales import block_scales
+from workbench.methods.grid import BlockGrid, Grid, Scales
 from workbench.methods.kernels.choice import fused_search
 from workbench.recipe.schemes import SearchSettings
 
@@ -76,6 +77,8 @@ def find_scales(
     `importance` weighs the errors and broadcasts against `values`. `largest` is the greatest magnitude among all the
     matrices that share a global scale with this one.
     """
+    if isinstance(grid, BlockGrid):
+        return block_scales(values, grid, len(search.multiples), importance)
     shared = None
     if grid.scale_kind == "relative":
         shared = global_scale(values.abs().max() if largest is None else largest, grid, max(search.multiples))

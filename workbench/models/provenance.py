@@ -14,7 +14,7 @@ from workbench.errors import Notice, WorkbenchError
 from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.compressed_tensors.layers import WEIGHT_PARTS
 from workbench.formats.config import is_wide_float, model_dtype
-from workbench.formats.reading import activation_tensors, dense_tensors, quantized_layers
+from workbench.formats.reading import activation_tensors, block_format_of, dense_tensors, quantized_layers
 from workbench.models.conversion import Converted, module_keys
 from workbench.models.fake_quant import Hook, install_hooks, make_hooks
 from workbench.models.offload import Slot, is_pretrained, slots_of
@@ -30,8 +30,9 @@ from workbench.storage.side_files import (
     is_tokenizer_file,
     read_json,
     side_files,
+    without_run,
 )
-from workbench.storage.source import Checkpoint, open_checkpoint
+from workbench.storage.source import Checkpoint, carried_files, open_checkpoint
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,7 +96,9 @@ def scales_of(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
 
 def _updated_side_files(checkpoint: Checkpoint, earlier: Compression | None) -> dict[str, bytes]:
     """A model keeps its tokenizer if the checkpoint has none, but never the description of its earlier weights."""
-    new = {name: content_of(file) for name, file in side_files(checkpoint.folder).items()}
+    new = {name: content_of(file) for name, file in carried_files(checkpoint.folder).items()}
+    if block_format_of(checkpoint):  # The model will be saved dense, which the run's record does not describe.
+        new = without_run(new)
     has_tokenizer = any(map(is_tokenizer_file, new))
 
     def is_outdated(name: str) -> bool:

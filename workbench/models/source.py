@@ -12,8 +12,8 @@ from workbench.models.as_checkpoint import checkpoint_of, source_folders
 from workbench.models.offload import is_pretrained, unwrapped
 from workbench.models.sharing import agree
 from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied
-from workbench.storage.side_files import MAIN_TOKENIZER_FILES, read_tokenizer
-from workbench.storage.source import Checkpoint, open_checkpoint
+from workbench.storage.side_files import MAIN_TOKENIZER_FILES, read_tokenizer, tokenizer_from
+from workbench.storage.source import Checkpoint, carried_files, gguf_in, open_checkpoint
 
 
 def open_model(
@@ -74,12 +74,14 @@ class ModelSource:
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:
-    """The tokenizer beside the weights, or None if there is none."""
+    """The tokenizer beside the weights or inside their GGUF file, or None if there is none."""
     folder = checkpoint.folder
-    if folder is None or not any(any(folder.glob(pattern)) for pattern in MAIN_TOKENIZER_FILES):
+    is_beside = folder is not None and any(any(folder.glob(pattern)) for pattern in MAIN_TOKENIZER_FILES)
+    inside = carried_files(folder) if not is_beside and gguf_in(folder) else {}
+    if folder is None or not (is_beside or "tokenizer.json" in inside):
         return None
     try:
-        return read_tokenizer(folder, trust_remote_code)
+        return read_tokenizer(folder, trust_remote_code) if is_beside else tokenizer_from(inside)
     except Exception as error:  # Each tokenizer class fails in its own way.
         raise DataError(
             f"The tokenizer of {checkpoint.name} cannot be loaded ({error}). Repair its files, or pass tokenizer=."

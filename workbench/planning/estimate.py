@@ -216,8 +216,9 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     # The activations that were saved last stay until the next are whole, beside those that have no room in memory.
     on_disk = 2 * at_a_block + min(spilled, at_a_block) * (spilled < rows)
 
-    size = stored_bytes(_as_saved(steps, output, options), options.max_shard_size)
-    packed_first = sum(spec.nbytes for spec in output.specs.values()) * options.is_repacked
+    blocks = output.blocks
+    size = blocks.bytes if blocks else stored_bytes(_as_saved(steps, output, options), options.max_shard_size)
+    packed_first = sum(spec.nbytes for spec in output.specs.values()) * (options.is_repacked or bool(blocks))
     return Forecast(
         output_bytes=size,
         disk_bytes=size + packed_first + max(backward_pass, fishers + on_disk) * options.ranks_here,

@@ -8,6 +8,7 @@ import torch
 
 from workbench.algorithms.base import Algorithm, BlockTuner, Pruner, Quantizer, Smoother, Transform
 from workbench.errors import some
+from workbench.formats.blocks import BlockType
 from workbench.methods.effort import sampling_stride
 from workbench.methods.grid import Grid
 from workbench.methods.scales import search_for
@@ -38,7 +39,7 @@ class Quantization:
     scheme: Scheme
     """As the recipe means it, with its observers."""
     stored: Any
-    """As the checkpoint's config will state it: a compressed-tensors `QuantizationScheme`."""
+    """As the checkpoint's config will state it: a compressed-tensors `QuantizationScheme`, or a `BlockType`."""
     label: str
     signed: bool = False
 
@@ -83,7 +84,15 @@ class LayerPlan:
         return self.quantization.scheme.weights if self.quantization else None
 
     @property
+    def block_type(self) -> BlockType | None:
+        """Its type in GGUF or MLX."""
+        stored = self.quantization.stored if self.quantization else None
+        return stored if isinstance(stored, BlockType) else None
+
+    @property
     def grid(self) -> Grid | None:
+        if self.block_type:
+            return self.block_type.grid
         if not (self.quantization and self.args):
             return None
         return Grid.of(self.quantization.stored.weights, self.layer.dtype, self.quantization.signed)

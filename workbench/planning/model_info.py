@@ -11,6 +11,7 @@ from workbench.data.options import DataOptions
 from workbench.data.prepare import Data, Needs, prepare
 from workbench.display import Summarised, Summary, Table
 from workbench.formats.bitmask import bitmask_layers
+from workbench.formats.blocks import stored_types
 from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.reading import quantized_layers
 from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
@@ -78,6 +79,8 @@ class ModelInfo(Summarised):
         self.blocks = find_blocks(skeleton.model)
         self.modules = find_addresses(skeleton)
         self.layers = find_layers(skeleton, self.blocks, self.modules)
+        self.derived: dict[object, Any] = {}
+        """What a format has worked out from the config and the tokenizer."""
         self._trust_remote_code = trust_remote_code
         self._data_options: DataOptions | None = None
         self._data: dict[Needs, Data] = {}
@@ -160,11 +163,19 @@ class ModelInfo(Summarised):
             f"{counted(count, 'layer')}: {_describe_group(config['config_groups'][name])}"
             for name, count in groups.most_common()
         ]
+        types = Counter(stored_types(checkpoint.config).values())
+        lines += [f"{counted(count, 'layer')}: {name}" for name, count in types.most_common()]
         if masked := bitmask_layers(checkpoint.tensors):
             lines.append(f"{counted(len(masked), 'layer')}: pruned, with bitmasks")
         if kv_cache := config.get("kv_cache_scheme"):
             lines.append(f"KV cache: {_describe_numbers(kv_cache)}")
         return lines
+
+    @property
+    def is_quantized(self) -> bool:
+        config = self.skeleton.checkpoint.config
+        section = quantization_config(config) or {}
+        return bool(section.get("config_groups") or section.get("kv_cache_scheme") or stored_types(config))
 
     def summary(self) -> Summary:
         skeleton = self.skeleton

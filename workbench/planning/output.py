@@ -1,18 +1,22 @@
 """The checkpoint that a plan will write: every tensor's shape, the config, and a format that its runtime reads."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from workbench.errors import ModelError, Notice, RecipeError
+from workbench.formats.blocks import BlockType, TextModel
 from workbench.formats.config import WIDE_FLOATS, dense_config
 from workbench.formats.interface import Format, Obstacle, QuantizationFormat
 from workbench.formats.output_model import OutputModel
 from workbench.formats.reading import WORKING_FORMAT
 from workbench.formats.reshaping import Reshaping, as_held
 from workbench.formats.writing import format_for
+from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton, untied
+from workbench.planning.block_output import Target
+from workbench.planning.block_schemes import mix_of
 from workbench.planning.layer_plan import LayerPlan, Steps
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
@@ -27,6 +31,19 @@ _OTHER_RUNTIMES = ("transformers", *SERVERS)
 
 
 @dataclass(frozen=True)
+class BlockOutput:
+    """The GGUF or MLX files that are written from a run's shards."""
+
+    target: Target
+    types: dict[Layer, BlockType]
+    mix: str | None
+    bytes: int
+
+    def text_model(self, stored: Mapping[str, Spec]) -> TextModel:
+        return self.target.text_model(stored, self.types, self.mix)
+
+
+@dataclass(frozen=True)
 class Output:
     """What the run itself writes. An output in another format is converted from that at the end."""
 
@@ -36,9 +53,10 @@ class Output:
     config: dict[str, Any]
     stacks: dict[str, Reshaping]
     """The tensors that keep all their experts in them, because none of those is quantized."""
+    blocks: BlockOutput | None = None
 
 
-def lay_out(selection: Selection, steps: Steps, info: ModelInfo) -> Output:
+def lay_out(selection: Selection, steps: Steps, info: ModelInfo, max_shard_size: int) -> Output:
     skeleton = info.skeleton
     model = output_model(steps, skeleton, selection.runtime)
     config = dense_config(skeleton.checkpoint.config)
@@ -65,6 +83,11 @@ def lay_out(selection: Selection, steps: Steps, info: ModelInfo) -> Output:
         parts = WORKING_FORMAT.kv_cache_specs(model.kv_cache, skeleton.dtype, cache.heads)
         parts = {f"{skeleton.key_of(module)}.{name}": spec for module in cache.modules for name, spec in parts.items()}
         specs |= _with_source_dtypes(parts, skeleton) if cache.kept else parts
+    if target := selection.target:
+        specs = {key: spec for key, spec in specs.items() if target.holds(key)}
+        types = {plan.layer: plan.block_type for plan in plans.values() if plan.block_type}
+        size = target.format.size(target.text_model(specs, types), max_shard_size)
+        return Output(WORKING_FORMAT, model, specs, config, stacks, BlockOutput(target, types, mix_of(selection), size))
     if model.is_quantized:
         config = WORKING_FORMAT.config(config, model, names_in_runtimes(info), specs)
     return Output(WORKING_FORMAT, model, specs, config, stacks)
@@ -74,7 +97,10 @@ def layer_specs(plan: LayerPlan, output_format: Format = WORKING_FORMAT) -> dict
     """Return the specs of the tensors that stand for a layer's weight in the files, by key."""
     layer, scheme = plan.layer, plan.quantization.stored if plan.quantization else None
     weight = Spec((layer.rows, layer.columns), layer.dtype)
-    parts = output_format.layer_specs(weight, scheme, plan.sparsity, plan.pattern)
+    if plan.block_type:
+        parts = plan.block_type.specs(*weight.shape)
+    else:
+        parts = output_format.layer_specs(weight, scheme, plan.sparsity, plan.pattern)
     return {f"{layer.key}.{name}": spec for name, spec in parts.items()}
 
 
@@ -115,6 +141,8 @@ def choose_form(
     An output for transformers is saved dense if transformers cannot load it packed.
     """
     runtime = selection.runtime
+    if output.blocks:
+        return options, Readers(runtime, {runtime: [], "workbench": []}, [])
     by_runtime = _obstacles_by_runtime(output, info, options)
     if runtime == "transformers" and by_runtime[runtime] and not options.sparse_format:
         first = by_runtime[runtime][0]

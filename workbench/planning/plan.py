@@ -11,8 +11,11 @@ from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
-from workbench.errors import Notice
+from workbench.errors import Notice, WorkbenchError
+from workbench.formats.blocks import BlockFormat
+from workbench.formats.reading import BLOCK_FORMATS
 from workbench.models.skeleton import Skeleton
+from workbench.planning.block_output import Target
 from workbench.planning.estimate import Forecast, Workload, check_limits, duration, forecast, saved_specs, workload
 from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import ModelInfo
@@ -32,7 +35,7 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
     """With the call's `stage`, `effort`, `runtime` and `tensor_parallel_size`."""
     recipe = Recipe.load(source)
     recipe = recipe if options.stage is None else recipe.only(options.stage)
-    is_usual = options.runtime in (_runtime_of(recipe, options), recipe.runtime_setting("runtime") or "transformers")
+    is_usual = options.runtime in (_runtime_of(recipe, options), recipe.runtime or "transformers")
     recipe = recipe.for_runtime(
         runtime=None if is_usual else options.runtime, tensor_parallel_size=options.tensor_parallel_size
     )
@@ -42,12 +45,25 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
 def selection_of(info: ModelInfo, recipe: Recipe, options: Options) -> Selection:
     runtime = options.runtime or _runtime_of(recipe, options)
     size = options.tensor_parallel_size or recipe.runtime_setting("tensor_parallel_size") or 1
-    return Selection(recipe, info.blocks, info.layers, info.modules, runtime, size)
+    target = None
+    if output_format := block_format_for(recipe, options):
+        if options.is_repacked or size > 1:
+            raise WorkbenchError(
+                f"{output_format.title} has one form. Leave out save_compressed, sparse_format and "
+                "tensor_parallel_size. wb.decompress makes a dense checkpoint of it afterwards."
+            )
+        target = Target.of(info, output_format, options.data.given_tokenizer)
+    return Selection(recipe, info.blocks, info.layers, info.modules, runtime, size, target)
+
+
+def block_format_for(recipe: Recipe, options: Options) -> BlockFormat | None:
+    """The format of the output, if that is GGUF or MLX."""
+    return BLOCK_FORMATS.get(options.runtime or _runtime_of(recipe, options))
 
 
 def _runtime_of(recipe: Recipe, options: Options) -> str:
     """A call that chooses a form of its own gets that form, for no runtime in particular."""
-    return recipe.runtime_setting("runtime") or ("workbench" if options.is_repacked else "transformers")
+    return recipe.runtime or ("workbench" if options.is_repacked else "transformers")
 
 
 def make_plan(
@@ -57,7 +73,7 @@ def make_plan(
     skeleton, blocks = info.skeleton, info.blocks
     selection = selection_of(info, recipe, options)
     steps = resolve(selection, skeleton)
-    output = lay_out(selection, steps, info)
+    output = lay_out(selection, steps, info, options.max_shard_size)
     options, readers = choose_form(selection, steps, info, output, options)
     notices = [*selection.notices, *advise(steps, skeleton, options)]
 
@@ -122,7 +138,7 @@ class Plan(Summarised):
 
     @property
     def runtimes(self) -> list[str]:
-        """Those of "transformers", "vllm", "sglang" and "workbench" that read the output rightly."""
+        """The runtimes that read the output rightly, by the names that `runtime` takes."""
         return self.readers.runtimes
 
     @property

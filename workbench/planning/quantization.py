@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from workbench.algorithms.base import NEAREST, BlockTuner, Quantizer
 from workbench.algorithms.gptq import GPTQ, REORDERED_GROUPS
 from workbench.errors import Notice, some
+from workbench.formats.blocks import BlockType, stored_types
 from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.compressed_tensors.layers import QuantizedLayer
 from workbench.formats.reading import quantized_layers
@@ -160,6 +161,8 @@ def quantize_cache(model: Any, args: QuantizationArgs, kept: bool = False) -> Ca
 
 
 def for_layer(quantization: Quantization, plan: LayerPlan) -> Quantization:
+    if isinstance(quantization.stored, BlockType):
+        return quantization
     if plan.layer.reshaped:
         scheme = quantization.scheme.model_copy(update={"input_activations": None, "output_activations": None})
         return replace(quantization, scheme=scheme, stored=schemes.stored_scheme(scheme), label=schemes.label(scheme))
@@ -265,7 +268,7 @@ def _use(selection: Selection, steps: StepsBuilder, step: int, quantizer: Quanti
     else:
         unreached = [x.name for x in layers if quantizer.needs.inputs and (x.role == "tower" or not steps[x].reader)]
         message = f"Calibration text gives {some(unreached)} no inputs, so they are rounded to nearest."
-    if unreached:
+    if unreached and not selection.target:  # Every GGUF or MLX model has an embedding among them.
         selection.warn(step, message)
     for plan in (steps[layer] for layer in layers if layer.name not in unreached):
         if plan.quantization and plan.quantizer:
@@ -300,6 +303,8 @@ def inherit(selection: Selection, steps: StepsBuilder, skeleton: Skeleton) -> No
     """A layer keeps its scheme unless the recipe gives it another, and its very codes unless the recipe changes it."""
     config = quantization_config(skeleton.checkpoint.config)
     if config is None:
+        if stored_types(skeleton.checkpoint.config):
+            selection.warn(None, "The source is quantized already, so its errors stay. Its original would do better.")
         return
     stored = quantized_layers(skeleton.checkpoint)
     if steps.tied:

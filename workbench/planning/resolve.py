@@ -9,6 +9,7 @@ from workbench.errors import ModelError, Notice, RecipeError, some
 from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer, loose_matrices, tied_layers
 from workbench.models.skeleton import Skeleton
+from workbench.planning.block_schemes import assign_types, check_runtime, check_types
 from workbench.planning.layer_plan import LayerPlan, Smoothing, Steps, StepsBuilder, names_of
 from workbench.planning.options import Options
 from workbench.planning.quantization import assign_schemes, check_tie, inherit, quantize_cache, solve_declared, tell
@@ -196,6 +197,8 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
         except Misfit as misfit:
             raise selection.error(step, str(misfit)) from None
     _match_smoothers_to_grids(selection, builder)
+    if selection.target:
+        check_types(selection, builder, selection.target)
     _join_solves(builder)
     check_tie(selection, builder)
     inherit(selection, builder, skeleton)
@@ -252,8 +255,9 @@ def _add(selection: Selection, steps: StepsBuilder, step: int, skeleton: Skeleto
 def _add_quantization(
     selection: Selection, steps: StepsBuilder, step: int, modifier: QuantizingModifier, skeleton: Skeleton
 ) -> None:
+    check_runtime(selection, step, modifier)
     if modifier.has_scheme:
-        assign_schemes(selection, steps, step, modifier)
+        (assign_types if selection.target else assign_schemes)(selection, steps, step, modifier)
     elif isinstance(modifier, GPTQModifier):
         named = selection.layers if modifier.targets is None else selection.named(modifier.targets)
         among = {layer for layer in named if not selection.ignores(modifier, layer.address)}

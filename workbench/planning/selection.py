@@ -9,6 +9,7 @@ from functools import cached_property
 
 from workbench.errors import Notice, RecipeError, some, suggest
 from workbench.models.layers import Layer
+from workbench.planning.block_output import Target
 from workbench.recipe.matching import Address, AddressIndex, Match
 from workbench.recipe.modifiers import Modifier
 from workbench.recipe.recipe import Recipe
@@ -27,6 +28,8 @@ class Selection:
     runtime: str = "transformers"
     """The program that must load the output."""
     tensor_parallel_size: int = 1
+    target: Target | None = None
+    """For a runtime that has a format of its own."""
     notices: list[Notice] = field(default_factory=list)
 
     @cached_property

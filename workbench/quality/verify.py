@@ -20,13 +20,16 @@ from workbench.formats.reshaping import split_rows
 from workbench.models.skeleton import Skeleton, build_skeleton
 from workbench.storage.lazy import LazyTensor, Tensors, in_memory
 from workbench.storage.manifest import hashes_of, parse_manifest
-from workbench.storage.shards import weight_files
+from workbench.storage.shards import read_weights, weight_files
 from workbench.storage.side_files import (
     BASE_CARD,
     CARD,
     CONFIG,
+    GGUF_FILE,
     INDEX,
+    MODELFILE,
     RECORD,
+    is_gguf,
     is_licence,
     is_shard_or_index,
     is_tokenizer_file,
@@ -83,7 +86,8 @@ def verify(folder: str | os.PathLike[str], *, architecture: bool = True, values:
     `architecture=False` skips the check against the model class, which imports transformers. `values=False` skips
     the checks that read weights. A folder that does not exist raises CheckpointError.
     """
-    fetched = None if os.path.isdir(as_path(folder)) else open_checkpoint(folder)  # noqa: PTH112 (It never raises.)
+    is_there = os.path.isdir(path := as_path(folder)) or (is_gguf(path) and os.path.isfile(path))  # noqa: PTH112, PTH113
+    fetched = None if is_there else open_checkpoint(folder)
     result = Verification(os.fspath(folder))
     with _collected(result):
         _check(fetched or open_checkpoint(folder), result, architecture, values)
@@ -104,7 +108,7 @@ def _check(checkpoint: Checkpoint, result: Verification, architecture: bool, val
     tensors, folder = checkpoint.tensors, checkpoint.folder
     assert folder is not None
     result.contents = f"{len(tensors)} tensors, {format_size(sum(tensor.nbytes for tensor in tensors.values()))}"
-    result.problems += _file_problems(folder, tensors)
+    result.problems += _file_problems(folder)
     if values:
         _read_all(tensors, result)
     weights = dense_tensors(checkpoint)
@@ -134,15 +138,18 @@ def _check(checkpoint: Checkpoint, result: Verification, architecture: bool, val
     _check_hashes(folder, result, of_weights=values)
 
 
-def _file_problems(folder: Path, tensors: Tensors) -> Iterator[str]:
+def _file_problems(folder: Path) -> Iterator[str]:
     entry, *shards = weight_files(folder)
+    if is_gguf(entry):
+        return
     # Only files of the same kind count. Safetensors beside a pickled copy are common on the Hub, and harmless.
     rivals = (path.name for path in folder.glob(f"{entry.partition('.')[0]}*") if is_shard_or_index(path.name))
-    if stale := sorted(set(rivals) - {entry, *shards}):
+    if stale := sorted(set(rivals) - {entry, *shards, GGUF_FILE}):
         yield f"{some(stale)} belong to another save than {entry}. Delete them."
     if entry.endswith(INDEX):
         metadata = read_json(folder / entry).get("metadata")
         stated = metadata.get("total_size") if isinstance(metadata, dict) else None
+        tensors = read_weights(folder)
         total = sum(tensor.nbytes for tensor in tensors.values())
         with_ties_once = sum(tensor.nbytes for tensor in set(tensors.values()))
         if stated not in (total, with_ties_once):
@@ -270,7 +277,7 @@ def _expert(weights: Tensors, key: str) -> LazyTensor | None:
 
 
 def _check_hashes(folder: Path, result: Verification, of_weights: bool) -> None:
-    """Compare the files with the run's record. Cards and licences are the user's to edit, and get only a note."""
+    """Compare the files with the run's record. Cards, licences and Modelfiles are the user's to edit."""
     if not (listed := parse_manifest(folder / RECORD).files):
         return
     wanted = {name: value for name, value in listed.items() if of_weights or not is_shard_or_index(name)}
@@ -287,7 +294,7 @@ def _check_hashes(folder: Path, result: Verification, of_weights: bool) -> None:
         if recorded and recorded == tokenizer_fingerprint(present):  # The same tokenizer has been saved again.
             changed = [name for name in changed if not is_tokenizer_file(name)]
 
-    if edited := [name for name in changed if name in (CARD, BASE_CARD) or is_licence(name)]:
+    if edited := [name for name in changed if name in (CARD, BASE_CARD, MODELFILE) or is_licence(name)]:
         result.notices.append(Notice("note", f"Edited or removed since the run: {some(edited)}."))
     for name in (name for name in changed if name not in edited):
         fault = "is not the file that the run wrote" if name in hashes or name in present else "is missing"

@@ -121,7 +121,7 @@ class QuantizingModifier(Modifier):
     other_keys = dialect.QUANTIZING
 
     scheme: SchemeName | dict[SchemeName, Patterns] | None = Field(default=None, examples=list(USUAL_SCHEMES))
-    """A preset scheme such as W4A16 or FP8_DYNAMIC, whose group size adapts to the model; or presets with targets."""
+    """A preset scheme such as W4A16, Q4_K_M or MLX_4BIT, whose groups adapt to the model; or presets with targets."""
     config_groups: dict[str, ConfigGroup] | None = None
     """Schemes written out, each with its own targets."""
     targets: Patterns | None = Field(default=None, examples=[["Linear"]])
@@ -138,8 +138,11 @@ class QuantizingModifier(Modifier):
     """Let scales be negative, so that symmetric weight-only integer grids use every level."""
     keep_tied: bool = False
     """Where a targeted embedding is tied to the head, quantize it once for both. If not, they become two tensors."""
-    runtime: Literal["transformers", "vllm", "sglang", "workbench"] | None = Field(default=None, examples=["vllm"])
-    """The program that must be able to load the output. Left out, stock transformers, even where that costs size."""
+    runtime: Literal["transformers", "vllm", "sglang", "workbench", "llama.cpp", "mlx"] | None = Field(
+        default=None, examples=["vllm"]
+    )
+    """The program that must be able to load the output. Left out, the one that a scheme of GGUF or MLX is for, or else
+    stock transformers, even where that costs size."""
     tensor_parallel_size: int | None = Field(default=None, ge=1, le=1024)
     """The ranks among which a server will split the model. A preset's groups then divide each rank's share."""
 
@@ -159,6 +162,10 @@ class QuantizingModifier(Modifier):
     @property
     def has_scheme(self) -> bool:
         return bool(self.scheme or self.config_groups)
+
+    @property
+    def scheme_names(self) -> list[str]:
+        return [self.scheme] if isinstance(self.scheme, str) else list(self.scheme or ())
 
 
 class QuantizationModifier(QuantizingModifier):

@@ -12,6 +12,7 @@ from workbench.errors import RecipeError, suggest
 from workbench.recipe import dialect, layout, yaml_text
 from workbench.recipe.messages import shown
 from workbench.recipe.modifiers import Modifier
+from workbench.recipe.schemes import runtime_of_scheme
 from workbench.recipe.sources import presets, read_source, write_file
 
 RunType = Literal["oneshot", "train"]
@@ -157,6 +158,12 @@ class Recipe(Summarised):
                 f"One step has {name}: {first} and another {others[0]}, for one output. Keep one of them."
             )
         return first
+
+    @property
+    def runtime(self) -> str | None:
+        """The runtime that its steps name, or else the one that its schemes of GGUF or MLX are for."""
+        implied = (runtime_of_scheme(name) for step in self.modifiers for name in getattr(step, "scheme_names", ()))
+        return self.runtime_setting("runtime") or next(filter(None, implied), None)
 
     def __add__(self, other: Any) -> "Recipe":
         """A modifier joins the last stage; another recipe's stages follow this one's."""

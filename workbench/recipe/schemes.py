@@ -24,7 +24,15 @@ USUAL_SCHEMES = (
     *("W4A16", "W4A16_ASYM", "W8A16", "W8A8", "W4A8"),
     *("FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16", "MXFP4A16"),
 )
-"""The schemes that the widget offers. `scheme_names` has them all, but imports torch."""
+"""The schemes of compressed-tensors that the widget offers. `scheme_names` has them all, but imports torch."""
+GGUF_MIXES = ("Q4_K_M", "Q8_0", "Q6_K", "Q5_K_M", "IQ4_NL", "IQ4_XS", "Q4_0", "Q3_K_M", "Q2_K")
+"""llama-quantize's names for whole files. Some are also the name of the type that most of their tensors have."""
+MLX_BITS, MLX_GROUPS = (2, 3, 4, 5, 6, 8), (128, 64, 32)
+BLOCK_SCHEMES = {
+    "llama.cpp": (*GGUF_MIXES, "Q5_K", "Q5_1", "Q5_0", "Q4_K", "Q4_1", "Q3_K"),
+    "mlx": tuple(f"MLX_{bits}BIT{group}" for group in ("", "_G32", "_G128") for bits in MLX_BITS),
+}
+"""The schemes that only one runtime reads, by that runtime."""
 
 # The `memoryless_` and `static_` observers differ from the plain ones only in a moving average, which we never keep.
 Observer = Annotated[
@@ -165,11 +173,16 @@ def scheme_names() -> list[str]:
     return [name for name in _library().quant_scheme.PRESET_SCHEMES if not name.startswith("LUTB")]
 
 
+def runtime_of_scheme(name: str) -> str | None:
+    """Return the one runtime that reads a scheme of GGUF or MLX, and None for any other scheme."""
+    return next((runtime for runtime, names in BLOCK_SCHEMES.items() if name in names), None)
+
+
 def check_scheme_name(name: str) -> str:
     """Return the preset's own spelling of `name`, or raise ValueError."""
-    known = scheme_names()
     spelling = name.strip().upper().replace("-", "_")
-    if spelling not in known:
+    if not runtime_of_scheme(spelling) and spelling not in scheme_names():
+        known = [*scheme_names(), *(name for names in BLOCK_SCHEMES.values() for name in names)]
         raise ValueError(
             f"{shown(name)} is not a scheme that we write.{suggest(spelling, known)} Known: {', '.join(known)}"
         )

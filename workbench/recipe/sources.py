@@ -12,7 +12,7 @@ from workbench.errors import RecipeError, WorkbenchError, suggest
 from workbench.recipe.limits import MAX_BYTES, TOO_LARGE
 from workbench.text import decode
 
-_FIRST = ("w4a16", "w4a16-awq", "w8a16", "w8a8", "fp8", "nvfp4", "sparse-50")
+_FIRST = ("w4a16", "w4a16-awq", "w8a16", "w8a8", "fp8", "nvfp4", "sparse-50", "q4_k_m", "mlx_4bit")
 """The presets that are offered first. The others follow by name."""
 _SAVED_NAME = "recipe.yaml"
 _SUFFIXES = (".yaml", ".yml", ".json")
@@ -40,7 +40,8 @@ def presets() -> Mapping[str, Preset]:
 
 
 def preset_named(name: str) -> Preset | None:
-    return presets().get(name.strip().lower().replace("_", "-"))
+    spelling = name.strip().lower()
+    return presets().get(spelling.replace("_", "-")) or presets().get(spelling.replace("-", "_"))
 
 
 def _read_preset(path: Path) -> Preset:

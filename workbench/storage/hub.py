@@ -20,6 +20,8 @@ from workbench.storage.side_files import (
     RUN_FILES,
     SAFETENSORS,
     entries_among,
+    gguf_parts,
+    is_gguf,
     is_usual_side_file,
     loader_files,
 )
@@ -38,13 +40,14 @@ class Access:
     local_files_only: bool = False
 
     def download(self, repo: str, name: str, revision: str | None) -> Path:
-        return Path(hf.hf_hub_download(repo, name, revision=revision, token=self.token, cache_dir=self.cache_dir))
+        return Path(hf.hf_hub_download(repo, name, revision=revision, **vars(self)))
 
 
-def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tuple[Path, Tensors]:
+def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tuple[Path, Tensors | None]:
     """Returns the model's folder in the cache, and its tensors.
 
-    Without `download`, weights that are not cached have their shapes and dtypes, but cannot be read.
+    Without `download`, weights that are not cached have their shapes and dtypes, but cannot be read. For a
+    repository of one GGUF file, it returns that file and None.
     """
     config = hf.try_to_load_from_cache(repo, CONFIG, revision=revision, cache_dir=access.cache_dir)
     cached = Path(config).parent if isinstance(config, str) else None
@@ -68,6 +71,8 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
             return cached, _read_offline(repo, cached)
         names = [file.rfilename for file in info.siblings or []]
         entry = entry_point(names, repo)
+        if is_gguf(entry):
+            return fetch_gguf(repo, entry, revision, access), None
         if CONFIG not in names:
             raise CheckpointError(f"{repo} has no {CONFIG}, so it is no transformers model. Choose one that is.")
         # Asking by the revision's name records it in the cache, which is how it is found offline.
@@ -88,6 +93,14 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
         elif not all((folder / shard).exists() for shard in shards):
             return folder, _tensors_from_headers(api, repo, folder.name, entry)
     return folder, read_weights(folder)
+
+
+def fetch_gguf(repo: str, name: str, revision: str | None, access: Access) -> Path:
+    """Downloads a GGUF file, with all its parts, and returns the first."""
+    advice = "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
+    with hub_errors(CheckpointError, f"'{repo}/{name}' is not a file, and cannot be fetched from the Hub", advice):
+        first, *_ = [access.download(repo, part.as_posix(), revision) for part in gguf_parts(Path(name))]
+    return first
 
 
 def _cached_ids(access: Access) -> list[str]:

@@ -109,6 +109,23 @@ def rows_of(matrix: LazyTensor, rows: range | None) -> LazyTensor:
     )
 
 
+def with_rows_in(tensor: LazyTensor, order: torch.Tensor) -> LazyTensor:
+    """Return the tensor whose row `i` is row `order[i]` of the given one."""
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        wanted = order[start:stop]
+        first = int(wanted.min())
+        return tensor.rows(first, int(wanted.max()) + 1)[wanted - first]
+
+    return LazyTensor(tensor.shape, tensor.dtype, rows)
+
+
+def changed(tensor: LazyTensor, change: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
+    """Return a function of a small tensor, which is read whole for it."""
+    result = change(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    return LazyTensor(tuple(result.shape), result.dtype, lambda *span: in_memory(change(tensor.read())).rows(*span))
+
+
 def in_file(path: Path, offset: int, spec: Spec) -> LazyTensor:
     """Return the contiguous tensor at `offset`. It is read, because mapped pages would stay in memory."""
     row_bytes = spec.width * spec.dtype.itemsize

@@ -146,8 +146,8 @@ def _write(path: Path, text: str) -> None:
 
 def used_bytes(folder: Path) -> int:
     """The disk space that a folder takes. A link into a cache counts as the file that it names."""
-    total = 0
-    for path in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
+    total, inside = 0, (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    for path in [folder] if folder.is_file() else inside:
         with suppress(OSError):
             total += path.stat().st_blocks * 512
     return total

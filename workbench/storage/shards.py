@@ -6,7 +6,17 @@ from pathlib import Path, PureWindowsPath
 from workbench.errors import CheckpointError, some
 from workbench.storage import pickle_file, safetensors_file
 from workbench.storage.lazy import Tensors
-from workbench.storage.side_files import ENTRY_POINTS, INDEX, PICKLE, SAFETENSORS, is_shard_or_index, read_json
+from workbench.storage.side_files import (
+    ENTRY_POINTS,
+    GGUF_FILE,
+    INDEX,
+    PICKLE,
+    SAFETENSORS,
+    gguf_parts,
+    is_gguf,
+    is_shard_or_index,
+    read_json,
+)
 
 _AGAIN = "Download, copy or save the checkpoint again."
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -24,12 +34,16 @@ def entry_point(names: Iterable[str], where: object) -> str:
     for name in ENTRY_POINTS:
         if name in names:
             return name
+    if files := sorted({gguf_parts(Path(name))[0].as_posix() for name in names if is_gguf(name)}):
+        if len(files) > 1 and GGUF_FILE not in files:
+            raise CheckpointError(
+                f"{where} holds several GGUF files: {some(files, 8)}. Name one, as in {where}/{files[0]}."
+            )
+        return GGUF_FILE if GGUF_FILE in files else files[0]
     if any(is_shard_or_index(name) for name in names):
         raise CheckpointError(f"{where} has shards but not their index ({SAFETENSORS}{INDEX}). {_AGAIN}")
     if "adapter_config.json" in names:
         raise CheckpointError(f"{where} is an adapter. Merge it into its base model, save that, and pass the result.")
-    if any(name.endswith(".gguf") for name in names):
-        raise CheckpointError(f"{where} holds GGUF files, which cannot be read. Use the model they were made from.")
     raise CheckpointError(
         f"{where} has no weights: no {SAFETENSORS}, {PICKLE} or index of shards. "
         "Pass a folder that `save_pretrained` wrote."
@@ -37,8 +51,12 @@ def entry_point(names: Iterable[str], where: object) -> str:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """Return the entry point, followed by its shards if it is an index."""
+    """Return the entry point, followed by its shards if it is an index. For a GGUF file, these are whole paths."""
+    if folder.is_file():
+        return [str(part.absolute()) for part in gguf_parts(folder)]
     entry = entry_point((path.name for path in folder.iterdir()), folder)
+    if is_gguf(entry):
+        return [part.name for part in gguf_parts(Path(entry))]
     return [entry, *sorted(set(read_index(folder / entry).values()))] if entry.endswith(INDEX) else [entry]
 
 

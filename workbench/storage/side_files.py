@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
@@ -22,6 +22,7 @@ from workbench.errors import CheckpointError
 CONFIG = "config.json"
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
+GGUF, GGUF_FILE, MODELFILE = ".gguf", "model.gguf", "Modelfile"
 INDEX = ".index.json"
 TEMPLATES = "additional_chat_templates"
 RUN_FILES = RECORD, RECIPE = "workbench.json", "recipe.yaml"
@@ -61,7 +62,18 @@ _LICENCE = re.compile(
 
 def is_shard_or_index(name: str) -> bool:
     """Return whether transformers, or we, could have written this file to hold or list weights."""
-    return name in ENTRY_POINTS or any(fnmatchcase(name, pattern) for pattern in _SHARDS)
+    return name in (*ENTRY_POINTS, GGUF_FILE) or any(fnmatchcase(name, pattern) for pattern in _SHARDS)
+
+
+def is_gguf(name: str | os.PathLike[str]) -> bool:
+    return os.fspath(name).lower().endswith(GGUF)
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """Return all the parts of the GGUF file that `path` is one of, in order."""
+    if not (part := re.fullmatch(r"(.*-)\d{5}-of-(?!0+\.)(\d{5})(\.\w+)", path.name)):
+        return [path]
+    return [path.with_name(f"{part[1]}{n:05}-of-{part[2]}{part[3]}") for n in range(1, int(part[2]) + 1)]
 
 
 def is_tokenizer_file(name: str) -> bool:
@@ -225,8 +237,16 @@ def is_repo_id(text: str) -> bool:
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", text, re.ASCII)) and not re.search(r"--|\.\.", text)
 
 
+def hub_file(text: str) -> tuple[str, str] | None:
+    """Return the repository and the file of a name such as 'owner/name/model.gguf'."""
+    found = re.fullmatch(r"([^/]+/[^/]+)/((?:\w[\w.-]*/)*\w[\w.+-]*)", text, re.ASCII)
+    return (found[1], found[2]) if found and is_gguf(text) and is_repo_id(found[1]) else None
+
+
 def is_local(name: str) -> bool:
     """Return whether the name of a model is a path on some machine, and not an id on the Hub."""
+    if is_gguf(name):
+        return not hub_file(name) or os.path.exists(name)  # noqa: PTH110 (It never raises.)
     return not is_repo_id(name) or os.path.isdir(name)  # noqa: PTH112 (It never raises.)
 
 
@@ -256,6 +276,7 @@ def card_metadata(card: Path) -> dict[str, Any]:
     return metadata if isinstance(metadata, dict) else {}
 
 
+File = TypeVar("File", bound=bytes | Path)
 Files = dict[str, bytes | Path]
 """The content of each file, or a path that has that content, by its name within a checkpoint's folder."""
 
@@ -273,9 +294,19 @@ def side_files(folder: Path | None) -> Files:
     return {name: folder / name for name in sorted(names)}
 
 
+def without_run(files: Mapping[str, File]) -> dict[str, File]:
+    """Drop a run's record and card, which describe its own files, and put the base model's card back."""
+    outdated = (*RUN_FILES, CARD) if RECORD in files else RUN_FILES
+    return {
+        CARD if name == BASE_CARD else name: files[name]
+        for name in sorted(files, key=BASE_CARD.__eq__)
+        if name not in outdated
+    }
+
+
 def left_out(folder: Path | None, carried: Files) -> list[str]:
     """Return the files and subfolders of a checkpoint's folder of which nothing is carried, but for hidden ones."""
-    used = {CONFIG, "__pycache__", *(name.partition("/")[0] for name in carried)}
+    used = {CONFIG, MODELFILE, "__pycache__", *(name.partition("/")[0] for name in carried)}
     names = sorted(entries_of(folder)("")) if folder else []
     return [name for name in names if name.rstrip("/") not in used and not is_shard_or_index(name)]
 
@@ -347,16 +378,20 @@ def read_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, local_files_only=True, **plain)
 
 
+def tokenizer_from(files: Files) -> Any:
+    with tempfile.TemporaryDirectory(prefix="workbench-tokenizer-") as folder:
+        write_files(Path(folder), files)
+        return read_tokenizer(Path(folder))
+
+
 def tokenizer_fingerprint(files: Files) -> str | None:
     """Hash a tokenizer's vocabulary, rules, special tokens and templates. Returns None if none loads without code."""
     if not (own := {name: file for name, file in files.items() if is_tokenizer_file(name)}):
         return None
-    with tempfile.TemporaryDirectory(prefix="workbench-tokenizer-") as folder:
-        write_files(Path(folder), own)
-        try:
-            tokenizer = read_tokenizer(Path(folder))
-            rules = json.loads(tokenizer.backend_tokenizer.to_str())
-        except Exception:  # Each tokenizer class fails in its own way.
-            return None
+    try:
+        tokenizer = tokenizer_from(own)
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+    except Exception:  # Each tokenizer class fails in its own way.
+        return None
     meaning = [rules | {"truncation": None, "padding": None}, tokenizer.special_tokens_map, tokenizer.chat_template]
     return hashlib.sha256(json.dumps(meaning, sort_keys=True, default=str).encode()).hexdigest()[:20]

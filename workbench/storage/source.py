@@ -1,21 +1,37 @@
 """Opening a checkpoint: its config and the headers of its weights, checked before any work starts."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from workbench.errors import CheckpointError, suggest
 from workbench.storage.lazy import Tensors
-from workbench.storage.shards import read_weights
-from workbench.storage.side_files import CONFIG, INDEX, SAFETENSORS, is_repo_id, read_json
+from workbench.storage.mlx import is_mlx, open_mlx
+from workbench.storage.shards import read_weights, weight_files
+from workbench.storage.side_files import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    SAFETENSORS,
+    Files,
+    content_of,
+    hub_file,
+    is_gguf,
+    is_repo_id,
+    is_tokenizer_file,
+    read_json,
+    side_files,
+)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str
     folder: Path | None
-    """The folder that has its side files."""
+    """The folder that has its side files, or the GGUF file that has them inside."""
     config: dict[str, Any] = field(repr=False)
     """The content of config.json, which is empty if there is no such file."""
     tensors: Tensors = field(repr=False)
@@ -30,17 +46,24 @@ class Checkpoint:
 def open_checkpoint(
     source: str | os.PathLike[str], *, revision: str | None = None, download: bool = True, **access: Any
 ) -> Checkpoint:
-    """Open a folder or a Hub id. `access` are the fields of `hub.Access`.
+    """Open a folder, a GGUF file or a Hub id. `access` are the fields of `hub.Access`.
 
     With `download=False`, weights that are not cached have shapes but cannot be read.
     """
     path = as_path(source)
     try:
+        tensors: Tensors | None = None
         if path.is_dir():
             folder = path.resolve()
-            tensors = read_weights(folder)
+        elif is_gguf(path) and path.is_file():
+            folder = path.parent.resolve() / path.name  # In the Hub's cache it is a link to a file without a suffix.
         else:
             folder, tensors = _from_hub(source, path, revision, download, access)
+        if tensors is None and (file := gguf_in(folder)):
+            from workbench.storage.gguf.model import open_gguf
+
+            return Checkpoint(os.fspath(source), folder, *open_gguf(file), is_in_files=True)
+        tensors = read_weights(folder) if tensors is None else tensors
         config = read_json(folder / CONFIG) if os.path.lexists(folder / CONFIG) else {}
         if (named := config.pop("transformers_weights", None)) and named not in (SAFETENSORS, SAFETENSORS + INDEX):
             raise CheckpointError(
@@ -49,7 +72,34 @@ def open_checkpoint(
             )
     except OSError as error:
         raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check the path and its permissions.") from None
+    if is_mlx(config, tensors):
+        config, tensors = open_mlx(config, tensors, source)
     return Checkpoint(os.fspath(source), folder, config, tensors, is_in_files=True)
+
+
+def gguf_in(folder: Path | None) -> Path | None:
+    """Return the GGUF file that a checkpoint's weights are in, or its first part."""
+    with suppress(CheckpointError, OSError):
+        if folder and is_gguf(entry := weight_files(folder)[0]):
+            return folder / entry
+    return None
+
+
+def carried_files(folder: Path | None) -> Files:
+    """Return a checkpoint's side files. If it has no tokenizer beside a GGUF file, that is the one inside."""
+    files = side_files(folder)
+    if not any(map(is_tokenizer_file, files)) and (file := gguf_in(folder)):
+        from workbench.storage.gguf.vocabulary import tokenizer_files
+
+        return {**tokenizer_files(file), **files}
+    return files
+
+
+def generation_settings(folder: Path | None) -> dict[str, Any]:
+    """Return the content of a checkpoint's generation_config.json, which is empty if that is missing."""
+    if folder and (folder / GENERATION_CONFIG).is_file():
+        return read_json(folder / GENERATION_CONFIG)
+    return dict(json.loads(content_of(carried_files(folder).get(GENERATION_CONFIG, b"{}")))) if gguf_in(folder) else {}
 
 
 def as_path(folder: object) -> Path:
@@ -62,7 +112,8 @@ def as_path(folder: object) -> Path:
 
 def _from_hub(
     source: object, path: Path, revision: str | None, download: bool, access: dict[str, Any]
-) -> tuple[Path, Tensors]:
+) -> tuple[Path, Tensors | None]:
+    """The tensors are None for a GGUF file."""
     from workbench.storage import hub
 
     if path.exists():
@@ -70,6 +121,10 @@ def _from_hub(
     if str(source).startswith(("http://", "https://")):
         raise CheckpointError(f"{source} is a web address. Pass the model's id, which looks like 'owner/name'.")
     near = suggest(str(path), (str(other) for other in path.parent.glob("*") if os.path.isdir(other)))  # noqa: PTH112
+    if is_gguf(path):
+        if isinstance(source, str) and not path.parent.exists() and (named := hub_file(source)):
+            return hub.fetch_gguf(*named, revision, hub.Access(**access)), None
+        raise CheckpointError(f"There is no file {path}. Check the path.")
     if not isinstance(source, str) or not is_repo_id(source):
         raise CheckpointError(f"There is no folder {path}.{near or ' Check the path.'}")
     try:

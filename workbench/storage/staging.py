@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -58,6 +58,27 @@ def staged(
             _recover(output)
 
 
+@contextmanager
+def staged_file(output_file: Path, name: str, check: Callable[[Path], None]) -> Iterator[Path]:
+    """Yield a hidden folder whose file `name` becomes `output_file` on a clean exit.
+
+    `check` raises if it may not, and is called before and after.
+    """
+    output = _resolved(output_file)
+    with _explained(output), _parents(output), _locked(output):
+        _recover(output)
+        check(output)
+        folder = beside(output, "partial")
+        folder.mkdir()
+        try:
+            yield folder
+            check(output)
+            (folder / name).replace(output)
+            sync(output.parent)
+        finally:
+            _recover(output)
+
+
 def discard_abandoned(output_dir: str | os.PathLike[str]) -> None:
     """Clear away what a killed writer left beside `output_dir`. A writer that is alive is left alone."""
     output = _resolved(output_dir)
@@ -76,7 +97,7 @@ def _resolved(output_dir: str | os.PathLike[str]) -> Path:
 def _require_folder_name(output: Path) -> None:
     if output.suffix.lower() in _FILE_SUFFIXES:
         raise CheckpointError(
-            f"{output.name} is the name of a {output.suffix} file, but the output is a folder in transformers' format. "
+            f"{output.name} is the name of a {output.suffix} file, but the output is a folder. "
             f"Name the folder without that suffix, such as {output.stem!r}."
         )
 

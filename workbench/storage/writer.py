@@ -1,6 +1,7 @@
 """Writing shards whose layout is fixed beforehand, so that tensors can arrive in any order and in slices."""
 
 import os
+import shutil
 import sys
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -268,3 +269,11 @@ def link_weights(checkpoint: Checkpoint, folder: Path, max_shard_size: int) -> l
         _write_index(folder / f"{SAFETENSORS}{INDEX}", shard_of, checkpoint.tensors)
     alone = {key: checkpoint.tensors[key] for shard in shards if shard.bytes > max_shard_size for key in shard.tensors}
     return [_too_large_notice(alone, max_shard_size)] if alone else []
+
+
+def link_or_copy(source: Path, copy: Path) -> None:
+    try:
+        os.link(source.resolve(), copy)
+    except OSError:
+        shutil.copyfile(source, copy)
+        sync(copy)

@@ -26,6 +26,7 @@ from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import TrainingOptions
 from workbench.planning.plan import Plan, make_plan, selection_of
 from workbench.planning.resolve import resolve
+from workbench.planning.runtimes import PRESETS
 from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.modifiers import DistillingModifier, OutputDistillationModifier, SpinQuantModifier
@@ -89,6 +90,11 @@ def make_training_plan(
 ) -> TrainingPlan:
     """Every step is checked against the model now, so that no stage fails for its recipe after hours of work."""
     selection = selection_of(info, recipe, options)
+    if target := selection.target:
+        raise RecipeError(
+            f"A training cannot write {target.format.title}. Train first, and run a preset such as "
+            f"{PRESETS[selection.runtime]} on the result."
+        )
     stages = split_into_stages(recipe)
     trainings = [stage for stage in stages if stage.trains]
     losses = (modifier for stage in trainings for _, modifier in losses_of(selection, stage, options))

@@ -8,15 +8,15 @@ from importlib import import_module
 import torch
 
 from workbench.errors import first_line
-from workbench.methods.grid import Grid
-from workbench.methods.kernels.columns import Columns, round_columns_
+from workbench.methods.grid import BlockGrid, Grid
+from workbench.methods.kernels.columns import Columns, round_columns_, subtract_product_
 
 RoundColumns = Callable[[torch.Tensor, torch.Tensor, Columns, bool], None]
 
 BLOCK = 32
 """The most columns that a kernel is given at once, unless it asks for more."""
 _FUSED = {"cpu": "workbench.methods.kernels.on_cpu", "cuda": "workbench.methods.kernels.on_gpu"}
-_GRIDS = (Grid(4), Grid(3, symmetric=False), Grid(4, floating=True))
+_GRIDS = (Grid(4), Grid(3, symmetric=False), Grid(4, floating=True), BlockGrid(2, levels=(-9, -2, 1, 6)))
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,22 @@ def kernel_for(device: torch.device) -> Kernel:
         return Kernel(round_columns_, f"{type(error).__name__}: {first_line(error)}")
 
 
-def fused_search(device: torch.device) -> Callable[..., torch.Tensor] | None:
-    """`on_cpu.least_squares_choice`, where it runs. A GPU has the bandwidth for the plain search."""
+def round_wide_block_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
+    """As a kernel does, also for more columns than it takes."""
+    kernel = kernel_for(targets.device)
+    if targets.shape[1] <= kernel.width:
+        kernel.round_columns_(targets, pull, columns, revisit)
+        return
+    for start in range(0, targets.shape[1], kernel.width):
+        span, later = slice(start, start + kernel.width), slice(start + kernel.width, None)
+        kernel.round_columns_(targets[:, span], pull[:, span, span], columns.part(span), revisit)
+        subtract_product_(targets[:, later], pull[:, span, later].mT, targets[:, span])
+
+
+def fused_search(device: torch.device, name: str = "least_squares_choice") -> Callable[..., torch.Tensor] | None:
+    """One of the searches of `on_cpu`, where it runs. A GPU has the bandwidth for the plain ones."""
     is_usable = device.type == "cpu" and not kernel_for(device).fault
-    return import_module(_FUSED["cpu"]).least_squares_choice if is_usable else None
+    return getattr(import_module(_FUSED["cpu"]), name) if is_usable else None
 
 
 def agrees(fused: RoundColumns, device: torch.device) -> bool:

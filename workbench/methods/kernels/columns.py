@@ -45,3 +45,10 @@ def round_columns_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, 
         target.copy_(rounded - before if revisit else target - rounded)
         before.copy_(rounded)
         targets[:, k + 1 :].addcmul_(pull[:, k, k + 1 :, None], target[:, None], value=-1)
+
+
+def subtract_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
+    if len(total) == 1:
+        total[0].addmm_(left[0], right[0], alpha=-1)
+    elif total.numel():
+        total.baddbmm_(left, right, alpha=-1)

@@ -9,10 +9,10 @@ import numba
 import numpy as np
 import torch
 
-from workbench.methods.grid import Grid
+from workbench.methods.grid import BlockGrid, Grid, nearest_levels
 from workbench.methods.kernels.columns import Columns
 
-_CACHED_ROWS = 256
+_CACHED_ROWS, _TRIED_ROWS = 256, 192
 _WORK_FOR_A_THREAD = 1 << 23
 _NO_NUMBERS, _NO_MARKS = np.empty((0, 0), np.float32), np.empty((0, 0), np.bool_)
 
@@ -38,7 +38,25 @@ def round_columns_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, 
             x[number].numpy() for x in (targets, columns.rounded, pull.contiguous(), columns.steps, columns.tiles)
         ]
         limits = np.array([grid.low, grid.high, *grid.spacing], np.float32)
-        _shared_out(partial(_round_rows, *arrays, points, zeros, limits, revisit), rows, width * width // 2)
+        work = partial(_round_rows, *arrays, points, zeros, limits, _table(grid), revisit)
+        _shared_out(work, rows, width * width // 2)
+
+
+def trial_losses(
+    targets: torch.Tensor, pull: torch.Tensor | None, weights: torch.Tensor, tried: torch.Tensor, grid: BlockGrid
+) -> torch.Tensor:
+    """As `block_scales.plain_losses`."""
+    (_, width, rows), count = targets.shape, tried.shape[2]
+    losses = torch.empty(tried.shape[1:])
+    pull = torch.empty(len(targets), 0, 0) if pull is None else pull
+    arrays = [x.contiguous().numpy() for x in (targets, pull, weights, tried)]
+    work = partial(_try_rows, *arrays, np.array([grid.low, grid.high], np.float32), _table(grid), losses.numpy())
+    _shared_out(work, rows, len(targets) * count * width * (8 + pull.shape[1] // 2))
+    return losses
+
+
+def _table(grid: Grid) -> Any:
+    return nearest_levels(grid.levels, torch.device("cpu")).numpy() if grid.levels else np.empty(0, np.float32)
 
 
 def least_squares_choice(
@@ -65,10 +83,16 @@ def _shared_out(work: Callable[[int, int], None], rows: int, cost_of_a_row: int)
         list(pool.map(work, ends, ends[1:]))
 
 
+@numba.njit(inline="always")
+def _half_steps(code: Any, low: Any, count: int) -> Any:
+    """The place of a code in `nearest_levels`. NaN has one too."""
+    return min(np.uint32(np.int32(np.floor(code + code) - (low + low))), np.uint32(count - 1))
+
+
 @_compiled()
 def _round_rows(
     targets: Any, rounded: Any, pull: Any, steps: Any, tiles: Any, points: Any, zeros: Any, limits: Any,
-    revisit: bool, first: int, last: int,
+    table: Any, revisit: bool, first: int, last: int,
 ) -> None:  # fmt: skip
     low, high, least_binade, fineness = limits[0], limits[1], limits[2], limits[3]
     codes, binades = np.empty(_CACHED_ROWS, np.float32), np.empty(_CACHED_ROWS, np.float32)
@@ -91,6 +115,9 @@ def _round_rows(
                 for r in range(count):
                     spacing = max(binades[r], least_binade) * fineness
                     codes[r] = np.rint(codes[r] / spacing) * spacing * step[r]
+            elif len(table):
+                for r in range(count):
+                    codes[r] = table[_half_steps(codes[r], low, len(table))] * step[r]
             else:
                 for r in range(count):
                     codes[r] = np.rint(codes[r]) * step[r]
@@ -122,3 +149,41 @@ def _choose_rows(
                     loss += error * error * weight[j]
                 if not candidate or loss < least:
                     least, chosen[row, tile] = loss, candidate
+
+
+@_compiled(fastmath={"contract", "nsz"})
+def _try_rows(
+    targets: Any, pull: Any, weights: Any, tried: Any, limits: Any, table: Any, losses: Any, first: int, last: int
+) -> None:
+    low, high, width = limits[0], limits[1], targets.shape[1]
+    held = np.empty((width, _TRIED_ROWS), np.float32)
+    errors, inverse = np.empty(_TRIED_ROWS, np.float32), np.empty(_TRIED_ROWS, np.float32)
+    for block in range(len(targets)):
+        for start in range(first, last, _TRIED_ROWS):
+            stop = min(start + _TRIED_ROWS, last)
+            count = stop - start
+            for candidate in range(tried.shape[2]):
+                step, offset = tried[0, block, candidate, start:stop], tried[1, block, candidate, start:stop]
+                loss = losses[block, candidate, start:stop]
+                for r in range(count):
+                    inverse[r], loss[r] = np.float32(1) / step[r], 0
+                for k in range(width):
+                    target, line = targets[block, k, start:stop], held[k]
+                    for r in range(count):
+                        line[r] = (target[r] - offset[r]) * inverse[r]
+                for k in range(width):
+                    line, weight = held[k], weights[block, k]
+                    if len(table):
+                        for r in range(count):
+                            errors[r] = line[r] - table[_half_steps(min(max(line[r], low), high), low, len(table))]
+                    else:
+                        for r in range(count):
+                            errors[r] = line[r] - np.rint(min(max(line[r], low), high))
+                    for r in range(count):
+                        loss[r] += weight * errors[r] * errors[r]
+                    for j in range(k + 1, pull.shape[1]):
+                        later, share = held[j], pull[block, k, j]
+                        for r in range(count):
+                            later[r] -= share * errors[r]
+                for r in range(count):
+                    loss[r] *= step[r] * step[r]

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from workbench.methods.grid import nearest_levels
 from workbench.methods.kernels.columns import Columns
 
 WIDTH, ROWS = 128, 16
@@ -14,7 +15,7 @@ OPTIONS = {"enable_fp_fusion": False, "num_warps": 2}
 """A product fused with the next sum would not be the number that is stored."""
 _TENSORS = ["targets", "rounded", "pull", "tiles", "steps", "points", "zeros"]
 _NUMBERS = [*(f"{name}_stride" for name in _TENSORS), "pull_line", "width", "rows"]
-_FLAGS = ["has_points", "has_zeros", "revisit"]
+_FLAGS = ["has_points", "has_zeros", "has_levels", "revisit"]
 
 
 def round_columns_(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revisit: bool) -> None:
@@ -32,11 +33,12 @@ def arguments(targets: torch.Tensor, pull: torch.Tensor, columns: Columns, revis
     tensors = [targets, columns.rounded, pull, columns.tiles, columns.steps, points, zeros]
     assert width == 1 or (pull.stride(2) == 1 and targets.stride(1) == columns.rounded.stride(1) == rows)
     numbers = [*(tensor.stride(0) for tensor in tensors), pull.stride(1), width, rows]
-    flags = [int(columns.zero_points is not None), int(columns.zeros is not None), int(revisit)]
+    flags = [int(columns.zero_points is not None), int(columns.zeros is not None), int(bool(grid.levels)), int(revisit)]
     return {
         **dict(zip(_TENSORS + _NUMBERS + _FLAGS, tensors + numbers + flags, strict=True)),
-        "low": grid.low,
-        "high": grid.high,
+        "table": nearest_levels(grid.levels, targets.device) if grid.levels else columns.steps,
+        "low": float(grid.low),
+        "high": float(grid.high),
         **dict(zip(("least_binade", "fineness"), grid.spacing, strict=True)),
         "WIDTH": WIDTH,
         "ROWS": ROWS,
@@ -50,11 +52,11 @@ def _nearest_whole(values: tl.tensor) -> tl.tensor:
 
 
 # One compiled form serves every grid and shape, since compiling another takes longer than it would save.
-@triton.jit(do_not_specialize=_NUMBERS + _FLAGS, do_not_specialize_on_alignment=_TENSORS)
+@triton.jit(do_not_specialize=_NUMBERS + _FLAGS, do_not_specialize_on_alignment=[*_TENSORS, "table"])
 def sweep(  # type: ignore[no-untyped-def]  # Triton would take annotations for the types of the compiled arguments.
     targets, rounded, pull, tiles, steps, points, zeros,
     targets_stride, rounded_stride, pull_stride, tiles_stride, steps_stride, points_stride, zeros_stride,
-    pull_line, width, rows, has_points, has_zeros, revisit, low, high, least_binade, fineness,
+    pull_line, width, rows, has_points, has_zeros, has_levels, revisit, table, low, high, least_binade, fineness,
     WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
@@ -80,7 +82,10 @@ def sweep(  # type: ignore[no-untyped-def]  # Triton would take annotations for 
         binade = (code.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
         spacing = tl.maximum(binade, least_binade) * fineness
         spacing = tl.where(spacing > 0, spacing, 1.0)  # Whole numbers have no fineness.
-        value = tl.where(is_zero, 0.0, _nearest_whole(tl.math.div_rn(code, spacing)) * spacing * step)
+        half_steps = (tl.floor(code + code) - (low + low)).to(tl.int32)
+        level = tl.load(table + half_steps, mask=row < rows * has_levels, other=0.0)
+        code = tl.where(row < rows * has_levels, level, _nearest_whole(tl.math.div_rn(code, spacing)) * spacing)
+        value = tl.where(is_zero, 0.0, code * step)
         change = tl.where(is_revisited, value - before, target - value)
         held = tl.where(is_k, change[None, :], held - shares[:, None] * change[None, :])
         tl.debug_barrier()  # Every thread has read `before`.
