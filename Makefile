@@ -7,6 +7,8 @@ VENV := .venv
 CURRENT_PEER := .venv-peers/current
 PRUNING_PEER := .venv-peers/pruning
 LOWEST := .venv-peers/lowest
+LLAMA_CPP := .venv-peers/llama.cpp
+CONDA ?= $(shell for name in micromamba mamba conda; do command -v $$name && break; done)
 LOCKER := .venv-peers/uv
 # The models are too small to gain from threads, so the tests share the cores by file.
 PARALLEL := OMP_NUM_THREADS=1
@@ -19,7 +21,7 @@ READY := $(VENV)/.installed
 endif
 
 .PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
-	bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
+	bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -30,6 +32,7 @@ help:
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
 	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
+	@echo "make bench-runtimes     compare GGUF and MLX files with llama-quantize's and mlx-lm's (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
 	@echo "make bench-architectures  compress a tiny model of every causal and image-text class in transformers (takes ARGS too)"
 	@echo "make bench-scale        measure memory at real sizes, the forecasts and resuming (takes ARGS too)"
@@ -50,7 +53,7 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint_imports; lint_imports()'
 
-test: lint
+test: lint $(LLAMA_CPP)/.installed
 	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
 
 test-quick: $(READY)
@@ -77,6 +80,9 @@ bench-distillation: $(READY)
 bench-fitting: $(READY)
 	$(PYTHON) -m benchmarks.fitting $(ARGS)
 
+bench-runtimes: $(READY) $(LLAMA_CPP)/.installed
+	$(PYTHON) -m benchmarks.runtimes $(ARGS)
+
 bench-notebook: $(READY)
 	$(PYTHON) -m benchmarks.notebook $(ARGS)
 	$(PYTHON) -m benchmarks.demo
@@ -93,7 +99,7 @@ serve-check: $(READY)
 install-check: $(READY)
 	$(PYTHON) -m pytest -m install tests/release/test_installing.py
 
-lowest-check: $(LOWEST)/.installed
+lowest-check: $(LOWEST)/.installed $(LLAMA_CPP)/.installed
 	$(PARALLEL) $(LOWEST)/bin/python -m pytest $(WORKERS) $(ARGS)
 
 fuzz: $(READY)
@@ -116,6 +122,13 @@ endef
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(new_venv)
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+# It judges our GGUF files in the tests and the benchmarks. Workbench itself never needs it.
+$(LLAMA_CPP)/.installed:
+	@test -n "$(CONDA)" || { echo "llama.cpp comes from conda-forge. Install micromamba, mamba or conda."; exit 1; }
+	rm -rf $(@D)
+	$(CONDA) create --yes --quiet --prefix $(abspath $(@D)) --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
 	touch $@
 
 $(LOCKER)/.installed:

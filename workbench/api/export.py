@@ -1,24 +1,28 @@
 """`wb.export`: a finished checkpoint as GGUF or MLX, with every weight as it is."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import torch
 
 from workbench.api.result import Result
 from workbench.engine.outputs import Inputs, new_gguf_file, new_output
+from workbench.engine.saving import repack, shard_layout
 from workbench.errors import CheckpointError, Notice, WorkbenchError, suggest, warn
 from workbench.formats.blocks import BlockFormat, BlockType, TextModel
 from workbench.formats.reading import BLOCK_FORMATS, block_format_of, matrix_tensors, rounds_activations
-from workbench.formats.recoding import codes_of, exact_type, recoded
+from workbench.formats.recoding import Codes, codes_of, exact_type, recoded
 from workbench.models.layers import Layer
 from workbench.planning.block_output import Target
 from workbench.planning.model_info import general_kind, open_model_info
 from workbench.quality.verify import verify
-from workbench.storage.side_files import is_gguf, without_run
-from workbench.storage.source import as_path
+from workbench.storage.side_files import RECORD, is_gguf, without_run
+from workbench.storage.source import Checkpoint, as_path
+from workbench.storage.writer import Shard
 from workbench.units import SHARD_SIZE, parse_size
 
 _BY_NAME = {each.library: each for each in BLOCK_FORMATS.values()}
@@ -48,10 +52,10 @@ def export(
     source = source.folder if isinstance(source, Result) else source
     info = open_model_info(source, revision, False)
     checkpoint, target = info.skeleton.checkpoint, Target.of(info, output_format)
-    if block_format_of(checkpoint) is output_format:
-        raise CheckpointError(f"{checkpoint.name} is {output_format.title} already. Use it as it is.")
+    if _is_run_in(checkpoint, output_format):
+        return repack(source, path, overwrite=overwrite)
     model = _with_same_weights(target)
-    output_format.size(model, limit)  # It raises what writing would raise only later.
+    output_format.layout(model, limit)  # It raises what writing would raise only later.
 
     inputs = Inputs.of_model(source, None) if checkpoint.model else Inputs.of_folder(checkpoint.folder)
     inputs = replace(inputs, files=without_run(inputs.files))
@@ -70,6 +74,23 @@ def export(
         notices.append(Notice("warning", "The scales are exact only in float32, in which MLX then computes."))
     warn([*target.notices(), *notices])
     return path
+
+
+def export_layout(folder: Path, format: str, max_shard_size: int | str) -> list[Shard]:
+    """The weight files that `export` would write. It reads the scales, and raises what `export` would."""
+    target = Target.of(open_model_info(folder, None, False), _BY_NAME[format])
+    if _is_run_in(target.info.skeleton.checkpoint, target.format):
+        return shard_layout(folder, max_shard_size, True, None)
+    return target.format.layout(_with_same_weights(target), parse_size(max_shard_size, "max_shard_size"))
+
+
+def _is_run_in(checkpoint: Checkpoint, output_format: BlockFormat) -> bool:
+    """Whether a run has written the checkpoint in that format, so that it only needs another name."""
+    if block_format_of(checkpoint) is not output_format:
+        return False
+    if checkpoint.folder and (checkpoint.folder / RECORD).is_file():
+        return True
+    raise CheckpointError(f"{checkpoint.name} is {output_format.title} already. Use it as it is.")
 
 
 def _format_named(name: object, output: Path) -> BlockFormat:
@@ -95,19 +116,20 @@ def _with_same_weights(target: Target) -> TextModel:
         if not target.may_quantize(layer):
             stored[key] = exact[key]
             continue
-        codes = quantized[layer.key]
-        kind = codes and exact_type(codes, target.format, skeleton.dtype)
-        placed = kind and target.fitted(kind, layer)
-        if not (codes and kind and placed and placed.name == kind.name):
-            raise _refusal(target, layer, codes.bits if codes else 4)
+        if isinstance(codes := quantized[layer.key], int):
+            raise _refusal(target, layer, quantized)
+        kind = exact_type(codes, target.format, skeleton.dtype)
+        if not (kind and (placed := target.fitted(kind, layer))):
+            raise _refusal(target, layer, quantized)
         types[layer] = kind = kind.with_grid(block_order=placed.grid.block_order)
         if of_stack.setdefault((layer.block, general_kind(layer)), kind) != kind:
-            raise _refusal(target, layer, codes.bits)
+            raise _refusal(target, layer, quantized)
         stored |= {f"{layer.key}.{name}": part for name, part in recoded(exact[key], codes, kind).items()}
     return target.text_model(stored, types)
 
 
-def _refusal(target: Target, layer: Layer, bits: int) -> CheckpointError:
+def _refusal(target: Target, layer: Layer, quantized: Mapping[str, Codes | int]) -> CheckpointError:
+    bits = mode(each if isinstance(each, int) else each.bits for each in quantized.values())
     bits = bits if bits in _GGUF_PRESETS else 8
     preset = _GGUF_PRESETS[bits] if target.format.library == "gguf" else f"mlx_{bits}bit"
     return CheckpointError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from workbench.errors import Notice
+from workbench.errors import CheckpointError, Notice
 from workbench.formats.reading import matrix_tensors, quantized_layers
 from workbench.formats.reshaping import as_held
 from workbench.methods.grid import Scales
@@ -151,6 +151,10 @@ class Shards:
     def _pack(self, plan: LayerPlan, weight: torch.Tensor, scales: Scales) -> dict[str, torch.Tensor]:
         assert plan.quantization
         if plan.block_type:
+            if not (weight.sum() + scales.scale.sum()).isfinite():  # As bytes, nothing would show it.
+                raise CheckpointError(
+                    f"{plan.layer.name} has weights that are NaN or too large. Check the source model."
+                )
             return plan.block_type.pack(weight, scales)
         return self._plan.output.format.pack(plan.quantization.stored, weight, scales, plan.layer.rows)
 

@@ -11,12 +11,13 @@ from typing import Any, Self
 
 import torch
 
-from workbench.errors import CheckpointError, Notice
+from workbench.errors import Notice
 from workbench.formats.config import Config, malformed, quantization_section
 from workbench.formats.interface import Reader
 from workbench.methods.grid import BlockGrid, Scales
 from workbench.storage.families import Family
 from workbench.storage.lazy import Spec, Tensors
+from workbench.storage.writer import Shard
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,6 @@ class BlockType(ABC):
 
     def pack(self, weight: torch.Tensor, scales: Scales) -> dict[str, torch.Tensor]:
         """A layer's parts, from weights that lie on the grid of `scales`."""
-        if not (weight.isfinite().all() and scales.scale.isfinite().all()):
-            raise CheckpointError(f"A layer has weights that are NaN, or too large for {self.name}. Check the model.")
         blocks = weight.reshape(len(weight), -1, self.grid.width)
         blocks = blocks if scales.offset is None else blocks - scales.offset[..., None]
         return self.parts(self.grid.snap_((blocks / scales.scale[..., None]).nan_to_num_()), scales)
@@ -112,8 +111,11 @@ class BlockFormat(Reader):
         """The dtypes that scales can have in a model of this one, the usual first."""
 
     @abstractmethod
+    def layout(self, model: TextModel, max_shard_size: int) -> list[Shard]:
+        """The weight files, from shapes alone. Raises ModelError if they cannot be written."""
+
     def size(self, model: TextModel, max_shard_size: int) -> int:
-        """The bytes of the weight files, from shapes alone. Raises ModelError if they cannot be written."""
+        return sum(shard.bytes for shard in self.layout(model, max_shard_size))
 
     @abstractmethod
     def write(self, model: TextModel, folder: Path, max_shard_size: int) -> list[Notice]:

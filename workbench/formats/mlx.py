@@ -1,6 +1,7 @@
 """MLX's affine quantization: a weight is a scale times an unsigned code, plus a bias."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from workbench.storage.families import FAMILIES, unsupported
 from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_steps
 from workbench.storage.mlx import PARTS, QUANT_METHOD, SECTION, mlx_config, mlx_name, type_name
 from workbench.storage.side_files import write_config
-from workbench.storage.writer import stored_bytes, write_tensors
+from workbench.storage.writer import Shard, planned_shards, write_tensors
 
 _SCALINGS = {
     **dict.fromkeys(("llama", "mistral", "smollm3", "qwen2", "qwen3", "granite"), ("linear", "llama3", "yarn")),
@@ -86,12 +87,22 @@ class Mlx(BlockFormat):
         group = next((size for size in MLX_GROUPS if size <= wanted.width and columns % size == 0), None)
         return TYPES[type_name(wanted.grid.bits, group)].with_grid(scale_dtype=origin.dtype) if group else None
 
+    def notices(self, origin: Origin) -> Iterator[Notice]:
+        yield from super().notices(origin)
+        if _scaling(origin) == "longrope":
+            yield Notice("note", "mlx-lm rotates short texts as long ones, so its results differ from transformers'.")
+        if origin.family.architecture == "gemma2":
+            yield Notice(
+                "note",
+                f"mlx-lm has no sliding window here, so results differ beyond {origin.config.sliding_window:,} tokens.",
+            )
+
     def scale_dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
         return dtype, torch.float32
 
-    def size(self, model: TextModel, max_shard_size: int) -> int:
+    def layout(self, model: TextModel, max_shard_size: int) -> list[Shard]:
         _config(model)
-        return stored_bytes(_tensors(model), max_shard_size)
+        return planned_shards(_tensors(model), max_shard_size)
 
     def write(self, model: TextModel, folder: Path, max_shard_size: int) -> list[Notice]:
         write_config(folder, _config(model))
@@ -108,11 +119,14 @@ def _tensors(model: TextModel) -> Tensors:
     }
 
 
+def _scaling(origin: Origin) -> str:
+    rope = getattr(origin.config, "rope_parameters", None) or {}
+    return str(rope.get("full_attention", rope).get("rope_type", "default"))
+
+
 def _config(model: TextModel) -> Config:
     origin = model.origin
-    rope = getattr(origin.config, "rope_parameters", None) or {}
-    scaling = rope.get("full_attention", rope).get("rope_type", "default")
-    if scaling not in ("default", "dynamic", *_SCALINGS.get(origin.config.model_type, ())):
+    if _scaling(origin) not in ("default", "dynamic", *_SCALINGS.get(origin.config.model_type, ())):
         raise unsupported(origin.config, "rope_parameters", "mlx-lm")
     config = mlx_config(origin.config, origin.family) | {"dtype": str(origin.dtype).removeprefix("torch.")}
     config["tie_word_embeddings"] = "lm_head.weight" not in model.tensors

@@ -1,5 +1,6 @@
 """Putting a checkpoint's integer codes into the blocks of GGUF or MLX, where no weight changes by it."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -30,13 +31,17 @@ class Codes:
     """Returns the scales and the offsets, as (2, rows, groups)."""
 
 
-def codes_of(checkpoint: Checkpoint) -> dict[str, Codes | None]:
-    """Each quantized layer, by its key. One that holds something else, such as floats, has None."""
-    found: dict[str, Codes | None] = {key: _of_packed(layer) for key, layer in quantized_layers(checkpoint).items()}
+def codes_of(checkpoint: Checkpoint) -> dict[str, Codes | int]:
+    """Each quantized layer, by its key. Of one that holds something else, such as floats, it gives only the bits."""
+    found = {
+        key: _of_packed(layer) or int(layer.args["num_bits"]) for key, layer in quantized_layers(checkpoint).items()
+    }
     is_mlx = isinstance(block_format_of(checkpoint), mlx.Mlx)
     for key, name in stored_types(checkpoint.config).items():
         layer = key.removesuffix(".weight")
-        found[layer] = _of_mlx(mlx.TYPES[name], checkpoint.tensors, layer) if is_mlx else None
+        found[layer] = (
+            _of_mlx(mlx.TYPES[name], checkpoint.tensors, layer) if is_mlx else int(re.findall(r"\d|$", name)[0] or 4)
+        )
     return found
 
 

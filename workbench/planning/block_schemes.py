@@ -1,6 +1,6 @@
 """Resolving the steps whose schemes are types of GGUF or MLX, or mixes of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from workbench.algorithms.base import NEAREST, BlockTuner, Quantizer
 from workbench.errors import ModelError, RecipeError, some
@@ -16,9 +16,7 @@ from workbench.planning.selection import Selection
 from workbench.recipe.catalogue import algorithm_for
 from workbench.recipe.matching import Match
 from workbench.recipe.modifiers import QuantizingModifier
-from workbench.recipe.schemes import GGUF_MIXES, Observer, QuantizationArgs, Scheme, runtime_of_scheme
-
-_EVERY_MATRIX = ("Linear", "Embedding")
+from workbench.recipe.schemes import EVERY_MATRIX, GGUF_MIXES, Observer, QuantizationArgs, Scheme, runtime_of_scheme
 
 
 def check_runtime(selection: Selection, step: int, modifier: QuantizingModifier) -> None:
@@ -58,8 +56,11 @@ def assign_types(selection: Selection, steps: StepsBuilder, step: int, modifier:
     )
 
     changed: dict[str, list[str]] = {}
-    for layer, name in _claims(selection, step, modifier, tied).items():
-        is_mix = name in GGUF_MIXES and (isinstance(modifier.scheme, str) or name not in target.format.types)
+    given = modifier.scheme or {}
+    groups = {given: modifier.targets or EVERY_MATRIX} if isinstance(given, str) else given
+    for layer, name in _claims(selection, step, groups, tied).items():
+        # A name such as Q2_K is a mix for a whole model, and a type for the layers that are picked out.
+        is_mix = name in GGUF_MIXES and ("Linear" in groups[name] or name not in target.format.types)
         if is_mix and (gguf_name := target.origin.family.gguf_name(target.name_of(layer))):
             is_head = layer.role == "head" or layer in (tied or ())
             name = type_in_mix(name, gguf_name, target.origin.config, is_head, is_calibrated)
@@ -88,28 +89,28 @@ def _gptq_follows(selection: Selection, step: int) -> bool:
 
 
 def _claims(
-    selection: Selection, step: int, modifier: QuantizingModifier, tied: tuple[Layer, Layer] | None
+    selection: Selection, step: int, groups: Mapping[str, Sequence[str]], tied: tuple[Layer, Layer] | None
 ) -> dict[Layer, str]:
     """The name of the scheme for each layer that the format can quantize."""
-    assert selection.target and modifier.scheme
-    given = modifier.scheme
-    groups = {given: modifier.targets or _EVERY_MATRIX} if isinstance(given, str) else given
+    assert selection.target
+    modifier = selection.recipe.modifiers[step]
     is_left_whole = tied and any(selection.ignores(modifier, layer.address) for layer in tied)
-    claims: dict[Layer, tuple[Match, str]] = {}
+    claims: dict[Layer, tuple[tuple[Match, bool], str]] = {}
     for name, targets in groups.items():
         for layer, match in selection.named(targets).items():
             if not selection.target.may_quantize(layer) or selection.ignores(modifier, layer.address):
                 continue
+            rank = match, layer.role != "head"  # Of a tied pair that is named equally closely, the embedding counts.
             if tied and layer in tied:
                 if is_left_whole:
                     continue
                 layer = tied[0]
-            closest, other = claims.get(layer, (Match.NONE, name))
-            if match == closest and other != name:
+            closest, other = claims.get(layer, ((Match.NONE, False), name))
+            if rank == closest and other != name:
                 message = f"{other} and {name} name {layer.name} equally closely. Let only one of them target it."
                 raise selection.error(step, message)
-            if match > closest:
-                claims[layer] = match, name
+            if rank > closest:
+                claims[layer] = rank, name
     selection.require(step, claims, [target for targets in groups.values() for target in targets])
     return {layer: name for layer, (_, name) in claims.items()}
 

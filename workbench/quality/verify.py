@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from workbench.formats.reshaping import split_rows
 from workbench.models.skeleton import Skeleton, build_skeleton
 from workbench.storage.lazy import LazyTensor, Tensors, in_memory
 from workbench.storage.manifest import hashes_of, parse_manifest
-from workbench.storage.shards import read_weights, weight_files
+from workbench.storage.shards import read_index, read_weights, weight_files
 from workbench.storage.side_files import (
     BASE_CARD,
     CARD,
@@ -144,7 +144,10 @@ def _file_problems(folder: Path) -> Iterator[str]:
         return
     # Only files of the same kind count. Safetensors beside a pickled copy are common on the Hub, and harmless.
     rivals = (path.name for path in folder.glob(f"{entry.partition('.')[0]}*") if is_shard_or_index(path.name))
-    if stale := sorted(set(rivals) - {entry, *shards, GGUF_FILE}):
+    own = {entry, *shards, GGUF_FILE}
+    with suppress(CheckpointError):  # mlx-lm writes an index even for one shard.
+        own |= {entry + INDEX} if set(read_index(folder / (entry + INDEX)).values()) == {entry} else set()
+    if stale := sorted(set(rivals) - own):
         yield f"{some(stale)} belong to another save than {entry}. Delete them."
     if entry.endswith(INDEX):
         metadata = read_json(folder / entry).get("metadata")

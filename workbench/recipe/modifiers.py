@@ -125,7 +125,8 @@ class QuantizingModifier(Modifier):
     config_groups: dict[str, ConfigGroup] | None = None
     """Schemes written out, each with its own targets."""
     targets: Patterns | None = Field(default=None, examples=[["Linear"]])
-    """The layers to work on: class names, module names, block names or `re:` patterns. Left out, every Linear."""
+    """The layers to work on: class names, module names, block names or `re:` patterns. Left out, every Linear, and
+    for GGUF and MLX the embedding too."""
     kv_cache_scheme: QuantizationArgs | None = None
     """Calibrate scales for a quantized key-value cache."""
     weight_observer: Observer | None = None

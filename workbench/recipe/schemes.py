@@ -33,6 +33,8 @@ BLOCK_SCHEMES = {
     "mlx": tuple(f"MLX_{bits}BIT{group}" for group in ("", "_G32", "_G128") for bits in MLX_BITS),
 }
 """The schemes that only one runtime reads, by that runtime."""
+EVERY_MATRIX = ("Linear", "Embedding")
+"""What they target, unless the step says otherwise."""
 
 # The `memoryless_` and `static_` observers differ from the plain ones only in a moving average, which we never keep.
 Observer = Annotated[

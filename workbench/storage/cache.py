@@ -14,10 +14,9 @@ import torch
 
 import workbench
 from workbench.errors import WorkbenchWarning
-from workbench.storage.lazy import Tensors
+from workbench.storage.lazy import Tensors, flattened
 from workbench.storage.shards import weight_files
 from workbench.storage.source import Checkpoint
-from workbench.storage.writer import flattened
 
 _LIBRARIES = ("torch", "transformers", "compressed-tensors")
 

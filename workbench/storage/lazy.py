@@ -84,6 +84,11 @@ class LazyTensor(Spec):
 Tensors = dict[str, LazyTensor]
 
 
+def flattened(rows: torch.Tensor) -> torch.Tensor:
+    # A view of one element counts as contiguous whatever its stride, but cannot be viewed as bytes.
+    return rows.resolve_conj().resolve_neg().contiguous().as_strided((rows.numel(),), (1,))
+
+
 def in_memory(tensor: torch.Tensor) -> LazyTensor:
     """Wrap a tensor on any device and with any strides. Only the rows that are asked for are ever copied."""
     tensor = tensor.detach()

@@ -73,6 +73,7 @@ def staged_file(output_file: Path, name: str, check: Callable[[Path], None]) -> 
         try:
             yield folder
             check(output)
+            sync(folder / name)
             (folder / name).replace(output)
             sync(output.parent)
         finally:

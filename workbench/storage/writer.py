@@ -15,7 +15,7 @@ import torch
 
 from workbench.errors import CheckpointError, Notice, some
 from workbench.storage import pickle_file, safetensors_file
-from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_memory
+from workbench.storage.lazy import LazyTensor, Spec, Tensors, flattened, in_memory
 from workbench.storage.shards import read_shard, weight_files
 from workbench.storage.side_files import INDEX, PICKLE, SAFETENSORS, write_json
 from workbench.storage.source import Checkpoint
@@ -211,11 +211,6 @@ def sync(path: Path) -> None:
             os.close(descriptor)
 
 
-def flattened(rows: torch.Tensor) -> torch.Tensor:
-    # A view of one element counts as contiguous whatever its stride, but cannot be viewed as bytes.
-    return rows.resolve_conj().resolve_neg().contiguous().as_strided((rows.numel(),), (1,))
-
-
 def _split(specs: Mapping[str, Spec], limit: int, kind: ModuleType) -> list[dict[str, Spec]]:
     shards: list[dict[str, Spec]] = [{}]
     used = kind.EMPTY_BYTES
@@ -276,4 +271,3 @@ def link_or_copy(source: Path, copy: Path) -> None:
         os.link(source.resolve(), copy)
     except OSError:
         shutil.copyfile(source, copy)
-        sync(copy)

@@ -4,6 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -11,10 +12,12 @@ from typing import Any
 
 import workbench as wb
 from workbench.errors import RecipeError, WorkbenchError, suggest
+from workbench.planning.runtimes import PRESETS
 from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
 from workbench.recipe.sources import Preset, is_on_disk, name_in, preset_named, presets, read_file, write_file
 from workbench.ui.libraries import libraries
+from workbench.ui.offers import presets_for, runtime_of
 from workbench.ui.overrides import Overrides, layers_named, reconciled
 from workbench.ui.state import State
 
@@ -33,6 +36,22 @@ class RecipeEditor:
         self._undo_stack: list[str] = []
         self._redo_stack: list[str] = []
         self._typed_at: float | None = None
+
+    @property
+    def runtime(self) -> str | None:
+        """The runtime that has been chosen, or else the one that the recipe's schemes of GGUF or MLX are for."""
+        chosen = self._state.options.get("runtime")
+        if isinstance(chosen, str):
+            return chosen
+        with suppress(RecipeError):
+            return next(filter(None, (runtime_of(step) for step in self if step.enabled)), None)
+        return None
+
+    def follow_runtime(self) -> None:
+        """Replace a preset that the chosen runtime does not read by its usual one. Any other recipe stays."""
+        offered, preset = presets_for(self.runtime), preset_of(self._state.recipe_text)
+        if preset and preset not in offered:
+            self.load(offered[0].name)
 
     @property
     def draft(self) -> Draft:
@@ -65,6 +84,8 @@ class RecipeEditor:
             raise RecipeError(f"{kind!r} is not a step.{suggest(kind, MODIFIERS)} The steps: {', '.join(MODIFIERS)}.")
         steps = list(self)
         step = Step(kind, settings or dict(MODIFIERS[kind].starting_settings))
+        if not settings and "scheme" in step.settings and (usual := PRESETS.get(self.runtime or "")):
+            step = Step(kind, {"scheme": usual.upper()})
         index = _place_for(step, steps)
         if steps:
             step = step.in_stage_of(steps[min(index, len(steps) - 1)])
@@ -170,7 +191,7 @@ class LayerSelection:
 
     def __init__(self, state: State, editor: RecipeEditor) -> None:
         self._state = state
-        self._editor = editor
+        self.editor = editor
 
     def layers(self) -> list[Any]:
         """Return them in the model's order. Raises RecipeError if the selection names none."""
@@ -178,18 +199,18 @@ class LayerSelection:
         return layers_named(info.layers, pattern) if info and pattern else []
 
     def exclude(self) -> None:
-        self._editor.put_draft(self._overrides().exclude())
+        self.editor.put_draft(self._overrides().exclude())
 
     def reset(self) -> None:
-        self._editor.put_draft(self._overrides().reset())
+        self.editor.put_draft(self._overrides().reset())
 
     def give(self, scheme: str) -> None:
-        self._editor.put_draft(self._overrides().give(scheme))
+        self.editor.put_draft(self._overrides().give(scheme))
 
     def _overrides(self) -> Overrides:
         if not self.layers():
             raise WorkbenchError("No layer is selected. Name a model, then a layer, a block or a pattern.")
-        return Overrides(self._editor.draft, self._state.info.layers, self._state.selected.strip())
+        return Overrides(self.editor.draft, self._state.info.layers, self._state.selected.strip())
 
 
 def preset_of(text: str) -> Preset | None:

@@ -11,6 +11,7 @@ from traitlets import Bool, Unicode
 import workbench as wb
 from workbench.engine.events import Event, Progress
 from workbench.errors import RecipeError, WorkbenchError
+from workbench.planning.runtimes import RUNTIMES
 from workbench.processes import Worker
 from workbench.storage.runs import RUNS
 from workbench.ui import tasks
@@ -23,6 +24,7 @@ from workbench.ui.overrides import excluded, is_exception
 from workbench.ui.state import Settings, Status
 from workbench.units import counted, parse_size
 
+_USUAL_RUNTIME = "vllm"
 _FIRST_BITS = 4.5
 """Where the slider starts."""
 _IRRELEVANT = ("device", "max_memory", "evaluate", "evaluation_tokens", "effort", "runtime", "tensor_parallel_size")
@@ -32,7 +34,7 @@ _IRRELEVANT = ("device", "max_memory", "evaluate", "evaluation_tokens", "effort"
 class Fitter(Job):
     """The sensitivity is measured in the worker. The curve follows from it and the three choices, in a thread."""
 
-    runtime = Unicode("vllm")
+    runtime = Unicode(_USUAL_RUNTIME)
     quantize_table = Bool(True)
     effort = Unicode("best")
     budget = Unicode(help="A size or the bits for each weight, as it was typed.")
@@ -47,6 +49,8 @@ class Fitter(Job):
         self._measured_with: Settings | None = None
         self._size: int | None = None
         self.state.on_change(self._forget_if_stale, "model", "dataset", "samples", "length", "options")
+        self._followed: str | None = None
+        self.state.on_change(self._follow_runtime, "options", "recipe_text")
         self.state.on_change(self.leave, "recipe_text")
         self.state.on_change(self._find_trial, "recipe_view")
         self.on_change(self._find_trial, "curve", "budget")
@@ -72,6 +76,8 @@ class Fitter(Job):
 
     def adopt(self, fit: Any) -> None:
         self._editor.load(fit.recipe)
+        if "runtime" in self.state.options:
+            self.state.set_options(runtime=fit.space.runtime)
         self.leave()
 
     def leave(self) -> None:
@@ -98,6 +104,10 @@ class Fitter(Job):
         if any(map(is_exception, steps)):
             parts.append("the schemes that you gave on the map")
         return f"The fit replaces the whole recipe, and drops {' and '.join(parts)}." if parts else ""
+
+    def _follow_runtime(self) -> None:
+        if (runtime := self._editor.runtime) != self._followed:
+            self._followed, self.runtime = runtime, runtime if runtime in RUNTIMES else _USUAL_RUNTIME
 
     def _find_trial(self) -> None:
         curve = self.curve

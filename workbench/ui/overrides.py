@@ -17,7 +17,9 @@ from workbench.recipe.catalogue import MODIFIERS
 from workbench.recipe.draft import Draft, Step
 from workbench.recipe.matching import check_pattern
 from workbench.recipe.modifiers import QuantizationModifier, QuantizingModifier
+from workbench.recipe.schemes import EVERY_MATRIX
 from workbench.recipe.yaml_text import dump_line, parse
+from workbench.ui.offers import runtime_of
 
 _EXCLUDED = "# Excluded on the layer map: "
 _EXCEPTION = "# An exception, made on the layer map."
@@ -161,7 +163,7 @@ def _ignoring(step: Step, wanted: list[str], layers: Sequence[Any]) -> Step:
     is_created = bool(_listed(_CREATED, _comments(step))) or (not before and step.settings.get("ignore") is None)
     heads = [layer.name for layer in layers if layer.role == "head"] if layers else ["lm_head"]
     # A step that says nothing of layers leaves the head alone, but only until it has an `ignore`.
-    if _quantizes(step) and not _names_layers(step):
+    if _quantizes(step) and not _names_layers(step) and not runtime_of(step):
         ignore += heads
 
     reached, has_grown = _reached(step, ignore, layers), False
@@ -190,7 +192,7 @@ def _reached(step: Step, ignore: list[str], layers: Sequence[Any]) -> set[Any]:
         step.settings.get("scheme"),
         step.settings.get("config_groups"),
     )
-    usual = targets or ["Linear"]
+    usual = targets or (list(EVERY_MATRIX) if runtime_of(step) else ["Linear"])
     if isinstance(groups, dict):
         lists = [group.get("targets", usual) if isinstance(group, dict) else group for group in groups.values()]
         targets = [pattern for each in lists for pattern in _as_list(each)]

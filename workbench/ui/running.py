@@ -31,6 +31,8 @@ STORAGE: dict[str, dict[str, Any]] = {
     "dense": {"save_compressed": False, "sparse_format": None},
 }
 """The keywords of `Result.save` for each way to store the weights."""
+EXPORTS = {"gguf": "GGUF", "mlx": "MLX"}
+"""The title of each `format` of `wb.export`."""
 
 
 class Runner(Job):
@@ -301,7 +303,7 @@ class Saver(_JobOnRun):
 
     folder = Unicode()
     max_shard_size = Unicode(SHARD_SIZE)
-    storage = Unicode("compressed", help="A key of STORAGE.")
+    storage = Unicode("compressed", help="A key of STORAGE or of EXPORTS.")
     overwrite = Bool(False)
     shards = traitlets.Any(Status(), help="The files that saving would write, or the Status of finding that out.")
     verification = traitlets.Any(None)
@@ -331,7 +333,7 @@ class Saver(_JobOnRun):
         self.status = Status("done", f"Saved {run_name} to {name} and verified it.")
 
     def _file_options(self) -> dict[str, Any]:
-        return {"max_shard_size": self.max_shard_size, **STORAGE[self.storage]}
+        return {"max_shard_size": self.max_shard_size, **STORAGE.get(self.storage, {"format": self.storage})}
 
     def _suggest_folder(self) -> None:
         run, result = self.runs.run, self.runs.result_on_show
@@ -350,9 +352,10 @@ class Saver(_JobOnRun):
         def work(publish: Publish) -> None:
             try:
                 with libraries():
+                    from workbench.api.export import export_layout
                     from workbench.engine.saving import shard_layout
 
-                publish(shards=tuple(shard_layout(run.folder, **keywords)))
+                publish(shards=tuple((export_layout if "format" in keywords else shard_layout)(run.folder, **keywords)))
             except Exception as error:
                 publish(shards=error_status(error))
 

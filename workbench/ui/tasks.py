@@ -31,7 +31,7 @@ def find_original(report: Report, *, run: Path, folders: Sequence[str]) -> tuple
     source = record.source
     # A loaded model's fingerprint is that of its weights in memory, which may have another dtype than its files.
     is_trusted = not source.fingerprint or (record.settings and record.settings.loaded_dtype and not source.is_changed)
-    for name, revision in [(source.name, source.revision), *((x, None) for x in folders if Path(x).is_dir())]:
+    for name, revision in [(source.name, source.revision), *((x, None) for x in folders if Path(x).exists())]:
         with suppress(WorkbenchError):
             checkpoint = open_checkpoint(name, revision=revision)
             if (is_trusted and name == source.name) or weights_fingerprint(checkpoint) == source.fingerprint:
@@ -45,11 +45,11 @@ def preview(report: Report, **keywords: Any) -> Any:
 
 
 def save(report: Report, *, run: Path, folder: Path, **keywords: Any) -> Any:
-    """Save a run, and return the Verification of the saved folder."""
+    """Save or export a run, and return the Verification of the saved folder."""
     from workbench.engine.saving import repack
 
     with _caught_warnings() as notices:
-        repack(run, folder, safe_serialization=True, **keywords)
+        (wb.export if "format" in keywords else repack)(run, folder, **keywords)
     report("Verifying the saved files…")
     return _verification(folder, notices)
 

@@ -29,7 +29,7 @@ from workbench.ui.panels.plan import plan_panel
 from workbench.ui.panels.recipe import recipe_panel
 from workbench.ui.panels.runs import runs_page
 from workbench.ui.planner import Planner
-from workbench.ui.running import Preview, Runner, Saver, storage_named
+from workbench.ui.running import EXPORTS, Preview, Runner, Saver, storage_named
 from workbench.ui.runs import RunList
 from workbench.ui.state import SETTINGS, State, whole_number
 from workbench.units import SHARD_SIZE
@@ -56,8 +56,8 @@ class Workbench(widgets.VBox):
     `model` is a Hub id, a folder or a loaded model, which is never changed. `options` are further keywords of
     `wb.plan`, such as `device`, `revision` or `text_column`, and hold for every run.
 
-    `run`, `generate`, `save`, `weigh` and `add_run` return at once, like their buttons, and `wait` blocks until the
-    work is over. `result`, `portrait`, `generate`, `answers` and `save` are about the selected run.
+    `run`, `generate`, `save`, `export`, `weigh` and `add_run` return at once, like their buttons, and `wait` blocks
+    until the work is over. `result`, `portrait`, `generate`, `answers`, `save` and `export` are about the selected run.
     """
 
     def __init__(
@@ -93,6 +93,9 @@ class Workbench(widgets.VBox):
         self.dataset = dataset
         self.num_calibration_samples = num_calibration_samples
         self.max_seq_length = max_seq_length
+        if isinstance(recipe, str) and recipe == "w4a16":
+            self.steps.follow_runtime()
+        self._state.observe(self._follow_runtime, "options")
 
         self._draw()
         self._planner = Planner(self._state)
@@ -326,6 +329,14 @@ class Workbench(widgets.VBox):
         )
         self._saver.save()
 
+    def export(self, output: str | os.PathLike[str], format: str = "gguf", *, overwrite: bool = False) -> None:
+        """Write the selected run as "gguf" or "mlx" with its weights as they are, and verify the files."""
+        if format not in EXPORTS:
+            raise WorkbenchError(f"format={format!r} is no format to export to. Pass 'gguf' or 'mlx'.")
+        self._saver.require_run()
+        self._saver.update(storage=format, folder=os.fspath(output), overwrite=overwrite)
+        self._saver.save()
+
     def stop(self) -> None:
         """End the work that the bar shows, if there is any."""
         self._runner.scheduler_on_show.stop()
@@ -346,6 +357,10 @@ class Workbench(widgets.VBox):
             for part in (*self.children, self.layout):
                 close_all(part)
         super().close()
+
+    def _follow_runtime(self, change: Any) -> None:
+        if change.old.get("runtime") != change.new.get("runtime"):
+            self.steps.follow_runtime()
 
     def _select(self, layers: str) -> LayerSelection:
         self._planner.wait()

@@ -21,6 +21,7 @@ from workbench.storage.gguf.settings import to_keys
 from workbench.storage.gguf.vocabulary import to_vocabulary
 from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_memory, in_steps
 from workbench.storage.side_files import GGUF_FILE, MODELFILE
+from workbench.storage.writer import Shard
 
 MADE_BY = {"general.quantized_by": "Workbench"}
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
@@ -61,8 +62,9 @@ class Gguf(BlockFormat):
     def scale_dtypes(self, dtype: torch.dtype) -> tuple[torch.dtype, ...]:
         return (torch.float16,)
 
-    def size(self, model: TextModel, max_shard_size: int) -> int:
-        return file_bytes(*_contents(model))
+    def layout(self, model: TextModel, max_shard_size: int) -> list[Shard]:
+        metadata, entries = _contents(model)
+        return [Shard(GGUF_FILE, file_bytes(metadata, entries), tuple(entries))]
 
     def write(self, model: TextModel, folder: Path, max_shard_size: int) -> list[Notice]:
         write_gguf(folder / GGUF_FILE, *_contents(model))

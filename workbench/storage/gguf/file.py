@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 from workbench.errors import CheckpointError
-from workbench.storage.lazy import LazyTensor, Spec, in_file
+from workbench.storage.lazy import LazyTensor, Spec, flattened, in_file
 from workbench.storage.side_files import gguf_parts
 from workbench.storage.values import require_finite
-from workbench.storage.writer import flattened, sync
 
 Metadata = dict[str, Any]
 FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -124,7 +123,6 @@ def write_gguf(path: Path, metadata: Metadata, entries: Mapping[str, Entry]) -> 
                 require_finite(name, rows)
                 file.write(rows.view(torch.uint8).numpy().data)
         file.write(bytes(-file.tell() % _ALIGNMENT))
-    sync(path)
 
 
 def file_bytes(metadata: Metadata, entries: Mapping[str, Entry]) -> int:

@@ -19,6 +19,8 @@ from workbench.storage.side_files import GENERATION_CONFIG, json_bytes, read_jso
 
 _KEY, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 _SPACE = "\u2581"
+_NO_MERGE = "\xff \xff"
+"""llama.cpp insists on a merge. This one is of a byte that UTF-8 never has."""
 _SPECIAL = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _STOPS = ("eos", "eot", "eom")
 _BY_DIGITS = ("smollm", "refact", "starcoder")
@@ -99,10 +101,8 @@ def _byte_level(model: dict[str, Any], steps: list[dict[str, Any]]) -> dict[str,
             names = [name for name in _BY_PATTERN if _patterns()[name] == split["pattern"].get("Regex")]
     if not names:
         raise _unknown("pre-tokenizer")
-    if not model["merges"]:
-        raise _unknown("empty list of merges")
     name = max(names, key=lambda name: (name in _WHOLE_WORDS_FIRST) == model["ignore_merges"])
-    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+    return {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]] or [_NO_MERGE]}
 
 
 def _isolates(step: dict[str, Any]) -> bool:
@@ -190,7 +190,7 @@ def _backend(keys: dict[str, Any], unknown: str | None) -> Tokenizer:
 
 
 def _byte_level_backend(vocabulary: dict[str, int], merges: list[str], name: str) -> Tokenizer:
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges if merge != _NO_MERGE)]
     backend = Tokenizer(models.BPE(vocabulary, pairs, ignore_merges=name in _WHOLE_WORDS_FIRST))
     if pattern := _patterns().get(name):
         first = [pre_tokenizers.Split(Regex(pattern), "isolated")]

@@ -50,7 +50,8 @@ def use_fit(fitter: Fitter, question: Question, then: Callable[[], None] = lambd
 
 
 def fit_view(fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
-    runtime = linked(fitter, "runtime", dropdown(FIELDS["runtime"], ((title, name) for name, title in TITLES.items())))
+    runtime = html()
+    fitter.watch(lambda: runtime.set_trait("value", markup.hint(f"For {TITLES[fitter.runtime]}.")), "runtime")
     effort = linked(fitter, "effort", dropdown("Effort", _EFFORTS))
     embedding = linked(fitter, "quantize_table", checkbox("Quantize the embedding where it loads"))
     refusal = html()
@@ -60,7 +61,7 @@ def fit_view(fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
     fitter.watch(lambda: show(start, fitter.sensitivity is None), "sensitivity")
     disable_while_busy(fitter.state, measure)
     runs.open()
-    view = stack(start, job_status(fitter), _size_slider(fitter, runs, question), row(runtime, effort), embedding)
+    view = stack(start, job_status(fitter), _size_slider(fitter, runs, question), row(effort), embedding, runtime)
     return styled(view, "wb-fit")
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.planning.runtimes import TITLES
 from workbench.ui import markup
 from workbench.ui.controls import (
     button,
@@ -15,7 +14,6 @@ from workbench.ui.controls import (
     on_edit,
     option_box,
     option_field,
-    option_list,
     panel,
     row,
     show,
@@ -51,10 +49,7 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
             option_field(state, "device", "A GPU, if any"),
             option_field(state, "max_memory", "None"),
         ),
-        row(
-            option_list(state, "runtime", TITLES, "As the recipe says"),
-            option_field(state, "distill_teacher", "The uncompressed source"),
-        ),
+        row(option_field(state, "distill_teacher", "The uncompressed source")),
         row(option_box(state, "trust_remote_code"), styled(again, "wb-last")),
         memory,
         about,

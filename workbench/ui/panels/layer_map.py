@@ -12,12 +12,12 @@ import ipywidgets as widgets
 
 from workbench.errors import WorkbenchError
 from workbench.recipe.modifiers import QuantizationModifier
-from workbench.recipe.schemes import USUAL_SCHEMES
 from workbench.ui import markup
 from workbench.ui.controls import Question, attempt, button, html, linked, menu, row, show, stack, styled, text_field
 from workbench.ui.editor import LayerSelection
 from workbench.ui.fitting import Fitter
 from workbench.ui.live import portrait_html
+from workbench.ui.offers import schemes_for
 from workbench.ui.panels.fit import use_fit
 from workbench.ui.runs import RunList
 from workbench.units import format_count
@@ -43,8 +43,7 @@ def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, que
             act()
 
     name = text_field("Selected layers", "Click or name layers", "wb-wide", "wb-unlabelled")
-    schemes = [(scheme, scheme) for scheme in USUAL_SCHEMES]
-    give = styled(menu("Give a scheme", "Give a scheme…", schemes, partial(change, selection.give)), "wb-unlabelled")
+    give = styled(menu("Give a scheme", "Give a scheme…", [], partial(change, selection.give)), "wb-unlabelled")
     exclude = button("Exclude", partial(change, selection.exclude), tooltip="Have every step leave these layers alone")
     reset = button("Reset", partial(change, selection.reset), tooltip="Treat these layers like the rest again")
     controls = styled(row(linked(state, "selected", name), give, exclude, reset), "wb-small")
@@ -59,6 +58,8 @@ def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, que
             plans = fitter.trial.layer_plans()
         elif state.plan and state.plan.skeleton is state.info.skeleton:
             plans = state.plan.steps.layers
+        schemes = schemes_for(fitter.runtime if fitter.trial else selection.editor.runtime)
+        give.options = [give.options[0], *((scheme, scheme) for scheme in schemes)]
         outcome.value = ""
         try:
             layers = selection.layers()

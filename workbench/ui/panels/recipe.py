@@ -5,6 +5,7 @@ from collections.abc import Callable
 import ipywidgets as widgets
 
 from workbench.errors import RecipeError, WorkbenchError
+from workbench.planning.runtimes import TITLES
 from workbench.recipe.sources import presets
 from workbench.ui import markup
 from workbench.ui.code import FORMS
@@ -15,6 +16,8 @@ from workbench.ui.controls import (
     field,
     html,
     linked,
+    on_edit,
+    option_list,
     pages,
     panel,
     row,
@@ -24,10 +27,12 @@ from workbench.ui.controls import (
 )
 from workbench.ui.editor import RecipeEditor, preset_of
 from workbench.ui.failures import faulty_line
+from workbench.ui.offers import presets_for
 from workbench.ui.panels.steps import steps_view
 from workbench.ui.state import SETTINGS, State, Status
 
 _VIEWS = [("Steps", "steps"), ("YAML", "yaml"), ("Fit a size", "fit"), ("Copy as code", "code"), ("File", "file")]
+_RUNTIMES = TITLES | {"llama.cpp": "llama.cpp, Ollama", "mlx": "MLX, on a Mac"}
 _LEAST_LINES = 12
 _CODE_TITLES = {
     "python": ("Python", "writes the same files as Run"),
@@ -37,8 +42,8 @@ _CODE_TITLES = {
 
 
 def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widgets.Widget]) -> widgets.VBox:
-    options = [(f"{name.upper()}: {preset.title}", name) for name, preset in presets().items()]
-    picker = dropdown("Preset", [*options, ("Your own recipe", "")], "wb-wide", "wb-unlabelled")
+    runtime = styled(option_list(state, "runtime", _RUNTIMES, "Where will it run?"), "wb-unlabelled", "wb-runtime")
+    picker = dropdown("Preset", [], "wb-wide", "wb-unlabelled")
     undo, redo = button("Undo", editor.undo, tooltip="Ctrl+Z"), button("Redo", editor.redo, tooltip="Ctrl+Shift+Z")
     advice, problem = html(), html()
     views = {
@@ -51,7 +56,10 @@ def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widg
 
     def draw() -> None:
         preset = preset_of(state.recipe_text)
-        picker.value = preset.name if preset else ""
+        offered = dict.fromkeys(filter(None, [*presets_for(state.options.get("runtime")), preset]))
+        with drawing():
+            picker.options = [*((f"{x.name.upper()}: {x.title}", x.name) for x in offered), ("Your own recipe", "")]
+            picker.value = preset.name if preset else ""
         advice.value = markup.hint(preset.advice) if preset else ""
         undo.disabled, redo.disabled = not editor.can_undo, not editor.can_redo
 
@@ -63,15 +71,15 @@ def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widg
             line = faulty_line(error, state.recipe_text) if state.recipe_view != "yaml" else ""
             problem.value = markup.error(error) + (markup.verbatim(line) if line else "")
 
-    def pick(_: object) -> None:
-        preset = presets().get(picker.value)
+    def pick(name: str) -> None:
+        preset = presets().get(name)
         if preset and preset != preset_of(state.recipe_text):
             editor.load(preset.name)
 
-    state.watch(draw, "recipe_text")
+    drawing = on_edit(picker, pick)
+    state.watch(draw, "recipe_text", "options")
     state.watch(draw_problem, "problem", "recipe_view")
-    picker.observe(pick, "value")
-    top = styled(row(picker, undo, redo), "wb-small")
+    top = styled(row(runtime, picker, undo, redo), "wb-small")
     titles = linked(state, "recipe_view", tabs("View", _VIEWS))
     return panel("recipe", top, titles, styled(pages(state, "recipe_view", views), "wb-scrolls"), problem)
 

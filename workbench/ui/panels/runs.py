@@ -33,7 +33,7 @@ from workbench.ui.editor import RecipeEditor
 from workbench.ui.live import LiveView
 from workbench.ui.panels.preview import preview_panel
 from workbench.ui.run_log import RunLog
-from workbench.ui.running import STORAGE, Preview, Runner, Saver
+from workbench.ui.running import EXPORTS, STORAGE, Preview, Runner, Saver
 from workbench.ui.runs import Listing, Run, RunList
 from workbench.ui.state import Status
 from workbench.ui.wording import CHECKBOXES, FIELDS
@@ -41,9 +41,11 @@ from workbench.units import counted, format_duration, format_perplexity, format_
 
 _VIEWS = [("Result", "result"), ("Answers", "answers"), ("Save as", "save"), ("Details", "details")]
 _STORAGE_ADVICE = {
-    "compressed": "Quantized weights are packed, in the compressed-tensors format that transformers loads.",
+    "compressed": "Quantized weights are packed, in the format of the runtime that the run was made for.",
     "bitmask": "Pruned weights are left out too. wb.load reads this; current transformers and vLLM do not.",
     "dense": "The changed weights at full size, for tools that read no compressed format.",
+    "gguf": "The same weights for llama.cpp and Ollama, if GGUF can hold them. Name a folder, or a .gguf file.",
+    "mlx": "The same weights for mlx-lm, if MLX can hold them.",
 }
 
 
@@ -274,8 +276,9 @@ def _save_panel(saver: Saver) -> widgets.VBox:
     saver.watch(draw_outcome, "verification", "status", "subject")
     runs.on_change(draw_outcome, "run")
     disable_while_busy(saver.state, save)
+    formats = [(EXPORTS.get(name, name.capitalize()), name) for name in (*STORAGE, *EXPORTS)]
     files = row(
-        linked(saver, "storage", dropdown(FIELDS["sparse_format"], ((name.capitalize(), name) for name in STORAGE))),
+        linked(saver, "storage", dropdown(FIELDS["sparse_format"], formats)),
         linked(saver, "max_shard_size", text_field(FIELDS["max_shard_size"])),
     )
     target = row(

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from html import escape
 from typing import Any
@@ -16,6 +17,7 @@ from workbench.recipe.yaml_text import dump_line
 from workbench.ui import markup
 from workbench.ui.controls import button, checkbox, close_all, dropdown, field, html, menu, row, show, stack, styled
 from workbench.ui.editor import RecipeEditor, preset_of
+from workbench.ui.offers import schemes_for
 from workbench.ui.overrides import is_exception
 from workbench.ui.state import State
 
@@ -55,7 +57,7 @@ def steps_view(state: State, editor: RecipeEditor) -> widgets.VBox:
         for card, messages in zip(cards.children, by_card, strict=True):
             card.draw_messages(messages)
 
-    state.watch(draw, "recipe_text")
+    state.watch(draw, "recipe_text", "options")
     state.watch(draw_messages, "plan_status")
     return styled(stack(add, cards, advice), "wb-steps")
 
@@ -67,8 +69,8 @@ def _draw_cards(cards: widgets.VBox, draft: Draft, editor: RecipeEditor) -> None
     """
     open_kinds = _open_kinds(cards.children, draft, is_preset=preset_of(repr(editor)) is not None)
     earlier = cards.children
-    unused = {(card.index, card.kind): card for card in cards.children}
-    wanted = [(index, step.kind) for index, step in enumerate(draft.steps)]
+    unused = {(card.index, card.kind, card.schemes): card for card in cards.children}
+    wanted = [(index, step.kind, schemes_for(editor.runtime)) for index, step in enumerate(draft.steps)]
     cards.children = [unused.pop(key, None) or _Card(editor, *key) for key in wanted]
     for card in unused.values():
         close_all(card)
@@ -105,11 +107,14 @@ def _title(kind: str) -> str:
 class _Card(widgets.VBox):
     """One step: its switch, its buttons and its form."""
 
-    def __init__(self, editor: RecipeEditor, index: int, kind: str) -> None:
+    def __init__(self, editor: RecipeEditor, index: int, kind: str, schemes: tuple[str, ...]) -> None:
         self.index = index
         self.kind = kind
+        self.schemes = schemes
         self._editor = editor
         self._schema = {schema.name: schema for schema in fields_of(MODIFIERS[kind])} if kind in MODIFIERS else {}
+        if "scheme" in self._schema:
+            self._schema["scheme"] = replace(self._schema["scheme"], choices=schemes)
         self._settings: dict[str, _Setting] = {}
 
         purpose = purpose_of(MODIFIERS[kind]) if kind in MODIFIERS else ""
