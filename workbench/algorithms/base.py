@@ -66,6 +66,8 @@ class LayerState:
     target: Callable[[], torch.Tensor]
     """Returns a copy of the weights whose outputs the layer should reproduce."""
     inputs: InputStatistics | None = None
+    likely_activity: torch.Tensor | None = None
+    """A guess at the Hessian's diagonal, from the weights of the norm that gives the layer its inputs."""
     fisher: OutputFisher | None = None
     grid: Grid | None = None
     args: QuantizationArgs | None = None
@@ -276,8 +278,10 @@ class Quantizer(Algorithm[M]):
         elif search.weighted:
             layer = layer.falling_back("imatrix_mse", "unweighted mse")
         assert layer.grid and layer.args
-        if isinstance(layer.grid, BlockGrid) and layer.args.observer is None and layer.grid.bits < 8:
-            count = EFFORT_LEVELS[self.effort].block_candidates  # Such small blocks gain from it even without data.
+        if isinstance(layer.grid, BlockGrid) and layer.args.observer is None:
+            # Such small blocks gain from a search even without data, though at 8 bits there is little to gain.
+            count = EFFORT_LEVELS["fast" if layer.grid.bits == 8 else self.effort].block_candidates
+            importance = layer.likely_activity if importance is None else importance
             return replace(layer, scales=block_scales(layer.weight, layer.grid, count, importance))
         if layer.grid.tile[0] is None and layer.extremes is not None:
             return replace(layer, scales=find_scales(layer.extremes, layer.grid, search))

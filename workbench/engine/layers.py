@@ -174,6 +174,7 @@ class LayerCompressor:
         layer = self._begun.pop(name, None) or LayerState(
             weight=weight,
             target=partial(weights.reference, plan.weight, rows),
+            likely_activity=weights.likely_activity(plan),
             grid=plan.grid,
             args=plan.args,
             sparse_from=weights.sparse_from(plan),

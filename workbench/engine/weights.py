@@ -12,6 +12,8 @@ from workbench.storage.lazy import LazyTensor, rows_of
 _SPARSE = 0.05
 _SPARSE_IF_QUANTIZED = 0.4
 """Rounding to 4 bits makes zeros by itself, and those need not stay."""
+_LEAST_ACTIVITY = 0.01
+"""A norm may have a tiny weight just where its inputs are huge."""
 
 
 class BlockWeights:
@@ -64,6 +66,15 @@ class BlockWeights:
             return 0.0
         is_quantized = f"{plan.layer.key}.weight_scale" in self._skeleton.checkpoint.tensors
         return _SPARSE_IF_QUANTIZED if is_quantized else _SPARSE
+
+    def likely_activity(self, plan: LayerPlan) -> torch.Tensor | None:
+        """The mean square of each of a layer's inputs, were the channels alike before their norm. Their mean is 1."""
+        if not (norm := plan.quantization and plan.quantization.input_norm):
+            return None
+        squares = (self.reference(f"{norm.name}.weight") + norm.offset).square_()
+        if f"{norm.name}.bias" in self:
+            squares += self.reference(f"{norm.name}.bias").square_()
+        return (squares / squares.mean()).nan_to_num_(1.0) + _LEAST_ACTIVITY
 
     def stored(self, parameter: str, values: torch.Tensor) -> torch.Tensor:
         """`values` in the layout and the dtype that the parameter has in the files."""

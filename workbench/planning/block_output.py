@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PureWindowsPath
 from typing import Any, NoReturn
 
@@ -10,11 +11,18 @@ from workbench.errors import ModelError, Notice
 from workbench.formats.blocks import BlockFormat, BlockType, Origin, TextModel
 from workbench.formats.reshaping import transposed
 from workbench.models.layers import Layer, tower_modules
+from workbench.planning.layer_plan import InputNorm
 from workbench.planning.model_info import ModelInfo
 from workbench.storage.families import family_of, text_name
-from workbench.storage.gguf.model import may_be_quantized
+from workbench.storage.gguf.model import kind_of, may_be_quantized
 from workbench.storage.lazy import LazyTensor, Spec, Tensors
 from workbench.storage.source import generation_settings
+
+_NORM_BEFORE = {
+    **dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta"), "attn_norm"),
+    **dict.fromkeys(("ffn_gate", "ffn_up"), "ffn_norm"),
+    "output": "output_norm",
+}
 
 
 @dataclass(frozen=True)
@@ -60,6 +68,27 @@ class Target:
     def fitted(self, wanted: BlockType, layer: Layer) -> BlockType | None:
         """The nearest type whose blocks divide the layer's inputs."""
         return self.format.fitted(wanted, self.name_of(layer), layer.columns, self.origin)
+
+    def norm_before(self, layer: Layer) -> InputNorm | None:
+        family = self.origin.family
+        gguf_name = family.gguf_name(self.name_of(layer)) or ""
+        norm = _NORM_BEFORE.get(kind_of(gguf_name).removesuffix("_exps").removesuffix("_shexp"))
+        wanted = gguf_name.rpartition(".")[0] + f".{norm}" if layer.block is not None else norm
+        if family.architecture.startswith("qwen35") and wanted:
+            wanted = wanted.replace("ffn_norm", "post_attention_norm")
+        name = self._modules.get(wanted)
+        return InputNorm(name, float(family.norms_from_zero)) if name else None
+
+    @cached_property
+    def _modules(self) -> dict[str | None, str]:
+        """The model's name for each module that GGUF has one for."""
+        keys = self.info.skeleton.keys
+        names = {
+            self.origin.family.gguf_name(self.names[keys[name]]): name for name in keys if keys[name] in self.names
+        }
+        return {
+            theirs.removesuffix(".weight"): ours.removesuffix(".weight") for theirs, ours in names.items() if theirs
+        }
 
     def text_model(
         self, stored: Mapping[str, Spec], types: Mapping[Layer, BlockType], label: str | None = None

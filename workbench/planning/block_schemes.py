@@ -1,6 +1,7 @@
 """Resolving the steps whose schemes are types of GGUF or MLX, or mixes of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from workbench.algorithms.base import NEAREST, BlockTuner, Quantizer
 from workbench.errors import ModelError, RecipeError, some
@@ -78,7 +79,9 @@ def assign_types(selection: Selection, steps: StepsBuilder, step: int, modifier:
         if tied and layer == tied[0]:
             share(steps, *tied)
         method, observer = (quantizer, modifier.weight_observer) if steps[layer].reader else (NEAREST, None)
-        steps.update(layer, quantization=block_quantization(kind, step, method, observer), is_named=True)
+        norm = target.norm_before(steps[layer].tied_to or layer)
+        quantization = replace(block_quantization(kind, step, method, observer), input_norm=norm)
+        steps.update(layer, quantization=quantization, is_named=True)
     for fate, names in changed.items():
         selection.note(step, f"{some(names)} {fate}, since those blocks do not divide their inputs.", "scheme")
 

@@ -31,6 +31,15 @@ class Smoothing:
 
 
 @dataclass(frozen=True)
+class InputNorm:
+    """The norm whose outputs are a layer's inputs."""
+
+    name: str
+    offset: float
+    """What it adds to its weights."""
+
+
+@dataclass(frozen=True)
 class Quantization:
     step: int | None
     """None for a scheme that the source checkpoint has already."""
@@ -42,6 +51,7 @@ class Quantization:
     """As the checkpoint's config will state it: a compressed-tensors `QuantizationScheme`, or a `BlockType`."""
     label: str
     signed: bool = False
+    input_norm: InputNorm | None = None
 
     @property
     def method(self) -> str:
