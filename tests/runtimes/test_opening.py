@@ -53,7 +53,7 @@ def test_a_damaged_file_is_named_with_its_fault(lone, tmp_path):
     faults = {
         "not a GGUF": b"version https://git-lfs.github.com/spec/v1",
         "header of .* cannot be read": content[:900],
-        "cannot be read": b"",
+        "is not a GGUF": b"",
         "ends early": content[:-500],
         "version 1": content[:4] + b"\1\0\0\0" + content[8:],
         "holds a mamba model": content.replace(b"\5\0\0\0\0\0\0\0llama", b"\5\0\0\0\0\0\0\0mamba", 1),

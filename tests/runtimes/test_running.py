@@ -43,7 +43,7 @@ def test_the_gguf_package_decodes_the_very_weights_that_were_chosen(name):
 @pytest.mark.parametrize("sweeps", [False, True])
 def test_the_fused_search_gives_the_plain_ones_losses(name, sweeps):
     generator, grid = torch.Generator().manual_seed(0), TYPES[name].grid
-    blocks, weights = torch.randn(2, 32, 200, generator=generator), torch.rand(2, 32, generator=generator)
+    blocks, weights = torch.randn(2, 32, 200, generator=generator), torch.rand(2, 32, 1, generator=generator)
     pull = 0.1 * torch.randn(2, 32, 32, generator=generator) if sweeps else None
     tried = storable(candidates(blocks, grid, 6), grid)
     fused, plain = (losses(blocks, pull, weights, tried, grid) for losses in (trial_losses, plain_losses))

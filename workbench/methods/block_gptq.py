@@ -93,7 +93,9 @@ class _Sweep:
             block, targets = own.start // grid.width, errors[:, start : start + grid.width]
             tried = candidates(targets, grid, self.effort.block_candidates)
             tried = storable(tried, grid, None if units is None else units[:, :, block, None])
-            found[:, :, block, None] = chosen = best_of(tried, targets, U[:, own, own], self.stiffness[:, own], grid)
+            found[:, :, block, None] = chosen = best_of(
+                tried, targets, U[:, own, own], self.stiffness[:, own, None], grid
+            )
             round_wide_block_(targets.sub_(chosen[1]), U[:, own, own], columns.part(own), revisit=False)
             subtract_product_(errors[:, start + grid.width :], U[:, own, own.stop : span.stop].mT, targets)
         subtract_product_(Q[:, span.stop :], U[:, span, span.stop :].mT, errors)

@@ -17,12 +17,13 @@ _CLIPPED = {2: 0.48, 3: 0.3, 4: 0.15, 5: 0.08, 6: 0.04, 8: 0.01}
 """By bits, the largest share of a block's range that a candidate gives up."""
 _WIDENED, _WIDENED_WITH_OFFSET = 0.2, 0.06
 """A wider range is coarser, but its codes may happen to lie nearer to so few weights."""
+_EMPHASIS = 0.5
 _VALUES_AT_ONCE, _TRIED_AT_ONCE = 1 << 19, 1 << 26
 
 
 def block_scales(values: torch.Tensor, grid: BlockGrid, count: int, importance: torch.Tensor | None = None) -> Scales:
     """The scales with which rounding to nearest changes a matrix least. `importance` weighs its columns."""
-    weights = (values.new_ones(values.shape[1]) if importance is None else importance).view(-1, grid.width)
+    weights = (values.new_ones(values.shape[1]) if importance is None else importance).view(-1, grid.width, 1)
     height = max(_VALUES_AT_ONCE // values.shape[1], 192) if values.is_cpu else len(values)
     found, units = zip(*(_searched(rows, grid, count, weights) for rows in values.split(height)), strict=True)
     return as_scales(grid, torch.cat(found, -1), torch.cat(units, -1) if grid.multiples else None)
@@ -39,6 +40,9 @@ def _searched(
     values: torch.Tensor, grid: BlockGrid, count: int, weights: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     blocks = values.T.contiguous().view(-1, grid.width, len(values))
+    # Plain least squares clips the largest weights, which shrinks every layer's outputs alike, and that adds up.
+    squares = blocks.square()
+    weights = squares.div_(squares.mean(1, keepdim=True)).nan_to_num_().mul_(_EMPHASIS).add_(1).mul_(weights)
     found = best_of(storable(candidates(blocks, grid, count), grid), blocks, None, weights, grid)
     if count > 1:
         refitted = storable(_least_squares(blocks, found, weights, grid), grid)
@@ -115,7 +119,7 @@ def best_of(
 def plain_losses(
     blocks: torch.Tensor, pull: torch.Tensor | None, weights: torch.Tensor, tried: torch.Tensor, grid: BlockGrid
 ) -> torch.Tensor:
-    """The sum of each candidate's squared errors, which count by `weights`, of shape (blocks, width).
+    """The sum of each candidate's squared errors, which count by `weights`. Those broadcast against `blocks`.
 
     With `pull`, the errors are those of GPTQ's sweep over the block. Without, they are those of rounding to nearest.
     """
@@ -127,15 +131,19 @@ def plain_losses(
         else:
             tiles = torch.zeros(errors.shape[:2], dtype=torch.int64, device=errors.device)
             round_wide_block_(errors, pull, Columns(grid, line, None, tiles, None, torch.empty_like(errors)), False)
-        losses.append((weights[:, None] @ errors.square_()).view_as(steps))
+        losses.append(errors.square_().unflatten(2, steps.shape[1:]).mul_(weights[:, :, None]).sum(1))
     return torch.cat(losses, 1)
 
 
 def _least_squares(blocks: torch.Tensor, found: torch.Tensor, weights: torch.Tensor, grid: BlockGrid) -> torch.Tensor:
     """The scale and the offset that suit best the codes which `found` gives."""
-    codes, shares = grid.snap_((blocks - found[1]).div_(found[0])), (weights / weights.sum(1, keepdim=True))[:, None]
-    mean_code, mean = (shares @ codes, shares @ blocks) if grid.has_offset else (0.0, torch.zeros_like(found[1]))
+    codes, total = grid.snap_((blocks - found[1]).div_(found[0])), weights.sum(1, keepdim=True)
+
+    def mean_of(values: torch.Tensor) -> torch.Tensor:
+        return (values * weights).sum(1, keepdim=True) / total
+
+    mean_code, mean = (mean_of(codes), mean_of(blocks)) if grid.has_offset else (0.0, torch.zeros_like(total))
     codes -= mean_code
-    scale = (shares @ (codes * blocks)) / (shares @ codes.square_())
+    scale = mean_of(codes * blocks) / mean_of(codes.square_())
     fitted = torch.stack([scale, mean - scale * mean_code])
     return torch.where(fitted.isfinite().all(0), fitted, found)

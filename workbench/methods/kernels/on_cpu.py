@@ -49,7 +49,7 @@ def trial_losses(
     (_, width, rows), count = targets.shape, tried.shape[2]
     losses = torch.empty(tried.shape[1:])
     pull = torch.empty(len(targets), 0, 0) if pull is None else pull
-    arrays = [x.contiguous().numpy() for x in (targets, pull, weights, tried)]
+    arrays = [x.contiguous().numpy() for x in (targets, pull, weights.expand_as(targets), tried)]
     work = partial(_try_rows, *arrays, np.array([grid.low, grid.high], np.float32), _table(grid), losses.numpy())
     _shared_out(work, rows, len(targets) * count * width * (8 + pull.shape[1] // 2))
     return losses
@@ -172,7 +172,7 @@ def _try_rows(
                     for r in range(count):
                         line[r] = (target[r] - offset[r]) * inverse[r]
                 for k in range(width):
-                    line, weight = held[k], weights[block, k]
+                    line, weight = held[k], weights[block, k, start:stop]
                     if len(table):
                         for r in range(count):
                             errors[r] = line[r] - table[_half_steps(min(max(line[r], low), high), low, len(table))]
@@ -180,7 +180,7 @@ def _try_rows(
                         for r in range(count):
                             errors[r] = line[r] - np.rint(min(max(line[r], low), high))
                     for r in range(count):
-                        loss[r] += weight * errors[r] * errors[r]
+                        loss[r] += weight[r] * errors[r] * errors[r]
                     for j in range(k + 1, pull.shape[1]):
                         later, share = held[j], pull[block, k, j]
                         for r in range(count):

@@ -60,12 +60,13 @@ def _read_part(path: Path, texts: Container[str]) -> tuple[Metadata, dict[str, E
     from transformers.integrations.gguf import reader
 
     try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if content[:4] != b"GGUF":
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
                 raise CheckpointError(f"{path} is not a GGUF file. If it is a Git LFS pointer, run `git lfs pull`.")
-            metadata, count, end = _read_metadata(reader, content, path, texts)
-            table, end = reader._read_tensor_table(content, count, end)
-            size = len(content)
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                metadata, count, end = _read_metadata(reader, content, path, texts)
+                table, end = reader._read_tensor_table(content, count, end)
+                size = len(content)
         start = end + -end % metadata.get("general.alignment", _ALIGNMENT)
         return metadata, {name: _entry(path, size, name, shape, kind, start + at) for name, shape, kind, at in table}
     except OSError as error:
