@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / "gpu-wheels"
-FOR_THE_PRODUCT = ["accelerate", "compressed-tensors", "loguru", "psutil"]
+FOR_THE_PRODUCT = ["accelerate", "compressed-tensors", "gguf", "loguru", "psutil"]
 FOR_PYDANTIC = ["pydantic", "pydantic-core", "annotated-types", "typing-inspection"]
 FOR_PYTEST = ["pytest", "iniconfig", "pluggy", "pygments"]
 _PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]

@@ -12,8 +12,13 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 from tests.tiny import token_rows
 from workbench.engine.events import LayerResult, Progress
+from workbench.recipe.schemes import runtime_of_scheme
+from workbench.recipe.sources import presets
 
 PROMPT = torch.tensor([row["input_ids"] for row in token_rows(2, 24, seed=7)])
+PACKED_PRESETS = [name for name in presets() if not runtime_of_scheme(name.upper())]
+BLOCK_PRESETS = ["q8_0", "q4_k_m", "iq4_nl", "mlx_3bit"]
+"""Between them, these have every kind of grid in GGUF and MLX."""
 
 
 def run(source, recipe, output, **keywords):

@@ -3,10 +3,9 @@ import torch
 from safetensors.torch import load_file
 
 import workbench as wb
-from tests.runs import PROMPT, distance, group, logits, run, stock, stock_weights
+from tests.runs import PACKED_PRESETS, PROMPT, distance, group, logits, run, stock, stock_weights
 from tests.tiny import tiny_checkpoint, token_rows
 from workbench.recipe.schemes import scheme_names
-from workbench.recipe.sources import presets
 
 Q = "model.layers.0.self_attn.q_proj"
 GRIDS = {
@@ -62,7 +61,7 @@ def test_gptq_beats_rounding_on_every_grid(llama, tmp_path, grid):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", [name for name in presets() if "distill" not in name])
+@pytest.mark.parametrize("preset", [name for name in PACKED_PRESETS if "distill" not in name])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_presets_in_bf16(tmp_path, family, preset):
     source = tiny_checkpoint(tmp_path / "source", family, dtype=torch.bfloat16)

@@ -10,7 +10,7 @@ import torch
 
 import workbench as wb
 from tests.engine.on_device import CASES, compare, natively
-from tests.runs import run, train
+from tests.runs import BLOCK_PRESETS, PACKED_PRESETS, run, train
 from tests.second_device import DEVICE, SecondDevice, traffic
 from tests.tiny import tiny_checkpoint, token_rows
 from tests.training.on_ranks import CASES as TRAININGS
@@ -18,7 +18,6 @@ from tests.training.on_ranks import RECIPE
 from workbench.engine.events import Progress
 from workbench.formats.reading import dense_tensors
 from workbench.methods.kernels import choice, on_cpu
-from workbench.recipe.sources import presets
 from workbench.storage.source import open_checkpoint
 
 
@@ -108,13 +107,15 @@ def counted(folder):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     small = tiny_checkpoint(folder / "small", num_hidden_layers=1, intermediate_size=64, dtype=torch.bfloat16)
+    wide = tiny_checkpoint(folder / "wide", num_hidden_layers=1, intermediate_size=256, dtype=torch.bfloat16)
     with SecondDevice(), pytest.MonkeyPatch.context() as patch:
         check_the_stand_in()
         found = {"plain sweep": preset(folder / "plain", small, "w4a16")}
-        patch.setattr("workbench.methods.gptq.kernel_for", lambda device: choice.Kernel(sweep))
+        patch.setattr("workbench.methods.kernels.choice.kernel_for", lambda device: choice.Kernel(sweep))
         found |= {
             "traffic": counted(folder / "traffic"),
-            "presets": {name: preset(folder / name, small, name) for name in presets()},
+            "presets": {name: preset(folder / name, small, name) for name in PACKED_PRESETS}
+            | {name: preset(folder / name, wide, name) for name in BLOCK_PRESETS},
             "fit": fitted(small),
             "training": {case: trained(folder / case, small, case) for case in TRAININGS},
             "cases": {case: compare(folder / "cases" / case, case, DEVICE) for case in CASES},

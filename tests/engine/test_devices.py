@@ -6,13 +6,12 @@ from torch import distributed
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.engine.on_device import CASES, assert_as_on_the_cpu, compare
-from tests.runs import distance, in_block, logits, run, stock, stock_kl, stop, weights_of
+from tests.runs import BLOCK_PRESETS, PACKED_PRESETS, distance, in_block, logits, run, stock, stock_kl, stop, weights_of
 from tests.tiny import tiny_checkpoint
 from workbench.engine.calibration import Calibrator
 from workbench.engine.distributed import local_group
 from workbench.formats.reading import dense_tensors
 from workbench.methods.hessian import InputStatistics, sums_in_fp32
-from workbench.recipe.sources import presets
 from workbench.storage.source import open_checkpoint
 
 
@@ -34,7 +33,7 @@ def test_a_model_on_the_gpu_is_compressed_in_place(tmp_path, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("preset", [name for name in presets() if "distill" not in name])
+@pytest.mark.parametrize("preset", [name for name in PACKED_PRESETS if "distill" not in name])
 def test_a_preset_in_bf16_loses_what_it_does_on_the_cpu_and_decodes_to_the_same_bits(tmp_path, preset):
     source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16)
     on_gpu, on_cpu = (run(source, preset, tmp_path / device, device=device).folder for device in ("cuda", "cpu"))
@@ -42,6 +41,16 @@ def test_a_preset_in_bf16_loses_what_it_does_on_the_cpu_and_decodes_to_the_same_
     assert stock_kl(on_gpu, source, dtype=dtype) == pytest.approx(stock_kl(on_cpu, source, dtype=dtype), rel=0.3)
     for tensor in dense_tensors(open_checkpoint(on_gpu)).values():
         assert tensor.rows_on(0, tensor.height, torch.device("cuda", 0)).cpu().equal(tensor.rows(0, tensor.height))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preset", BLOCK_PRESETS)
+def test_gguf_and_mlx_lose_what_they_do_on_the_cpu(tmp_path, preset):
+    source = tiny_checkpoint(tmp_path / "source", dtype=torch.bfloat16, intermediate_size=256)
+    on_gpu, on_cpu = (
+        run(source, preset, tmp_path / device, device=device, evaluate=True) for device in ("cuda", "cpu")
+    )
+    assert on_gpu.quality.kl == pytest.approx(on_cpu.quality.kl, rel=0.3, abs=1e-4)
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from tests.engine.on_device import CASES, ROWS_BYTES, assert_as_on_the_cpu
-from workbench.recipe.sources import presets
+from tests.runs import BLOCK_PRESETS, PACKED_PRESETS
 
 pytestmark = pytest.mark.slow
 
@@ -26,7 +26,7 @@ def test_no_devices_are_mixed_and_each_block_is_freed(found, case):
     assert (found["cases"][case]["held"][1] >= ROWS_BYTES) == (case not in ("no data", "rotation"))
 
 
-@pytest.mark.parametrize("preset", [*presets(), "plain sweep"])
+@pytest.mark.parametrize("preset", [*PACKED_PRESETS, *BLOCK_PRESETS, "plain sweep"])
 def test_every_preset_loses_what_it_does_on_the_cpu_and_is_decoded_to_the_same_bits(found, preset):
     result = found["presets"].get(preset) or found[preset]
     # The device computes in bf16, which alone is worth some KL.

@@ -133,7 +133,8 @@ def test_triton_in_its_interpreter(pytestconfig):
         on_gpu.ROWS = 64  # The interpreter takes its time for each program.
         assert choice.agrees(on_gpu.round_columns_, CPU)
         assert max(mismatches(on_gpu.round_columns_, CPU, grid, 5, 70) for grid in GRIDS) < 2e-3
-        wanted, gptq.kernel_for = solved(CPU), lambda device: choice.Kernel(on_gpu.round_columns_, width=on_gpu.WIDTH)
+        wanted, kernel = solved(CPU), choice.Kernel(on_gpu.round_columns_, width=on_gpu.WIDTH)
+        choice.kernel_for = lambda device: kernel
         assert (solved(CPU) != wanted).float().mean() < 0.02
     """
     environment = {**os.environ, "TRITON_INTERPRET": "1"}

@@ -8,9 +8,8 @@ import torch
 
 import workbench as wb
 from tests.release.vllm_server import NotServed, serving
-from tests.runs import run, train
+from tests.runs import PACKED_PRESETS, run, train
 from tests.tiny import tiny_checkpoint
-from workbench.recipe.sources import presets
 
 pytestmark = pytest.mark.serve
 
@@ -44,7 +43,7 @@ def spread(first, second):
     return float((first - second).square().mean().sqrt())
 
 
-@pytest.mark.parametrize("name", [*presets(), *FITS])
+@pytest.mark.parametrize("name", [*PACKED_PRESETS, *FITS])
 def test_vllm_agrees_with_the_preview(python, model, name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     recipe = wb.fit(model, **FITS[name], num_calibration_samples=8, device="cpu") if name in FITS else name

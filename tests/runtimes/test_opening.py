@@ -5,11 +5,13 @@ import shutil
 import gguf
 import pytest
 import torch
+from huggingface_hub import HfApi
 from transformers import AutoTokenizer
 
 import workbench as wb
 from tests.runs import distance, group, logits, run, stock, token_rows
 from tests.runtimes.families import AWKWARD, checkpoint, rounded, tokenizer
+from tests.stand_in_hub import TOKEN
 from workbench.cli import main
 
 
@@ -137,3 +139,16 @@ def test_an_export_that_would_round_again_names_the_preset(family, recipe, to, p
 def test_an_export_needs_a_format_that_suits_its_name(llama, name, to, message, tmp_path):
     with pytest.raises(wb.WorkbenchError, match=message):
         wb.export(llama, tmp_path / name, to)
+
+
+def test_a_run_is_published_beside_other_weights(llama, hub, out):
+    wb.push_to_hub(llama, "owner/both", token=TOKEN)
+    wb.push_to_hub(run(llama, "q8_0", out).folder, "owner/both", "1kB", token=TOKEN)
+    assert {"model.safetensors", "model.gguf", "Modelfile"} <= set(HfApi(token=TOKEN).list_repo_files("owner/both"))
+
+
+def test_a_file_on_the_hub_is_named_after_its_repository(lone, monkeypatch):
+    asked = []
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names, **_: asked.append(names) or str(lone))
+    assert wb.inspect("owner/name-GGUF/small/name.Q4_K_M.gguf").compression == wb.inspect(lone).compression
+    assert asked == [("owner/name-GGUF", "small/name.Q4_K_M.gguf")]

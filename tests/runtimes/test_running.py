@@ -84,6 +84,13 @@ def test_a_stopped_run_resumes_to_the_same_bytes(family, preset, out, tmp_path):
     assert weights_of(out) == weights_of(run(family("llama3"), preset, tmp_path / "whole").folder)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", PRESETS)
+def test_two_ranks_lose_what_one_does(family, preset, tmp_path):
+    one, two = (run(family("mixtral"), preset, tmp_path / str(n), device=["cpu"] * n, evaluate=True) for n in (1, 2))
+    assert two.output_bytes == one.output_bytes and two.quality.kl == pytest.approx(one.quality.kl, rel=0.2)
+
+
 @pytest.mark.parametrize("before", [wb.AWQModifier(), wb.SmoothQuantModifier(), wb.SpinQuantModifier()])
 @pytest.mark.parametrize("scheme", ["Q6_K", "MLX_6BIT"])
 def test_smoothing_and_rotation_go_before_it(family, before, scheme, out):

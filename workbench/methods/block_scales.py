@@ -50,9 +50,11 @@ def _searched(
     if not grid.multiples:
         return found, None
     units = units_for(found, grid)
+    if count == 1:
+        return storable(found, grid, units), units
     nudges = [(0, 0), (1, 0), (-1, 0), *([(a, b) for a in (0, 1, -1) for b in (1, -1)] * grid.has_offset)]
-    near = found + units * values.new_tensor(nudges).T[:, None, :, None]
-    tried = storable(torch.cat([near, candidates(blocks, grid, count)], 2) if count > 1 else found, grid, units)
+    near = found + units * torch.tensor(nudges, device=values.device).T[:, None, :, None]
+    tried = storable(torch.cat([near, candidates(blocks, grid, count)], 2), grid, units)
     return best_of(tried, blocks, None, weights, grid), units
 
 

@@ -61,7 +61,7 @@ class Grid:
             return values.round_().add_(zero_point).clamp_(self.low, self.high).sub_(zero_point)
         if self.levels:
             halves = values.clamp_(self.low, self.high).mul_(2).floor_().sub_(2 * self.low)
-            return values.copy_(nearest_levels(self.levels, values.device).take(halves.nan_to_num_().long()))
+            return values.copy_(nearest_levels(self.levels, values.device)[halves.nan_to_num_().long()])
         if not self.floating:
             return values.round_().clamp_(self.low, self.high)
         least, fineness = self.spacing

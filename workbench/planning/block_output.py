@@ -50,7 +50,8 @@ class Target:
         }
         name = PureWindowsPath(skeleton.checkpoint.name).name.removesuffix(".gguf") or family.title
         own, derived = Encoder(tokenizer, lambda: info.tokenizer).tokenizer, info.derived if tokenizer is None else {}
-        generation = generation_settings(skeleton.checkpoint.folder)
+        of_loaded = getattr(skeleton.checkpoint.model, "generation_config", None)
+        generation = of_loaded.to_diff_dict() if of_loaded else generation_settings(skeleton.checkpoint.folder)
         return cls(info, output_format, Origin(name, family, config, skeleton.dtype, own, generation, derived), names)
 
     def name_of(self, layer: Layer) -> str:

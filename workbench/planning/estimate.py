@@ -145,7 +145,7 @@ def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: in
         statistics_bytes=sum(kind(columns, torch.device("meta")).values.nbytes for kind in statistics),
         solvers=sum(cost.hessian_products > 0 for cost in costs),
         hessian_products=sum(cost.hessian_products for cost in costs),
-        rounding_passes=max(cost.rounding_passes for cost in [Cost(), *costs]),
+        rounding_passes=max(cost.rounding_passes for cost in [Cost(), *costs]) * _search_passes(first),
         together=batch_size(siblings, options.device),
         stride=first.token_stride(tokens * options.ranks),
         needs_teacher=first.needs_teacher,
@@ -153,6 +153,13 @@ def _group(siblings: list[LayerPlan], steps: Steps, options: Options, tokens: in
         tuning_samples=sum(cost.tuning_samples for cost in costs),
         runs_twice=has_static_scales and bool(first.smoothers or first.pruners),
     )
+
+
+def _search_passes(plan: LayerPlan) -> float:
+    """What searching the scales of GGUF or MLX multiplies the work of rounding by."""
+    if not plan.block_type:
+        return 1
+    return (5 if "best" in plan.efforts else 2.5) if plan.needs_statistics else 5
 
 
 Stage = Literal["transforming", "backward", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
@@ -197,7 +204,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     dearest = max(stages, key=stages.__getitem__)
     on_cpu, hidden = options.device.type == "cpu", work.width * work.itemsize
     base = LIBRARY_BYTES + RUNNING_BYTES * bool(work.tokens or work.held_out) + 16 * work.tokens
-    base += _KERNEL_BYTES * any(plan.quantizer and plan.needs_statistics for plan in steps.layers.values())
+    base += _KERNEL_BYTES * any(x.quantizer and (x.needs_statistics or x.block_type) for x in steps.layers.values())
     compressing = max(size for stage, size in stages.items() if stage != "measuring") * on_cpu
     if options.device.type == "cuda":
         base += _CUDA_BYTES + 2 * work.block_weights * work.itemsize * bool(work.tokens)  # Pinned, in powers of two.

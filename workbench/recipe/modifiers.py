@@ -139,9 +139,7 @@ class QuantizingModifier(Modifier):
     """Let scales be negative, so that symmetric weight-only integer grids use every level."""
     keep_tied: bool = False
     """Where a targeted embedding is tied to the head, quantize it once for both. If not, they become two tensors."""
-    runtime: Literal["transformers", "vllm", "sglang", "workbench", "llama.cpp", "mlx"] | None = Field(
-        default=None, examples=["vllm"]
-    )
+    runtime: Literal["transformers", "vllm", "sglang", "workbench", "llama.cpp", "mlx"] | None = None
     """The program that must be able to load the output. Left out, the one that a scheme of GGUF or MLX is for, or else
     stock transformers, even where that costs size."""
     tensor_parallel_size: int | None = Field(default=None, ge=1, le=1024)

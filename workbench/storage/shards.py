@@ -1,5 +1,6 @@
 """Reading the weight files of a folder, and checking them against their index."""
 
+import re
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
@@ -19,6 +20,8 @@ from workbench.storage.side_files import (
 )
 
 _AGAIN = "Download, copy or save the checkpoint again."
+_BESIDE_A_GGUF = re.compile(r"mmproj|(^|[/.])imatrix[._]", re.IGNORECASE)
+"""A vision tower and an importance matrix are GGUF files too."""
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -34,7 +37,8 @@ def entry_point(names: Iterable[str], where: object) -> str:
     for name in ENTRY_POINTS:
         if name in names:
             return name
-    if files := sorted({gguf_parts(Path(name))[0].as_posix() for name in names if is_gguf(name)}):
+    models = (name for name in names if is_gguf(name) and not _BESIDE_A_GGUF.search(name))
+    if files := sorted({gguf_parts(Path(name))[0].as_posix() for name in models}):
         if len(files) > 1 and GGUF_FILE not in files:
             raise CheckpointError(
                 f"{where} holds several GGUF files: {some(files, 8)}. Name one, as in {where}/{files[0]}."

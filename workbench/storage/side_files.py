@@ -308,7 +308,7 @@ def left_out(folder: Path | None, carried: Files) -> list[str]:
     """Return the files and subfolders of a checkpoint's folder of which nothing is carried, but for hidden ones."""
     used = {CONFIG, MODELFILE, "__pycache__", *(name.partition("/")[0] for name in carried)}
     names = sorted(entries_of(folder)("")) if folder else []
-    return [name for name in names if name.rstrip("/") not in used and not is_shard_or_index(name)]
+    return [name for name in names if name.rstrip("/") not in used and not (is_shard_or_index(name) or is_gguf(name))]
 
 
 def content_of(file: bytes | Path) -> bytes:

@@ -158,3 +158,10 @@ def test_the_size_slider_is_dragged_and_its_fit_becomes_the_recipe(lab, lab_benc
     expect_treatment(lab_bench, "model.layers.0.mlp.down_proj", "gptq, int8.*")
     expect(lab_bench.locator(".wb-trial")).to_have_count(0)
     expect(yaml_of(lab_bench)).to_have_value(re.compile("num_bits: 8"))
+
+
+def test_choosing_where_it_runs_leaves_that_runtimes_presets(lab_bench):
+    lab_bench.get_by_label("Loaded by").select_option(label="llama.cpp, Ollama")
+    expect(lab_bench.locator(".wb-legend")).to_contain_text("Q5_0")
+    expect(lab_bench.get_by_label("Preset")).to_contain_text("IQ4_XS")
+    expect(lab_bench.get_by_label("Preset")).not_to_contain_text("W4A16")

@@ -48,7 +48,11 @@ class GgufType(BlockType):
         if grid.block_order:
             order = list(grid.block_order)
             codes, found, units = codes[:, order], found[..., order], units[..., order]
-        q = torch.bucketize(codes, codes.new_tensor(grid.levels)) if grid.levels else codes - grid.low
+        q = (
+            torch.bucketize(codes, torch.tensor(grid.levels, device=codes.device).float())
+            if grid.levels
+            else codes - grid.low
+        )
         found, units = (x.reshape(2, -1, self.width // grid.width) for x in (found, units))
         s, t = ((found / units).round_() - grid.multiples[0]).to(torch.uint8) if grid.multiples else found
         d, m = units[..., :1]

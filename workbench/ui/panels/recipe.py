@@ -42,7 +42,7 @@ _CODE_TITLES = {
 
 
 def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widgets.Widget]) -> widgets.VBox:
-    runtime = styled(option_list(state, "runtime", _RUNTIMES, "Where will it run?"), "wb-unlabelled", "wb-runtime")
+    runtime = styled(option_list(state, "runtime", _RUNTIMES, "Where will it run?"), "wb-unlabelled")
     picker = dropdown("Preset", [], "wb-wide", "wb-unlabelled")
     undo, redo = button("Undo", editor.undo, tooltip="Ctrl+Z"), button("Redo", editor.redo, tooltip="Ctrl+Shift+Z")
     advice, problem = html(), html()
@@ -79,9 +79,9 @@ def recipe_panel(state: State, editor: RecipeEditor, fit_view: Callable[[], widg
     drawing = on_edit(picker, pick)
     state.watch(draw, "recipe_text", "options")
     state.watch(draw_problem, "problem", "recipe_view")
-    top = styled(row(runtime, picker, undo, redo), "wb-small")
+    top = [styled(row(runtime, undo, redo), "wb-small"), styled(row(picker), "wb-small")]
     titles = linked(state, "recipe_view", tabs("View", _VIEWS))
-    return panel("recipe", top, titles, styled(pages(state, "recipe_view", views), "wb-scrolls"), problem)
+    return panel("recipe", *top, titles, styled(pages(state, "recipe_view", views), "wb-scrolls"), problem)
 
 
 def _has_card(error: RecipeError, editor: RecipeEditor) -> bool:
