@@ -1,11 +1,13 @@
 """Every call that takes a checkpoint takes a GGUF file, and `wb.export` moves weights between formats unchanged."""
 
+import random
 import shutil
 
 import gguf
 import pytest
 import torch
 from huggingface_hub import HfApi
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import workbench as wb
@@ -152,3 +154,40 @@ def test_a_file_on_the_hub_is_named_after_its_repository(lone, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *names, **_: asked.append(names) or str(lone))
     assert wb.inspect("owner/name-GGUF/small/name.Q4_K_M.gguf").compression == wb.inspect(lone).compression
     assert asked == [("owner/name-GGUF", "small/name.Q4_K_M.gguf")]
+
+
+def test_any_damage_to_the_header_raises_only_our_error(llama, tmp_path):
+    file, chance = wb.export(llama, tmp_path / "x.gguf"), random.Random(0)
+    content, reader = file.read_bytes(), gguf.GGUFReader(file)
+    places = [
+        *range(reader.fields["tokenizer.ggml.tokens"].offset + 50),
+        *range(reader.data_offset - 1800, reader.data_offset),
+    ]
+    refused = 0
+    for number in range(200):
+        damaged = bytearray(content)
+        damaged[chance.choice(places)] = chance.choice([0, 1, 9, 127, 255])
+        (file := tmp_path / f"{number}.gguf").write_bytes(damaged)
+        try:
+            wb.verify(file).require()
+            _ = wb.inspect(file).tokenizer
+        except wb.WorkbenchError:
+            refused += 1
+        file.unlink()
+    assert refused > 40
+
+
+def test_a_loaded_model_is_exported_as_its_folder_is(tmp_path):
+    result = run(checkpoint(tmp_path / "source", "qwen3", torch.bfloat16), "w4a16", tmp_path / "run")
+    of_folder, of_model = (exact(wb.export(x, tmp_path / f"{n}.gguf")) for n, x in enumerate((result, result.model)))
+    assert all(torch.equal(of_model[key], tensor) for key, tensor in of_folder.items())
+
+
+@pytest.mark.parametrize("to", ["gguf", "mlx"])
+def test_experts_that_the_source_has_stacked_give_the_same_files(family, to, tmp_path):
+    stacked = shutil.copytree(family("qwen3_5_moe"), tmp_path / "qwen3_5_moe")
+    stock(stacked).save_pretrained(stacked, save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in load_file(stacked / "model.safetensors")
+    preset = "q8_0" if to == "gguf" else "mlx_8bit"
+    first, second = (run(x, preset, tmp_path / str(n)).folder for n, x in enumerate((stacked, family("qwen3_5_moe"))))
+    assert torch.equal(logits(wb.load(first)), logits(wb.load(second)))
