@@ -17,8 +17,8 @@ from workbench.planning.runtimes import require_runtime
 from workbench.recipe.modifiers import GPTQModifier
 
 _ERRORS = {
-    "Q2_K": 0.55, "Q3_K": 0.72, "IQ4_XS": 0.74, "IQ4_NL": 0.72, "Q4_0": 0.92, "Q4_K": 0.66, "Q4_1": 0.66,
-    "Q5_0": 0.9, "Q5_K": 0.65, "Q5_1": 0.62, "Q6_K": 0.63, "Q8_0": 0.72,
+    "Q2_K": 0.55, "Q3_K": 0.72, "IQ4_XS": 0.74, "IQ4_NL": 0.71, "Q4_0": 0.92, "Q4_K": 0.67, "Q4_1": 0.66,
+    "Q5_0": 0.9, "Q5_K": 0.65, "Q5_1": 0.62, "Q6_K": 0.62, "Q8_0": 0.72,
 }  # fmt: skip
 _ERRORS_OF_MLX = {128: 1.17, 64: 0.9, 32: 0.66}
 """What GPTQ loses on each type, or with each size of group, over what it loses on symmetric integers of the same bits

@@ -159,7 +159,9 @@ def _search_passes(plan: LayerPlan) -> float:
     """What searching the scales of GGUF or MLX multiplies the work of rounding by."""
     if not plan.block_type:
         return 1
-    return (5 if "best" in plan.efforts else 2.5) if plan.needs_statistics else 5
+    if plan.needs_statistics:
+        return 5 if "best" in plan.efforts else 2.5
+    return 1.5 if plan.bits == 8 else 4
 
 
 Stage = Literal["transforming", "backward", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
