@@ -18,6 +18,7 @@ TORCH := $(shell grep '^torch==' constraints.txt)
 ifneq ($(origin PYTHON),command line)
 PYTHON := $(VENV)/bin/python
 READY := $(VENV)/.installed
+MLX := $(VENV)/.mlx
 endif
 
 .PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
@@ -53,7 +54,7 @@ lint: $(READY)
 	$(PYTHON) -m mypy
 	$(PYTHON) -c 'from importlinter.cli import lint_imports_command as lint_imports; lint_imports()'
 
-test: lint $(LLAMA_CPP)/.installed
+test: lint $(MLX) $(LLAMA_CPP)/.installed
 	$(PARALLEL) $(PYTHON) -m pytest $(WORKERS) $(ARGS)
 
 test-quick: $(READY)
@@ -62,7 +63,7 @@ test-quick: $(READY)
 # uv has an environment of its own, since .venv cannot be installed while the lock is out of date.
 .PHONY: lock
 lock: $(LOCKER)/.installed
-	$(LOCKER)/bin/uv pip compile pyproject.toml --extra dev --group binder --universal --python-version 3.11 \
+	$(LOCKER)/bin/uv pip compile pyproject.toml --extra dev --group binder --group mlx --universal --python-version 3.11 \
 		--no-python-downloads --quiet --no-annotate --custom-compile-command 'make lock' --output-file constraints.txt $(ARGS)
 
 bench: $(READY) $(CURRENT_PEER)/.installed $(PRUNING_PEER)/.installed
@@ -80,7 +81,7 @@ bench-distillation: $(READY)
 bench-fitting: $(READY)
 	$(PYTHON) -m benchmarks.fitting $(ARGS)
 
-bench-runtimes: $(READY) $(LLAMA_CPP)/.installed
+bench-runtimes: $(READY) $(MLX) $(LLAMA_CPP)/.installed
 	$(PYTHON) -m benchmarks.runtimes $(ARGS)
 
 bench-notebook: $(READY)
@@ -122,6 +123,10 @@ endef
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(new_venv)
 	$(@D)/bin/python -m pip install -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(VENV)/.mlx: $(VENV)/.installed
+	$(@D)/bin/python -m pip install -c constraints.txt mlx-lm $(if $(filter Linux,$(shell uname)),'mlx[cpu]')
 	touch $@
 
 # It judges our GGUF files in the tests and the benchmarks. Workbench itself never needs it.

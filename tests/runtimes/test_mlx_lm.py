@@ -10,7 +10,7 @@ from tests.runs import PROMPT, distance, group, logits, run, stock, token_rows
 from tests.runtimes.families import AWKWARD, MODELS, checkpoint, rounded, tokenizer, with_tower
 
 pytestmark = pytest.mark.slow
-mx = pytest.importorskip("mlx.core", reason="MLX has no build for this system")
+mx = pytest.importorskip("mlx.core", reason="`make test` installs MLX")
 mlx_lm = pytest.importorskip("mlx_lm")
 ROW = PROMPT[:1]
 
