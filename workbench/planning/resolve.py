@@ -10,9 +10,10 @@ from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer, loose_matrices, tied_layers
 from workbench.models.skeleton import Skeleton
 from workbench.planning.block_schemes import assign_types, check_runtime, check_types
+from workbench.planning.inheritance import inherit
 from workbench.planning.layer_plan import LayerPlan, Smoothing, Steps, StepsBuilder, names_of
 from workbench.planning.options import Options
-from workbench.planning.quantization import assign_schemes, check_tie, inherit, quantize_cache, solve_declared, tell
+from workbench.planning.quantization import assign_schemes, check_tie, quantize_cache, solve_declared, tell
 from workbench.planning.schemes import Misfit, misfits
 from workbench.planning.selection import Selection
 from workbench.recipe.catalogue import algorithm_for
