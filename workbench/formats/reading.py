@@ -8,7 +8,7 @@ import torch
 
 from workbench.errors import CheckpointError
 from workbench.formats.bitmask import Bitmask
-from workbench.formats.blocks import BlockFormat
+from workbench.formats.blocks import BlockFormat, stored_types
 from workbench.formats.compressed_tensors.activations import activation_args, calibrated_tensors
 from workbench.formats.compressed_tensors.config import quantization_config, reshapings
 from workbench.formats.compressed_tensors.format import CompressedTensors
@@ -70,6 +70,17 @@ def block_format_of(checkpoint: Checkpoint) -> BlockFormat | None:
     """Return the format of a checkpoint that is GGUF or MLX."""
     method = (quantization_section(checkpoint.config) or {}).get("quant_method")
     return next((each for each in BLOCK_FORMATS.values() if method in each.quant_methods), None)
+
+
+def quantization_of(checkpoint: Checkpoint) -> str | None:
+    """Return a short name of how the checkpoint's weights are quantized, such as "fp8", or None if they are not."""
+    readers = _readers_of(checkpoint)
+    if WORKING_FORMAT in readers:
+        groups = (quantization_config(checkpoint.config) or {}).get("config_groups", {})
+        return WORKING_FORMAT.quant_methods[0] if any(group.get("weights") for group in groups.values()) else None
+    if block_format_of(checkpoint) and not stored_types(checkpoint.config):
+        return None
+    return next((reader.quant_methods[0] for reader in readers if not isinstance(reader, Bitmask)), None)
 
 
 def rounds_activations(checkpoint: Checkpoint) -> bool:
