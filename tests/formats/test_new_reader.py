@@ -37,9 +37,7 @@ def test_a_registered_reader_serves_decompress_verify_load_and_oneshot(tmp_path,
         sample.tensors[f"{name}_scale_inv"] = torch.tensor(0.25)
         sample.effective[name] = sample.tensors[name].bfloat16() / 4
     source = sample.save(tmp_path / "source")
-    with pytest.raises(
-        wb.WorkbenchError, match="quantized with scaled-fp8; only compressed-tensors, gguf, mlx can be read"
-    ):
+    with pytest.raises(wb.WorkbenchError, match=r"quantized with scaled-fp8; only compressed-tensors, .* can be read"):
         wb.load(source)
 
     monkeypatch.setattr(reading, "READERS", (ScaledFp8(), *reading.READERS))

@@ -35,6 +35,14 @@ def widen(codes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return _look_up(_float_table(codes.dtype, dtype), raw(codes).view(np.uint16), dtype)
 
 
+def look_up_nibbles(pairs: torch.Tensor, levels: torch.Tensor, high_first: bool) -> torch.Tensor:
+    """Return a new matrix in fp32 from one of bytes on the CPU, each of which picks two of the 16 `levels`."""
+    octets = np.arange(256)
+    nibbles = (octets >> 4, octets & 15) if high_first else (octets & 15, octets >> 4)
+    table = levels.float().numpy()[np.stack(nibbles, axis=1)].view(np.uint64)
+    return _look_up(table, raw(pairs), torch.float32)
+
+
 def before_rounding(weight: torch.Tensor, symmetric: bool) -> torch.Tensor:
     """Return weights that lie on a grid in fp32, such that the nearest code gives each of them back.
 

@@ -18,6 +18,7 @@ WIDE_FLOATS = {name: getattr(torch, name) for name in ("float16", "bfloat16", "f
 
 _SECTIONS = ("quantization_config", "compression_config")
 _EMBEDDING = re.compile(r"(^|\.)(\w*embed_(tokens|in|positions)\w*|\w*embeddings?|wte|wpe|shared)$")
+_SCALES = re.compile(r"(_scale_inv|[._]scale|absmax|quant_map|\.SCB)$")
 TIES = "tied_tensors"
 """The entry of a plain module's config.json that gives, for each name that is not stored, the one that is."""
 
@@ -39,7 +40,10 @@ def quantization_section(config: Mapping[str, Any]) -> Config | None:
     if isinstance(section.get("quantization_config"), dict):
         section |= section.pop("quantization_config")
     has_groups = "config_groups" in section or "sparsity_config" in section
-    return section | {"quant_method": section.get("quant_method", "compressed-tensors" if has_groups else None)}
+    # Early versions of transformers named no method for bitsandbytes.
+    is_bitsandbytes = section.get("load_in_4bit") or section.get("load_in_8bit")
+    likely = "compressed-tensors" if has_groups else "bitsandbytes" if is_bitsandbytes else None
+    return section | {"quant_method": section.get("quant_method", likely)}
 
 
 def malformed(reason: str) -> CheckpointError:
@@ -63,7 +67,7 @@ def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
         for key in ("dtype", "torch_dtype"):
             if declared := WIDE_FLOATS.get(str(part.get(key))):
                 return declared
-    stored = (tensor.dtype for tensor in checkpoint.tensors.values())
+    stored = (tensor.dtype for name, tensor in checkpoint.tensors.items() if not _SCALES.search(name))
     return next((dtype for dtype in stored if dtype in WIDE_FLOATS.values()), torch.float32)
 
 

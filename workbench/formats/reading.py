@@ -1,6 +1,8 @@
 """Reading a checkpoint in any format as dense lazy tensors, in which every compressed layer is one `weight`."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -17,9 +19,12 @@ from workbench.formats.config import dense_config, model_dtype, quantization_sec
 from workbench.formats.gguf.format import Gguf
 from workbench.formats.interface import Audit, Contents, ModelLayout, Reader
 from workbench.formats.mlx import Mlx
+from workbench.formats.quantized.base import SourceFormat, SourceWeight
+from workbench.formats.quantized.bitsandbytes import BitsAndBytes
 from workbench.formats.reshaping import as_held
 from workbench.storage.lazy import Tensors
 from workbench.storage.source import Checkpoint
+from workbench.units import counted
 
 WORKING_FORMAT = CompressedTensors()
 """The format that runs write, and the only one whose codes and scales are kept when a checkpoint is read."""
@@ -27,7 +32,7 @@ WORKING_FORMAT = CompressedTensors()
 BLOCK_FORMATS: dict[str, BlockFormat] = {each.runtime: each for each in (Gguf(), Mlx())}
 """By the runtime that reads each."""
 
-READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT, *BLOCK_FORMATS.values())
+READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT, *BLOCK_FORMATS.values(), BitsAndBytes())
 """They decode in this order, since a bitmask can hold quantized codes."""
 
 _FOREIGN_SCALE = re.compile(r"(_scale_inv|[._]scales|\.scale|\.scale_weight|\.SCB|\.absmax|(?<=_proj)_scale)$")
@@ -58,7 +63,8 @@ def working_contents(checkpoint: Checkpoint) -> Contents:
     """Return the checkpoint with every format but the working one decoded."""
     contents = _decode(checkpoint, [reader for reader in _readers_of(checkpoint) if reader is not WORKING_FORMAT])
     _refuse_foreign_codes(contents.tensors)
-    return replace(contents, config=dense_config(contents.config)) if block_format_of(checkpoint) else contents
+    is_dense = block_format_of(checkpoint) or source_format_of(checkpoint)
+    return replace(contents, config=dense_config(contents.config)) if is_dense else contents
 
 
 def quantized_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
@@ -70,6 +76,26 @@ def block_format_of(checkpoint: Checkpoint) -> BlockFormat | None:
     """Return the format of a checkpoint that is GGUF or MLX."""
     method = (quantization_section(checkpoint.config) or {}).get("quant_method")
     return next((each for each in BLOCK_FORMATS.values() if method in each.quant_methods), None)
+
+
+def source_format_of(checkpoint: Checkpoint) -> SourceFormat | None:
+    """Return the format of a checkpoint that another tool has quantized in one that Workbench only reads."""
+    method = (quantization_section(checkpoint.config) or {}).get("quant_method")
+    return next((each for each in READERS if isinstance(each, SourceFormat) and method in each.quant_methods), None)
+
+
+def source_weights(checkpoint: Checkpoint) -> list[SourceWeight]:
+    """Return the weights that are quantized in such a format."""
+    reader = source_format_of(checkpoint)
+    return reader.weights(_decode(checkpoint, ())) if reader else []
+
+
+def source_lines(checkpoint: Checkpoint) -> list[str]:
+    """Return a line for each way in which those are quantized, such as "224 layers: awq int4 g128"."""
+    counts: Counter[str] = Counter()
+    for weight in source_weights(checkpoint):
+        counts[weight.label] += math.prod(weight.dense.shape[:-2])
+    return [f"{counted(count, 'layer')}: {label}" for label, count in counts.most_common()]
 
 
 def quantization_of(checkpoint: Checkpoint) -> str | None:

@@ -25,7 +25,7 @@ from workbench.models.conversion import (
     specs_of,
     to_modules,
 )
-from workbench.storage.lazy import Tensors
+from workbench.storage.lazy import LazyTensor, Shapeless, Tensors
 
 Parts = dict[str, tuple[str, ...]]
 """For each stack, the layers of one expert that are joined along its rows, as in {"gate_up_proj": ("w1", "w3")}."""
@@ -172,7 +172,17 @@ def unfuse(model: Any, weights: Tensors) -> Unfused:
     renamed = {key: name for key, name in result.names.items() if name in linear and not key.endswith(".weight")}
     result.weights = {renamed.get(key, key): tensor for key, tensor in result.weights.items()}
     result.names = {renamed.get(key, key): name for key, name in result.names.items()}
+    _give_shapes(model, result)
     return result
+
+
+def _give_shapes(model: Any, result: Unfused) -> None:
+    """Give each weight of which only the size is known the shape of its parameter."""
+    shapeless = {key: tensor for key, tensor in result.weights.items() if isinstance(tensor, Shapeless)}
+    specs = specs_of(model) if shapeless else {}
+    for key, tensor in shapeless.items():
+        if (spec := specs.get(result.names[key])) and tensor.numel - spec.numel in (0, 1):  # A byte holds two.
+            result.weights[key] = LazyTensor(spec.shape, tensor.dtype, tensor.rows)
 
 
 def _stacks_of(module: nn.Module) -> list[str]:
@@ -218,6 +228,9 @@ def _converted_except_experts(model: Any, weights: Tensors, fusable: dict[str, P
     }
     if not sources:
         return weights
+    for tensor in sources.values():
+        if isinstance(tensor, Shapeless):
+            tensor.read()  # A converter needs its shape. This raises the reason why that is not known.
     converted = to_modules(model, sources, specs).tensors
     # The output will hold these as they are now, so loading it must not convert them a second time.
     again = to_modules(model, converted, specs).tensors

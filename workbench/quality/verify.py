@@ -15,7 +15,7 @@ from workbench.display import Summarised, Summary, Table
 from workbench.errors import CheckpointError, ModelError, Notice, some
 from workbench.formats.config import TIES, Config, is_embedding, is_tied
 from workbench.formats.interface import ModelLayout
-from workbench.formats.reading import audits, dense_tensors
+from workbench.formats.reading import audits, dense_tensors, source_format_of
 from workbench.formats.reshaping import split_rows
 from workbench.models.skeleton import Skeleton, build_skeleton
 from workbench.storage.lazy import LazyTensor, Tensors, in_memory
@@ -109,8 +109,8 @@ def _check(checkpoint: Checkpoint, result: Verification, architecture: bool, val
     assert folder is not None
     result.contents = f"{len(tensors)} tensors, {format_size(sum(tensor.nbytes for tensor in tensors.values()))}"
     result.problems += _file_problems(folder)
-    if values:
-        _read_all(tensors, result)
+    if values:  # Other tools' codes and exponents show their faults only once they are decoded.
+        _read_all(dense_tensors(checkpoint) if source_format_of(checkpoint) else tensors, result)
     weights = dense_tensors(checkpoint)
 
     skeleton = None

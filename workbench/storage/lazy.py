@@ -81,6 +81,10 @@ class LazyTensor(Spec):
         return (self.rows(start, stop) for start, stop in self.spans())
 
 
+class Shapeless(LazyTensor):
+    """A weight that cannot be read, and whose header gives only its size. The model's class knows its shape."""
+
+
 Tensors = dict[str, LazyTensor]
 
 
@@ -114,6 +118,25 @@ def rows_of(matrix: LazyTensor, rows: range | None) -> LazyTensor:
     )
 
 
+def viewed(tensor: LazyTensor, spec: Spec) -> LazyTensor:
+    """Return the same bytes in another shape, or as another dtype that is no wider."""
+    if (tensor.shape, tensor.dtype) == (spec.shape, spec.dtype):
+        return tensor
+    per_row = tensor.width * tensor.dtype.itemsize // spec.dtype.itemsize
+
+    def rows(start: int, stop: int) -> torch.Tensor:
+        first, last = start * spec.width // per_row, math.ceil(stop * spec.width / per_row)
+        values = flattened(tensor.rows(first, last)).view(spec.dtype)[start * spec.width - first * per_row :]
+        return values[: (stop - start) * spec.width].view(-1, spec.width)
+
+    return LazyTensor(spec.shape, spec.dtype, rows)
+
+
+def computed(spec: Spec, compute: Callable[[], torch.Tensor]) -> LazyTensor:
+    """Return a small tensor that is computed whole whenever some of it is read."""
+    return LazyTensor(spec.shape, spec.dtype, lambda *span: in_memory(compute()).rows(*span))
+
+
 def with_rows_in(tensor: LazyTensor, order: torch.Tensor) -> LazyTensor:
     """Return the tensor whose row `i` is row `order[i]` of the given one."""
 
@@ -128,7 +151,7 @@ def with_rows_in(tensor: LazyTensor, order: torch.Tensor) -> LazyTensor:
 def changed(tensor: LazyTensor, change: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
     """Return a function of a small tensor, which is read whole for it."""
     result = change(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-    return LazyTensor(tuple(result.shape), result.dtype, lambda *span: in_memory(change(tensor.read())).rows(*span))
+    return computed(Spec(tuple(result.shape), result.dtype), lambda: change(tensor.read()))
 
 
 def in_file(path: Path, offset: int, spec: Spec) -> LazyTensor:
