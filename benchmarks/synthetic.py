@@ -1,4 +1,4 @@
-"""Random-weight bf16 Llama checkpoints, made offline, for measuring time and memory at real sizes."""
+"""Random-weight Llama checkpoints in bf16 or FP8, made offline, for measuring time and memory at real sizes."""
 
 import argparse
 import json
@@ -31,15 +31,24 @@ SHAPES = {
     "1b": Shape(width=2048, mlp_width=5632, blocks=22, heads=32, kv_heads=4),
     "8b": Shape(width=4096, mlp_width=14_336, blocks=32, heads=32, kv_heads=8, vocabulary=128_256, context=131_072),
 }
+_BLOCK = 128
+_FP8_SETTINGS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [_BLOCK, _BLOCK]}
 
 
 def write(
-    shape: str, folder: Path, *, blocks: int | None = None, tied: bool = False, seed: int = 0, device: str = "cpu"
+    shape: str,
+    folder: Path,
+    *,
+    blocks: int | None = None,
+    tied: bool = False,
+    seed: int = 0,
+    device: str = "cpu",
+    fp8: bool = False,
 ) -> int:
     """Write a checkpoint with a byte-level tokenizer into a new or empty folder; return its bytes of tensor data.
 
     The embedding, each block, the last norm and the head get a shard each, and only one is in memory at a time. The
-    numbers are drawn on `device`.
+    numbers are drawn on `device`. With `fp8`, the blocks' matrices are FP8 codes with block scales, as DeepSeek's are.
     """
     if blocks is not None and blocks < 1:
         raise BenchmarkError(f"A model needs at least one block, not {blocks}.")
@@ -61,6 +70,8 @@ def write(
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
+    if fp8:
+        config.quantization_config = _FP8_SETTINGS
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
@@ -70,6 +81,9 @@ def write(
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         tensors = {f"{module}.weight": _draw(dimensions, generator) for module, dimensions in shard.items()}
+        if fp8:
+            for name in [name for name in tensors if name.endswith("_proj.weight")]:
+                tensors[name], tensors[f"{name}_scale_inv"] = _in_fp8(tensors[name])
         save_file(tensors, folder / file, metadata={"format": "pt"})
         files.update(dict.fromkeys(tensors, file))
         total += sum(tensor.nbytes for tensor in tensors.values())
@@ -108,16 +122,27 @@ def _draw(dimensions: tuple[int, ...], generator: torch.Generator) -> torch.Tens
     return (noise + 1 if is_norm else noise).bfloat16().cpu()
 
 
+def _in_fp8(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the codes and the scales. The last row of blocks may be cut short."""
+    codes, scales = [], []
+    for band in weight.split(_BLOCK):
+        blocks = band.float().unflatten(1, (-1, _BLOCK))
+        scales.append(blocks.abs().amax((0, 2)) / torch.finfo(torch.float8_e4m3fn).max)
+        codes.append((blocks / scales[-1][:, None]).flatten(1).to(torch.float8_e4m3fn))
+    return torch.cat(codes), torch.stack(scales)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.synthetic", description=__doc__)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--blocks", type=int, help="depth, instead of the shape's own")
     parser.add_argument("--tied", action="store_true", help="tie the head to the embedding (tiny always is)")
+    parser.add_argument("--fp8", action="store_true", help="store the blocks' matrices as FP8 with block scales")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     try:
-        total = write(args.shape, args.folder, blocks=args.blocks, tied=args.tied, seed=args.seed)
+        total = write(args.shape, args.folder, blocks=args.blocks, tied=args.tied, seed=args.seed, fp8=args.fp8)
     except BenchmarkError as error:
         parser.error(str(error))
     print(f"Wrote {total:,} bytes of weights to {args.folder}")

@@ -216,7 +216,7 @@ def test_a_scale_that_is_not_finite_is_refused_by_layer(tmp_path, value):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"quant_method": "gptq"}, "quantized with gptq"),
+        ({"quant_method": "hqq"}, "quantized with hqq"),
         ({"format": "marlin-24"}, "marlin-24"),
         ({"transform_config": {"config_groups": {"R4": {"apply": [{"location": "input"}]}}}}, "online transform"),
         ({"config_groups": {"group_0": {"targets": "Linear"}}}, "malformed"),

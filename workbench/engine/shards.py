@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from workbench.errors import CheckpointError, Notice
-from workbench.formats.reading import matrix_tensors, quantized_layers
+from workbench.formats.reading import exact_layers, source_format_of
 from workbench.formats.reshaping import as_held
 from workbench.methods.grid import Scales
 from workbench.planning.layer_plan import LayerPlan
@@ -89,13 +89,19 @@ class Shards:
         ]
         if not kept:
             return set()
-        stored, exact = quantized_layers(checkpoint), matrix_tensors(checkpoint, torch.float32)
+        stored, exact = exact_layers(checkpoint)
+        is_translated = source_format_of(checkpoint) is not None
         written = set()
         for plan, grid in kept:
             key = plan.layer.key
-            parts = self._pack(plan, exact[f"{key}.weight"].read(), stored[key].scales_on(grid))
-            self.parts(plan.layer.name, parts)
-            written |= {f"{key}.{part}" for part in parts}
+            if is_translated:  # Its parts are in the output's layout already.
+                for name in layer_specs(plan):
+                    self._writer.copy(name, stored[key].parts[name.rpartition(".")[2]])
+                    written.add(name)
+            else:
+                parts = self._pack(plan, exact[f"{key}.weight"].read(), stored[key].scales_on(grid))
+                self.parts(plan.layer.name, parts)
+                written |= {f"{key}.{part}" for part in parts}
         return written
 
     def parameter(self, name: str, values: torch.Tensor, rows: range | None = None) -> None:

@@ -1,9 +1,12 @@
 """The weights of the current block: reading them, rescaling them, and putting them into the loaded modules."""
 
+import math
 from operator import attrgetter
 
 import torch
 
+from workbench.formats.blocks import stored_types
+from workbench.formats.reading import source_format_of
 from workbench.models.layers import is_transposed
 from workbench.models.weight_loader import WeightLoader
 from workbench.planning.layer_plan import LayerPlan
@@ -64,7 +67,11 @@ class BlockWeights:
         """The share of zeros from which on the source's layer counts as pruned, so that its zeros must stay."""
         if plan.keeps_zeros:
             return 0.0
-        is_quantized = f"{plan.layer.key}.weight_scale" in self._skeleton.checkpoint.tensors
+        checkpoint, key = self._skeleton.checkpoint, f"{plan.layer.key}.weight"
+        source_format = source_format_of(checkpoint)
+        if source_format and self._skeleton.weights.get(key) is not checkpoint.tensors.get(key):
+            return _SPARSE_IF_QUANTIZED if source_format.keeps_pruning else math.inf
+        is_quantized = f"{key}_scale" in checkpoint.tensors or key in stored_types(checkpoint.config)
         return _SPARSE_IF_QUANTIZED if is_quantized else _SPARSE
 
     def likely_activity(self, plan: LayerPlan) -> torch.Tensor | None:

@@ -13,26 +13,32 @@ from workbench.formats.bitmask import Bitmask
 from workbench.formats.blocks import BlockFormat, stored_types
 from workbench.formats.compressed_tensors.activations import activation_args, calibrated_tensors
 from workbench.formats.compressed_tensors.config import quantization_config, reshapings
+from workbench.formats.compressed_tensors.decoding import effective_weight, scale_reader
 from workbench.formats.compressed_tensors.format import CompressedTensors
 from workbench.formats.compressed_tensors.layers import QuantizedLayer, find_layers
 from workbench.formats.config import dense_config, model_dtype, quantization_section, without_tied_head
 from workbench.formats.gguf.format import Gguf
 from workbench.formats.interface import Audit, Contents, ModelLayout, Reader
 from workbench.formats.mlx import Mlx
+from workbench.formats.quantized.awq import Awq
 from workbench.formats.quantized.base import SourceFormat, SourceWeight
 from workbench.formats.quantized.bitsandbytes import BitsAndBytes
+from workbench.formats.quantized.fp8 import Fp8
+from workbench.formats.quantized.gptq import Gptq
+from workbench.formats.quantized.mxfp4 import Mxfp4
 from workbench.formats.reshaping import as_held
 from workbench.storage.lazy import Tensors
 from workbench.storage.source import Checkpoint
 from workbench.units import counted
 
 WORKING_FORMAT = CompressedTensors()
-"""The format that runs write, and the only one whose codes and scales are kept when a checkpoint is read."""
+"""The format that runs write. A source's codes and scales are kept only in its terms."""
 
 BLOCK_FORMATS: dict[str, BlockFormat] = {each.runtime: each for each in (Gguf(), Mlx())}
 """By the runtime that reads each."""
 
-READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT, *BLOCK_FORMATS.values(), BitsAndBytes())
+_SOURCE_FORMATS = (Fp8(), Mxfp4(), Gptq(), Awq(), BitsAndBytes())
+READERS: tuple[Reader, ...] = (Bitmask(), WORKING_FORMAT, *BLOCK_FORMATS.values(), *_SOURCE_FORMATS)
 """They decode in this order, since a bitmask can hold quantized codes."""
 
 _FOREIGN_SCALE = re.compile(r"(_scale_inv|[._]scales|\.scale|\.scale_weight|\.SCB|\.absmax|(?<=_proj)_scale)$")
@@ -70,6 +76,20 @@ def working_contents(checkpoint: Checkpoint) -> Contents:
 def quantized_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
     """Return the layers whose weights are quantized in the working format, by their keys."""
     return find_layers(working_contents(checkpoint))
+
+
+def translated_layers(checkpoint: Checkpoint) -> dict[str, QuantizedLayer]:
+    """Return the layers in another tool's format whose codes and scales the working format can hold, as it would."""
+    return {key: layer for weight in source_weights(checkpoint) for key, layer in weight.translate().items()}
+
+
+def exact_layers(checkpoint: Checkpoint) -> tuple[dict[str, QuantizedLayer], Tensors]:
+    """Return the quantized or translated layers, and tensors that include the weight of each one in fp32."""
+    if not source_format_of(checkpoint):
+        return quantized_layers(checkpoint), matrix_tensors(checkpoint, torch.float32)
+    layers = translated_layers(checkpoint)
+    scales = scale_reader(layers, torch.float32)
+    return layers, {f"{key}.weight": effective_weight(x, torch.float32, scales, True) for key, x in layers.items()}
 
 
 def block_format_of(checkpoint: Checkpoint) -> BlockFormat | None:
@@ -150,11 +170,17 @@ def _decode(checkpoint: Checkpoint, readers: Sequence[Reader], dtype: torch.dtyp
 def _refuse_foreign_codes(tensors: Tensors) -> None:
     """Raise for another tool's codes that no reader has decoded, since they would pass for weights."""
     for name in tensors:
+        if name.endswith(".qweight"):
+            raise CheckpointError(
+                f"{name} holds quantized codes, but config.json has no quantization_config that describes them. "
+                'Put the settings of quantize_config.json there, with "quant_method": "gptq" or "awq", or use the '
+                "model's 16-bit release."
+            )
         if not (suffix := _FOREIGN_SCALE.search(name)):
             continue
         stem = name[: suffix.start()]
         for key in (key for key in (stem, f"{stem}.weight", f"{stem}_blocks") if key in tensors):
-            holds_codes = tensors[key].dtype.itemsize == 1 or suffix[0] == "_scale_inv"
+            holds_codes = tensors[key].dtype.itemsize == 1 or suffix[0] in ("_scale_inv", ".absmax")
             if holds_codes and len(tensors[key].shape) > 1:
                 raise CheckpointError(
                     f"{key} holds quantized codes, with their scales in {name}, but config.json has no "

@@ -10,7 +10,7 @@ import torch
 from workbench.formats import mlx
 from workbench.formats.blocks import BlockFormat, BlockType, stored_types
 from workbench.formats.compressed_tensors.layers import QuantizedLayer, Storage
-from workbench.formats.reading import block_format_of, quantized_layers
+from workbench.formats.reading import block_format_of, quantized_layers, source_weights
 from workbench.methods.grid import Grid, Scales
 from workbench.storage.lazy import LazyTensor, Tensors, in_steps
 from workbench.storage.source import Checkpoint
@@ -33,9 +33,12 @@ class Codes:
 
 def codes_of(checkpoint: Checkpoint) -> dict[str, Codes | int]:
     """Each quantized layer, by its key. Of one that holds something else, such as floats, it gives only the bits."""
-    found = {
-        key: _of_packed(layer) or int(layer.args["num_bits"]) for key, layer in quantized_layers(checkpoint).items()
-    }
+    found: dict[str, Codes | int] = {}
+    layers = quantized_layers(checkpoint)
+    for weight in source_weights(checkpoint):
+        found[weight.name.removesuffix(".weight")] = weight.bits
+        layers |= weight.translate()
+    found |= {key: _of_packed(layer) or int(layer.args["num_bits"]) for key, layer in layers.items()}
     is_mlx = isinstance(block_format_of(checkpoint), mlx.Mlx)
     for key, name in stored_types(checkpoint.config).items():
         layer = key.removesuffix(".weight")

@@ -44,32 +44,46 @@ def as_held(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
     return held
 
 
-def transposed(matrix: LazyTensor) -> LazyTensor:
-    """Return the transpose, which keeps the whole matrix in memory from its first slice until its last."""
-    kept: list[torch.Tensor] = []
+class _TransposedRows:
+    def __init__(self, matrix: LazyTensor) -> None:
+        self.matrix = matrix
+        self._kept: list[torch.Tensor] = []
 
-    def rows(start: int, stop: int) -> torch.Tensor:
-        whole = kept.pop() if kept else matrix.read()
-        if stop < matrix.width:
-            kept.append(whole)
+    def __call__(self, start: int, stop: int) -> torch.Tensor:
+        whole = self._kept.pop() if self._kept else self.matrix.read()
+        if stop < self.matrix.width:
+            self._kept.append(whole)
         return whole[:, start:stop].T.contiguous()
 
-    return LazyTensor(matrix.shape[::-1], matrix.dtype, rows)
 
+class _StackedRows:
+    def __init__(self, parts: Sequence[LazyTensor]) -> None:
+        self.parts = parts
 
-def stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
-    first, height = parts[0], parts[0].height
-    if any(part.shape != first.shape for part in parts):
-        raise CheckpointError(f"The experts of {key} differ in shape. Restore the original weights.")
-
-    def rows(start: int, stop: int) -> torch.Tensor:
+    def __call__(self, start: int, stop: int) -> torch.Tensor:
+        height, dtype = self.parts[0].height, self.parts[0].dtype
         pieces = [
-            parts[index].rows(max(start - index * height, 0), min(stop - index * height, height)).to(first.dtype)
+            self.parts[index].rows(max(start - index * height, 0), min(stop - index * height, height)).to(dtype)
             for index in range(start // height, -(-stop // height))
         ]
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
-    return LazyTensor((len(parts), *first.shape), first.dtype, rows)
+
+def transposed(matrix: LazyTensor) -> LazyTensor:
+    """Return the transpose, which keeps the whole matrix in memory from its first slice until its last.
+
+    That of a transpose is the original, which need not.
+    """
+    if isinstance(matrix.rows, _TransposedRows):
+        return matrix.rows.matrix
+    return LazyTensor(matrix.shape[::-1], matrix.dtype, _TransposedRows(matrix))
+
+
+def stacked(key: str, parts: Sequence[LazyTensor]) -> LazyTensor:
+    first = parts[0]
+    if any(part.shape != first.shape for part in parts):
+        raise CheckpointError(f"The experts of {key} differ in shape. Restore the original weights.")
+    return LazyTensor((len(parts), *first.shape), first.dtype, _StackedRows(parts))
 
 
 def as_matrices(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
@@ -87,5 +101,8 @@ def as_matrices(tensors: Tensors, shapes: Mapping[str, Reshaping]) -> Tensors:
 
 def split_rows(tensor: LazyTensor, count: int) -> list[LazyTensor]:
     """Split a tensor into `count` matrices of equal height."""
+    parts = tensor.rows.parts if isinstance(tensor.rows, _StackedRows) else ()
+    if len(parts) == count and all(part.dtype == tensor.dtype for part in parts):
+        return list(parts)
     height = tensor.height // count
     return [rows_of(tensor, range(index * height, (index + 1) * height)) for index in range(count)]

@@ -9,11 +9,12 @@ from workbench.errors import some
 from workbench.formats.blocks import stored_types
 from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.compressed_tensors.layers import QuantizedLayer
-from workbench.formats.reading import quantized_layers
+from workbench.formats.reading import quantized_layers, source_format_of, source_weights
 from workbench.models.skeleton import Skeleton
 from workbench.planning import schemes
-from workbench.planning.layer_plan import LayerPlan, Quantization, StepsBuilder
+from workbench.planning.layer_plan import LayerPlan, Quantization, Steps, StepsBuilder
 from workbench.planning.quantization import for_layer, quantize_cache, share
+from workbench.planning.readers import obstacles, output_model
 from workbench.planning.selection import Selection
 from workbench.recipe.schemes import QuantizationArgs, Scheme
 
@@ -24,14 +25,17 @@ _FATES = {
     "reordered": "have reordered groups in the source, which today's readers reject, so they are rounded again",
     "converted": "are quantized in the source, but transformers splits or joins them, so their scheme is not kept",
     "dense": "have a scheme in the source that Workbench does not write, so they are saved dense",
+    "unloaded": "are quantized in the source, but transformers does not load them, so they are saved dense",
 }
 
 
 def inherit(selection: Selection, steps: StepsBuilder, skeleton: Skeleton) -> None:
     """A layer keeps its scheme unless the recipe gives it another, and its very codes unless the recipe changes it."""
-    config = quantization_config(skeleton.checkpoint.config)
+    config, source_format = quantization_config(skeleton.checkpoint.config), source_format_of(skeleton.checkpoint)
     if config is None:
-        if stored_types(skeleton.checkpoint.config):
+        if source_format and not selection.target:
+            _inherit_translated(selection, steps, skeleton)
+        elif source_format or stored_types(skeleton.checkpoint.config):
             selection.warn(None, "The source is quantized already, so its errors stay. Its original would do better.")
         return
     stored = quantized_layers(skeleton.checkpoint)
@@ -49,9 +53,7 @@ def inherit(selection: Selection, steps: StepsBuilder, skeleton: Skeleton) -> No
             fates.setdefault(_inherit(plan, group, layer, steps), []).append(plan.layer.name)
     if converted := [key for key in stored if f"{key}.weight" not in skeleton.weights]:
         fates["converted"] = converted
-    for fate, words in _FATES.items():
-        if fate in fates:
-            selection.warn(None, f"{some(fates[fate])} {words}.")
+    _tell(selection, fates)
     if config.get("kv_cache_scheme") and steps.cache is None:
         tensors = skeleton.checkpoint.tensors
         kept = not (steps.smoothings or steps.transforms) and any(key.endswith(".k_scale") for key in tensors)
@@ -59,6 +61,60 @@ def inherit(selection: Selection, steps: StepsBuilder, skeleton: Skeleton) -> No
             steps.cache = quantize_cache(skeleton.model, _args(config["kv_cache_scheme"]), kept)
         except (schemes.Misfit, ValidationError):
             selection.warn(None, "The source's kv_cache_scheme is not one that Workbench writes, and is left out.")
+
+
+def _inherit_translated(selection: Selection, steps: StepsBuilder, skeleton: Skeleton) -> None:
+    """The layers of another tool's format keep their scheme where the output can hold it, and its runtime load it."""
+    weights = source_weights(skeleton.checkpoint)
+    stored = {key: layer for weight in weights for key, layer in weight.translate().items()}
+    names = {weight.name for weight in weights}
+    are_stacks_quantized = any(len(weight.dense.shape) > 2 for weight in weights)
+    fates: dict[str, list[str]] = {}
+    for plan in list(steps.layers.values()):
+        key = f"{plan.layer.key}.weight"
+        if plan.tied_to and plan.layer.role == "head":
+            continue
+        if layer := stored.get(plan.layer.key):
+            fate = _inherit(plan, layer.group, layer, steps)
+        elif key in names or (are_stacks_quantized and plan.layer.role == "expert"):
+            fate = "replaced" if plan.quantization else "dense"
+        else:
+            continue
+        fates.setdefault(fate, []).append(plan.layer.name)
+    if converted := [name for name in names - skeleton.weights.keys() if name.endswith(".weight")]:
+        fates["converted"] = sorted(name.removesuffix(".weight") for name in converted)
+    if unloaded := [key.removesuffix(".weight") for key in skeleton.extra_keys if key in names]:
+        fates["unloaded"] = unloaded
+    dropped = _drop_unloadable(selection, steps, skeleton, [*fates.get("kept", ()), *fates.get("changed", ())])
+    _tell(selection, {fate: [name for name in layers if name not in dropped] for fate, layers in fates.items()})
+
+
+def _drop_unloadable(selection: Selection, steps: StepsBuilder, skeleton: Skeleton, inherited: list[str]) -> set[str]:
+    """Leave dense those of the inherited layers that would keep the runtime from loading the output. Returns them."""
+
+    def kind(name: str) -> tuple[str, str | None]:
+        plan = steps.layers[name]
+        return plan.layer.role, plan.quantization.label if plan.quantization else None
+
+    left = list(inherited)
+    while left:
+        model = output_model(Steps(steps.layers, cache=steps.cache), skeleton, selection.runtime)
+        obstacle = next((each for each in obstacles(model, selection.runtime) if each.is_certain), None)
+        if obstacle is None:
+            break
+        culprit = kind(obstacle.layer) if obstacle.layer in left and obstacle.layer else None
+        dropped = [name for name in left if culprit in (None, kind(name))]
+        for name in dropped:
+            steps.update(steps.layers[name].layer, quantization=None)
+        left = [name for name in left if steps.layers[name].quantization]
+        selection.warn(None, f"{some(dropped)} are quantized in the source, but are saved dense. {obstacle.what}.")
+    return set(inherited) - set(left)
+
+
+def _tell(selection: Selection, fates: dict[str, list[str]]) -> None:
+    for fate, words in _FATES.items():
+        if fates.get(fate):
+            selection.warn(None, f"{some(fates[fate])} {words}.")
 
 
 def _inherit(plan: LayerPlan, group: dict[str, Any], layer: QuantizedLayer | None, steps: StepsBuilder) -> str:

@@ -10,7 +10,7 @@ from workbench.formats.blocks import BlockType, TextModel
 from workbench.formats.config import WIDE_FLOATS, dense_config
 from workbench.formats.interface import Format, Obstacle, QuantizationFormat
 from workbench.formats.output_model import OutputModel
-from workbench.formats.reading import WORKING_FORMAT
+from workbench.formats.reading import WORKING_FORMAT, translated_layers
 from workbench.formats.reshaping import Reshaping, as_held
 from workbench.formats.writing import format_for
 from workbench.models.layers import Layer
@@ -24,7 +24,7 @@ from workbench.planning.readers import names_in_runtimes, obstacles, output_mode
 from workbench.planning.runtimes import SERVERS, TITLES
 from workbench.planning.schemes import sizes_that_work
 from workbench.planning.selection import Selection
-from workbench.storage.lazy import Spec
+from workbench.storage.lazy import Spec, Tensors
 from workbench.units import format_size
 
 _OTHER_RUNTIMES = ("transformers", *SERVERS)
@@ -73,16 +73,18 @@ def lay_out(selection: Selection, steps: Steps, info: ModelInfo, max_shard_size:
         dense = {key: spec for key, spec in dense.items() if key not in skeleton.ties}
 
     specs: dict[str, Spec] = {}
+    keeps_codes = any(plan.quantization and plan.quantization.method == "kept" for plan in plans.values())
+    source = _stored_parts(skeleton) if keeps_codes else skeleton.checkpoint.tensors
     for key, spec in dense.items():
         if key in plans and (quantization := plans[key].quantization):
             parts = layer_specs(plans[key])
-            specs |= _with_source_dtypes(parts, skeleton) if quantization.method == "kept" else parts
+            specs |= _with_source_dtypes(parts, source) if quantization.method == "kept" else parts
         else:
             specs[key] = spec
     if cache := steps.cache:
         parts = WORKING_FORMAT.kv_cache_specs(model.kv_cache, skeleton.dtype, cache.heads)
         parts = {f"{skeleton.key_of(module)}.{name}": spec for module in cache.modules for name, spec in parts.items()}
-        specs |= _with_source_dtypes(parts, skeleton) if cache.kept else parts
+        specs |= _with_source_dtypes(parts, source) if cache.kept else parts
     if target := selection.target:
         specs = {key: spec for key, spec in specs.items() if target.holds(key)}
         types = {plan.layer: plan.block_type for plan in plans.values() if plan.block_type}
@@ -104,9 +106,16 @@ def layer_specs(plan: LayerPlan, output_format: Format = WORKING_FORMAT) -> dict
     return {f"{layer.key}.{name}": spec for name, spec in parts.items()}
 
 
-def _with_source_dtypes(specs: dict[str, Spec], skeleton: Skeleton) -> dict[str, Spec]:
+def _stored_parts(skeleton: Skeleton) -> Tensors:
+    """Return the source's tensors, with those of another tool's format under the keys that the output gives them."""
+    layers = translated_layers(skeleton.checkpoint)
+    translated = {f"{key}.{name}": part for key, layer in layers.items() for name, part in layer.parts.items()}
+    return skeleton.checkpoint.tensors | translated
+
+
+def _with_source_dtypes(specs: dict[str, Spec], source: Tensors) -> dict[str, Spec]:
     """Scales that are kept keep their dtype too, which need not be the one that the source's config names."""
-    source, floats = skeleton.checkpoint.tensors, WIDE_FLOATS.values()
+    floats = WIDE_FLOATS.values()
     kept = (key for key in specs if key in source and specs[key].dtype in floats and source[key].dtype in floats)
     return specs | {key: Spec(specs[key].shape, source[key].dtype) for key in kept}
 

@@ -15,7 +15,7 @@ from workbench.engine.reporter import Reporter
 from workbench.engine.shards import Shards
 from workbench.engine.weights import BlockWeights
 from workbench.errors import ModelError, Notice, some
-from workbench.formats.reading import matrix_tensors, quantized_layers
+from workbench.formats.reading import exact_layers
 from workbench.methods.grid import Scales, round_to_grid, untiled
 from workbench.methods.pruning import Amount, lowest, magnitude_mask, zeros_to_keep
 from workbench.models.skeleton import Skeleton
@@ -152,8 +152,7 @@ class Student:
         skeleton, device = plan.skeleton, plan.options.device
         self._weights = BlockWeights(WeightLoader(skeleton, device))
         self._unrounded_weights = BlockWeights(WeightLoader(unrounded, device))
-        self._stored = quantized_layers(skeleton.checkpoint)
-        self._exact = matrix_tensors(skeleton.checkpoint, torch.float32)
+        self._stored, self._exact = exact_layers(skeleton.checkpoint)
         self._layers = {layer.weight: layer for layer in plan.steps.layers.values()}
         self._names: dict[str, list[str]] = {}
         """The names of the parameters that share each tensor, by its key in the checkpoint."""

@@ -57,6 +57,13 @@ def pack(scheme: Any, weight: torch.Tensor, scales: Mapping[str, torch.Tensor]) 
     return {name: tensor.detach() for name, tensor in packed.items()}
 
 
+def packed_zero_points(zero_points: torch.Tensor, bits: int) -> torch.Tensor:
+    """Return a layer's signed zero points, which are outputs by groups, in int32 words that run down the outputs."""
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+
+    return pack_to_int32(zero_points.to(torch.int8), bits, packed_dim=0)
+
+
 def weight_specs(scheme: Any, rows: int, columns: int, dtype: torch.dtype) -> dict[str, Spec]:
     """Return the specs of what `pack` gives for a layer. Scales are in `dtype` unless the scheme says otherwise."""
     args, layout = scheme.weights, format_of(scheme)
@@ -211,11 +218,10 @@ def _is_close(stored: torch.Tensor, effective: torch.Tensor) -> bool:
 
 def _small_part(name: str, spec: Spec, layer: QuantizedLayer, read_scales: ScaleReader) -> torch.Tensor:
     from compressed_tensors.compressors.mx_utils import compress_mx_scale
-    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
     if name == "weight_shape":
         return torch.tensor(layer.shape, device="cpu")
     value = read_scales(layer.key)[name]
     if spec.dtype == torch.int32:
-        return pack_to_int32(value.to(torch.int8), layer.args["num_bits"], packed_dim=0)
+        return packed_zero_points(value, layer.args["num_bits"])
     return compress_mx_scale(value, spec.dtype) if spec.dtype == torch.uint8 else value.to(spec.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from workbench.errors import CheckpointError
-from workbench.formats.compressed_tensors.layers import QuantizedLayer
+from workbench.formats.compressed_tensors.layers import QuantizedLayer, Storage
 from workbench.formats.config import Config, quantization_section
 from workbench.formats.interface import Audit, Contents, ModelLayout, Reader
 from workbench.formats.reshaping import transposed
@@ -72,6 +72,14 @@ class SourceFormat(Reader):
         if self.weights(contents):
             return Audit()
         return Audit([f"config.json says that weights are quantized with {self.quant_methods[0]}, but none is."])
+
+
+def translated(
+    key: str, storage: Storage, shape: tuple[int, int], parts: Tensors, weights: Config, inputs: Config | None = None
+) -> QuantizedLayer:
+    """Return a layer of compressed-tensors. Its `parts` must have the shapes in which that stores them."""
+    group = {"targets": [key], "weights": {"symmetric": True, **weights}, "input_activations": inputs}
+    return QuantizedLayer(key, key, group, storage, shape, parts)
 
 
 def damaged(cause: str) -> CheckpointError:
