@@ -1,6 +1,5 @@
 """Knowing what a model is: whether its files hold plain weights, and which folder a loaded one came from."""
 
-import json
 import shutil
 
 import pytest
@@ -60,13 +59,6 @@ def test_codes_without_a_quantization_config_are_refused(source, tmp_path, dtype
     if scale:
         with pytest.raises(wb.WorkbenchError, match="no quantization_config"):
             wb.load(source)
-
-
-def test_an_adapter_beside_the_weights_is_refused(source, tmp_path):
-    save_file({"lora_A.weight": torch.ones(4, 64)}, source / "adapter_model.safetensors")
-    (source / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    with pytest.raises(wb.WorkbenchError, match=r"holds an adapter beside its weights.*merge it"):
-        run(source, "w8a16", tmp_path / "out")
 
 
 @pytest.mark.parametrize("load", LOADERS)

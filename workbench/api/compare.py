@@ -27,6 +27,7 @@ from workbench.engine.outputs import Original
 from workbench.engine.reporter import listening
 from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, suggest
 from workbench.formats.writing import plain_bytes
+from workbench.models.adapters.opening import open_source
 from workbench.models.source import load_tokenizer
 from workbench.planning.model_info import inspect
 from workbench.quality.evaluate import Quality, evaluate
@@ -35,7 +36,7 @@ from workbench.storage.cache import digest, library_versions, recall, remember, 
 from workbench.storage.runs import ORIGINAL, RUNS, kept_runs, name_of, others, used_bytes
 from workbench.storage.shards import weight_bytes
 from workbench.storage.side_files import RECIPE, RECORD
-from workbench.storage.source import as_path, open_checkpoint
+from workbench.storage.source import as_path
 from workbench.units import counted, format_duration, format_perplexity, format_size
 
 SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -87,6 +88,7 @@ def compare(
     *,
     measure: bool = True,
     on_event: Listener | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> "Comparison":
     """Return a DataFrame of size, KL, perplexity, time and memory, with the original as a baseline.
@@ -97,8 +99,11 @@ def compare(
         dataset: the text to measure on. Left out, the recorded figures stand if all are from one text. Otherwise the
             built-in held-out text is used, and its figures are cached.
         measure: False shows only the figures that are recorded or cached.
+        base_model: if `base` is an adapter, the model to merge it into in place of the one that it names.
         keywords: those of `evaluate`.
     """
+    if base is None and base_model is not None:
+        raise WorkbenchError("base_model is for an adapter that is the original. Name that with base= (--base).")
     keywords |= {} if dataset is None else {"dataset": dataset}
     if runs is None:
         entries, problems = kept_entries()
@@ -110,18 +115,19 @@ def compare(
     if not entries:
         raise WorkbenchError(f"There is nothing to compare. Pass results or folders, or make runs in ./{RUNS}.")
     with listening(on_event) if measure else nullcontext() as listener:
-        return tabulate(entries, base, keywords, listener)
+        return tabulate(entries, base, keywords, listener, base_model)
 
 
 def read_entry(run: Any, root: Path = RUNS) -> Entry:
     """Reads the entry of a Result, a folder or a Hub id."""
     if not isinstance(run, Result | str | os.PathLike):
         raise WorkbenchError(f"Only results and folders can be compared, not a {type(run).__name__}. Save it first.")
-    checkpoint = open_checkpoint(run.folder if isinstance(run, Result) else run)
-    folder = checkpoint.folder
-    assert folder
-    size, disk_size, recipe_text = weight_bytes(folder), used_bytes(folder), _recipe_text(folder)
-    name = name_of(folder, root)
+    checkpoint = open_source(run.folder if isinstance(run, Result) else run)
+    folder = checkpoint.folders[0]
+    name, disk_size, recipe_text = name_of(folder, root), used_bytes(folder), _recipe_text(folder)
+    if checkpoint.merge:
+        return Entry(folder, name, plain_bytes(checkpoint), disk_size, "a merged adapter", "", original=None)
+    size = weight_bytes(folder)
     if not (folder / RECORD).is_file():
         description = "; ".join(inspect(folder).compression) or "not quantized"
         return Entry(folder, name, size, disk_size, description, recipe_text, original=None)
@@ -138,7 +144,7 @@ def read_entry(run: Any, root: Path = RUNS) -> Entry:
         disk_size,
         _description(record),
         recipe_text,
-        original=original and Original.named(original.name, original.revision),
+        original=original and Original.named(original.name, original.revision, original.base_model),
         original_bytes=result.source_bytes if original and original.name == source else None,
         quality=result.quality if has_own_quality else None,
         seconds=result.seconds,
@@ -181,12 +187,14 @@ def _recipe_text(folder: Path) -> str:
     return ""
 
 
-def tabulate(entries: list[Entry], base: Any, keywords: dict[str, Any], listener: Listener | None) -> "Comparison":
+def tabulate(
+    entries: list[Entry], base: Any, keywords: dict[str, Any], listener: Listener | None, base_model: Any = None
+) -> "Comparison":
     """Groups the entries by their original, and measures each group on one text. Without a `listener`, none is."""
     entries = list({entry.folder: entry for entry in entries}.values())
     known = {entry.original.identity: entry.original for entry in entries if entry.original}
     if base is not None:
-        original = Original.named(base if isinstance(base, str) else as_path(base))
+        original = Original.named(base if isinstance(base, str) else as_path(base), None, base_model)
         entries = [_against(entry, original) for entry in entries]
     elif len(known) == 1:
         # Only another tool's checkpoint may be taken to share it. Of ours, the record would have named it.
@@ -213,7 +221,7 @@ def _against(entry: Entry, original: Original) -> Entry:
     if not entry.original or entry.original.identity != original.identity:
         entry = replace(entry, original=original, original_bytes=None, quality=None)
     # A checkpoint unpacks to the size of its original.
-    return replace(entry, original_bytes=entry.original_bytes or plain_bytes(open_checkpoint(entry.folder)))
+    return replace(entry, original_bytes=entry.original_bytes or plain_bytes(open_source(entry.folder)))
 
 
 def _measure_group(
@@ -242,8 +250,12 @@ def _measure(
     entry: Entry, original: Original, keywords: Mapping[str, Any], on_measure: Callable[[Entry], None] | None
 ) -> Quality | None:
     """Evaluates a checkpoint. Figures on the built-in text are cached for as long as both models stay as they are."""
-    folders: list[Path | str] = [entry.folder, original.name] if original.is_folder else [entry.folder]
-    models = [(weights_identity(checkpoint, True), checkpoint.config) for checkpoint in map(open_checkpoint, folders)]
+    trusts = keywords.get("trust_remote_code", False)
+    checkpoints = [open_source(entry.folder, trust_remote_code=trusts)]
+    if original.is_folder:
+        with suppress(WorkbenchError):  # An adapter's base may have moved, or may not be downloaded yet.
+            checkpoints.append(open_source(original.source, trust_remote_code=trusts, local_files_only=True))
+    models = [(weights_identity(checkpoint, True), checkpoint.config) for checkpoint in checkpoints]
     cache_name = f"quality-{digest([models, asdict(original), library_versions()])}"
     if _is_default_text(keywords):
         with suppress(ValidationError):
@@ -251,19 +263,17 @@ def _measure(
     if on_measure is None:
         return None
     on_measure(entry)
-    quality = evaluate(entry.folder, _original_folder(original), **keywords)
+    quality = evaluate(entry.folder, _original_files(original, trusts), **keywords)
     if _is_default_text(keywords):
         remember(cache_name, asdict(quality))
     return quality
 
 
-def _original_folder(original: Original) -> Path:
+def _original_files(original: Original, trust_remote_code: bool) -> Any:
     try:
-        folder = open_checkpoint(original.name, revision=original.revision).folder
+        return open_source(original.source, revision=original.revision, trust_remote_code=trust_remote_code).source
     except WorkbenchError as error:
         raise CheckpointError(f"The original cannot be opened: {error} Name it with base=.") from error
-    assert folder
-    return folder
 
 
 def _on_same_text(first: Quality, second: Quality) -> bool:
@@ -439,15 +449,15 @@ def answer_in_turn(
     """Loads one model after another, and yields its name and its answers to the prompts."""
     prompts = checked_prompts(prompts, settings.get("max_new_tokens", NEW_TOKENS))
     for name, source in sources.items():
-        folder = _original_folder(source) if isinstance(source, Original) else source
-        checkpoint = open_checkpoint(folder)
+        files = _original_files(source, trust_remote_code) if isinstance(source, Original) else source
+        checkpoint = open_source(files, trust_remote_code=trust_remote_code)
         needed, free = bytes_to_generate(plain_bytes(checkpoint)), free_for_models(device)
         if needed > free:
             raise WorkbenchError(
                 f"To answer, {name} takes {format_size(needed)}, and {format_size(free)} is free. "
                 "wb.preview scores a text at any size."
             )
-        model = load(folder, device_map_for(device), trust_remote_code=trust_remote_code)
+        model = load(files, device_map_for(device), trust_remote_code=trust_remote_code)
         tokenizer = load_tokenizer(checkpoint, trust_remote_code)
         yield name, [generate(model, tokenizer, prompt, **settings) for prompt in prompts]
         del model

@@ -20,6 +20,7 @@ from workbench.models.layers import Layer
 from workbench.planning.block_output import Target
 from workbench.planning.model_info import general_kind, open_model_info
 from workbench.quality.verify import verify
+from workbench.storage.adapter import with_base
 from workbench.storage.side_files import RECORD, is_gguf, without_run
 from workbench.storage.source import Checkpoint, as_path
 from workbench.storage.writer import Shard
@@ -37,6 +38,7 @@ def export(
     overwrite: bool = False,
     max_shard_size: int | str = SHARD_SIZE,
     revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Write a Result, a folder, a Hub id or a loaded model for llama.cpp or MLX, and return the path.
 
@@ -46,18 +48,19 @@ def export(
         output: a folder, or the name of a .gguf file.
         format: "gguf" or "mlx". A .gguf file needs none.
         max_shard_size: for MLX. A GGUF file is never split.
+        base_model: for an adapter, the model to merge it into in place of the one that it names.
     """
     path, limit = as_path(output), parse_size(max_shard_size, "max_shard_size")
     output_format = _format_named(format, path)
     source = source.folder if isinstance(source, Result) else source
-    info = open_model_info(source, revision, False)
+    info = open_model_info(with_base(source, base_model), revision, False)
     checkpoint, target = info.skeleton.checkpoint, Target.of(info, output_format)
     if _is_run_in(checkpoint, output_format):
         return repack(source, path, overwrite=overwrite)
     model = _with_same_weights(target)
     output_format.layout(model, limit)  # It raises what writing would raise only later.
 
-    inputs = Inputs.of_model(source, None) if checkpoint.model else Inputs.of_folder(checkpoint.folder)
+    inputs = Inputs.of_model(source, None) if checkpoint.model else Inputs.of_files(checkpoint)
     inputs = replace(inputs, files=without_run(inputs.files))
     extra = output_format.extra_files
     with (
@@ -72,7 +75,7 @@ def export(
         notices.append(Notice("warning", message))
     if any(kind.grid.scale_dtype.itemsize > info.skeleton.dtype.itemsize for kind in model.types.values()):
         notices.append(Notice("warning", "The scales are exact only in float32, in which MLX then computes."))
-    warn([*target.notices(), *notices])
+    warn([*checkpoint.notices, *target.notices(), *notices])
     return path
 
 

@@ -25,6 +25,7 @@ from workbench.planning.options import Options, parse_options
 from workbench.planning.plan import Plan
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.schemes import Effort
+from workbench.storage.adapter import with_base
 from workbench.storage.cache import digest, library_versions, recall, remember, weights_identity
 from workbench.storage.runs import scratch_folder
 from workbench.units import format_size
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     import pandas
 
 _SUMMARY_SCHEME = "int4 channel"
+_OPENING_KEYWORDS = ("revision", "base_model", "trust_remote_code")
 
 
 class Sensitivity(Summarised):
@@ -85,10 +87,11 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
     """Estimate the sensitivity of each layer of a Hub id, a folder or a loaded model, which is never changed.
 
     The result is cached by the weights and the calibration data; `cache=False` neither reads nor writes that.
-    `keywords` are those of `oneshot` for the data, and `device`, `max_memory`, `revision` and `trust_remote_code`.
+    `keywords` are those of `oneshot` for the data, and `device`, `max_memory`, `revision`, `base_model` and
+    `trust_remote_code`.
     """
     options = _options(keywords)
-    info = open_model_info(model, options.revision, options.trust_remote_code)
+    info = open_model_info(with_base(model, options.base_model), options.revision, options.trust_remote_code)
     plan = sensitivity_plan(info, options)
     assert plan.samples
     checkpoint = info.skeleton.checkpoint
@@ -104,7 +107,7 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
 
 def sensitivity_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's keywords that `sensitivity` takes too."""
-    known = {"device", "max_memory", "revision", "trust_remote_code", *(field.name for field in fields(DataOptions))}
+    known = {"device", "max_memory", *_OPENING_KEYWORDS, *(field.name for field in fields(DataOptions))}
     return {key: value for key, value in keywords.items() if key in known}
 
 
@@ -139,7 +142,7 @@ def _analyse(plan: Plan, info: ModelInfo, on_event: Listener | None) -> Estimate
         working(plan.options.device),
         scratch_folder("sensitivity") as folder,
     ):
-        for notice in plan.samples.notices:
+        for notice in (*info.skeleton.checkpoint.notices, *plan.samples.notices):
             reporter.notice(notice)
         return SensitivityAnalysis(plan, EligibleLayers.of(info), folder, reporter).run()
 
@@ -187,7 +190,7 @@ def best_fit(
     require_effort(effort)
     if not isinstance(model, Sensitivity):
         # An impossible budget is refused from the shapes alone, before any weight is downloaded.
-        access = {key: keywords[key] for key in ("revision", "trust_remote_code") if key in keywords}
+        access = {key: keywords[key] for key in _OPENING_KEYWORDS if key in keywords}
         budget_of(space_for(inspect(model, **access), runtime, widths, quantize_table), size, bits)
         model = sensitivity(model, **keywords)
     elif keywords:

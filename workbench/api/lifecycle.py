@@ -25,6 +25,7 @@ from workbench.engine.run import Outcome, compress, measure
 from workbench.engine.saving import write_checkpoint
 from workbench.errors import Notice, TrainingError, WorkbenchError, warn
 from workbench.formats.gguf.format import Gguf
+from workbench.models.as_checkpoint import takes_dense_weights
 from workbench.models.devices import release_cache
 from workbench.models.offload import slots_of, unwrapped
 from workbench.models.skeleton import build_skeleton
@@ -35,6 +36,7 @@ from workbench.planning.options import Options, TrainingOptions
 from workbench.planning.plan import Plan, block_format_for, make_plan
 from workbench.quality.verify import verify
 from workbench.recipe.recipe import Recipe
+from workbench.storage.adapter import with_base
 from workbench.storage.runs import new_run_folder, remove_written, used_bytes
 from workbench.storage.shards import read_weights
 from workbench.storage.side_files import GGUF_FILE, RECORD, is_gguf
@@ -47,18 +49,21 @@ from workbench.training.stages import StageRunner
 
 def plan_run(info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True) -> Plan:
     if isinstance(options, TrainingOptions):
-        return make_training_plan(info, recipe, options, read_data)
-    return make_plan(info, recipe, options, read_data)
+        plan: Plan = make_training_plan(info, recipe, options, read_data)
+    else:
+        plan = make_plan(info, recipe, options, read_data)
+    return replace(plan, notices=(*info.skeleton.checkpoint.notices, *plan.notices))
 
 
 def run(
     model: Any, recipe: Recipe, options: Options, output_dir: str | os.PathLike[str] | None, on_event: Listener | None
 ) -> Any:
     """Returns the Result, or None on a rank that cannot see the output."""
-    source = ModelSource(model, options.revision, options.trust_remote_code)
+    source = ModelSource(with_base(model, options.base_model), options.revision, options.trust_remote_code)
     # GGUF and MLX hold only a part of some models, and a model cannot be saved as them again.
     block_format = block_format_for(recipe, options)
-    in_place = source.is_loaded and not block_format and not _shares_weights_with_teacher(model, options)
+    is_writable = source.is_loaded and takes_dense_weights(model)
+    in_place = is_writable and not block_format and not _shares_weights_with_teacher(model, options)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     file = None
     if is_gguf(output):
@@ -127,6 +132,9 @@ def _write_output(
         if source.is_loaded and _shares_weights_with_teacher(source.source, options):
             message = "The model and its teacher share their weights, so both stay as they are. Use result.model."
             reporter.notice(Notice("warning", message))
+        elif source.is_loaded and not takes_dense_weights(source.source):
+            message = "A model with an adapter or bitsandbytes' layers is not changed in place. Use result.model."
+            reporter.notice(Notice("note", message))
 
         store = stack.enter_context(_open_store(plan, source, output, reporter, world))
         stack.enter_context(reporter.counting_in(store))
@@ -147,10 +155,7 @@ def _write_output(
 def _inputs(source: ModelSource, info: ModelInfo, recipe: Recipe, options: Options) -> Inputs:
     """The side files that the output takes over, and the folders that it must never replace."""
     checkpoint = info.skeleton.checkpoint
-    if source.is_loaded:
-        inputs = Inputs.of_model(source.source, checkpoint.record)
-    else:
-        inputs = Inputs.of_folder(checkpoint.folder)
+    inputs = Inputs.of_model(source.source, checkpoint.record) if source.is_loaded else Inputs.of_files(checkpoint)
     if isinstance(options, TrainingOptions) and (teacher := find_teacher(info, recipe, options).source):
         inputs = inputs.also_from(teacher.folders())
     return inputs.with_tokenizer(options.data.given_tokenizer)

@@ -11,10 +11,11 @@ from torch import nn
 
 from workbench.api import upload
 from workbench.engine.saving import SAVE_OPTIONS, save
-from workbench.errors import WorkbenchError, suggest
+from workbench.errors import ModelError, WorkbenchError, suggest, warn
 from workbench.formats.config import is_tied, is_wide_float
 from workbench.formats.reading import dense_tensors
 from workbench.models import as_checkpoint
+from workbench.models.adapters.opening import open_source
 from workbench.models.as_checkpoint import FILLED_FROM
 from workbench.models.conversion import to_modules
 from workbench.models.loading import build_model
@@ -29,8 +30,9 @@ from workbench.models.sharing import (
     set_tied,
     with_listed_ties,
 )
+from workbench.storage.adapter import with_base
 from workbench.storage.lazy import Spec, in_memory
-from workbench.storage.source import Checkpoint, as_path, open_checkpoint
+from workbench.storage.source import Checkpoint, open_checkpoint
 from workbench.units import SHARD_SIZE
 
 _FIXED = {"variant": None, "save_original_format": True, "distributed_checkpoint": False}
@@ -100,26 +102,33 @@ def load(
     *,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    base_model: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Any:
     """Load a transformers model from a folder or a Hub id: a plain one, ours or llm-compressor's.
+
+    An adapter gives the merged model, and `base_model` replaces the base that it names.
 
     `options` are as in `from_pretrained`: `max_memory`, `offload_folder`, `attn_implementation`, `token`, `cache_dir`,
     `local_files_only` and the settings of the config.
     """
     access = {name: options.pop(name) for name in ("token", "cache_dir", "local_files_only") if name in options}
-    checkpoint = open_checkpoint(source, revision=revision, **access)
+    source = with_base(source, base_model)
+    checkpoint = open_source(source, revision=revision, trust_remote_code=trust_remote_code, **access)
     model, stored = build_model(checkpoint, device_map, dtype, trust_remote_code, options)
     _adopt(model, read_compression(model, checkpoint, stored))
+    warn(checkpoint.notices)
     return model
 
 
-def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
+def load_into(model: Model, checkpoint: Checkpoint) -> Model:
     """Put a checkpoint's effective weights into `model`, in place, wherever its tensors live.
 
-    Every name and shape is checked before anything changes. The model does not need `folder` afterwards.
+    Every name and shape is checked before anything changes. The model does not need the files afterwards.
     """
-    module, checkpoint = unwrapped(model), open_checkpoint(folder)
+    if not as_checkpoint.takes_dense_weights(model):
+        raise ModelError("This model has an adapter or bitsandbytes' layers, so it cannot be filled. Use wb.load.")
+    module = unwrapped(model)
     wanted = as_checkpoint.dense_specs(module, {name: slot.spec for name, slot in slots_of(module).items()})
     weights = with_listed_ties(checkpoint, dense_tensors(checkpoint, _main_dtype(wanted)))
     stored = to_modules(module, weights, wanted)
@@ -139,11 +148,10 @@ def load_into(model: Model, folder: str | os.PathLike[str]) -> Model:
     return model
 
 
-def decompress_into(model: Model, folder: str | os.PathLike[str]) -> Model:
-    """Call `load_into`, and note `folder` as a source, so that no output made from the model replaces it."""
-    load_into(model, folder)
-    setattr(unwrapped(model), FILLED_FROM, as_path(folder).resolve())
-    return model
+def decompress_into(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Call `load_into`, and note the checkpoint's folders, so that no output made from the model replaces them."""
+    load_into(model, checkpoint)
+    setattr(unwrapped(model), FILLED_FROM, checkpoint.folders)
 
 
 def _ties_of(checkpoint: Checkpoint, tensors: Mapping[str, Any], possible: list[list[str]]) -> list[list[str]]:
@@ -167,7 +175,7 @@ def _adopt(model: Any, state: Compression) -> None:
 def updated(model: nn.Module, folder: Path) -> nn.Module:
     """Put a run's output into the model that it was made from. An error says how to finish that."""
     try:
-        return load_into(model, folder)
+        return load_into(model, open_checkpoint(folder))
     except BaseException as error:
         error.add_note(
             f"Every block is compressed in {folder}, but any of the model's own may be old or new. "

@@ -12,6 +12,7 @@ from workbench.planning.plan import Plan, chosen_recipe
 from workbench.planning.resolve import refuse_training
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.stages import call_for
+from workbench.storage.adapter import with_base
 
 
 def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) -> Plan:
@@ -24,6 +25,7 @@ def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) ->
     options = parse_training_options(keywords) if call_for(recipe, keywords) == "train" else parse_options(keywords)
     recipe = chosen_recipe(recipe, options)
     if not isinstance(model, ModelInfo):
+        model = with_base(model, options.base_model)
         model = inspect(model, revision=options.revision, trust_remote_code=options.trust_remote_code)
     return plan_run(model, recipe, options, read_data)
 
@@ -38,8 +40,9 @@ def oneshot(
 ) -> Result:
     """Apply `recipe` to a Hub id, a folder or a loaded model, and write a verified checkpoint.
 
-    An id or a folder is streamed block by block. A loaded model is compressed in place, unless the output is GGUF
-    or MLX. If a run ends early, the same call goes on from its last finished block.
+    An id or a folder is streamed block by block, and an adapter is merged into its base on the way. A loaded model is
+    compressed in place, unless it has an adapter or bitsandbytes' layers, or the output is GGUF or MLX. If a run ends
+    early, the same call goes on from its last finished block.
 
     Under `torchrun` or `accelerate launch` the ranks share the run, and rank 0 writes it. A rank on a machine that
     cannot see the output gets None.
@@ -51,8 +54,8 @@ def oneshot(
         on_event: called with each event of the run, in place of the progress bar.
         keywords: `dataset`, `num_calibration_samples`, `max_seq_length`, `batch_size` and the other settings of the
             data; `evaluate`, `overwrite`, `max_shard_size`, `save_compressed`, `sparse_format`, `device`,
-            `max_memory`, `resume`, `distributed`, `stage`, `effort`, `runtime`, `tensor_parallel_size`, `revision`
-            and `trust_remote_code`.
+            `max_memory`, `resume`, `distributed`, `stage`, `effort`, `runtime`, `tensor_parallel_size`, `revision`,
+            `base_model` and `trust_remote_code`.
     """
     options = parse_options(keywords)
     recipe = chosen_recipe(recipe, options)

@@ -47,6 +47,7 @@ from workbench.storage.side_files import (
     tokenizer_fingerprint,
     write_json,
 )
+from workbench.storage.source import commit_of
 from workbench.training.plan import TrainingPlan
 from workbench.units import counted
 
@@ -150,6 +151,9 @@ class RecordedSource:
     fingerprint: str | None = None
     is_changed: bool = False
     """Whether it was a loaded model whose weights were no longer those under its name."""
+    base_model: str | None = None
+    """What an adapter was merged into."""
+    base_revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -254,17 +258,20 @@ def _bounded_int(digits: str) -> int:
 
 def _source(plan: Plan, folder: Path) -> RecordedSource:
     source = plan.skeleton.checkpoint
-    commit = source.folder.name if source.folder and source.folder.parent.name == "snapshots" else None
+    commit = commit_of(next(iter(source.folders), None))
     is_changed = source.model is not None and not is_its_folder(source.model, source)
+    base = (merge.base_name, commit_of(merge.base_folder)) if (merge := source.merge) else (None, None)
     return RecordedSource(
-        source.name, plan.source_bytes, _earlier_recipes(folder), commit, weights_fingerprint(source), is_changed
+        source.name, plan.source_bytes, _earlier_recipes(folder), commit, weights_fingerprint(source), is_changed, *base
     )
 
 
 def _original(plan: Plan, source: RecordedSource) -> Original | None:
     """The last model on the way here that was not compressed; None if that is this one, or is in no files."""
     is_compressed = any(layer.pruners or layer.quantization for layer in plan.steps.active) or plan.steps.cache
-    own = Original(source.name, plan.options.revision) if is_compressed and not source.is_changed else None
+    merge = plan.skeleton.checkpoint.merge
+    base = source.base_model if merge and merge.is_base_given else None
+    own = Original(source.name, plan.options.revision, base) if is_compressed and not source.is_changed else None
     return original_of(plan.skeleton.checkpoint) or own
 
 

@@ -22,12 +22,13 @@ from workbench.errors import CheckpointError, DataError, ModelError, Notice, som
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import launched_ranks
 from workbench.recipe.recipe import Recipe
+from workbench.storage.adapter import StoredAdapter, WithBase, with_base
 from workbench.storage.cache import library_versions, weights_fingerprint
 from workbench.storage.manifest import hashes_of, read_manifest
 from workbench.storage.runs import new_run_folder
 from workbench.storage.shards import weight_files
 from workbench.storage.side_files import CONFIG, INDEX, RECIPE, is_local, is_shard_or_index, is_tokenizer_file
-from workbench.storage.source import Checkpoint, as_path, open_checkpoint
+from workbench.storage.source import Checkpoint, as_path, open_checkpoint, open_files
 
 
 def rerun(
@@ -46,8 +47,8 @@ def rerun(
     Args:
         output_dir: left out, a new folder in ./workbench-runs.
         model, dataset: where they have moved, or were Python objects.
-        keywords: those of `oneshot` or `train`, which override the record's. It has none for `overwrite`,
-            `trust_remote_code`, `preprocessing_func` or `raw_kwargs`.
+        keywords: those of `oneshot` or `train`, which override the record's, as `base_model` does for an adapter's
+            base. It has none for `overwrite`, `trust_remote_code`, `preprocessing_func` or `raw_kwargs`.
     """
     folder = as_path(folder).absolute()
     record, expected = read_record(folder), _hashes(folder)
@@ -58,7 +59,9 @@ def rerun(
     if model is None:
         model = _recorded_model(record, settings)
         keywords.setdefault("revision", record.source.revision)
+    model = with_base(model, keywords.pop("base_model", None))
     revision, trusts = keywords.get("revision"), keywords.get("trust_remote_code", False)
+    model = _on_recorded_base(model, record, revision)
     if settings.loaded_dtype and not isinstance(model, nn.Module):
         model = load(model, dtype=settings.loaded_dtype, revision=revision, trust_remote_code=trusts)
 
@@ -162,6 +165,15 @@ def _recorded_model(record: Record, settings: RunSettings) -> str:
     if "model" in settings.unrecorded or _is_gone(name):
         raise ModelError(f"The run's model, {name}, is not found. Name it with model= (--model).")
     return name
+
+
+def _on_recorded_base(model: Any, record: Record, revision: str | None) -> Any:
+    """An adapter gets the base that the run had, unless that has gone. Its config may then name one that is there."""
+    base = record.source.base_model
+    if not base or _is_gone(base) or not isinstance(model, str | os.PathLike):
+        return model
+    is_adapter = isinstance(open_files(model, revision=revision), StoredAdapter)
+    return WithBase(model, base, record.source.base_revision) if is_adapter else model
 
 
 def _is_gone(name: str) -> bool:

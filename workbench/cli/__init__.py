@@ -149,11 +149,14 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("runs", nargs="*", metavar="FOLDER", help="(default: those in ./workbench-runs)")
     compare.add_argument("--base", metavar="MODEL", help="the original (default: the one that the runs name)")
     compare.add_argument("--dataset", metavar="D", help="the text to measure all of them on")
+    flags.add_base_model(compare)
     flags.add_device(compare)
     flags.add_remote_code(compare)
 
     decompress = command("decompress", run_decompress, "turn a compressed checkpoint into a dense one")
-    decompress.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
+    decompress.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint, or an adapter to merge")
+    flags.add_base_model(decompress)
+    flags.add_remote_code(decompress)
     flags.add_output_flags(decompress, "the folder to write", required=True)
     flags.add_shard_size(decompress)
 
@@ -161,12 +164,14 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("folder", metavar="MODEL", help=flags.MODEL_HELP)
     export.add_argument("--format", choices=("gguf", "mlx"), help="(default: gguf, if the output ends in .gguf)")
     flags.add_revision(export)
+    flags.add_base_model(export)
     flags.add_output_flags(export, "the folder or the .gguf file to write", required=True)
     flags.add_shard_size(export)
 
     inspect = command("inspect", run_inspect, "describe a model, without reading its weights")
     inspect.add_argument("model", metavar="MODEL", help=flags.MODEL_HELP)
     flags.add_revision(inspect)
+    flags.add_base_model(inspect)
     flags.add_remote_code(inspect)
 
     verify = command("verify", run_verify, "check a saved checkpoint; the exit status is 1 if it has problems")
@@ -176,6 +181,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
     evaluate.add_argument("--base", required=True, metavar="MODEL", help=f"the original: {flags.MODEL_HELP}")
     evaluate.add_argument("--dataset", metavar="D", help="the text to measure on (default: the built-in held-out set)")
+    flags.add_base_model(evaluate)
     flags.add_device(evaluate)
     flags.add_remote_code(evaluate)
 

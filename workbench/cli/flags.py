@@ -8,7 +8,7 @@ from typing import Any
 from workbench.planning.runtimes import RUNTIMES
 from workbench.recipe.sources import presets
 
-MODEL_HELP = "a Hub id, a checkpoint folder or a GGUF file"
+MODEL_HELP = "a Hub id, a GGUF file, or the folder of a checkpoint or an adapter"
 _EFFORTS = ("fast", "default", "best")
 _NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers", "name")
 
@@ -90,6 +90,7 @@ def add_rerun_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", metavar="MODEL", help="the run's model, if it has moved or is not known")
     parser.add_argument("--dataset", metavar="D", help="the same for its data")
     parser.add_argument("--teacher", dest="distill_teacher", metavar="MODEL", help="the same for a training's teacher")
+    add_base_model(parser)
     parser.add_argument("--device", help="(default: the run's)")
     add_remote_code(parser)
     add_output_flags(parser, "the folder to write (default: a new one in ./workbench-runs)", required=False)
@@ -114,6 +115,7 @@ def add_fit_flags(parser: argparse.ArgumentParser) -> None:
 def _add_run_flags(parser: argparse.ArgumentParser) -> argparse._ActionsContainer:
     run = parser.add_argument_group("model and run")
     add_revision(run)
+    add_base_model(run)
     add_remote_code(run)
     add_device(run)
     run.add_argument("--max-memory", metavar="SIZE", help="the most RAM to use, such as 8GB")
@@ -143,6 +145,10 @@ def add_output_flags(parser: argparse.ArgumentParser, description: str, *, requi
 
 def add_revision(group: argparse._ActionsContainer) -> None:
     group.add_argument("--revision", metavar="REV", help="a branch, tag or commit of the model on the Hub")
+
+
+def add_base_model(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--base-model", metavar="MODEL", help="what to merge an adapter into, if its base has moved")
 
 
 def add_device(group: argparse._ActionsContainer) -> None:

@@ -17,6 +17,7 @@ from torch import nn
 from workbench.data.encoder import load_named_tokenizer
 from workbench.errors import CheckpointError, DataError, Notice, WorkbenchError, some
 from workbench.formats.gguf.format import MADE_BY
+from workbench.storage.adapter import with_base
 from workbench.storage.cache import digest, recall, remember
 from workbench.storage.gguf.file import read_gguf
 from workbench.storage.manifest import MANIFEST_KEYS, parse_manifest, read_manifest, write_manifest
@@ -124,6 +125,8 @@ def _rename(record: dict[str, Any], rename: Callable[[str], str]) -> None:
     """Change the name of every model and dataset in the record, in place."""
     for model in filter(None, (record.get("original"), record["source"])):
         model["name"] = rename(model["name"])
+        if base := model.get("base_model"):
+            model["base_model"] = rename(base)
     if teacher := record.get("measured_against"):
         record["measured_against"] = rename(teacher)
         # A name without folders is no secret, and may be an ordinary word of a message.
@@ -144,11 +147,20 @@ class Original:
 
     name: str
     revision: str | None = None
+    base_model: str | None = None
+    """What an adapter was merged into, if the call named that."""
 
     @classmethod
-    def named(cls, name: str | os.PathLike[str], revision: str | None = None) -> "Original":
+    def named(cls, name: str | os.PathLike[str], revision: str | None = None, base_model: Any = None) -> "Original":
+        with_base(name, base_model)  # It raises for a base that is no name.
         path = os.path.expanduser(name)  # noqa: PTH111 (It never raises.)
-        return cls(os.path.realpath(path) if cls(path).is_folder else os.fspath(name), revision)
+        base = None if base_model is None else cls.named(base_model).name
+        return cls(os.path.realpath(path) if cls(path).is_folder else os.fspath(name), revision, base)
+
+    @property
+    def source(self) -> Any:
+        """What opens it, together with `revision`."""
+        return with_base(self.name, self.base_model)
 
     @property
     def is_folder(self) -> bool:
@@ -156,10 +168,10 @@ class Original:
         return (os.path.isfile if is_gguf(self.name) else os.path.isdir)(self.name)
 
     @property
-    def identity(self) -> tuple[str, str | None]:
+    def identity(self) -> tuple[str, str | None, str | None]:
         """What two runs of one model share, though the widget copies a loaded model to a new folder for each."""
         path = Path(self.name)
-        return path.name if path.parent.name.startswith(MODEL_COPY) else self.name, self.revision
+        return path.name if path.parent.name.startswith(MODEL_COPY) else self.name, self.revision, self.base_model
 
 
 def original_of(checkpoint: Checkpoint) -> Original | None:
@@ -191,6 +203,11 @@ class Inputs:
     @classmethod
     def of_folder(cls, folder: Path | None) -> "Inputs":
         return cls._of(carried_files(folder), folder, [folder] if folder else [])
+
+    @classmethod
+    def of_files(cls, checkpoint: Checkpoint) -> "Inputs":
+        """Like `of_folder`, but a merged checkpoint is made from the folders of its adapter and its base."""
+        return cls._of(carried_files(checkpoint.folder), next(iter(checkpoint.folders), None), checkpoint.folders)
 
     @classmethod
     def of_model(cls, model: nn.Module, record: bytes | None) -> "Inputs":

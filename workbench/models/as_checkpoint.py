@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,11 @@ from torch import nn
 
 from workbench.errors import ModelError, WorkbenchError, some, warn
 from workbench.formats.compressed_tensors.config import reshapings
-from workbench.formats.config import TIES, is_wide_float
+from workbench.formats.config import TIES, dense_config, is_wide_float
 from workbench.formats.reading import dense_tensors
 from workbench.formats.reshaping import as_matrices
+from workbench.models.adapters.loaded import has_adapter, without_adapter
+from workbench.models.adapters.merging import merged
 from workbench.models.conversion import to_files
 from workbench.models.offload import Slot, is_pretrained, offloaded_values, slots_of, unwrapped
 from workbench.models.provenance import (
@@ -23,18 +25,22 @@ from workbench.models.provenance import (
     compression_of,
     is_its_folder,
     is_unchanged,
+    merge_of,
     origin_folder,
     origin_warnings,
     scales_of,
 )
 from workbench.models.sharing import actual_ties, declared_ties, hidden_ties, merged_groups, same_values
-from workbench.models.skeleton import as_transformers_reads, build_skeleton, untied
+from workbench.models.skeleton import as_transformers_reads, build_skeleton, config_from, empty_model, untied
 from workbench.storage.lazy import Spec, Tensors, in_memory
-from workbench.storage.side_files import GENERATION_CONFIG, RECORD, Files, read_files, side_files
-from workbench.storage.source import Checkpoint, open_checkpoint
+from workbench.storage.side_files import GENERATION_CONFIG, RECORD, Files, read_files, side_files, without_run
+from workbench.storage.source import Checkpoint, open_weights
 
 FILLED_FROM = "_workbench_filled_from"
-"""The attribute of a model that holds the folder whose weights were decompressed into it."""
+"""The attribute of a model that holds the folders whose weights were decompressed into it."""
+
+_Packing = dict[str, Tensors]
+"""For each weight that bitsandbytes holds, the tensors that its layer saves for it."""
 
 _NO_RECORD = b"{}"
 _QUANTIZED_TENSORS = ("weight_", "input_", "output_", "q_", "k_", "v_")
@@ -44,7 +50,8 @@ _QUANTIZATION_PARTS = ("_scale", "_zero_point", "_packed", "_shape", "_g_idx")
 def checkpoint_of(model: nn.Module, once: bool = False) -> Checkpoint:
     """A checkpoint whose tensors are read from the model on demand, so the model must not change meanwhile.
 
-    With `once`, weights that are mapped from a file and have not been used yet do not stay in memory.
+    A transformers model's active adapters are merged into them. With `once`, weights that are mapped from a file and
+    have not been used yet do not stay in memory.
     """
     model = unwrapped(model)
     for name, module in model.named_modules():
@@ -54,10 +61,32 @@ def checkpoint_of(model: nn.Module, once: bool = False) -> Checkpoint:
                 "Register it as a buffer, or use torch.save."
             )
     compression = compression_of(model)
-    if is_pretrained(model):
-        checkpoint = _with_compression(_pretrained_checkpoint(model, compression, once), compression)
-        return replace(checkpoint, record=_record_of(model, checkpoint, compression), model=model)
-    return _with_compression(_plain_checkpoint(model, once), compression)
+    if not is_pretrained(model):
+        return _with_compression(_plain_checkpoint(model, once), compression)
+    packing = _bitsandbytes_state(model)
+    slots = slots_of(model)
+    if has_adapter(model):
+        return _merged_checkpoint(model, slots, packing, compression, once)
+    checkpoint = _with_compression(_pretrained_checkpoint(model, slots, packing, compression, once), compression)
+    return replace(checkpoint, record=_record_of(model, checkpoint, compression))
+
+
+def takes_dense_weights(model: nn.Module) -> bool:
+    """Whether a checkpoint can be put into the model. An adapter or bitsandbytes' layers would be in the way."""
+    model = unwrapped(model)
+    return not (is_pretrained(model) and has_adapter(model)) and _quantization_method(model) != "bitsandbytes"
+
+
+def _merged_checkpoint(
+    model: Any, slots: dict[str, Slot], packing: _Packing, compression: Compression | None, once: bool
+) -> Checkpoint:
+    parts = without_adapter(model, slots)
+    # The merged weights do not lie on the grids of the base.
+    compression = replace(compression, quantization=None, scales={}) if compression else None
+    base = _pretrained_checkpoint(model, parts.slots, packing, compression, once, parts.copies)
+    base = replace(_with_compression(base, compression), record=_NO_RECORD)
+    config = config_from(type(model.config), as_transformers_reads(dense_config(base.config)))
+    return merged(base, empty_model(type(model), config, base.name), parts.adapter)
 
 
 def _plain_checkpoint(model: nn.Module, once: bool) -> Checkpoint:
@@ -71,12 +100,19 @@ def _plain_checkpoint(model: nn.Module, once: bool) -> Checkpoint:
     return Checkpoint(type(model).__name__, None, {TIES: ties}, tensors)
 
 
-def _pretrained_checkpoint(model: Any, compression: Compression | None, once: bool) -> Checkpoint:
-    slots = slots_of(model)
+def _pretrained_checkpoint(
+    model: Any,
+    slots: dict[str, Slot],
+    packing: _Packing,
+    compression: Compression | None,
+    once: bool,
+    copies: Collection[str] = (),
+) -> Checkpoint:
+    """`copies` are the names that an adapter trains apart from their ties, so that equal values do not show a tie."""
     quantization = _stock_quantization_config(model)
     config = _config_of(model, slots)
     ties = declared_ties(model)
-    if not all(_tie_holds(slots.get(copy), slots.get(original)) for copy, original in ties.items()):
+    if not all(_tie_holds(slots.get(a), slots.get(b), {a, b}.isdisjoint(copies)) for a, b in ties.items()):
         config, ties = untied(config), {}
 
     left_out = {name for name in ties if not (compression and compression.has_scales(name))}
@@ -85,12 +121,18 @@ def _pretrained_checkpoint(model: Any, compression: Compression | None, once: bo
         config["quantization_config"] = quantization
         # The first forward pass of a quantized model unpacks its weights, and leaves their shapes behind.
         left_out.update(f"{name}_shape" for name in slots)
-    held = {name: slot.read(once) for name, slot in slots.items() if name not in left_out}
+    held: Tensors = {}
+    for name, slot in slots.items():
+        if parts := packing.get(slot.name):
+            held |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+        elif name not in left_out:
+            held[name] = slot.read(once)
     tensors = to_files(model, held, compression.keys if compression else {})
     folder = origin_folder(model)
     if folder and compression is None:
         tensors |= _left_behind(model, folder, tensors, is_quantized=quantization is not None)
-    return Checkpoint(str(model.name_or_path or type(model).__name__), folder, config, tensors)
+    name = str(model.name_or_path or type(model).__name__)
+    return Checkpoint(name, folder, config, tensors, model=model, merge=merge_of(model))
 
 
 def _config_of(model: Any, slots: dict[str, Slot]) -> dict[str, Any]:
@@ -109,19 +151,19 @@ def _config_of(model: Any, slots: dict[str, Slot]) -> dict[str, Any]:
     return dict(sorted(config.items()))
 
 
-def _tie_holds(copy: Slot | None, original: Slot | None) -> bool:
-    """Offloading and moves between devices separate tied tensors, so equal values count as a tie."""
+def _tie_holds(copy: Slot | None, original: Slot | None, by_values: bool) -> bool:
+    """Offloading and moves between devices separate tied tensors, so equal values count as a tie if `by_values`."""
     if copy is None or original is None:
         return copy is original
     if not copy.has_values or set(copy.identities()) & set(original.identities()):
         return True
-    return same_values(copy.read(), original.read())
+    return by_values and same_values(copy.read(), original.read())
 
 
 def _left_behind(model: Any, folder: Path, held: Tensors, is_quantized: bool) -> Tensors:
     """What `from_pretrained` dropped: tensors that the class has no place for, and the scales of fused experts."""
     try:
-        source = open_checkpoint(folder)
+        source = open_weights(folder)
         is_same_class = as_transformers_reads(source.config).get("architectures") == [type(model).__name__]
         if not is_same_class or source.tensors.keys() <= held.keys():
             return {}
@@ -196,7 +238,7 @@ def side_files_of(model: nn.Module) -> Files:
         files |= side_files(origin_folder(model))
         warn(origin_warnings(model))
     if is_pretrained(model):
-        files |= _generated_files(model)
+        files = (without_run(files) if has_adapter(model) else files) | _generated_files(model)
     return files
 
 
@@ -224,22 +266,43 @@ def source_folders(model: nn.Module) -> list[Path]:
     """The folders that the model came from or still reads, which an output must never replace."""
     model = unwrapped(model)
     offloaded = (slot.file.parent for slot in slots_of(model).values() if slot.file)
-    folders = [origin_of(model), vars(model).get(FILLED_FROM), *offloaded]
+    merged_from = [merge.adapter_folder, merge.base_folder] if (merge := merge_of(model)) else []
+    folders = [origin_of(model), *merged_from, *vars(model).get(FILLED_FROM, ()), *offloaded]
     return list(dict.fromkeys(filter(None, folders)))
 
 
 # A quantized checkpoint that transformers has loaded has an `hf_quantizer`, and modules with packed weights and scales.
 
 
+def _quantization_method(model: nn.Module) -> str | None:
+    quantizer = getattr(model, "hf_quantizer", None)
+    method = quantizer and quantizer.quantization_config.to_dict().get("quant_method")
+    return getattr(method, "value", method)
+
+
+def _bitsandbytes_state(model: nn.Module) -> _Packing:
+    """A layer may have reordered its codes for its kernel, and only its state dict has them as they are stored."""
+    packing = {}
+    for name, layer in model.named_modules():
+        if type(layer._parameters.get("weight")).__name__ in ("Params4bit", "Int8Params"):
+            state = {part: tensor for part, tensor in layer.state_dict().items() if part != "bias"}
+            if state["weight"].is_meta:
+                raise ModelError(f"{name} is quantized and offloaded, so it cannot be read. Pass the model's folder.")
+            packing[f"{name}.weight"] = {part: in_memory(x.as_subclass(torch.Tensor)) for part, x in state.items()}
+    return packing
+
+
 def _stock_quantization_config(model: nn.Module) -> dict[str, Any] | None:
     quantizer = getattr(model, "hf_quantizer", None)
     if quantizer is None:
         return None
-    method = quantizer.quantization_config.to_dict().get("quant_method")
+    method = _quantization_method(model)
+    if method == "bitsandbytes":
+        return dict(json.loads(quantizer.quantization_config.to_json_string(use_diff=False)))
     if method != "compressed-tensors":
         raise ModelError(
-            f"This model is quantized with {getattr(method, 'value', method)}, whose weights cannot be read. "
-            "Load its 16-bit release instead."
+            f"transformers holds this model quantized with {method}, in a form that cannot be read. "
+            "Pass its folder or its Hub id instead."
         )
     config = quantizer.compressor.quantization_config
     return None if config is None else {**config.model_dump(mode="json"), "quantization_status": "compressed"}

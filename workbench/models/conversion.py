@@ -146,7 +146,8 @@ def _applied_conversions(model: Any) -> list[Any]:
 
     usual = conversions_of(model, add_legacy=False)
     used = getattr(model, "_weight_conversions", None)
-    if used is None:
+    # Loading an adapter replaces them by those of the adapter's file.
+    if used is None or any("lora_" in pattern for conversion in used for pattern in conversion.source_patterns):
         return [conversion for conversion in usual if not isinstance(conversion, PrefixChange)]
     applied = []
     for conversion in used:

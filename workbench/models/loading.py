@@ -14,7 +14,7 @@ from workbench.errors import CheckpointError, ModelError, WorkbenchError, Workbe
 from workbench.formats.config import dense_config, is_wide_float, model_dtype
 from workbench.formats.reading import dense_tensors
 from workbench.models.conversion import Converted, specs_of, to_modules
-from workbench.models.offload import ScratchFolder, fill, require_tensors, slots_of, unwrapped, with_ties
+from workbench.models.offload import ScratchFolder, fill, require_tensors, slots_of, uncompiled, with_ties
 from workbench.models.provenance import attach, compression_of, read_compression
 from workbench.models.sharing import (
     actual_ties,
@@ -30,7 +30,7 @@ from workbench.models.sharing import (
 from workbench.models.skeleton import config_from, empty_model, load_config, model_class, saved_class
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.shards import read_shard, weight_files
-from workbench.storage.side_files import GENERATION_CONFIG
+from workbench.storage.side_files import ADAPTER_CONFIG, GENERATION_CONFIG
 from workbench.storage.source import Checkpoint, as_path, open_checkpoint
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -78,6 +78,7 @@ def build_model(
     model.name_or_path = model.config.name_or_path = checkpoint.name
     model._workbench_scratch = scratch
     model._workbench_origin = checkpoint.folder
+    model._workbench_merge = checkpoint.merge
     if ties and ties_hold:
         if loads_untied:
             set_tied(model, True)
@@ -171,8 +172,10 @@ def _generation_config(model: Any, checkpoint: Checkpoint) -> Any:
 
 def _is_plain_safetensors(checkpoint: Checkpoint) -> bool:
     """transformers maps such files into memory, and offloads to disk by pointing at them."""
-    is_dense = dense_config(checkpoint.config) == checkpoint.config
-    return is_dense and checkpoint.folder is not None and weight_files(checkpoint.folder)[-1].endswith(".safetensors")
+    folder, is_dense = checkpoint.folder, dense_config(checkpoint.config) == checkpoint.config
+    if not is_dense or folder is None or checkpoint.merge or (folder / ADAPTER_CONFIG).exists():
+        return False
+    return weight_files(folder)[-1].endswith(".safetensors")
 
 
 def _may_use_disk(device_map: Any) -> bool:
@@ -195,7 +198,7 @@ def load_state(model: Model, folder: str | os.PathLike[str]) -> Model:
     A name may be absent if it is tied to, or a view of, tensors that are there. Any other gap or misfit is an error,
     raised before anything changes.
     """
-    module = unwrapped(model)
+    module = uncompiled(model)
     if getattr(module, "hf_quantizer", None) is not None:
         raise ModelError("transformers holds this model in packed form. Load it with wb.load instead.")
     path = as_path(folder)

@@ -23,6 +23,7 @@ from torch import nn
 
 from workbench.errors import CheckpointError, ModelError, some
 from workbench.storage import safetensors_file
+from workbench.storage.adapter import MERGEABLE_ADAPTERS
 from workbench.storage.lazy import LazyTensor, Spec, Tensors, in_file, in_memory
 from workbench.storage.shards import read_shard
 
@@ -39,12 +40,24 @@ def is_pretrained(model: object) -> bool:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside any wrappers. The transformers model of a PeftModel with LoRA still has the adapter's layers."""
+    model = uncompiled(model)
+    if not any(cls.__module__.startswith("peft.") for cls in type(model).__mro__):
+        return model
+    kinds = [config.peft_type for config in getattr(model, "peft_config", {}).values()]
+    if not kinds or any(kind not in MERGEABLE_ADAPTERS for kind in kinds):
+        return model
+    tuner: Any = model._modules.get("base_model", model)
+    return inner if is_pretrained(inner := uncompiled(tuner.model)) else model
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
     """The model inside the wrappers of `torch.compile` and data parallelism."""
     if not isinstance(model, nn.Module):
         raise ModelError(f"Expected a loaded model, not {type(model).__name__}. Pass a torch.nn.Module.")
     is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
     inner = model._modules.get("module" if is_parallel else "_orig_mod")
-    return model if inner is None else unwrapped(inner)
+    return model if inner is None else uncompiled(inner)
 
 
 class ScratchFolder:

@@ -15,10 +15,12 @@ from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.compressed_tensors.layers import WEIGHT_PARTS
 from workbench.formats.config import is_wide_float, model_dtype
 from workbench.formats.reading import activation_tensors, block_format_of, dense_tensors, quantized_layers
+from workbench.models.adapters.opening import open_source
 from workbench.models.conversion import Converted, module_keys
 from workbench.models.fake_quant import Hook, install_hooks, make_hooks
 from workbench.models.offload import Slot, is_pretrained, slots_of
 from workbench.models.skeleton import as_transformers_reads, build_skeleton
+from workbench.storage.adapter import Merge
 from workbench.storage.lazy import LazyTensor
 from workbench.storage.side_files import (
     BASE_CARD,
@@ -32,7 +34,7 @@ from workbench.storage.side_files import (
     side_files,
     without_run,
 )
-from workbench.storage.source import Checkpoint, carried_files, open_checkpoint
+from workbench.storage.source import Checkpoint, carried_files, open_weights
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,6 +122,11 @@ def compression_of(model: nn.Module) -> Compression | None:
     return vars(model).get("_workbench_compression")
 
 
+def merge_of(model: nn.Module) -> Merge | None:
+    """The adapter and the base that `wb.load` made the model from."""
+    return vars(model).get("_workbench_merge")
+
+
 def is_unchanged(model: nn.Module) -> bool:
     """Whether the model still has the weights that it had at `attach`. The files need not exist any more."""
     return bool(vars(model).get("_workbench_fingerprint") == _fingerprint(model))
@@ -146,11 +153,11 @@ def _first_rows(tensor: LazyTensor) -> torch.Tensor:
 
 def is_its_folder(model: Any, checkpoint: Checkpoint) -> bool:
     """Whether a model, whose view `checkpoint` is, still has exactly the tensors of its folder, in whichever dtype."""
-    if checkpoint.folder is None:
+    if checkpoint.source is None:
         return False
     try:
         held = build_skeleton(checkpoint, like=model)
-        stored = build_skeleton(open_checkpoint(checkpoint.folder), like=model)
+        stored = build_skeleton(open_source(checkpoint.source), like=model)
         return all(name in stored.keys and _is_cast_of(held.tensor(name), stored.tensor(name)) for name in held.keys)
     except WorkbenchError:  # The files have changed or gone.
         return False
@@ -216,7 +223,7 @@ def _model_type(config: Path) -> str | None:
 def _count_shared_tensors(model: Any, folder: Path) -> int:
     """How many of the model's tensors begin as the folder's do. A merged adapter leaves some of them as they were."""
     try:
-        stored = open_checkpoint(folder).tensors
+        stored = open_weights(folder).tensors
     except WorkbenchError:  # Only its config or its tokenizer was downloaded.
         return -1
     slots = {name: slot for name, slot in slots_of(model).items() if _is_readable(slot)}

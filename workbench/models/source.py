@@ -8,10 +8,13 @@ from typing import Any
 from torch import nn
 
 from workbench.errors import DataError, ModelError
+from workbench.models.adapters.loaded import require_known_adapters
+from workbench.models.adapters.opening import open_source
 from workbench.models.as_checkpoint import checkpoint_of, source_folders
-from workbench.models.offload import is_pretrained, unwrapped
+from workbench.models.offload import is_pretrained, uncompiled, unwrapped
 from workbench.models.sharing import agree
 from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied
+from workbench.storage.adapter import WithBase
 from workbench.storage.side_files import MAIN_TOKENIZER_FILES, read_tokenizer, tokenizer_from
 from workbench.storage.source import Checkpoint, carried_files, gguf_in, open_checkpoint
 
@@ -23,13 +26,15 @@ def open_model(
     if isinstance(model, nn.Module) and is_pretrained(unwrapped(model)):
         require_decoder(unwrapped(model))
         skeleton = build_skeleton(checkpoint_of(model), like=unwrapped(model))
-    elif isinstance(model, str | os.PathLike):
-        checkpoint = open_checkpoint(model, revision=revision, download=weights)
+    elif isinstance(model, str | os.PathLike | WithBase):
+        checkpoint = open_source(model, revision=revision, download=weights, trust_remote_code=trust_remote_code)
         skeleton = build_skeleton(checkpoint, trust_remote_code)
         if weights and not all(agree(keys, skeleton.weights) for keys in skeleton.ties.items()):
             # The config ties tensors that differ in the files. transformers believes the files.
             skeleton = build_skeleton(replace(checkpoint, config=untied(checkpoint.config)), trust_remote_code)
     else:
+        if isinstance(model, nn.Module):
+            require_known_adapters(uncompiled(model))
         raise ModelError(f"Expected a Hub id, a folder or a transformers model, not {type(model).__name__}.")
 
     config = skeleton.model.config.get_text_config()
@@ -69,8 +74,7 @@ class ModelSource:
         """The folders that it reads, which an output must never replace."""
         if self.is_loaded:
             return source_folders(self.source)
-        folder = open_checkpoint(self.source, revision=self.revision).folder
-        return [folder] if folder else []
+        return open_source(self.source, revision=self.revision, trust_remote_code=self.trust_remote_code).folders
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool = False) -> Any:

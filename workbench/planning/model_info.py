@@ -17,6 +17,7 @@ from workbench.formats.reading import quantized_layers
 from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
+from workbench.storage.adapter import with_base
 from workbench.units import counted, format_count, format_size
 
 _QKV = ("q_proj", "k_proj", "v_proj")
@@ -48,8 +49,11 @@ _FUSIONS = (
 _OTHER = "norms, biases and the rest"
 
 
-def inspect(model: Any, *, revision: str | None = None, trust_remote_code: bool = False) -> "ModelInfo":
+def inspect(
+    model: Any, *, revision: str | None = None, trust_remote_code: bool = False, base_model: Any = None
+) -> "ModelInfo":
     """Describe a Hub id, a folder or a loaded model without reading or downloading its weights."""
+    model = with_base(model, base_model)
     return ModelInfo(open_model(model, revision, trust_remote_code, weights=False), trust_remote_code)
 
 
@@ -186,11 +190,13 @@ class ModelInfo(Summarised):
             ("Tied", "; ".join(f"{name} is {other}" for name, other in self.ties) or "nothing"),
             ("Compression", "; ".join(self.compression) or "none"),
         ]
+        if merge := skeleton.checkpoint.merge:
+            facts.insert(0, ("Adapter", f"merged into {merge.base_name}"))
         rows = [
             [part.kind, part.layers or None, f"{part.parameters:,}", format_size(part.bytes)] for part in self.parts
         ]
         table = Table("Size by kind of layer", ["kind", "layers", "parameters", "size"], rows)
-        return Summary(skeleton.checkpoint.name, facts, tables=[table])
+        return Summary(skeleton.checkpoint.name, facts, skeleton.checkpoint.notices, [table])
 
 
 def fused_with(leaf: str) -> str | None:

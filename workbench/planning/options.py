@@ -106,6 +106,7 @@ class Options(DeviceOptions, SaveOptions):
     runtime: str | None = None
     tensor_parallel_size: int | None = None
     revision: str | None = None
+    base_model: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
 
     def for_other_ranks(self) -> dict[int, Self]:
@@ -129,7 +130,7 @@ class TrainingOptions(Options):
 
 
 _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
-_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "runtime", "tensor_parallel_size")
+_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "base_model", "runtime", "tensor_parallel_size")
 _TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *OPTIMIZER_SETTINGS)
 # The keywords of transformers' Trainer for its logs and its files. None changes a result.
 _TRAINER = frozenset(

@@ -52,9 +52,15 @@ def library_versions() -> dict[str, str]:
 
 def weights_identity(checkpoint: Checkpoint, in_files: bool) -> object:
     """Returns a value that changes whenever the weights do. `in_files` says that the folder still holds them."""
+    if in_files and (merge := checkpoint.merge):
+        return list(map(_file_identity, [*merge.adapter_files, *_weight_paths(merge.base_folder)]))
     if in_files and checkpoint.folder:
-        return [_file_identity(checkpoint.folder / name) for name in weight_files(checkpoint.folder)]
+        return list(map(_file_identity, _weight_paths(checkpoint.folder)))
     return digest_of_values(checkpoint.tensors, whole=True)
+
+
+def _weight_paths(folder: Path) -> list[Path]:
+    return [folder / name for name in weight_files(folder)]
 
 
 def _file_identity(path: Path) -> list[object]:

@@ -1,18 +1,30 @@
 """Fetches a Hub model's files, all from one commit. A cached model costs one request, or none when offline."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hf
 import torch
 from huggingface_hub.errors import RevisionNotFoundError
 
 from workbench.errors import CheckpointError, hub_errors, suggest
+from workbench.storage.adapter import (
+    StoredAdapter,
+    adapter_weights,
+    holds_adapter,
+    holds_model,
+    names_in,
+    read_adapter,
+)
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.safetensors_file import spec_of
-from workbench.storage.shards import entry_point, read_index, read_weights
+from workbench.storage.shards import entry_point, read_index, read_shard, read_weights
 from workbench.storage.side_files import (
+    ADAPTER_CONFIG,
     BASE_CARD,
     CARD,
     CONFIG,
@@ -43,18 +55,23 @@ class Access:
         return Path(hf.hf_hub_download(repo, name, revision=revision, **vars(self)))
 
 
-def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tuple[Path, Tensors | None]:
+def fetch(
+    repo: str, revision: str | None, download: bool, access: Access, sees_adapter: bool = True
+) -> tuple[Path, Tensors | None] | StoredAdapter:
     """Returns the model's folder in the cache, and its tensors.
 
     Without `download`, weights that are not cached have their shapes and dtypes, but cannot be read. For a
-    repository of one GGUF file, it returns that file and None.
+    repository of one GGUF file, it returns that file and None. With `sees_adapter`, a repository that has an adapter
+    gives that, and no weights beside it are fetched.
     """
-    config = hf.try_to_load_from_cache(repo, CONFIG, revision=revision, cache_dir=access.cache_dir)
-    cached = Path(config).parent if isinstance(config, str) else None
+    in_cache = partial(hf.try_to_load_from_cache, repo, revision=revision, cache_dir=access.cache_dir)
+    cached = next(
+        (Path(file).parent for file in map(in_cache, (CONFIG, ADAPTER_CONFIG)) if isinstance(file, str)), None
+    )
     if access.local_files_only:
         if cached is None:
             raise CheckpointError(f"{repo!r} is neither a folder nor in the cache. Leave out local_files_only once.")
-        return cached, _read_offline(repo, cached)
+        return _read_offline(repo, cached, sees_adapter)
 
     api = hf.HfApi(token=access.token)
     advice = "Check the spelling, the connection, HF_HUB_OFFLINE and the space in the cache."
@@ -68,17 +85,20 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
         except Exception:  # Offline, down or no longer allowed: the cache may still serve.
             if cached is None:
                 raise
-            return cached, _read_offline(repo, cached)
+            return _read_offline(repo, cached, sees_adapter)
         names = [file.rfilename for file in info.siblings or []]
-        entry = entry_point(names, repo)
+        is_adapter = sees_adapter and holds_adapter(names)
+        entry = adapter_weights(names, repo) if is_adapter else entry_point(names, repo)
         if is_gguf(entry):
             return fetch_gguf(repo, entry, revision, access), None
-        if CONFIG not in names:
+        config = ADAPTER_CONFIG if is_adapter else CONFIG
+        if config not in names:
             raise CheckpointError(f"{repo} has no {CONFIG}, so it is no transformers model. Choose one that is.")
         # Asking by the revision's name records it in the cache, which is how it is found offline.
-        folder = cached if cached and cached.name == info.sha else access.download(repo, CONFIG, revision).parent
+        folder = cached if cached and cached.name == info.sha else access.download(repo, config, revision).parent
         indexes = [entry] if entry.endswith(INDEX) else []
-        side_files = [name for name in names if is_usual_side_file(name) or name in (CARD, BASE_CARD, *RUN_FILES)]
+        also_wanted = (config, CONFIG, CARD, BASE_CARD, *RUN_FILES)
+        side_files = [name for name in names if is_usual_side_file(name) or name in also_wanted]
         _download(repo, folder, [*side_files, *indexes], access)
 
         def fetched(name: str) -> Path:
@@ -90,9 +110,13 @@ def fetch(repo: str, revision: str | None, download: bool, access: Access) -> tu
         shards = sorted(set(read_index(folder / entry).values())) if indexes else [entry]
         if download:
             _download(repo, folder, shards, access)
-        elif not all((folder / shard).exists() for shard in shards):
-            return folder, _tensors_from_headers(api, repo, folder.name, entry)
-    return folder, read_weights(folder)
+        if download or all((folder / shard).exists() for shard in shards):
+            tensors = read_shard(folder / entry) if is_adapter else read_weights(folder)
+        else:
+            tensors = _tensors_from_headers(api, repo, folder.name, entry)
+    return (
+        StoredAdapter(repo, folder, tensors, holds_model(names), is_from_hub=True) if is_adapter else (folder, tensors)
+    )
 
 
 def fetch_gguf(repo: str, name: str, revision: str | None, access: Access) -> Path:
@@ -108,9 +132,11 @@ def _cached_ids(access: Access) -> list[str]:
     return [config.parents[2].name.removeprefix("models--").replace("--", "/") for config in folders]
 
 
-def _read_offline(repo: str, folder: Path) -> Tensors:
+def _read_offline(repo: str, folder: Path, sees_adapter: bool) -> tuple[Path, Tensors] | StoredAdapter:
     try:
-        return read_weights(folder)
+        if sees_adapter and holds_adapter(names_in(folder)):
+            return read_adapter(repo, folder, is_from_hub=True)
+        return folder, read_weights(folder)
     except CheckpointError as error:
         raise CheckpointError(
             f"The Hub cannot be reached, and the cached copy of {repo} is incomplete. Connect and try again. ({error})"
@@ -128,7 +154,7 @@ def _download(repo: str, folder: Path, names: list[str], access: Access) -> None
 
 
 def _tensors_from_headers(api: hf.HfApi, repo: str, commit: str, entry: str) -> Tensors:
-    if not entry.startswith(SAFETENSORS):
+    if not entry.removesuffix(INDEX).endswith(".safetensors"):
         raise CheckpointError(
             f"{repo} has only pickled weights, which cannot be described without downloading them. "
             f"Run `hf download {repo}` first."
@@ -137,7 +163,11 @@ def _tensors_from_headers(api: hf.HfApi, repo: str, commit: str, entry: str) -> 
     def rows(start: int, stop: int) -> torch.Tensor:
         raise CheckpointError(f"The weights of {repo} have not been downloaded. Run `hf download {repo}` first.")
 
-    files = api.get_safetensors_metadata(repo, revision=commit).files_metadata
+    files: Mapping[str, Any]
+    if entry.startswith(SAFETENSORS):
+        files = api.get_safetensors_metadata(repo, revision=commit).files_metadata
+    else:
+        files = {entry: api.parse_safetensors_file_metadata(repo, entry, revision=commit)}
     headers = {name: info for shard in sorted(files) for name, info in files[shard].tensors.items()}
     specs = {name: spec_of(name, info.dtype, info.shape) for name, info in headers.items()}
     return {name: LazyTensor(spec.shape, spec.dtype, rows) for name, spec in specs.items()}

@@ -22,18 +22,11 @@ from workbench.storage.side_files import (
 _AGAIN = "Download, copy or save the checkpoint again."
 _BESIDE_A_GGUF = re.compile(r"mmproj|(^|[/.])imatrix[._]", re.IGNORECASE)
 """A vision tower and an importance matrix are GGUF files too."""
-_ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def entry_point(names: Iterable[str], where: object) -> str:
     """Return the file through which a checkpoint's weights are opened: its only shard, or its index."""
     names = set(names)
-    # Where peft is installed, transformers adds an adapter to the weights beside it, even if they have it merged.
-    if "adapter_config.json" in names and names.intersection(ENTRY_POINTS) and names.intersection(_ADAPTERS):
-        raise CheckpointError(
-            f"{where} holds an adapter beside its weights, and nothing says whether they include it. If they do, move "
-            "the adapter's files away. If not, merge it with peft, and pass the merged model."
-        )
     for name in ENTRY_POINTS:
         if name in names:
             return name
@@ -46,8 +39,6 @@ def entry_point(names: Iterable[str], where: object) -> str:
         return GGUF_FILE if GGUF_FILE in files else files[0]
     if any(is_shard_or_index(name) for name in names):
         raise CheckpointError(f"{where} has shards but not their index ({SAFETENSORS}{INDEX}). {_AGAIN}")
-    if "adapter_config.json" in names:
-        raise CheckpointError(f"{where} is an adapter. Merge it into its base model, save that, and pass the result.")
     raise CheckpointError(
         f"{where} has no weights: no {SAFETENSORS}, {PICKLE} or index of shards. "
         "Pass a folder that `save_pretrained` wrote."

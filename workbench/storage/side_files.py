@@ -24,6 +24,7 @@ SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 GGUF, GGUF_FILE, MODELFILE = ".gguf", "model.gguf", "Modelfile"
 INDEX = ".index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TEMPLATES = "additional_chat_templates"
 RUN_FILES = RECORD, RECIPE = "workbench.json", "recipe.yaml"
 MANIFEST = ".workbench-files.json"
@@ -98,7 +99,8 @@ Entries = Callable[[str], Collection[str]]
 """Lists a subfolder, or the top for "". The names of folders end with a slash, and hidden names are left out."""
 
 _LONGEST_NAME = 256
-_NEVER_NAMED = (CONFIG, CARD, "adapter_config.json", "training_args.bin", "trainer_state.json", "optimizer.pt")
+_OF_A_TRAINING = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, "training_args.bin", "trainer_state.json", "optimizer.pt")
+_NEVER_NAMED = (CONFIG, CARD, *_OF_A_TRAINING)
 """A model's code may mention these, but does not need the source's to load."""
 
 
@@ -308,6 +310,8 @@ def left_out(folder: Path | None, carried: Files) -> list[str]:
     """Return the files and subfolders of a checkpoint's folder of which nothing is carried, but for hidden ones."""
     used = {CONFIG, MODELFILE, "__pycache__", *(name.partition("/")[0] for name in carried)}
     names = sorted(entries_of(folder)("")) if folder else []
+    if ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_WEIGHTS):  # They are in the weights.
+        used.update((ADAPTER_CONFIG, *ADAPTER_WEIGHTS))
     return [name for name in names if name.rstrip("/") not in used and not (is_shard_or_index(name) or is_gguf(name))]
 
 

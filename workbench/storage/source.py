@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import CheckpointError, suggest
+from workbench.errors import CheckpointError, Notice, suggest
+from workbench.storage.adapter import Merge, StoredAdapter, WithBase, holds_adapter, names_in, read_adapter
 from workbench.storage.lazy import Tensors
 from workbench.storage.mlx import is_mlx, open_mlx
 from workbench.storage.shards import read_weights, weight_files
@@ -31,7 +32,7 @@ from workbench.storage.side_files import (
 class Checkpoint:
     name: str
     folder: Path | None
-    """The folder that has its side files, or the GGUF file that has them inside."""
+    """The folder that has its side files, or the GGUF file that has them inside. With `merge`, it has no weights."""
     config: dict[str, Any] = field(repr=False)
     """The content of config.json, which is empty if there is no such file."""
     tensors: Tensors = field(repr=False)
@@ -41,6 +42,22 @@ class Checkpoint:
     """The run record that a loaded model carries, in place of any in `folder`."""
     model: Any = field(default=None, repr=False)
     """The loaded model whose tensors these are, if any."""
+    merge: Merge | None = None
+    """The adapter and the base that its tensors are computed from, if those are in files."""
+    notices: tuple[Notice, ...] = ()
+    """What the user should know of how it was opened."""
+
+    @property
+    def source(self) -> Path | WithBase | None:
+        """What opens its files again, also in another process, without asking the Hub."""
+        return WithBase(self.merge.adapter_folder, self.merge.base_folder) if self.merge else self.folder
+
+    @property
+    def folders(self) -> list[Path]:
+        """Those that it is read from, its own first."""
+        if self.merge:
+            return list(dict.fromkeys([self.merge.adapter_folder, self.merge.base_folder]))
+        return [self.folder] if self.folder else []
 
 
 def open_checkpoint(
@@ -50,15 +67,42 @@ def open_checkpoint(
 
     With `download=False`, weights that are not cached have shapes but cannot be read.
     """
+    found = open_files(source, revision=revision, download=download, **access)
+    if isinstance(found, StoredAdapter):
+        what = "holds an adapter beside its weights" if found.has_weights_beside else "is an adapter"
+        raise CheckpointError(f"{source} {what}. Write the merged model with wb.decompress, and pass that.")
+    return found
+
+
+def open_weights(source: str | os.PathLike[str], **keywords: Any) -> Checkpoint:
+    """Like `open_checkpoint`, but an adapter beside the weights is passed over."""
+    found = open_files(source, sees_adapter=False, **keywords)
+    assert isinstance(found, Checkpoint)
+    return found
+
+
+def open_files(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    download: bool = True,
+    sees_adapter: bool = True,
+    **access: Any,
+) -> Checkpoint | StoredAdapter:
+    """Like `open_checkpoint`, but an adapter is returned as it is stored."""
     path = as_path(source)
     try:
         tensors: Tensors | None = None
         if path.is_dir():
             folder = path.resolve()
+            if sees_adapter and holds_adapter(names_in(folder)):
+                return read_adapter(os.fspath(source), folder)
         elif is_gguf(path) and path.is_file():
             folder = path.parent.resolve() / path.name  # In the Hub's cache it is a link to a file without a suffix.
+        elif isinstance(fetched := _from_hub(source, path, revision, download, sees_adapter, access), StoredAdapter):
+            return fetched
         else:
-            folder, tensors = _from_hub(source, path, revision, download, access)
+            folder, tensors = fetched
         if tensors is None and (file := gguf_in(folder)):
             from workbench.storage.gguf.model import open_gguf
 
@@ -75,6 +119,11 @@ def open_checkpoint(
     if is_mlx(config, tensors):
         config, tensors = open_mlx(config, tensors, source)
     return Checkpoint(os.fspath(source), folder, config, tensors, is_in_files=True)
+
+
+def commit_of(folder: Path | None) -> str | None:
+    """Return the commit of a folder in the Hub's cache."""
+    return folder.name if folder and folder.parent.name == "snapshots" else None
 
 
 def gguf_in(folder: Path | None) -> Path | None:
@@ -111,8 +160,8 @@ def as_path(folder: object) -> Path:
 
 
 def _from_hub(
-    source: object, path: Path, revision: str | None, download: bool, access: dict[str, Any]
-) -> tuple[Path, Tensors | None]:
+    source: object, path: Path, revision: str | None, download: bool, sees_adapter: bool, access: dict[str, Any]
+) -> tuple[Path, Tensors | None] | StoredAdapter:
     """The tensors are None for a GGUF file."""
     from workbench.storage import hub
 
@@ -128,6 +177,6 @@ def _from_hub(
     if not isinstance(source, str) or not is_repo_id(source):
         raise CheckpointError(f"There is no folder {path}.{near or ' Check the path.'}")
     try:
-        return hub.fetch(source, revision, download, hub.Access(**access))
+        return hub.fetch(source, revision, download, hub.Access(**access), sees_adapter)
     except CheckpointError as error:
         raise CheckpointError(f"{error}{near}") from None

@@ -54,7 +54,7 @@ def find_teacher(student: ModelInfo, recipe: Recipe, options: TrainingOptions) -
     source, revision = options.teacher, None
     distills = any(isinstance(modifier, DistillingModifier) for modifier in recipe.modifiers)
     if source is None and distills and (original := original_of(student.skeleton.checkpoint)):
-        source, revision = original.name, original.revision
+        source, revision = original.source, original.revision
     if source is None or (isinstance(source, str) and source in ("self", "disable")):
         return Teacher(student)
     try:

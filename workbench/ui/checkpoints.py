@@ -105,9 +105,9 @@ class CheckpointTools(Job):
         super().__init__(scheduler)
         self._store = runs.store
 
-    def inspect(self, checkpoint: str) -> None:
+    def inspect(self, checkpoint: str, base_model: str = "") -> None:
         def work(worker: Worker) -> None:
-            worker.call(tasks.inspect, self._show, source=_source(checkpoint), **self._trust())
+            worker.call(tasks.inspect, self._show, source=_source(checkpoint), **self._keywords(base_model=base_model))
             self.status = Status("done")
 
         self._start("Reading the headers…", work, summaries=())
@@ -120,21 +120,22 @@ class CheckpointTools(Job):
 
         self._start("Verifying…", work, summaries=())
 
-    def decompress(self, checkpoint: str, to: str, overwrite: bool) -> None:
+    def decompress(self, checkpoint: str, to: str, overwrite: bool, base_model: str = "") -> None:
+        keywords = self._keywords(base_model=base_model) | {"overwrite": overwrite}
+
         def work(worker: Worker) -> None:
             source = _source(checkpoint)
             name = to.strip() or f"{short_name(source)}-dense"
             with output_folder(name, worker) as folder:
-                if not worker.call(tasks.decompress, self._show, source=source, folder=folder, overwrite=overwrite):
+                if not worker.call(tasks.decompress, self._show, source=source, folder=folder, **keywords):
                     raise WorkbenchError(f"The files in {name} failed verification.")
             self.status = Status("done", f"Decompressed to {name} and verified.")
 
         self._start("Decompressing…", work, summaries=())
 
-    def rerun(self, checkpoint: str, model: str, dataset: str) -> None:
-        """A blank `model` or `dataset` stands for the one in the checkpoint's record."""
-        given = {"model": model.strip(), "dataset": dataset.strip()}
-        keywords = {name: locate(text) for name, text in given.items() if text} | self._trust()
+    def rerun(self, checkpoint: str, model: str, dataset: str, base_model: str = "") -> None:
+        """A blank `model`, `dataset` or `base_model` stands for the one in the checkpoint's record."""
+        keywords = self._keywords(model=model, dataset=dataset, base_model=base_model)
 
         def work(worker: Worker) -> None:
             source = _source(checkpoint)
@@ -147,8 +148,9 @@ class CheckpointTools(Job):
 
         self._start("Repeating the run…", work, summaries=())
 
-    def _trust(self) -> dict[str, Any]:
-        return self.state.settings().only("trust_remote_code")
+    def _keywords(self, **typed: str) -> dict[str, Any]:
+        places = {name: locate(text.strip()) for name, text in typed.items() if text.strip()}
+        return places | self.state.settings().only("trust_remote_code")
 
     def _show(self, update: Summary | Event) -> None:
         if isinstance(update, Summary):

@@ -47,6 +47,12 @@ def locate(name: str) -> str:
     return str(Path(folder).absolute()) if os.path.exists(folder) else name  # noqa: PTH110
 
 
+def with_located_base(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's keywords as the worker needs them."""
+    base = keywords.get("base_model")
+    return keywords | {"base_model": locate(os.fspath(base))} if isinstance(base, str | os.PathLike) else keywords
+
+
 def short_name(model: Any) -> str:
     """Return the last part of a model's id or path."""
     name = model if isinstance(model, str) else getattr(model, "name_or_path", "")

@@ -17,7 +17,7 @@ from workbench.storage.runs import RUNS
 from workbench.ui import tasks
 from workbench.ui.editor import RecipeEditor
 from workbench.ui.failures import error_status
-from workbench.ui.files import ModelFiles
+from workbench.ui.files import ModelFiles, with_located_base
 from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
 from workbench.ui.libraries import libraries
 from workbench.ui.overrides import excluded, is_exception
@@ -131,14 +131,14 @@ class Fitter(Job):
         with libraries():
             from workbench.api.fit import Sensitivity, sensitivity_keywords
 
-        keywords = sensitivity_keywords(settings.keywords())
+        keywords = with_located_base(sensitivity_keywords(settings.keywords()))
         original = ModelFiles(settings.model, RUNS.absolute())
         try:
             estimates, data = worker.call(tasks.sensitivity, show, model=original.source, **keywords)
         finally:
             original.discard()
         with libraries():
-            info = wb.inspect(settings.model, **settings.only("revision", "trust_remote_code"))
+            info = wb.inspect(settings.model, **settings.only("revision", "base_model", "trust_remote_code"))
         with self.lock:
             self._measured_with = settings
             self.sensitivity = Sensitivity(info, estimates, data)

@@ -95,7 +95,7 @@ class Planner:
         return self._choices[1] if keywords["dataset"] else {}
 
     def _model_info(self, settings: Settings) -> Any:
-        keywords = settings.only("revision", "trust_remote_code")
+        keywords = settings.only("revision", "base_model", "trust_remote_code")
         if self._info_key != (settings.model, keywords):
             self._info = wb.inspect(settings.model, **keywords)
             self._info_key = (settings.model, keywords)

@@ -17,7 +17,7 @@ from workbench.storage.runs import new_run_folder, others, remove_run, set_name
 from workbench.storage.side_files import RECORD
 from workbench.ui import tasks
 from workbench.ui.failures import error_status
-from workbench.ui.files import ModelFiles, discard_partial, locate, output_folder, short_name
+from workbench.ui.files import ModelFiles, discard_partial, locate, output_folder, short_name, with_located_base
 from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
 from workbench.ui.libraries import libraries
 from workbench.ui.run_log import RunLog
@@ -151,7 +151,7 @@ class Runner(Job):
 
     def _compress(self, run: Run, log: RunLog, worker: Worker) -> None:
         assert run.settings
-        store, keywords = self._store, run.settings.keywords()
+        store, keywords = self._store, with_located_base(run.settings.keywords())
         original = run.original or ModelFiles(run.settings.model, store.root)
         store.change(run.folder, original=original)
         if (teacher := keywords.get("distill_teacher")) is not None:
@@ -266,21 +266,21 @@ class Preview(_JobOnRun):
         self.update(subject=run.folder, status=Status("working", "Opening the models…"))
         settings = run.settings or self.state.settings()
         keywords = settings.only("device", "max_memory", "trust_remote_code") | self.keywords()
-        base, revision = self._original_of(run, worker)
-        keywords |= {"folder": run.folder, "base": base, "revision": revision}
+        keywords |= {"folder": run.folder, **self._original_of(run, worker)}
         answers = worker.call(tasks.preview, lambda update: show(Status("working", update[0]), update[1]), **keywords)
         show(Status("done"), answers)
 
-    def _original_of(self, run: Run, worker: Worker) -> tuple[str, str | None]:
-        """Return the model that the run was made from, with its revision."""
+    def _original_of(self, run: Run, worker: Worker) -> dict[str, Any]:
+        """Return the keywords of `tasks.preview` for the model that the run was made from."""
         store, model = self.runs.store, self.state.settings().model
         if run.original and run.settings:
-            return run.original.source, run.settings.options.get("revision")
+            return {"base": run.original.source, **with_located_base(run.settings.only("revision", "base_model"))}
         if not (run.folder / RECORD).is_file():
-            return others(store.root)[str(run.folder)], None
+            return {"base": others(store.root)[str(run.folder)]}
 
-        def search(*folders: str) -> tuple[str, str | None] | None:
-            return worker.call(tasks.find_original, lambda _: None, run=run.folder, folders=folders)
+        def search(*folders: str) -> dict[str, Any] | None:
+            typed = with_located_base(self.state.settings().only("base_model"))
+            return worker.call(tasks.find_original, lambda _: None, run=run.folder, folders=folders, **typed)
 
         copies = [other.original.source for other in store.runs.values() if other.original]
         found = search(*copies, *[locate(model)] if isinstance(model, str) else [])

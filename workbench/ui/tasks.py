@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +22,33 @@ def compress(report: Report, *, model: str, recipe: str, **keywords: Any) -> Non
     recorder.keep_for(getattr(wb, call_for(recipe, keywords))(model, recipe, on_event=recorder, **keywords).folder)
 
 
-def find_original(report: Report, *, run: Path, folders: Sequence[str]) -> tuple[str, str | None] | None:
-    """Return the model that a run was made from and its revision: the one in its record, or one of the folders."""
+def find_original(
+    report: Report, *, run: Path, folders: Sequence[str], base_model: str | None = None
+) -> dict[str, Any] | None:
+    """Return the keywords of `preview` for a run's original: the model in its record, or one of the folders."""
     from workbench.api.record import read_record
+    from workbench.models.adapters.opening import open_source
+    from workbench.storage.adapter import with_base
     from workbench.storage.cache import weights_fingerprint
-    from workbench.storage.source import open_checkpoint
 
     record = read_record(run)
     source = record.source
     # A loaded model's fingerprint is that of its weights in memory, which may have another dtype than its files.
     is_trusted = not source.fingerprint or (record.settings and record.settings.loaded_dtype and not source.is_changed)
-    for name, revision in [(source.name, source.revision), *((x, None) for x in folders if Path(x).exists())]:
+    models = [(source.name, source.revision), *((x, None) for x in folders if Path(x).exists())]
+    for (name, revision), base in product(models, dict.fromkeys([source.base_model, base_model, None])):
         with suppress(WorkbenchError):
-            checkpoint = open_checkpoint(name, revision=revision)
+            checkpoint = open_source(with_base(name, base), revision=revision)
             if (is_trusted and name == source.name) or weights_fingerprint(checkpoint) == source.fingerprint:
-                return name, revision
+                return {"base": name, "revision": revision, "base_model": base}
     return None
 
 
-def preview(report: Report, **keywords: Any) -> Any:
+def preview(report: Report, *, base: str, base_model: str | None = None, **keywords: Any) -> Any:
     """Return the Answers, and report them as they grow."""
+    from workbench.storage.adapter import with_base
+
+    keywords["base"] = with_base(base, base_model)
     return wb.preview(on_update=lambda doing, answers: report((doing, answers)), **keywords)
 
 
@@ -101,10 +109,10 @@ def verify(report: Report, *, source: str) -> bool:
     return bool(verification)
 
 
-def decompress(report: Report, *, source: str, folder: Path, overwrite: bool) -> bool:
+def decompress(report: Report, *, source: str, folder: Path, **keywords: Any) -> bool:
     """Decompress, report a Summary of the verification, and return whether the output is sound."""
     with _caught_warnings() as notices:
-        wb.decompress(source, folder, overwrite=overwrite)
+        wb.decompress(source, folder, **keywords)
     verification = _verification(folder, notices)
     report(verification.summary())
     return bool(verification)

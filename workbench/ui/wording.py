@@ -8,6 +8,7 @@ FIELDS = {
     "model": "Made from",
     "base": "Model",
     "revision": "Revision",
+    "base_model": "Base model",
     "device": "Device",
     "max_memory": "RAM limit",
     "distill_teacher": "Teacher",

@@ -32,6 +32,12 @@ _LENGTH_BINS = 24
 def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
     again = button("Read again", read_again, tooltip="Read the model and the data again, after they have changed")
     about, memory = html(), html()
+    base = row(option_field(state, "base_model", "The one that the adapter names"))
+
+    def draw_base() -> None:
+        is_adapter = state.info and state.info.skeleton.checkpoint.merge and isinstance(state.model, str)
+        is_asked_for = "base_model" in str(state.error_of("model"))
+        show(base, bool(is_adapter or is_asked_for or "base_model" in state.options))
 
     def draw_about() -> None:
         error = state.error_of("model") or state.error_of("plan")
@@ -40,6 +46,7 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
     def draw_memory() -> None:
         memory.value = markup.facts(map(_memory_fact, state.capacities)) if state.capacities else ""
 
+    state.watch(draw_base, "info", "problem", "options")
     state.watch(draw_about, "info", "problem")
     state.watch(draw_memory, "capacities")
     return panel(
@@ -49,6 +56,7 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
             option_field(state, "device", "A GPU, if any"),
             option_field(state, "max_memory", "None"),
         ),
+        base,
         row(option_field(state, "distill_teacher", "The uncompressed source")),
         row(option_box(state, "trust_remote_code"), styled(again, "wb-last")),
         memory,
