@@ -29,8 +29,20 @@ _NAMES_BY_MODULE = {
     "quality.verify": ["verify"],
     "quality.evaluate": ["evaluate"],
     "ui.workbench": ["Workbench"],
+    "recipe.modifiers": ["AWQMapping"],
+    "api.load_context": ["load_context"],
+    "formats.compressed_tensors.offloading": ["dispatch_for_generation"],
+    "api.model_free": ["model_free_ptq"],
+    "api.llm_compressor": [
+        "get_rank_partition",
+        "get_local_gpu_group_size",
+        "init_gpu_group_dist",
+        "fix_batch_if_needed",
+    ],
 }
 _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+_MODEL_CLASSES = ("DeepseekV32ForCausalLM",)
+"""Scripts import these from llm-compressor, which had them before transformers did."""
 
 
 def __getattr__(name: str) -> Any:
@@ -40,6 +52,11 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(f"workbench.{_MODULE_OF[name]}"), name)
     if name.endswith("Modifier") and name in _modifiers():
         return _modifiers()[name]
+    if name in _MODEL_CLASSES:
+        return getattr(import_module("transformers"), name)
+    unavailable = import_module("workbench.recipe.unavailable")
+    if name in unavailable.UNAVAILABLE_NAMES:
+        raise unavailable.UnavailableName(unavailable.refusal(name))
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")
 
 

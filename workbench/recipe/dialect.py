@@ -13,33 +13,13 @@ from typing import Any
 from pydantic import BaseModel
 
 from workbench.recipe.messages import KeyProblem, shown
+from workbench.recipe.unavailable import LEGACY
 
 # Stages and steps
 
 IGNORED_SECTIONS = ("metadata", "version", "args")
 IGNORED_STEPS = ("IMatrixGatherer",)  # It asks for input statistics, which calibration gathers anyway.
 RENAMED_STEPS = {"vLLMQuantizationModifier": "QuantizationModifier"}
-
-_LEGACY = "It belongs to the quantization that preceded compressed-tensors; use 'scheme' or 'config_groups'."
-_ROTATION = "SpinQuantModifier has the rotations that can be folded into the weights."
-_EXPERTS = "Whole experts cannot be removed."
-_RATE = "Set learning_rate and lr_scheduler_type on the step that trains."
-UNAVAILABLE_STEPS = {
-    "QuIPModifier": _ROTATION,
-    "TransformModifier": _ROTATION,
-    "REAPModifier": _EXPERTS,
-    "REAPPruningModifier": _EXPERTS,
-    "MoNePruningModifier": _EXPERTS,
-    "QADModifier": "Write LogitDistillationModifier after a step that quantizes.",
-    "LegacyQuantizationModifier": _LEGACY,
-    "GMPruningModifier": "MagnitudePruningModifier takes the same schedule.",
-    "GlobalMagnitudePruningModifier": "MagnitudePruningModifier prunes each layer by itself.",
-    "OBSPruningModifier": "SparseGPTModifier is the nearest step.",
-    "DistillationModifier": "LogitDistillationModifier and OutputDistillationModifier train against a teacher.",
-    "EpochRangeModifier": "Set num_train_epochs on the step that trains.",
-    "LearningRateFunctionModifier": _RATE,
-    "SetLearningRateModifier": _RATE,
-}
 
 
 def step_name(written: str, settings: Mapping[str, Any]) -> str:
@@ -165,8 +145,8 @@ _OBSERVED = "The wiring is found by observing the model; remove it."
 EVERY_STEP = OtherKeys(
     ignored=(*_SCHEDULING, *_TRACING, *_MEMORY_USE),
     unavailable={
-        "scheme_overrides": _LEGACY,
-        "post_oneshot_calibration": _LEGACY,
+        "scheme_overrides": LEGACY,
+        "post_oneshot_calibration": LEGACY,
         "bypass_divisibility_checks": (
             "A group size that does not divide a layer's width makes a checkpoint that cannot be loaded; "
             "choose one that divides it, or ignore the layer."

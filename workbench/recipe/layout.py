@@ -14,6 +14,7 @@ from workbench.recipe import catalogue, dialect
 from workbench.recipe.limits import exceeded_limit
 from workbench.recipe.messages import shown
 from workbench.recipe.modifiers import Modifier, SettingError
+from workbench.recipe.unavailable import UNAVAILABLE_STEPS, refusal
 from workbench.recipe.yaml_text import line_at
 
 DEFAULT_STAGE = "default_stage"
@@ -174,10 +175,10 @@ def _misplaced(data: Mapping[str, Any], key: str, expected: _Expected) -> Recipe
 
 
 def _unknown_step(name: str) -> str:
-    if name in dialect.UNAVAILABLE_STEPS:
-        return f"{name} is not available in Workbench. {dialect.UNAVAILABLE_STEPS[name]}"
+    if name in UNAVAILABLE_STEPS:
+        return refusal(name)
     # Names are compared without their shared ending, which would make every step look near every other.
-    stems = {step.removesuffix("Modifier").lower(): step for step in (*catalogue.MODIFIERS, *dialect.UNAVAILABLE_STEPS)}
+    stems = {step.removesuffix("Modifier").lower(): step for step in (*catalogue.MODIFIERS, *UNAVAILABLE_STEPS)}
     near = get_close_matches(re.sub("_?mod[a-z]*$", "", name.lower()), stems, n=1, cutoff=0.7)
     available = f"The steps are {', '.join(catalogue.MODIFIERS)}."
     if not near:

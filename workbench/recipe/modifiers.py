@@ -4,6 +4,8 @@ The first paragraph of a step's docstring, and the docstring of each setting, ar
 """
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
@@ -232,6 +234,16 @@ class Mapping(Settings):
     balance_layers: Patterns
 
     _translate = model_validator(mode="before")(dialect.smoothing_mapping)
+
+
+@dataclass
+class AWQMapping:
+    """An entry of a smoothing step's `mappings`, in the form in which llm-compressor's scripts write it."""
+
+    smooth_layer: str
+    balance_layers: Sequence[str]
+    activation_hook_target: str | None = None
+    """It has no effect, since the balance layers' own inputs are observed."""
 
 
 class SmoothingModifier(Modifier):
