@@ -1,6 +1,5 @@
 """`wb.load_context`: transformers' `from_pretrained`, for models that are too large for RAM or are quantized."""
 
-import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -40,9 +39,9 @@ def load_context(model_cls: Any = None, *, load_mtp: bool = True) -> Iterator[No
     from transformers import AutoModelForCausalLM
 
     model_cls = AutoModelForCausalLM if model_cls is None else model_cls
-    if not inspect.isclass(model_cls) or not inspect.ismethod(getattr(model_cls, "from_pretrained", None)):
+    original: Any = getattr(getattr(model_cls, "from_pretrained", None), "__func__", None)
+    if original is None or not isinstance(model_cls, type):
         raise WorkbenchError(f"load_context takes a model's class, such as AutoModelForCausalLM, not {model_cls!r}.")
-    original = model_cls.from_pretrained.__func__
 
     def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Any:
         stock = partial(original, cls, pretrained_model_name_or_path, *arguments)
