@@ -1,8 +1,10 @@
 """Tiny models in the formats in which other tools release quantized ones, with the weights that each stands for."""
 
+import copy
 import json
 import re
 import tempfile
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -34,7 +36,12 @@ DEEPSEEK = {
 _LINEAR = re.compile(r"\.(\w+_proj\w*|w[123]|c_attn|c_fc)\.weight$")
 
 
-def dense(family="llama", dtype=torch.bfloat16, fused=False, **config):
+def dense(*arguments, **config):
+    return copy.deepcopy(_dense(*arguments, **config))
+
+
+@cache
+def _dense(family="llama", dtype=torch.bfloat16, fused=False, **config):
     with tempfile.TemporaryDirectory() as folder:
         tiny_model(family, dtype, **config).save_pretrained(folder, save_original_format=not fused)
         tensors = {name: x.clone() for name, x in load_file(Path(folder, "model.safetensors")).items()}

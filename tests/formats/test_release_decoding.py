@@ -58,11 +58,10 @@ def test_gptq_and_awq_decode_as_in_gptqmodel(case, monkeypatch):
     monkeypatch.setattr(integers, "_BAND_BYTES", 200)  # A layer then takes several bands.
     parts = {name.partition(".")[2]: x for name, x in load_file(FROM_GPTQMODEL).items() if name.startswith(f"{case}.")}
     wanted = parts.pop("dense")
-    for dtype in (torch.float16, torch.bfloat16):
-        source = one_layer(GPTQMODEL_CASES[case], parts, dtype)
-        assert_decodes_to(source, wanted.to(dtype))
-    _, translated = exact_layers(source)
-    assert [x.read().half().equal(wanted) for x in translated.values()] == ([] if "reordered" in case else [True])
+    source = one_layer(GPTQMODEL_CASES[case], parts, wanted.dtype)
+    assert_decodes_to(source, wanted)
+    exact, (_, translated) = dense_tensors(source, torch.float32)["layer.weight"].read(), exact_layers(source)
+    assert [x.read().equal(exact) for x in translated.values()] == ([] if "reordered" in case else [True])
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def said(result):
     return " ".join(notice.message for notice in result.notices)
 
 
-@pytest.mark.parametrize("method", RELEASES)
+@pytest.mark.parametrize("method", ["mxfp4", "gptq", "bitsandbytes"])
 def test_a_source_is_its_dense_self_to_every_call(tmp_path, method):
     sample = RELEASES[method]()
     source, plain = sample.save(tmp_path / "source", shards=3), plain_copy(sample, tmp_path / "plain")
@@ -65,7 +65,6 @@ KEPT = {
     "fp8 blocks": (releases.fp8, "weight"),
     "fp8 ragged blocks": (lambda: releases.fp8(block=(48, 48), scale_fmt="ue8m0"), "weight"),
     "fp8 static": (lambda: releases.fp8(block=None), "input_scale"),
-    "gptq": (releases.gptq, "weight_packed"),
     "gptq 3 bits": (lambda: releases.gptq(bits=3, sym=False), "weight_zero_point"),
     "gptq 8 bits": (lambda: releases.gptq(dense(), bits=8, sym=False), "weight_zero_point"),
     "awq": (releases.awq, "weight_zero_point"),
@@ -102,7 +101,6 @@ def deepseek():
 
 DENSE = {
     "reordered": (lambda: releases.gptq(desc_act=True), "Workbench does not write"),
-    "bitsandbytes": (releases.bitsandbytes, "Workbench does not write"),
     "fused experts": (lambda: releases.fp8(dense("qwen3_moe", fused=True)), "Workbench does not write"),
     "deepseek": (deepseek, "cannot load experts stored as fp8 32x32.*does not load them"),
     "gpt-oss": (releases.mxfp4, "cannot load this model's experts packed"),

@@ -170,7 +170,7 @@ def _decode(checkpoint: Checkpoint, readers: Sequence[Reader], dtype: torch.dtyp
 def _refuse_foreign_codes(tensors: Tensors) -> None:
     """Raise for another tool's codes that no reader has decoded, since they would pass for weights."""
     for name in tensors:
-        if name.endswith(".qweight"):
+        if name.endswith(".qweight") and f"{name.removesuffix('.qweight')}.qzeros" in tensors:
             raise CheckpointError(
                 f"{name} holds quantized codes, but config.json has no quantization_config that describes them. "
                 'Put the settings of quantize_config.json there, with "quant_method": "gptq" or "awq", or use the '
@@ -180,7 +180,7 @@ def _refuse_foreign_codes(tensors: Tensors) -> None:
             continue
         stem = name[: suffix.start()]
         for key in (key for key in (stem, f"{stem}.weight", f"{stem}_blocks") if key in tensors):
-            holds_codes = tensors[key].dtype.itemsize == 1 or suffix[0] in ("_scale_inv", ".absmax")
+            holds_codes = tensors[key].dtype.itemsize == 1 or name.endswith(("_scale_inv", ".weight.absmax"))
             if holds_codes and len(tensors[key].shape) > 1:
                 raise CheckpointError(
                     f"{key} holds quantized codes, with their scales in {name}, but config.json has no "

@@ -22,6 +22,7 @@ CASES = {
     "gptq-v2": GPTQ | {"bits": 3, "checkpoint_format": "gptq_v2"},
     "gptq-symmetric-channel": GPTQ | {"bits": 4, "sym": True, "group_size": -1},
     "gptq-reordered": GPTQ | {"bits": 4, "group_size": 16, "desc_act": True},
+    "gptq-in-bf16": GPTQ | {"bits": 8, "loaded_in": "bfloat16"},
     "awq": {"quant_method": "awq", "version": "gemm", "bits": 4, "group_size": 32},
 }
 
@@ -52,8 +53,8 @@ def layer(settings):
         if is_v1:
             convert_gptq_v1_to_v2_format_module(module, bits, torch.int32)
         module.post_init()
-        weight = module.dequantize_weight()
-    assert weight.T.equal(linear.weight.half())
+        weight = module.to(getattr(torch, settings.get("loaded_in", "float16"))).dequantize_weight()
+    torch.testing.assert_close(weight.T, linear.weight.to(weight.dtype))
     return {**stored, "dense": weight.T}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
@@ -14,7 +14,7 @@ from workbench.formats.compressed_tensors.layers import QuantizedLayer, Storage
 from workbench.formats.config import Config, is_embedding, is_wide_float, malformed
 from workbench.formats.quantized.base import SourceWeight, damaged, part, translated
 from workbench.formats.reshaping import transposed
-from workbench.storage.lazy import LazyTensor, Spec, Tensors, computed, in_steps
+from workbench.storage.lazy import LazyTensor, Spec, Tensors, computed
 
 _BAND_BYTES = 16 << 20
 _KEPT = 4
@@ -87,13 +87,10 @@ class Decoder:
         return LazyTensor(shape, stored.dtype, rows)
 
     def weight(self, layer: IntegerLayer, method: str) -> SourceWeight:
-        """In 16 bits, weights are rounded to the dtype of their scales first, as the tools do. In 32 they are exact."""
+        """As in the tools, the scales are converted to the model's dtype before they multiply."""
         key, dtype, read_scales = layer.key, self._dtype, self._scales
-        working = dtype if dtype.itemsize > 2 else layer.scales.dtype
         packed = translated(key, Storage.WORDS, layer.shape, {"weight_packed": layer.words}, layer.args)
-        product = effective_weight(packed, working, lambda _: read_scales(layer, working), settled=True)
-        dense = in_steps(Spec(layer.shape, dtype), product.rows, layer.columns)
-        dense = replace(dense, send=lambda start, stop, device: product.rows_on(start, stop, device).to(dtype))
+        dense = effective_weight(packed, dtype, lambda _: read_scales(layer, dtype), settled=True)
 
         parts = tuple(f"{key}.{last}" for last in ("qweight", "qzeros", "scales", "g_idx"))
         shared = f"g{layer.group}" if layer.group < layer.columns else "channel"
