@@ -7,6 +7,7 @@ from workbench.algorithms.base import NEAREST, BlockTuner, Quantizer
 from workbench.errors import ModelError, RecipeError, some
 from workbench.formats.blocks import BlockType
 from workbench.formats.gguf.mixes import type_in_mix
+from workbench.formats.reading import source_format_of
 from workbench.models.layers import Layer
 from workbench.planning.block_output import Target
 from workbench.planning.layer_plan import LayerPlan, Quantization, StepsBuilder
@@ -121,7 +122,8 @@ def _claims(
 def check_types(selection: Selection, steps: StepsBuilder, target: Target) -> None:
     """Once every step is resolved."""
     info, title = target.info, target.format.title
-    if info.is_quantized:
+    # A release in another tool's format often has no original, so it only gets a warning.
+    if info.is_quantized and not source_format_of(info.skeleton.checkpoint):
         raise ModelError(
             f"{info.skeleton.checkpoint.name} is quantized already, and would be rounded a second time. Compress its "
             f"original, or see whether wb.export(..., format={target.format.library!r}) can keep its codes."
