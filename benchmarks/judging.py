@@ -10,6 +10,7 @@ import workbench as wb
 from workbench.engine.events import Event, LayerResult
 from workbench.models.runner import runner_for
 from workbench.models.source import open_model
+from workbench.samples import Samples
 
 PROMPT = torch.randint(6, 262, (2, 24), generator=torch.Generator().manual_seed(7))
 ROWS = [
@@ -74,7 +75,7 @@ def logits(model: Any) -> torch.Tensor:
 def blockwise_logits(folder: Path, ids: torch.Tensor = PROMPT) -> torch.Tensor:
     """Return the logits that Workbench computes by running one block at a time."""
     runner = runner_for(open_model(folder), torch.device("cpu"))
-    batch = runner.start(ids)
+    batch = runner.start(Samples(ids))
     for index, name in enumerate(runner.blocks):
         with runner.module_loader.loaded(name):
             batch.hidden = runner.run(index, batch)

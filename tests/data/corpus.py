@@ -31,7 +31,7 @@ def seen(dataset, **options):
 
 
 def decoded(rows):
-    return [TOKENIZER.decode(row) for row in rows]
+    return [TOKENIZER.decode(row.ids) for row in rows]
 
 
 def ids(text):

@@ -30,6 +30,8 @@ class Answers(Summarised):
     """The scores of the original's answer, or of the prompt if there is no answer."""
     unscored: str = ""
     """If the prompt is scored, its first token, which has nothing before it to predict it from."""
+    figure: str = ""
+    """For a model that generates nothing, the KL or the cosine between the two outputs."""
 
     @property
     def first_difference(self) -> int | None:
@@ -44,7 +46,7 @@ class Answers(Summarised):
     def agreement(self) -> str:
         """The scores in a sentence, or "" if there are none."""
         if not self.tokens:
-            return ""
+            return self.figure
         kl, same = sum(score.kl for score in self.tokens), sum(score.same_top for score in self.tokens)
         return f"KL {kl / len(self.tokens):.3g}; the same first choice at {same} of {len(self.tokens)} tokens"
 

@@ -30,7 +30,7 @@ from workbench.engine.run import Outcome, StageResult
 from workbench.errors import CheckpointError, Notice
 from workbench.models.provenance import is_its_folder
 from workbench.planning.plan import Plan
-from workbench.quality.evaluate import Quality
+from workbench.quality.figures import Quality
 from workbench.recipe.modifiers import OPTIMIZER_SETTINGS
 from workbench.storage.cache import library_versions, weights_fingerprint
 from workbench.storage.side_files import (
@@ -334,12 +334,10 @@ def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[s
     calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"
     lines.append(f"- {'Training data' if outcome.stages else 'Calibration'}: {calibration}")
     if quality:
-        other = f"the teacher, {last_name(plan.teacher.name)}" if isinstance(plan, TrainingPlan) else "the original"
-        lines.append(
-            f"- Against {other}, on {quality.tokens:,} held-out tokens from {quality.text}: "
-            f"KL divergence {quality.kl:.4f}, perplexity {quality.base_perplexity:.2f} to {quality.perplexity:.2f}, "
-            f"the same top token {quality.top1:.1%} of the time"
-        )
+        teacher = isinstance(plan, TrainingPlan) and f"the teacher, {last_name(plan.teacher.name)}"
+        figures = ", ".join(f"{name if name[1].isupper() else name.lower()} {x}" for name, x in quality.figures())
+        held_out = " held-out ".join(quality.amount.split())
+        lines.append(f"- Against {teacher or quality.reference}, on {held_out} from {quality.text}: {figures}")
     else:
         lines.append("- Quality was not measured")
     lines += [f"- {label}: {fact}" for label, fact in plan.readers.facts()]

@@ -187,4 +187,4 @@ def runs() -> list[Result]:
 
 
 def _stage_line(stage: StageResult) -> str:
-    return stage.description + (f": KL {stage.quality.kl:.4f}" if stage.quality else "")
+    return stage.description + (f": {stage.quality.headline}" if stage.quality else "")

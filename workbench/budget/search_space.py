@@ -107,6 +107,9 @@ class EligibleLayers:
         module = skeleton.model.get_input_embeddings()
         embedding = next((layer for layer in layers if skeleton.model.get_submodule(layer.name) is module), None)
         head = next((layer for layer in layers if layer.role == "head"), None)
+        if skeleton.task.name != "generation":  # Other heads are tiny, or share a table with an encoder.
+            is_alone = not tied and not skeleton.model.config.is_encoder_decoder
+            return cls(in_blocks, embedding if is_alone else None, None, is_tied=False)
         return cls(in_blocks, embedding, head, is_tied=bool(tied))
 
     @property

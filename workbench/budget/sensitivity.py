@@ -107,7 +107,7 @@ class SensitivityAnalysis:
         self._eligible = eligible
         self._folder = folder
         self._reporter = reporter
-        self._runner = runner_for(plan.skeleton, plan.options.device)
+        self._runner = runner_for(plan.skeleton, plan.options.device, samples)
         self._progress_total = 3 * len(plan.blocks) + 1
 
     def run(self) -> Estimates:
@@ -142,7 +142,8 @@ class SensitivityAnalysis:
 
     def _draw_tokens(self, layer: Layer) -> RowSubset:
         """Choose rows of the embedding or the head, favouring the tokens that the data uses most."""
-        counts = torch.cat(self._samples).bincount(minlength=layer.rows)[: layer.rows].to(self._runner.device)
+        ids = torch.cat([sample.ids for sample in self._samples])
+        counts = ids.bincount(minlength=layer.rows)[: layer.rows].to(self._runner.device)
         return RowSubset.draw(counts, _WEIGHTS_PER_EMBEDDING // layer.columns, layer.columns)
 
     def _watch(
@@ -217,10 +218,10 @@ class SensitivityAnalysis:
         gradients = torch.cat([subset.gradients for subset in subsets.values()], dim=1)
         by_layer = _kl_by_row(W, gradients, grids, hessian).split([len(each.rows) for each in subsets.values()], dim=1)
 
-        tokens = sum(map(len, self._backward_samples))
+        outputs = sum(map(self._runner.task.output_count, self._backward_samples))
         estimates: Estimates = {}
         for (layer, subset), by_row in zip(subsets.items(), by_layer, strict=True):
-            kl = by_row @ subset.stands_for / tokens
+            kl = by_row @ subset.stands_for / outputs
             if not kl.isfinite().all():
                 raise ModelError(
                     f"The gradients at {layer.name} are not finite. If the model is in float16, convert it to bfloat16."

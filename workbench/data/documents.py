@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.data.media import Attachment
 from workbench.data.options import DataOptions
 from workbench.errors import DataError, some, suggest
 
@@ -31,10 +32,10 @@ _ROLES = {
 
 # Column names, in order of preference. Ids and text come first because people add them to rows of the other shapes.
 _DOCUMENT_COLUMNS = ("input_ids", "text", "messages", "conversations", "conversation", "chat")
-_PROMPT_COLUMNS = ("instruction", "question", "prompt", "problem", "query", "input", "article")
-_ANSWER_COLUMNS = ("output", "answer", "completion", "response", "solution", "highlights")
+PROMPT_COLUMNS = ("instruction", "question", "prompt", "problem", "query", "input", "article")
+ANSWER_COLUMNS = ("output", "answer", "completion", "response", "solution", "highlights")
 _OTHER_TEXT_COLUMNS = ("content", "document", "body", "sentence")
-KNOWN_COLUMNS = frozenset(_DOCUMENT_COLUMNS + _PROMPT_COLUMNS + _ANSWER_COLUMNS + _OTHER_TEXT_COLUMNS)
+KNOWN_COLUMNS = frozenset(_DOCUMENT_COLUMNS + PROMPT_COLUMNS + ANSWER_COLUMNS + _OTHER_TEXT_COLUMNS)
 _METADATA_COLUMN = re.compile(r"|(.*_)?(id|idx|index|label|url|date|source|kind|category|lang|language)|unnamed.*")
 _MEDIA_COLUMN = re.compile(r"pixel_values.*|images?|videos?|audios?|input_features|input_values|inputs_embeds")
 _NUMBER = re.compile(r"[-+\d.,\s]+([eE][-+]?\d+)?")
@@ -57,6 +58,21 @@ class Chat:
     """Whether it was made from columns such as question and answer, which read well without a template."""
     tools: list[Any] | None = None
     template_arguments: dict[str, Any] = field(default_factory=dict)
+    language: str | None = None
+    """That of its sound."""
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        lists = (each["content"] for each in self.messages if isinstance(each["content"], list))
+        return [part["attachment"] for parts in lists for part in parts if "attachment" in part]
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two texts that go into a model together, such as a query and a passage."""
+
+    first: str
+    second: str
 
 
 @dataclass(frozen=True)
@@ -65,9 +81,12 @@ class Tokens:
 
     ids: Ids
     is_masked: bool
+    extras: Mapping[str, Any] | None = None
+    """The other tensors that a processor made with them, by the model's keywords."""
+    has_media: bool = False
 
 
-Document = str | LongText | Chat | Tokens
+Document = str | LongText | Chat | Pair | Tokens
 """An empty string stands for a row that holds nothing."""
 
 
@@ -87,16 +106,21 @@ class RowParser:
             row = _preprocess(row, self._options.preprocessing_func, where)
         if isinstance(row, LongText):
             return [row]
-        documents = self._from_columns(row, where) if isinstance(row, Mapping) else _from_value(row, where)
+        if isinstance(row, Mapping) and self._removed:
+            row = {name: value for name, value in row.items() if column_key(name) not in self._removed}
+        if callable(collate := self._options.data_collator):
+            row = _collated(row, collate, where)
+        documents = self.from_columns(row, where) if isinstance(row, Mapping) else self.from_value(row, where)
         if any(size_of(document) > MAX_ROW_LENGTH for document in documents):
             raise too_long(where)
         return documents
 
-    def _from_columns(self, row: Mapping[Any, Any], where: str) -> list[Document]:
-        if self._removed:
-            row = {name: value for name, value in row.items() if column_key(name) not in self._removed}
+    def from_value(self, value: Any, where: str) -> list[Document]:
+        return _from_value(value, where)
+
+    def from_columns(self, row: Mapping[Any, Any], where: str) -> list[Document]:
         columns = {column_key(name): value for name, value in row.items()}
-        filled = _filled(columns)
+        filled = filled_columns(columns)
         names = [str(name) for name in row]
         if not filled:
             return [""]
@@ -110,7 +134,7 @@ class RowParser:
         _refuse_media(filled, where)
         if name := _first(_DOCUMENT_COLUMNS, filled):
             return _from_column(name, columns, where)
-        if _first(_PROMPT_COLUMNS, columns) and _first(_ANSWER_COLUMNS, columns):
+        if _first(PROMPT_COLUMNS, columns) and _first(ANSWER_COLUMNS, columns):
             return [_chat_from_pair(filled, where)]
         if "role" in columns and "content" in columns:
             raise DataError(f"{where} is a single message. Each row must be a whole chat: a list of such messages.")
@@ -133,6 +157,8 @@ def size_of(document: Document) -> int:
         return sum(len(str(each["content"])) + len(str(each.get("tool_calls", ""))) for each in document.messages)
     if isinstance(document, Tokens):
         return len(document.ids)
+    if isinstance(document, Pair):
+        return len(document.first) + len(document.second)
     return len(document) if isinstance(document, str) else 0
 
 
@@ -160,13 +186,21 @@ def _preprocess(row: Any, function: Callable[[Any], Any], where: str) -> Any:
     return {**row, **result} if isinstance(result, Mapping) else result
 
 
+def _collated(row: Any, collate: Callable[[Any], Any], where: str) -> Any:
+    """Each row is a batch of its own, so nothing is padded."""
+    try:
+        return collate([row])
+    except Exception as error:
+        raise DataError(f"{where}: data_collator raised {error!r}.") from error
+
+
 def _refuse_media(filled: Mapping[str, Any], where: str) -> None:
     """Beside plain text, a string in a column such as 'image' is a caption or an address, and no part of the input."""
-    is_chat = any(_is_chat(value) for value in filled.values())
+    has_chat = any(is_chat(value) for value in filled.values())
     named = filter(_MEDIA_COLUMN.fullmatch, filled)
-    if media := [name for name in named if is_chat or not isinstance(filled[name], str)]:
+    if media := [name for name in named if has_chat or not isinstance(filled[name], str)]:
         raise DataError(
-            f"{where} has {some(map(repr, media))}, but only text can calibrate. "
+            f"{where} has {some(map(repr, media))}, but this model takes only text. "
             f"To calibrate on the text without them, pass remove_columns={media!r} or name the text's column."
         )
 
@@ -195,7 +229,7 @@ def _from_column(name: str, columns: Mapping[str, Any], where: str) -> list[Docu
         return [""]
     if name == "input_ids":
         return _tokens(value, columns.get("attention_mask"), where)
-    if _is_chat(value):
+    if is_chat(value):
         return [_chat_from_messages(value, columns, where)]
     return _from_value(str(value) if isinstance(value, int | float) else value, where)
 
@@ -205,7 +239,7 @@ def _from_value(value: Any, where: str) -> list[Document]:
         return [""]
     if isinstance(value, str):
         return [value]
-    if _is_chat(value):
+    if is_chat(value):
         return [_chat(value, {}, where)]
     if isinstance(value, list | tuple) and all(getattr(part, "ndim", 0) == 1 for part in value):
         return _tokens(value[0], mask_among(value), where)
@@ -258,16 +292,16 @@ def is_message(value: Any) -> bool:
 
 
 def text_of(content: Any) -> str:
-    """Returns the text of a message's content, which is a string or a list of text parts."""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    """Returns the text of a message's content, which is a string or a list of parts."""
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _chat_from_pair(filled: Mapping[str, Any], where: str) -> Document:
     """Makes a chat of a prompt column, with any context for it, and an answer column."""
     messages = [*_system(filled), *_history(filled.get("history"), where)]
-    names = dict.fromkeys((_first(_PROMPT_COLUMNS, filled), "input", "context"))
+    names = dict.fromkeys((_first(PROMPT_COLUMNS, filled), "input", "context"))
     parts = [filled[name] for name in names if name and name in filled]
-    if parts and _is_chat(parts[0]):
+    if parts and is_chat(parts[0]):
         messages += list(parts[0])
     elif parts:
         chats = (_chat([{"role": "user", "content": part}], {}, where) for part in parts)
@@ -279,7 +313,11 @@ def _chat_from_pair(filled: Mapping[str, Any], where: str) -> Document:
 def _chat_from_messages(messages: Any, columns: Mapping[str, Any], where: str) -> Document:
     """Makes a chat of a column of messages. One that ends with a question may have its answer in another column."""
     chat = _chat([*_system(columns), *messages], columns, where)
-    if isinstance(chat, Chat) and chat.messages[-1]["role"] != "assistant" and (answer := _answer(_filled(columns))):
+    if (
+        isinstance(chat, Chat)
+        and chat.messages[-1]["role"] != "assistant"
+        and (answer := _answer(filled_columns(columns)))
+    ):
         return _chat([*_system(columns), *messages, *answer], columns, where)
     return chat
 
@@ -295,7 +333,7 @@ def _history(turns: Any, where: str) -> list[Any]:
         return []
     if isinstance(turns, str) and turns.startswith("["):
         turns = _parse_list(turns, "history", where)
-    if _is_chat(turns):
+    if is_chat(turns):
         return list(turns)
     if not _is_sequence(turns) or not all(_is_sequence(turn) and len(turn) == 2 for turn in turns):
         raise DataError(f"{where}: 'history' must hold messages or pairs of texts. Drop it with remove_columns.")
@@ -304,10 +342,10 @@ def _history(turns: Any, where: str) -> list[Any]:
 
 
 def _answer(filled: Mapping[str, Any]) -> list[Any]:
-    name = _first(_ANSWER_COLUMNS, filled)
+    name = _first(ANSWER_COLUMNS, filled)
     if name is None:
         return []
-    if _is_chat(filled[name]):
+    if is_chat(filled[name]):
         return list(filled[name])
     reasoning = {key: filled[key] for key in REASONING_KEYS if isinstance(filled.get(key), str)}
     return [{"role": "assistant", "content": filled[name], **reasoning}]
@@ -316,7 +354,8 @@ def _answer(filled: Mapping[str, Any]) -> list[Any]:
 def _chat(given: Iterable[Any], columns: Mapping[str, Any], where: str, is_pair: bool = False) -> Document:
     """Makes a chat of messages, and of the tools and template arguments among the row's `columns`."""
     messages = [message for each in given if (message := _message(each, where))]
-    if not any(text_of(each["content"]).strip() or each.keys() & {"tool_calls", *REASONING_KEYS} for each in messages):
+    says_something = (text_of(x["content"]).strip() or x.keys() & {"tool_calls", *REASONING_KEYS} for x in messages)
+    if not any(says_something) and not Chat(messages, where).attachments:
         return ""
     tools = [_wrapped(tool) for name in ("tools", "functions") for tool in _objects(columns.get(name), name, where)]
     return Chat(messages, where, is_pair, tools or None, _template_arguments(columns, where))
@@ -358,13 +397,20 @@ def _pop_any(fields: dict[str, Any], names: tuple[str, ...], default: Any = None
 
 
 def _content(value: Any, role: str, where: str) -> Any:
-    """Returns a message's content as a string or a list of text parts. A tool's structured result becomes JSON."""
+    """Returns a message's content as a string or a list of parts. A tool's structured result becomes JSON."""
     parts = value if isinstance(value, list) else [value]
     if role == "tool" and any(isinstance(part, dict) and part.keys().isdisjoint({"text", "type"}) for part in parts):
         return json.dumps(value, ensure_ascii=False, default=str)
+    if any(isinstance(part, dict) and isinstance(part.get("attachment"), Attachment) for part in parts):
+        return [
+            part
+            if isinstance(part, dict) and isinstance(part.get("attachment"), Attachment)
+            else {"type": "text", "text": text_of(_content(part, role, where))}
+            for part in parts
+        ]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if any(text is None or isinstance(text, dict | list | bytes) for text in texts):
-        raise DataError(f"{where} holds something other than text, such as an image. Only text can calibrate.")
+        raise DataError(f"{where} holds something other than text, such as an image, which this model does not take.")
     if any(isinstance(part, dict) for part in parts):
         return [{"type": "text", "text": str(text)} for text in texts]
     return "".join(map(str, texts))
@@ -449,7 +495,7 @@ def _first(names: tuple[str, ...], columns: Mapping[str, Any]) -> str | None:
     return next((name for name in names if name in columns), None)
 
 
-def _filled(columns: Mapping[str, Any]) -> dict[str, Any]:
+def filled_columns(columns: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in columns.items() if not _is_blank(value)}
 
 
@@ -457,7 +503,7 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
 
 
-def _is_chat(value: Any) -> bool:
+def is_chat(value: Any) -> bool:
     return _is_sequence(value) and len(value) > 0 and is_message(value[0])
 
 
@@ -468,4 +514,4 @@ def _is_blank(value: Any) -> bool:
 
 
 def _could_be_text(value: Any) -> bool:
-    return _is_blank(value) or _is_chat(value) or (isinstance(value, str) and not _NUMBER.fullmatch(value))
+    return _is_blank(value) or is_chat(value) or (isinstance(value, str) and not _NUMBER.fullmatch(value))

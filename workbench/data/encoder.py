@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from workbench.data.chat_template import ChatTemplate, message_texts, transcript
 from workbench.data.documents import USUAL_ROLES, Chat, Document, Ids, LongText, Tokens
 from workbench.errors import DataError, Notice, hub_errors
+from workbench.samples import Sample
 
 _PIECE = 8192  # characters tokenized at a time
 _CONTEXT = 256  # characters on each side of a cut that may affect the tokens next to it
@@ -48,30 +50,40 @@ class Encoder:
         has_settings = backend is not None and (backend.truncation or backend.padding)
         return copy.deepcopy(tokenizer) if has_settings else tokenizer
 
-    def encode(self, document: Document) -> Iterator[Ids]:
-        """Yields the document's tokens in pieces, so that the caller can stop as soon as it has enough."""
-        if isinstance(document, Tokens):
-            yield self._unpadded(document)
-            return
+    def require_tokenizer(self) -> Any:
         if self.tokenizer is None:
             raise DataError(
                 "The model has no tokenizer, so text cannot be used. Pass tokenizer=..., or rows of input_ids."
             )
+        return self.tokenizer
+
+    def windows(self, document: Document, length: int) -> Iterator[Sample]:
+        """Yields the samples that a document gives, one after another."""
+        return in_windows(self.encode(document), length)
+
+    def encode(self, document: Document) -> Iterator[Ids]:
+        """Yields the document's tokens in pieces, so that the caller can stop as soon as it has enough."""
+        if getattr(document, "attachments", None) or getattr(document, "has_media", False):
+            raise DataError("Rows with images or sound cannot be joined. Leave concatenate_data out.")
+        if isinstance(document, Tokens):
+            yield self._unpadded(document)
+            return
+        self.require_tokenizer()
         if isinstance(document, Chat):
-            document = self._render(document)
+            document = self.render(document)
         start = self._start
-        for ids in self._stream(document.read() if isinstance(document, LongText) else [document]):
+        for ids in self._stream(document.read() if isinstance(document, LongText) else [str(document)]):
             if ids:
                 yield np.array(ids if ids[: len(start)] == start else start + ids, dtype=np.int64)
                 start = []
 
-    def show(self, ids: Ids) -> str:
+    def show(self, ids: torch.Tensor) -> str:
         """Returns a sample as the model sees it, with its special tokens."""
         if self.tokenizer is None or ids.max() >= len(self.tokenizer):
-            return " ".join(map(str, ids))
+            return " ".join(map(str, ids.tolist()))
         return self.tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def _notify(self, level: Literal["note", "warning"], message: str) -> None:
+    def notify(self, level: Literal["note", "warning"], message: str) -> None:
         if Notice(level, message) not in self.notices:
             self.notices.append(Notice(level, message))
 
@@ -81,12 +93,15 @@ class Encoder:
         marked, bare = self.tokenizer("a")["input_ids"], self._ids("a")
         return marked[: marked.index(bare[0])] if bare and bare[0] in marked else []
 
-    def _ids(self, text: str) -> list[int]:
-        # JSON can spell half an emoji, which no tokenizer accepts.
+    def mended(self, text: str) -> str:
+        """JSON can spell half an emoji, which no tokenizer accepts."""
         text, broken = _SURROGATE.subn("\ufffd", text)
         if broken:
-            self._notify("note", "Broken Unicode characters in the data were replaced with U+FFFD.")
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+            self.notify("note", "Broken Unicode characters in the data were replaced with U+FFFD.")
+        return text
+
+    def _ids(self, text: str) -> list[int]:
+        return self.tokenizer(self.mended(text), add_special_tokens=False, verbose=False)["input_ids"]
 
     def _stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """Yields the ids that the pieces have when they are tokenized as one text.
@@ -114,21 +129,21 @@ class Encoder:
                 return cut, len(before)
         return last, 0
 
-    def _render(self, chat: Chat) -> str:
+    def render(self, chat: Chat) -> str:
         texts = message_texts(chat) if chat.is_pair else []
         if texts and texts[0].startswith(self._special_tokens):  # The prompt has been through a template already.
             return "".join(texts)
         if not getattr(self.tokenizer, "chat_template", None):
             if chat.is_pair:
                 return "\n".join(texts)
-            self._notify("note", "The tokenizer has no chat template, so chats became 'Role: text' lines.")
+            self.notify("note", "The tokenizer has no chat template, so chats became 'Role: text' lines.")
             return transcript(chat)
         if any(each["role"] not in USUAL_ROLES for each in chat.messages):
             # Many templates pass over a role that they do not know, without an error. It may be a person's name, and
             # notices get published, so this one says only where it is.
             self._first_odd_chat = self._first_odd_chat or chat.where
             message = f"{self._first_odd_chat} has a role that the chat template may drop or misread."
-            self._notify("warning", f"{message} The usual ones are {', '.join(USUAL_ROLES)}.")
+            self.notify("warning", f"{message} The usual ones are {', '.join(USUAL_ROLES)}.")
         try:
             text, dropped = self._template.render(chat)
         except Exception as error:  # A template is a program of its own, and may raise anything.
@@ -137,7 +152,7 @@ class Encoder:
                 "Remove the row, or mend such rows with preprocessing_func."
             ) from error
         for kind in dropped:
-            self._notify("warning", f"The model's chat template leaves out the {kind} of some chats.")
+            self.notify("warning", f"The model's chat template leaves out the {kind} of some chats.")
         return text
 
     @cached_property
@@ -156,17 +171,28 @@ class Encoder:
             # A tokenizer without a padding token is by custom made to pad with its end token.
             ids = _trimmed(ids, end if pad is None else pad, start, end)
             if len(ids) < len(row.ids):
-                self._notify("note", "Rows have no attention_mask, so padding tokens were removed from their ends.")
+                self.notify("note", "Rows have no attention_mask, so padding tokens were removed from their ends.")
             if len(ids) > _PADDING_RUN and any(len(set(run)) == 1 for run in (ids[:_PADDING_RUN], ids[-_PADDING_RUN:])):
                 message = "Tokenized rows begin or end with a run of one token. If it is padding, add attention_mask."
-                self._notify("warning", message)
+                self.notify("warning", message)
         if len(ids) > 1 and ids[0] == ids[1] == start:
             message = (
                 "Tokenized rows begin with two start tokens. After a chat template, "
                 "tokenize with add_special_tokens=False, or pass the chats themselves."
             )
-            self._notify("warning", message)
+            self.notify("warning", message)
         return ids
+
+
+def in_windows(pieces: Iterable[Ids], length: int) -> Iterator[Sample]:
+    rest = np.empty(0, dtype=np.int64)
+    for piece in pieces:
+        rest = np.concatenate([rest, piece])
+        while len(rest) >= length:
+            yield Sample(torch.from_numpy(rest[:length].copy()))
+            rest = rest[length:]
+    if len(rest):
+        yield Sample(torch.from_numpy(rest.copy()))
 
 
 def _trimmed(ids: Ids, pad: int | None, start: int | None, end: int | None) -> Ids:

@@ -12,7 +12,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain, islice
@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
 from workbench.data import objects
-from workbench.data.documents import KNOWN_COLUMNS, MAX_ROW_LENGTH, LongText, column_key, is_message, too_long
+from workbench.data.documents import KNOWN_COLUMNS, MAX_ROW_LENGTH, LongText, column_key, is_chat, is_message, too_long
+from workbench.data.media import kind_of_value
 from workbench.data.splits import Split, choose_split, slice_rows
 from workbench.errors import DataError, WorkbenchError
 from workbench.text import decode_stream
@@ -55,11 +56,24 @@ def existing_path(name: str | os.PathLike[str]) -> Path | None:
     return None
 
 
-def read_split(paths: Sequence[Path], label: str, text_column: str | None, split: Split) -> Iterable[Any]:
-    """Returns the rows of files and folders, or of the one folder that `datasets` wrote with `save_to_disk`."""
+class RowInFolder(dict[Any, Any]):
+    """A row that knows its file's folder, from which it may name images or sound."""
+
+    def __init__(self, columns: Mapping[Any, Any], folder: Path) -> None:
+        super().__init__(columns)
+        self.folder = folder
+
+
+def read_split(
+    paths: Sequence[Path], label: str, text_column: str | None, media: frozenset[str], split: Split
+) -> Iterable[Any]:
+    """Returns the rows of files and folders, or of the one folder that `datasets` wrote with `save_to_disk`.
+
+    A file of one of the `media` is a row, together with the .txt file of its name.
+    """
     if len(paths) == 1 and any((paths[0] / name).is_file() for name in ("state.json", "dataset_dict.json")):
         return objects.read_split(_saved_dataset(paths[0]), split)
-    files = [file for path in paths for file in (_files_in_folder(path, split) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (_files_in_folder(path, split, media) if path.is_dir() else [path])]
     if split.bounds and any(kind_of(file) == "text" for file in files):
         raise DataError(f"splits='{split}' counts rows, and {label} is plain text. Use num_calibration_samples.")
     for path in paths:
@@ -69,7 +83,14 @@ def read_split(paths: Sequence[Path], label: str, text_column: str | None, split
 
     def rows() -> Iterator[Any]:
         for file in files:
-            yield from read_file(file, text_column, split.name, is_in_folder=file not in paths)
+            if kind_of_value(file) in media:
+                beside = file.with_suffix(".txt")
+                text = "".join(_lines(beside)).strip() if beside.is_file() else ""
+                yield {"file_name": file, text_column or "text": text}
+                continue
+            for row in read_file(file, text_column, split.name, is_in_folder=file not in paths):
+                row = {"messages": row} if media and is_chat(row) else row
+                yield RowInFolder(row, file.parent) if media and isinstance(row, Mapping) else row
 
     return slice_rows(objects.Rows(rows), split)
 
@@ -97,19 +118,34 @@ def read_file(
         raise DataError(f"{path.name} is not a kind of file that can be read. Use {_SUPPORTED}.")
 
 
+def lines_of(text: LongText, name: str) -> Iterator[str]:
+    """Yields the lines of a text file that are not blank."""
+    return filter(None, map(str.strip, _split_lines(text.read(), name)))
+
+
 def _check_split(path: Path, name: str) -> None:
     """A file is the training split, and also the split that it is named after."""
     if _SPLIT_WORDS.get(name, name) != _split_of(Path(path.name)):
         choose_split(name, ["train"], path.name)
 
 
-def _files_in_folder(folder: Path, split: Split) -> list[Path]:
-    """Returns the data files in name order. If they are named after splits, as on the Hub, it returns one split's."""
-    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if kind_of(path) and path.is_file())
-    names = [name for name in names if not any(part.startswith((".", "__")) for part in name.parts)]
-    names = [name for name in names if not _NOT_DATA.fullmatch(name.name)]
+def _files_in_folder(folder: Path, split: Split, media: frozenset[str]) -> list[Path]:
+    """Returns the data files in name order. If they are named after splits, as on the Hub, it returns one split's.
+
+    Images and sound count only if there is no table, which would say what goes with each.
+    """
+
+    def named(is_wanted: Callable[[Path], object]) -> list[Path]:
+        names = sorted(path.relative_to(folder) for path in folder.rglob("*") if is_wanted(path) and path.is_file())
+        names = [name for name in names if not any(part.startswith((".", "__")) for part in name.parts)]
+        return [name for name in names if not _NOT_DATA.fullmatch(name.name)]
+
+    names = named(kind_of)
+    if media and all(kind_of(name) == "text" for name in names):
+        names = named(lambda path: kind_of_value(path) in media) or names
     if not names:
-        raise DataError(f"The folder {folder} has no data files: {_SUPPORTED}.")
+        takes = f", nor any {' or '.join(sorted(media))} files" if media else ""
+        raise DataError(f"The folder {folder} has no data files: {_SUPPORTED}{takes}.")
     named_exactly = [name for name in names if split.name in (name.parts[0], name.parts[0].partition(".")[0])]
     splits = {name: _split_of(name) for name in names}
     available = sorted(set(filter(None, splits.values())))
@@ -169,16 +205,20 @@ def _text(path: Path) -> Iterator[str]:
 
 
 def _lines(path: Path) -> Iterator[str]:
+    return _split_lines(_pieces(path), path.name)
+
+
+def _split_lines(pieces: Iterable[str], name: str) -> Iterator[str]:
     parts: list[str] = []
     number = 1
-    for piece in _pieces(path):
+    for piece in pieces:
         *ended, rest = piece.split("\n")
         for line in ended:
             yield "".join([*parts, line, "\n"])
             parts, number = [], number + 1
         parts.append(rest)
         if sum(map(len, parts)) > MAX_ROW_LENGTH:
-            raise too_long(f"{path.name}, line {number}")
+            raise too_long(f"{name}, line {number}")
     if last := "".join(parts):
         yield last
 

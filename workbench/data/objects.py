@@ -56,6 +56,8 @@ def rows_in_mapping(mapping: Mapping[Any, Any]) -> Iterable[Any]:
     """Returns the rows of a dict of columns, of a dict around one list of rows, or of a dict that is a single row."""
     if mapping and all(isinstance(each, Mapping) and all(str(k).isdigit() for k in each) for each in mapping.values()):
         mapping = {name: list(column.values()) for name, column in mapping.items()}  # DataFrame.to_json's default
+    if any(name in mapping for name in ("pixel_values", "input_features")):
+        return _processed_rows(mapping)
     columns = {name: value for name, value in mapping.items() if _is_column(name, value)}
     if not KNOWN_COLUMNS.isdisjoint(map(column_key, mapping.keys() - columns.keys())):
         return [mapping]
@@ -66,6 +68,22 @@ def rows_in_mapping(mapping: Mapping[Any, Any]) -> Iterable[Any]:
     if len({len(values) for values in columns.values()}) != 1:
         return [mapping]
     return Rows(lambda: (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)))
+
+
+def _processed_rows(batch: Mapping[Any, Any]) -> Iterable[Any]:
+    """Splits a processor's output into batches of one. If its tensors differ in length, it stays whole."""
+    counts = {len(value) if isinstance(value, Sized) else 0 for value in batch.values()}
+    if len(counts) > 1:
+        return [batch]
+    return [{name: value[row : row + 1] for name, value in batch.items()} for row in range(counts.pop())]
+
+
+def with_sound_as_files(dataset: Any) -> Any:
+    """A `datasets` object that leaves its sound undecoded, since its decoder needs FFmpeg and ours does not."""
+    for name, feature in (dataset.features or {}).items():
+        if type(feature).__name__ == "Audio" and feature.decode:
+            dataset = dataset.cast_column(name, type(feature)(decode=False))
+    return dataset
 
 
 def _is_column(name: Any, value: Any) -> bool:
@@ -96,7 +114,7 @@ def _rows(dataset: Any) -> Iterable[Any]:
     if _is_instance(dataset, "pyarrow", "Table"):
         return Rows(lambda: (row for batch in dataset.to_batches(64) for row in batch.to_pylist()))
     if _is_instance(dataset, "datasets", "Dataset", "IterableDataset"):
-        return dataset
+        return with_sound_as_files(dataset)
     if isinstance(dataset, Mapping):
         return rows_in_mapping(dataset)
     if getattr(dataset, "ndim", 0) == 1 and len(dataset) and not isinstance(dataset[0], str | Iterable):

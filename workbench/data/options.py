@@ -33,13 +33,13 @@ class DataOptions:
     tokenizer: Any = field(default=None, repr=False)
     processor: Any = field(default=None, repr=False)
     preprocessing_func: Callable[[Any], Any] | None = None
+    data_collator: Callable[[Any], Any] | str | None = None
     remove_columns: str | Sequence[str] | None = None
     raw_kwargs: Mapping[str, Any] | None = field(default=None, repr=False)  # may hold an access token
 
     # These cannot change the result: sources are always streamed, and nothing is padded or cached.
     streaming: bool | None = None
     pad_to_max_length: bool | None = None
-    data_collator: str | None = None
     overwrite_cache: bool | None = None
     preprocessing_num_workers: int | None = None
     dataloader_num_workers: int | None = None
@@ -68,16 +68,17 @@ class DataOptions:
             raise DataError("tokenizer and processor are two names for one thing. Give only one.")
         if self.preprocessing_func is not None and not callable(self.preprocessing_func):
             raise DataError("preprocessing_func must be a function of one row. Import it and pass the function itself.")
-        if self.data_collator not in (None, "truncation", "padding"):
-            raise DataError(
-                "data_collator is not supported, because rows are batched by length and never padded. "
-                "Leave it out, or pass a DataLoader with that collate_fn as the dataset."
-            )
+        if self.data_collator not in (None, "truncation", "padding") and not callable(self.data_collator):
+            raise DataError("data_collator must be a function of a list of rows, 'truncation' or 'padding'.")
         if isinstance(self.splits, Mapping) and "train" in self.splits:
             for splits in self.splits.values():
                 parse_splits(splits)
         else:
             parse_splits(self.splits)
+
+    @property
+    def names_data(self) -> bool:
+        return self.dataset is not None or self.dataset_path is not None
 
     @property
     def given_tokenizer(self) -> Any:

@@ -24,6 +24,8 @@ class DataReport(Summarised):
     fingerprint: str = ""
     held_out_source: str = "none"
     held_out_tokens: int = 0
+    rows_with_media: int = 0
+    """How many of the rows that were used have images or sound."""
 
     def line(self) -> str:
         """Describes the samples in one line."""
@@ -32,6 +34,8 @@ class DataReport(Summarised):
         shortest, longest = min(self.lengths, default=0), max(self.lengths, default=0)
         length = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
         rows = counted(self.rows_used, "row")
+        if self.rows_with_media:
+            rows += f" ({self.rows_with_media:,} with images or sound)"
         losses = "".join(f", {n:,} {what}" for n, what in ((self.rows_cut, "cut"), (self.rows_dropped, "dropped")) if n)
         return f"{self.source}: {rows} of {length} tokens, {self.tokens:,} in all{losses}"
 

@@ -3,18 +3,17 @@
 import heapq
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from workbench.data.documents import Document, Ids, LongText, size_of
-from workbench.data.encoder import Encoder
+from workbench.data.encoder import Encoder, in_windows
 from workbench.data.sources import Source
 from workbench.data.splits import can_select
 from workbench.errors import DataError
+from workbench.samples import Sample
 
 _HELD_OUT_SEARCH = 4096  # samples looked at, since a source may repeat itself for ever
 _MAX_EMPTY_RUN = 100_000
@@ -45,6 +44,8 @@ class Sampler:
     seed: int = 0
     shuffle: bool | None = False
     """None shuffles only if there are more rows than are used."""
+    held_out_rows: int = 0
+    """The least number of samples to hold out."""
     reads_all: bool = False
     """Whether to draw from the whole source, and not from its start."""
 
@@ -55,7 +56,7 @@ class Sampler:
     pool_size: int | None = field(default=None, init=False)
     """How many rows were shuffled at a time, if not all of them."""
 
-    def samples(self) -> Iterator[Ids]:
+    def samples(self) -> Iterator[Sample]:
         """Yields the samples. The first `count` are for calibration, and those after them share no text with these."""
         rows = self.source.rows()
         numbered = self._draw_rows(rows) if self.reads_all and not self.concatenate else enumerate(rows)
@@ -73,7 +74,7 @@ class Sampler:
 
     @property
     def _count_with_held_out(self) -> int:
-        return self.count + self.held_out_tokens // self.length + 1
+        return self.count + max(self.held_out_tokens // self.length + 1, self.held_out_rows)
 
     def _draw_rows(self, rows: Any) -> list[tuple[int, Any]]:
         """Returns a random choice of the rows, each with its position."""
@@ -108,12 +109,12 @@ class Sampler:
             if run > _MAX_EMPTY_RUN:
                 raise DataError(f"The data has more than {_MAX_EMPTY_RUN:,} empty rows in a run. Check text_column.")
 
-    def _first_windows(self, documents: Iterable[Document]) -> Iterator[Ids]:
+    def _first_windows(self, documents: Iterable[Document]) -> Iterator[Sample]:
         """Yields each row's first window and all of a text file's. Rows' further windows follow if rows run out."""
-        further: list[Ids] = []
+        further: list[Sample] = []
         yielded = 0
         for document in documents:
-            windows = _windows(self.encoder.encode(document), self.length)
+            windows = self.encoder.windows(document, self.length)
             if isinstance(document, LongText):
                 for window in windows:
                     yielded += 1
@@ -123,7 +124,11 @@ class Sampler:
             if not head:
                 self.dropped += 1
                 continue
-            self.cut += len(head) - 1
+            if self.source.form.kind != "text":  # Such a row is never cut into windows, but may hold two texts.
+                self.cut += sum(sample.is_cut for sample in head)
+                yield from head
+                continue
+            self.cut += len(head) - 1 + head[0].is_cut
             if yielded < self.count:
                 further += islice(chain(head[1:], windows), self._count_with_held_out - len(further))
             yielded += 1
@@ -133,9 +138,9 @@ class Sampler:
             self.further_windows += 1
             yield window
 
-    def _packed(self, documents: Iterable[Document]) -> Iterator[Ids]:
+    def _packed(self, documents: Iterable[Document]) -> Iterator[Sample]:
         """Yields full windows of the concatenated documents, or one short window if there is not enough for more."""
-        for index, window in enumerate(_windows(self._concatenated(documents), self.length)):
+        for index, window in enumerate(in_windows(self._concatenated(documents), self.length)):
             if len(window) == self.length or index == 0:
                 yield window
 
@@ -165,18 +170,18 @@ class Sampler:
         yield from pool
 
 
-def hold_out(samples: Iterable[Ids], wanted_tokens: int, used: Iterable[Ids] = ()) -> list[Ids]:
-    """Takes about `wanted_tokens` tokens from `samples`, without repeats or copies of the `used` ones."""
-    seen = {sample.tobytes() for sample in used}
-    held_out: list[Ids] = []
+def hold_out(samples: Iterable[Sample], wanted_tokens: int, used: Iterable[Sample] = (), rows: int = 0) -> list[Sample]:
+    """Takes about `wanted_tokens` tokens and at least `rows` samples, without repeats or copies of the `used` ones."""
+    seen = {sample.content for sample in used}
+    held_out: list[Sample] = []
     tokens = 0
     for sample in islice(samples, _HELD_OUT_SEARCH):
         # A single token predicts nothing.
-        if len(sample) > 1 and sample.tobytes() not in seen:
-            seen.add(sample.tobytes())
-            held_out.append(sample[:wanted_tokens])
+        if len(sample) > 1 and sample.content not in seen:
+            seen.add(sample.content)
+            held_out.append(sample if sample.extras or rows else replace(sample, ids=sample.ids[:wanted_tokens]))
             tokens += len(sample)
-            if tokens >= wanted_tokens:
+            if tokens >= wanted_tokens and len(held_out) >= rows:
                 break
     return held_out
 
@@ -211,6 +216,8 @@ def _size_of_row(row: Any) -> int:
         return sum(map(_size_of_row, row.values()))
     if isinstance(row, list | tuple) and row:
         return len(row) if isinstance(row[0], int | float) else sum(map(_size_of_row, row))
+    if hasattr(row, "getbands"):  # A PIL image.
+        return int(row.width * row.height)
     return int(getattr(row, "nbytes", 1))
 
 
@@ -249,17 +256,6 @@ def _cut_text(text: LongText, characters: int) -> Iterator[str]:
             yield rest[:cut]
             rest = rest[cut:]
     yield rest
-
-
-def _windows(pieces: Iterable[Ids], length: int) -> Iterator[Ids]:
-    rest = np.empty(0, dtype=np.int64)
-    for piece in pieces:
-        rest = np.concatenate([rest, piece])
-        while len(rest) >= length:
-            yield rest[:length].copy()
-            rest = rest[length:]
-    if len(rest):
-        yield rest.copy()
 
 
 def _paragraphs(texts: Iterable[Document]) -> Iterator[str]:

@@ -6,16 +6,19 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from workbench.data import files, objects
-from workbench.data.documents import Document, RowParser
+from workbench.data.chat_template import message_texts
+from workbench.data.documents import Chat, Document, LongText, RowParser
 from workbench.data.options import DataOptions
-from workbench.data.splits import Split, UnknownSplit, choose_split, parse_splits, slice_rows
+from workbench.data.splits import Split, UnknownSplit, can_select, choose_split, parse_splits, slice_rows
+from workbench.data.task_rows import TaskRowParser
 from workbench.errors import DataError, hub_errors, suggest
+from workbench.samples import RowForm
 
 _BUILT_IN_FOLDER = Path(__file__).parent / "builtin"
 _FORMAT_NAMES = ("custom", "json", "csv", "text", "parquet")  # llm-compressor's dataset= beside dataset_path=
@@ -32,6 +35,7 @@ _SHORT_NAMES = {
 }
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_ONLY = ("dataset_config_name", "raw_kwargs")
+_SHORTEST_PARAGRAPH = 20  # characters
 _HUB_DEADLINE_SECONDS = 5.0
 _INSTEAD = "Leave dataset out (or pass dataset='builtin') to use the built-in set, or pass a local file."
 
@@ -46,24 +50,45 @@ class Source:
     options: DataOptions
     is_finite: bool = False
     """Whether it is the user's own data, and can be read to its end."""
+    form: RowForm = field(default_factory=RowForm)
+    is_built_in: bool = False
 
     def documents(self, numbered_rows: Iterable[tuple[int, Any]]) -> Iterator[Document]:
         """Yields the documents in some of its rows, each of which comes with its position."""
-        parser = RowParser(self.options)
+        is_plain = self.form.kind == "text" and not self.form.media
+        parser = RowParser(self.options) if is_plain else TaskRowParser(self.options, self.form)
         for position, row in numbered_rows:
             yield from parser.parse(row, f"{self.label}, row {position + 1}")
 
+    def for_task(self, form: RowForm) -> "Source":
+        """For a model that takes no running text, each line of a text file is a row, as is each built-in paragraph."""
+        if form.kind == "text":
+            return replace(self, form=form)
+        if self.is_built_in:
+            return replace(self, rows=self._paragraphs if form.is_by_row else self.rows, is_finite=True, form=form)
+        return replace(self, rows=self._by_line, form=form)
+
+    def _by_line(self) -> Iterable[Any]:
+        if can_select(rows := self.rows()):
+            return rows
+        return (x for row in rows for x in (files.lines_of(row, self.label) if isinstance(row, LongText) else [row]))
+
+    def _paragraphs(self) -> Iterator[str]:
+        for document in self.documents(enumerate(self.rows())):
+            for text in message_texts(document) if isinstance(document, Chat) else [str(document)]:
+                yield from (part.strip() for part in text.split("\n\n") if len(part) >= _SHORTEST_PARAGRAPH)
+
 
 def _built_in(label: str, name: str) -> Source:
-    return Source(label, partial(files.read_file, _BUILT_IN_FOLDER / name), DataOptions())
+    return Source(label, partial(files.read_file, _BUILT_IN_FOLDER / name), DataOptions(), is_built_in=True)
 
 
 BUILT_IN = _built_in("built-in set (model-written)", "calibration.jsonl")
 BUILT_IN_HELD_OUT = _built_in("built-in held-out set (model-written)", "heldout.jsonl")
 
 
-def open_source(options: DataOptions) -> Source:
-    """Returns the source that the options name. No row is read yet."""
+def open_source(options: DataOptions, media: frozenset[str] = frozenset()) -> Source:
+    """Returns the source that the options name, for a model that takes these `media`. No row is read yet."""
     dataset = options.dataset
     if options.dataset_path is not None:
         if not (dataset is None or (isinstance(dataset, str) and dataset in _FORMAT_NAMES)):
@@ -83,7 +108,7 @@ def open_source(options: DataOptions) -> Source:
         paths = [files.existing_path(name) or _raise_missing(os.fspath(name)) for name in names]
         label = Path(os.path.abspath(paths[0])).name  # noqa: PTH100 (Resolving would follow a cache's links to a hash.)
         label += f" and {len(paths) - 1} more" if len(paths) > 1 else ""
-        read, is_finite = partial(files.read_split, paths, label, options.text_column), True
+        read, is_finite = partial(files.read_split, paths, label, options.text_column, media), True
     else:
         label, is_finite = objects.label_of(dataset), objects.is_finite(dataset)
         read = partial(objects.read_split, dataset)
@@ -202,7 +227,7 @@ class _Repository:
             name = choose_split(split.name, loaded, self.label)
             sizes = loaded[name].info.splits or {}
             total = sizes[name].num_examples if name in sizes else None
-            yield from slice_rows(loaded[name], split, total or None)
+            yield from slice_rows(objects.with_sound_as_files(loaded[name]), split, total or None)
 
 
 def _repository(dataset: Any, options: DataOptions) -> _Repository | None:

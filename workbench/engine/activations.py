@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves
 
-from workbench.models.runner import Batch, Passed, SequentialRunner
+from workbench.models.runner import Batch, SequentialRunner
+from workbench.models.side_channels import Passed
+from workbench.samples import Samples
 from workbench.storage import safetensors_file
 from workbench.storage.lazy import Spec
 from workbench.storage.writer import Background, flattened
@@ -123,7 +125,7 @@ class ActivationStream:
     """`in_place` lets a block's outputs take the memory of its inputs, which then cannot be read again."""
 
     def __init__(
-        self, runner: SequentialRunner, ids: Sequence[torch.Tensor], cache: ActivationCache, in_place: bool = False
+        self, runner: SequentialRunner, inputs: Sequence[Samples], cache: ActivationCache, in_place: bool = False
     ) -> None:
         self.at = 0
         """The block before which the rows stand."""
@@ -133,14 +135,16 @@ class ActivationStream:
         """Whether a pass has replaced some of the activations at that block with those at the next."""
         self.is_finite = True
         """Whether the outputs of the last pass were."""
-        self._runner, self._ids, self._in_place = runner, ids, in_place
+        self._runner, self._inputs, self._in_place = runner, inputs, in_place
         self._calls: dict[BatchSlice, Any] = {}
+        self._past_towers: set[int] = set()
+        """The batches whose input to the first block is cached, so that a further pass need not run a tower."""
         self._calls_by_shape: dict[torch.Size, Any] = {}
 
     def cut(self, most_samples: int | None = None) -> list[BatchSlice]:
         """What is run at once. With `most_samples`, pieces are of a size that adds up to that, if the model allows."""
         found = []
-        for number, ids in enumerate(self._ids):
+        for number, ids in enumerate(each.ids for each in self._inputs):
             height = -(-len(ids) // self.pieces)
             while most_samples and most_samples % height and self._runner.splits_by_sample:
                 height -= 1
@@ -152,28 +156,36 @@ class ActivationStream:
 
     def batch(self, piece: BatchSlice, ahead: bool = False) -> Batch:
         """With `ahead`, as the last pass that kept its outputs left it."""
-        at, whole = self.at + ahead, self._ids[piece.number]
-        ids = whole[piece.start : piece.stop]
-        if not at or piece not in self._calls:
-            started = self._runner.start(ids)
-            self._calls[piece] = self._shared(ids.shape, started.calls)
+        at, whole = self.at + ahead, self._inputs[piece.number]
+        samples = whole.part(piece.start, piece.stop)
+        if piece not in self._calls or not (at or piece.number in self._past_towers):
+            started = self._runner.start(samples)
+            self._calls[piece] = self._shared(samples.ids.shape, started.calls)
             if not at:
+                if samples.has_media and not self._in_place:
+                    with Background() as writing:
+                        self.cache.put(0, piece.number, Activations(started.hidden, started.passed), writing)
+                    self._past_towers.add(piece.number)
                 return started
         state = self.cache.get(at, piece.number)
-        hidden = state.hidden if len(ids) == len(whole) else state.hidden[piece.start : piece.stop]
-        return Batch(ids, hidden, self._calls[piece], dict(state.passed))
+        hidden = state.hidden if len(samples) == len(whole) else state.hidden[piece.start : piece.stop]
+        return Batch(samples, hidden, self._calls[piece], dict(state.passed))
 
     def through(self, index: int, keep: bool) -> Iterator[None]:
         """Run a loaded block on each batch. With `keep`, its outputs become the rows once `move_on` is called."""
-        outputs, unstarted = [], (piece for piece in self.cut() if not index or piece not in self._calls)
-        tokens = sum(self._ids[piece.number][piece.start : piece.stop].numel() for piece in unstarted)
+        pieces = (piece for piece in self.cut() if not index or piece not in self._calls)
+        outputs, unstarted = [], [self._inputs[piece.number].part(piece.start, piece.stop) for piece in pieces]
         total = torch.zeros((), device=self._runner.device)
-        with self._runner.keeping_embedding(tokens), Background() as writing:
+        with (
+            self._runner.keeping_embedding(sum(each.ids.numel() for each in unstarted)),
+            self._runner.keeping_towers(any(each.has_media for each in unstarted)),
+            Background() as writing,
+        ):
             for piece in self.cut():
                 batch = self.batch(piece)
                 outputs.append(self._runner.run_on_device(index, batch))
                 total += outputs[-1].sum(dtype=torch.float32)
-                if piece.stop == len(self._ids[piece.number]):
+                if piece.stop == len(self._inputs[piece.number]):
                     if keep:
                         hidden = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
                         self.is_overwritten |= self._in_place and self.cache.discard(index, piece.number)
@@ -194,7 +206,7 @@ class ActivationStream:
 
     def halve(self) -> str | None:
         """Run fewer rows at once, and say how many; None if that cannot be done."""
-        tallest = max(map(len, self._ids), default=1)
+        tallest = max(map(len, self._inputs), default=1)
         if self.pieces >= tallest or not self._runner.splits_by_sample:
             return None
         self.pieces, self._calls = 2 * self.pieces, {}
@@ -208,7 +220,8 @@ class ActivationStream:
         return known if layout == known_layout and all(_equal(*pair) for pair in pairs.values()) else calls
 
     def _discard(self, block: int) -> None:
-        for number in range(len(self._ids)):
+        self._past_towers.clear()
+        for number in range(len(self._inputs)):
             self.cache.discard(block, number)
 
 

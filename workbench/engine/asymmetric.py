@@ -85,7 +85,7 @@ class _GroupPass:
         self._residual_connection: ResidualConnection | None = None
         """Where the outputs of a layer that is alone in its group join the residual stream, if they do."""
         if len(self._watched) == 1 and self._compared and self._watched[0].layer.role != "expert":
-            run = partial(calibrator.runner.peek, index, calibrator.probe)
+            run = partial(calibrator.runner.peek, index, calibrator.runner.probe(index))
             self._residual_connection = find_residual_connection(self._block, self._watched[0].layer.kind, run)
 
     def run(self) -> Calibration:
@@ -99,6 +99,7 @@ class _GroupPass:
         points = [*self._readers, self._residual_connection.point] if self._residual_connection else [*self._readers]
         for piece in calibrator.stream.cut() if self._watched else ():
             batch = calibrator.stream.batch(piece)
+            extras = batch.samples.extras
             with every_expert(self._block):
                 theirs = self._teacher_activations(piece)
                 with counting_routes(self._block, self._name) as routed:
@@ -108,7 +109,8 @@ class _GroupPass:
                 inputs, (point, weight) = ours[name], self._residual_connection or (name, 1.0)
                 seen.inputs[self._readers[name][0].layer.name].add(inputs)
                 # Where a router chooses the tokens, the two models' are not the same ones.
-                if name in residuals and point in theirs and len(inputs) == len(theirs[point]) == batch.ids.numel():
+                is_of_all = len(inputs) in (batch.samples.ids.numel(), extras.encoder_positions if extras else -1)
+                if name in residuals and point in theirs and len(inputs) == len(theirs[point]) and is_of_all:
                     residuals[name].add(inputs, (theirs[point].float() - ours[point]).div_(weight))
             calibrator.reporter.tick()
         for name, residual in residuals.items():

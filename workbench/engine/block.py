@@ -67,8 +67,9 @@ class BlockCompressor:
         if watched or scales():
             calibrator.catch_up(len(self._plan.blocks))
             needs_logits = any(plan.quantization and plan.quantization.scheme.output_activations for plan in plans)
-            run = runner.logits if needs_logits else runner.run_outside
-            with runner.keeping_head() if needs_logits else nullcontext():
+            for_towers = any(plan.layer.role == "tower" and plan.needs_inputs for plan in plans)
+            run = partial(runner.run_outside, with_towers=for_towers, with_head=needs_logits)
+            with runner.keeping_head() if needs_logits else nullcontext(), runner.keeping_towers(for_towers):
                 seen = calibrator.observe(lambda: map(run, calibrator.stream.batches()), None, watched, {}, scales)
         if calibrator.world.is_main:
             self._layer_compressor(ProcessGroup(), install=False).compress(plans, seen)

@@ -184,12 +184,14 @@ class Calibrator:
     def __init__(
         self, plan: Plan, runner: SequentialRunner, folder: Path, reporter: Reporter, world: ProcessGroup
     ) -> None:
-        self.plan, self.runner, self.reporter, self.world, self.probe = plan, runner, reporter, world, runner.probe()
-        steps, ids = plan.steps, plan.batches(world.rank, world.size)
+        self.plan, self.runner, self.reporter, self.world = plan, runner, reporter, world
+        steps, inputs = plan.steps, plan.batches(world.rank, world.size)
         names = ["", "original-"][: 1 + steps.follows_original]
         room = plan.forecast.activations_on_device // len(names), plan.forecast.activations_in_ram // len(names)
         in_place = not plan.work.rereads_activations
-        self.streams = [ActivationStream(runner, ids, ActivationCache(folder, *room, name), in_place) for name in names]
+        self.streams = [
+            ActivationStream(runner, inputs, ActivationCache(folder, *room, name), in_place) for name in names
+        ]
         self.stream, self.original = self.streams[0], self.streams[1] if steps.follows_original else None
         self.can_recompute = not (steps.in_sequence or steps.follows_original)
         """Whether the samples go through the source's weights alone, so that any activations can be recomputed."""
@@ -276,7 +278,7 @@ class Calibrator:
         """For each layer of a loaded block, in the order in which they run, the first one that has the same input."""
         name = self.plan.blocks[index]
         block = self.runner.model.get_submodule(name)
-        groups = shared_inputs(block, observe_inputs(block, partial(self.runner.peek, index, self.probe)))
+        groups = shared_inputs(block, observe_inputs(block, partial(self.runner.peek, index, self.runner.probe(index))))
         return {f"{name}.{member}": f"{name}.{group[0]}" for group in groups for member in group}
 
     def _shrink(self) -> str | None:

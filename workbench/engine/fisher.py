@@ -23,16 +23,17 @@ from workbench.engine.reporter import Reporter
 from workbench.errors import Notice, first_line
 from workbench.methods.fisher import OutputFisher, square_sizes
 from workbench.methods.hessian import InputStatistics
-from workbench.models.runner import Batch, SequentialRunner
+from workbench.models.runner import ENCODED, Batch, SequentialRunner
 from workbench.planning.estimate import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE
 from workbench.planning.layer_plan import LayerPlan
+from workbench.samples import Sample
 from workbench.storage import safetensors_file
 
 Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
 """Gets a batch's number, a layer's inputs, and the gradients at its outputs."""
 
 
-def spread_samples(rows: Sequence[torch.Tensor], least_step: int = 1) -> range:
+def spread_samples(rows: Sequence[Sample], least_step: int = 1) -> range:
     """The places of enough samples for the pass, from all over the data, since it may come sorted."""
     places = range(0, len(rows), max(sum(map(len, rows)) // BACKWARD_TOKENS, least_step))
     before = accumulate((len(rows[place]) for place in places), initial=0)
@@ -43,15 +44,17 @@ class Backward:
     """The samples go forward through every block, and wait in `folder` at each one for the way back."""
 
     def __init__(
-        self, runner: SequentialRunner, rows: Sequence[torch.Tensor], folder: Path, reporter: Reporter, steps: int
+        self, runner: SequentialRunner, rows: Sequence[Sample], folder: Path, reporter: Reporter, steps: int
     ) -> None:
         """Each block is a step of the progress in either direction, out of `steps`."""
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         self._runner, self._folder, self._reporter, self._steps = runner, folder, reporter, steps
-        self._ids = batches(rows, None, BACKWARD_BATCH_TOKENS)
-        self._stream = ActivationStream(runner, self._ids, ActivationCache(folder, 0, 0))
+        self._inputs = batches(rows, None, BACKWARD_BATCH_TOKENS)
+        self._stream = ActivationStream(runner, self._inputs, ActivationCache(folder, 0, 0))
         self._gradients: list[torch.Tensor] = []
+        self._at_encoder: dict[int, torch.Tensor] = {}
+        """For each batch, the sum of the gradients that a decoder's blocks have sent to its encoder's output."""
 
     def to_head(self, watch_head: Watcher | None = None) -> None:
         runner, stream = self._runner, self._stream
@@ -82,45 +85,49 @@ class Backward:
         table, looked_up = self._runner.model.get_input_embeddings(), list[torch.Tensor]()
 
         def keep(_: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
-            looked_up[:] = [output.requires_grad_()]
+            looked_up[:] = looked_up or [output.requires_grad_()]  # Later calls look up an image's token.
             return output.clone()
 
-        for number, (ids, later) in enumerate(zip(self._ids, self._gradients, strict=True)):
+        for number, (samples, later) in enumerate(zip(self._inputs, self._gradients, strict=True)):
+            looked_up.clear()
             with table.register_forward_hook(keep), torch.enable_grad():
-                hidden = self._runner.start(ids).hidden
+                hidden = self._runner.start(samples).hidden
             (gradient,) = torch.autograd.grad(hidden, looked_up, later.to(hidden))
-            watch_embedding(number, ids, gradient * float(getattr(table, "embed_scale", 1.0)))
+            watch_embedding(number, samples.ids, gradient * float(getattr(table, "embed_scale", 1.0)))
 
     def close(self) -> None:
         shutil.rmtree(self._folder)
 
     def _from_head(self, number: int, batch: Batch, watch_head: Watcher | None) -> torch.Tensor:
-        hidden, (height, length) = batch.hidden.to(self._runner.device).requires_grad_(), batch.ids.shape
-        batch = replace(batch, hidden=hidden)
-        vocabulary = self._runner.model.config.get_text_config().vocab_size
+        hidden, (height, length) = batch.hidden.to(self._runner.device).requires_grad_(), batch.samples.ids.shape
+        batch, task = replace(batch, hidden=hidden), self._runner.task
+        vocabulary, counted = self._runner.model.config.get_text_config().vocab_size, task.counted(batch.samples)
         step, total = max(LOGITS_AT_ONCE // vocabulary // height, 1), torch.zeros_like(hidden, dtype=torch.float32)
+        if not task.is_per_token:
+            step = length = self._runner.logits(batch).shape[1]
         # Seeded by the sample, so that it draws the same on any rank and in any batch.
-        generators = [torch.Generator().manual_seed(int(row.sum())) for row in batch.ids]
+        generators = [torch.Generator().manual_seed(int(row.sum())) for row in batch.samples.ids]
         uniforms, sign_draws = (
             torch.stack([torch.rand(length, 1, generator=x, device="cpu") for x in generators]) for _ in "ab"
         )
         for span in (slice(start, start + step) for start in range(0, length, step)):
+            if counted is not None and not counted[:, span].any():
+                continue
             logits, seen = self._logits(batch, span)
-            probabilities = logits.detach().float().softmax(-1)
+            weights = 1 if counted is None else counted[:, span, None].to(logits.device)
             if watch_head and seen:
                 # A rare token is hardly ever drawn. This has the same mean square as its gradient, without the noise.
+                probabilities = logits.detach().float().softmax(-1)
                 spread = (
                     (1 - probabilities)
                     .mul_(probabilities)
                     .sqrt_()
-                    .mul_((sign_draws[:, span] - 0.5).sign().to(probabilities.device))
+                    .mul_((sign_draws[:, span] - 0.5).sign().to(probabilities.device) * weights)
                 )
                 (gradient,) = torch.autograd.grad(logits, seen[1], spread.to(logits.dtype), retain_graph=True)
                 watch_head(number, seen[0].detach(), gradient)
-            draws = uniforms[:, span].contiguous().to(probabilities.device)
-            drawn = torch.searchsorted(probabilities.cumsum(-1), draws).clamp_(max=probabilities.shape[-1] - 1)
-            probabilities.scatter_add_(-1, drawn, torch.full_like(draws, -1.0))
-            total += torch.autograd.grad(logits, hidden, probabilities.to(logits.dtype))[0]
+            slope = task.random_gradient(logits.detach().float(), uniforms[:, span].contiguous().to(logits.device))
+            total += torch.autograd.grad(logits, hidden, slope.mul_(weights).to(logits.dtype))[0]
             self._reporter.tick()
         return total
 
@@ -133,13 +140,25 @@ class Backward:
 
     def _back(self, index: int, number: int, batch: Batch, watchers: Mapping[str, Watcher]) -> torch.Tensor:
         hidden = batch.hidden.to(self._runner.device).detach().requires_grad_()
+        runner, batch = self._runner, replace(batch, hidden=hidden)
+        sources, is_entry = [hidden], index == runner.first_decoder_block
+        if ENCODED in batch.passed and not is_entry:
+            sources.append(encoded := batch.passed[ENCODED].detach().requires_grad_())
+            batch.passed = batch.passed | {ENCODED: encoded}
         with ExitStack() as hooks, torch.enable_grad():
             for name, watcher in watchers.items():
-                layer = self._runner.model.get_submodule(name)
+                layer = runner.model.get_submodule(name)
                 hooks.enter_context(layer.register_forward_hook(partial(_watch, partial(watcher, number))))
-            output = self._runner.output(index, replace(batch, hidden=hidden))
+            outputs, later = [runner.output(index, batch)], [self._gradients[number]]
+            if is_entry and number in self._at_encoder:
+                outputs.append(runner.enter_decoder(batch)[1])
+                later.append(self._at_encoder.pop(number))
         self._reporter.tick()
-        return torch.autograd.grad(output, hidden, self._gradients[number].to(output.device, output.dtype))[0]
+        later = [gradient.to(output) for gradient, output in zip(later, outputs, strict=True)]
+        gradient, *at_encoder = torch.autograd.grad(outputs, sources, later)
+        if at_encoder:
+            self._at_encoder[number] = at_encoder[0].float() + self._at_encoder.get(number, 0)
+        return gradient
 
 
 def _watch(see: Callable[..., None], _: nn.Module, args: tuple[Any, ...], output: torch.Tensor) -> None:

@@ -28,7 +28,8 @@ from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
-from workbench.quality.evaluate import HeldOut, Quality, measure_quality
+from workbench.quality.evaluate import HeldOut, measure_quality
+from workbench.quality.figures import Quality
 from workbench.recipe.recipe import Recipe
 
 _FP16_CHECK_SAMPLES = 2
@@ -82,7 +83,7 @@ def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: Process
     def attempt(runner: SequentialRunner | None) -> Outcome:
         original = None
         if world.is_main and samples and samples.held_out:
-            reference = runner if runner and start is plan else runner_for(plan.skeleton, device)
+            reference = runner if runner and start is plan else runner_for(plan.skeleton, device, samples.held_out)
             original = HeldOut.of(reference, samples.held_out)
         goes_along = original and original.runner is runner and original.runs_with_calibration
         steps = with_mappings(start.steps, runner, reporter.notice) if runner else start.steps
@@ -96,7 +97,7 @@ def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: Process
         reporter.layers.clear()
         store.go_back_to(0)
         store.avoids_fp16.touch()
-    return attempt(runner_for(start.skeleton, device) if plan.steps.needs_data else None)
+    return attempt(runner_for(start.skeleton, device, samples.samples) if samples and plan.steps.needs_data else None)
 
 
 def _transformed(plan: Plan, tell: Callable[[Notice], None]) -> Plan:
@@ -115,6 +116,7 @@ def _transformed(plan: Plan, tell: Callable[[Notice], None]) -> Plan:
 
 def _fp16_runner(skeleton: Skeleton, samples: Data, device: torch.device, reporter: Reporter) -> SequentialRunner:
     checked = [*samples.calibration[:_FP16_CHECK_SAMPLES], *samples.held_out[:_FP16_CHECK_SAMPLES]]
+    checked += [sample for sample in samples.samples if sample.has_media][:1]
     runner = fp16_if_safe(skeleton, device, checked)
     safety = "is safe" if runner.module_loader.dtype == torch.float16 else "is not safe, so it runs in float32"
     message = f"{device} has no bfloat16 units. A check found that for this model float16 {safety}."
@@ -124,11 +126,12 @@ def _fp16_runner(skeleton: Skeleton, samples: Data, device: torch.device, report
 
 def measure(plan: Plan, saved: Skeleton, original: HeldOut, reporter: Reporter) -> Quality:
     """The quality of a saved checkpoint on the plan's held-out text."""
-    assert plan.data
+    assert plan.samples
     device = plan.options.device
     with working(device):
         progress = partial(reporter.progress, "evaluate")
-        return measure_quality(runner_for(saved, device), original, plan.data.held_out_source, progress)
+        runner = runner_for(saved, device, plan.samples.held_out)
+        return measure_quality(runner, original, plan.samples.report.held_out_source, progress)
 
 
 @contextmanager

@@ -124,7 +124,7 @@ def smooth_block(
         statistics.divide_channels(factors)
 
     change = _probe_output(calibrator, index, weights) - before
-    if not change.norm() <= _TOLERANCE * (before - calibrator.probe.hidden).norm():
+    if not change.norm() <= _TOLERANCE * (before - runner.probe(index).hidden).norm():
         raise ModelError(
             f"Smoothing changes the output of {runner.blocks[index]}, which is wired unlike the blocks before it. "
             "Add that block to the step's ignore."
@@ -136,7 +136,7 @@ def _probe_output(calibrator: Calibrator, index: int, weights: BlockWeights) -> 
     with runner.module_loader.loaded(runner.blocks[index], torch.float32):
         for parameter, values in weights.changed.items():
             weights.install(parameter, values, exact=True)
-        return runner.peek(index, calibrator.probe, torch.float32)
+        return runner.peek(index, runner.probe(index), torch.float32)
 
 
 def _divide_producer(

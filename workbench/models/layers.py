@@ -17,7 +17,10 @@ from workbench.recipe.matching import Address
 Role = Literal["linear", "expert", "router", "head", "embedding", "tower"]
 
 _SMALLEST_MATRIX_SIDE = 32
-_SAME_TASK = ("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText")
+_SAME_TASK = (
+    *("AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText"),
+    *("AutoModelForSeq2SeqLM", "AutoModelForSpeechSeq2Seq"),
+)
 _NEW_HEAD = ("AutoModelForSequenceClassification", "AutoModelForTokenClassification", "AutoModelForQuestionAnswering")
 
 
@@ -41,6 +44,11 @@ class Layer:
     """Whether transformers loads it only as a part of one tensor for all experts."""
 
     @property
+    def is_embedding(self) -> bool:
+        """It is also true in a tower."""
+        return "Embedding" in self.address.classes
+
+    @property
     def reshaped(self) -> bool:
         """Whether the model holds it in another shape than the packed formats do."""
         return self.transposed or self.stacked
@@ -61,8 +69,18 @@ def matrix(module: Any) -> torch.Tensor:
 
 
 def find_blocks(model: Any) -> list[str]:
-    """The names of the decoder's blocks, which are the members of its ModuleList with the most weights."""
-    inside = set(_decoder(model).modules()) - tower_modules(model)
+    """The names of the blocks, in the order in which they run. An encoder's come before its decoder's."""
+    return [*encoder_blocks(model), *_blocks_in(model, _decoder(model))]
+
+
+def encoder_blocks(model: Any) -> list[str]:
+    """Those of an encoder whose output a decoder reads. Any other model has none."""
+    return _blocks_in(model, model.get_encoder()) if model.config.is_encoder_decoder else []
+
+
+def _blocks_in(model: Any, stack: nn.Module) -> list[str]:
+    """The members of its ModuleList with the most weights."""
+    inside = set(stack.modules()) - tower_modules(model)
     sizes = {
         name: sum(parameter.numel() for parameter in module.parameters())
         for name, module in model.named_modules()
@@ -77,13 +95,13 @@ def find_blocks(model: Any) -> list[str]:
 def find_addresses(skeleton: Skeleton) -> dict[str, Address]:
     """The names and classes by which a recipe can target each module."""
     addresses: dict[str, Address] = {}
-    head = skeleton.model.get_output_embeddings()
+    heads = _heads(skeleton.model)
     for name, module in skeleton.model.named_modules():
         if not name:
             continue
         key = skeleton.keys.get(f"{name}.weight", name).removesuffix(".weight")
         classes = {base.__name__ for base in type(module).__mro__} - {"Module", "object"}
-        if module is head:
+        if module in heads:
             classes.add("lm_head")  # Recipes call it that, whatever the model does.
         if is_transposed(module):
             classes.add("Linear")
@@ -99,16 +117,17 @@ def find_addresses(skeleton: Skeleton) -> dict[str, Address]:
 def find_layers(skeleton: Skeleton, blocks: list[str], addresses: dict[str, Address]) -> list[Layer]:
     """Every layer whose weight is stored, in the model's order."""
     roles = _roles(skeleton.model)
-    block_list = blocks[0].rpartition(".")[0] + "."
+    places = {
+        inner: (index, inner.removeprefix(f"{block}."))
+        for index, block in enumerate(blocks)
+        for inner, _ in skeleton.model.get_submodule(block).named_modules(prefix=block)
+    }
     stacked = {matrix for key, shape in skeleton.stacks.items() for matrix in shape.matrices(key)}
     layers = []
     for name, module in skeleton.model.named_modules():
         if not is_layer(module) or f"{name}.weight" not in skeleton.keys:
             continue
-        block, kind = None, name
-        if name.startswith(block_list):
-            index, _, kind = name.removeprefix(block_list).partition(".")
-            block = int(index)
+        block, kind = places.get(name, (None, name))
         rows, columns = matrix(module).shape
         layer = Layer(
             name=name,
@@ -141,7 +160,7 @@ def tower_modules(model: Any) -> set[nn.Module]:
     """The modules that a multimodal model has beside its language model. Text never reaches these."""
     config, decoder = model.config, _decoder(model)
     text_config = config.get_text_config()
-    if text_config is not config and decoder is not model:
+    if text_config is not config and decoder is not model and not config.is_encoder_decoder:
         language = {*decoder.modules(), model.get_output_embeddings()}
         return {module for module in model.modules() if language.isdisjoint(module.modules())}
 
@@ -151,9 +170,17 @@ def tower_modules(model: Any) -> set[nn.Module]:
         return set()
     outside_lists = {name: module for name, module in model.named_modules() if not re.search(r"\.\d+(\.|$)", name)}
     towers = [module for module in outside_lists.values() if type(getattr(module, "config", None)) in tower_configs]
-    if towers:
+    if towers or config.is_encoder_decoder:
+        towers *= not config.is_encoder_decoder  # Its encoder may have a config of its own.
         towers += [module for name, module in outside_lists.items() if re.search("visual|vision|image|audio", name)]
     return {module for tower in towers for module in tower.modules()}
+
+
+def tower_names(model: Any) -> list[str]:
+    """The outermost of `tower_modules`."""
+    towers = tower_modules(model)
+    names = {name for name, module in model.named_modules() if module in towers}
+    return sorted(name for name in names if name.rpartition(".")[0] not in names)
 
 
 def loose_matrices(model: Any) -> list[str]:
@@ -187,8 +214,16 @@ def _roles(model: Any) -> dict[nn.Module, Role]:
         if isinstance(module, nn.Embedding):
             roles[module] = "embedding"
     roles |= dict.fromkeys(tower_modules(model), "tower")
-    roles[model.get_output_embeddings()] = "head"
-    return roles
+    return roles | dict.fromkeys(_heads(model), "head")
+
+
+def _heads(model: Any) -> set[nn.Module]:
+    """The layers that turn the last hidden states into a task's outputs. A classifier may have several."""
+    heads = set(filter(None, [model.get_output_embeddings()]))
+    if model.can_generate():
+        return heads
+    body = set(model.base_model.modules()) - set((getattr(model.base_model, "pooler", None) or nn.Module()).modules())
+    return heads | {module for module in model.modules() if isinstance(module, nn.Linear) and module not in body}
 
 
 @dataclass(frozen=True)
@@ -215,7 +250,8 @@ def find_namings(skeleton: Skeleton, layers: list[Layer]) -> dict[str, Naming]:
     namings = {type(model).__name__: Naming.of(model, {layer.name: layer.name for layer in layers})}
     for auto in (*_SAME_TASK, *_NEW_HEAD):
         mapping = getattr(transformers, auto)._model_mapping
-        if type(config) not in mapping:
+        is_half = auto == "AutoModelForCausalLM" and (config.is_encoder_decoder or not model.can_generate())
+        if type(config) not in mapping or is_half:
             continue
         cls = mapping[type(config)]
         if isinstance(cls, type) and cls.__name__ not in namings:

@@ -27,7 +27,8 @@ from workbench.models.sharing import (
     set_tied,
     with_listed_ties,
 )
-from workbench.models.skeleton import config_from, empty_model, load_config, model_class, saved_class
+from workbench.models.skeleton import config_from, empty_model, load_config, model_class
+from workbench.models.tasks import saved_class
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.shards import read_shard, weight_files
 from workbench.storage.side_files import ADAPTER_CONFIG, GENERATION_CONFIG

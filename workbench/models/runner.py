@@ -4,28 +4,27 @@ No model code is traced or rewritten. The model's forward runs with stand-ins fo
 arguments on the way in and hand back finished hidden states on the way out.
 """
 
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from workbench.errors import ActivationOverflow, CheckpointError, ModelError, WorkbenchError
 from workbench.models.devices import compute_dtype, efficient_attention
-from workbench.models.layers import find_blocks, is_layer, tower_modules
+from workbench.models.layers import encoder_blocks, find_blocks, is_layer, tower_names
+from workbench.models.side_channels import Arguments, Passed, SideChannels
 from workbench.models.skeleton import Skeleton
 from workbench.models.weight_loader import LoadBlock, ModuleLoader, replacing_forwards
+from workbench.samples import Sample, Samples
 
-Arguments = dict[int | str, Any]
-"""A block's arguments other than the hidden states, by position or by keyword."""
-Passed = dict[str, Any]
-"""What blocks give to later ones beside hidden states, such as shared keys and values. Its tensors are on the CPU."""
+ENCODED = "encoded"
+"""The name under which an encoder's output is passed to the decoder's blocks."""
 
-_PROBE_TOKENS = 12
 _PROBE_LOGITS = 256
 _FP16_MAX = torch.finfo(torch.float16).max
 _FP16_HEADROOM = 4
@@ -43,25 +42,34 @@ class StopForward(Exception):
 class Batch:
     """Samples on their way through the blocks. Only `hidden` and `passed` change on the way."""
 
-    ids: torch.Tensor
+    samples: Samples
     hidden: torch.Tensor
     """On the device or on the CPU."""
     calls: dict[int, Arguments]
-    """Each block's other arguments, as far as the ids decide them. A block that text skips has no entry."""
+    """Each block's other arguments, as far as the samples decide them. A block that text skips has no entry."""
     passed: Passed = field(default_factory=dict)
+    is_in_decoder: bool = False
+    """Whether `hidden` is a decoder's even for its first block, which otherwise gets that of the encoder's last."""
 
 
 class SequentialRunner:
     """Runs a skeleton block by block. Building one checks that this gives the model's own logits.
 
     `start` embeds a batch, `run_on_device` takes it through a block that `module_loader` has filled, and `logits`
-    applies the head.
+    applies the head. If any of `samples` has images or sound, the check is made on one of those.
     """
 
-    def __init__(self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> None:
-        self.model = skeleton.model
+    def __init__(
+        self, skeleton: Skeleton, device: torch.device, dtype: torch.dtype, samples: Sequence[Sample] = ()
+    ) -> None:
+        self.model, self.task = skeleton.model, skeleton.task
         self.device = device
         self.blocks = find_blocks(self.model)
+        self.first_decoder_block = len(encoder_blocks(self.model)) or None
+        """For an encoder-decoder."""
+        with_media = min((sample for sample in samples if sample.has_media), key=len, default=None)
+        self._probe_samples = with_media.alone() if with_media else self.task.probe()
+        self._unloaded_towers = tower_names(self.model)
         self.module_loader = ModuleLoader(skeleton, device, dtype)
         self._streamed_embedding: list[str] = []
         self._streamed_head: list[str] = []
@@ -79,21 +87,24 @@ class SequentialRunner:
         """Whether some of a batch's samples can go on by themselves, from a slice of its hidden states."""
         return self._token_axis == 1 and not self._probe_passed
 
-    def start(self, ids: torch.Tensor) -> Batch:
+    def start(self, samples: Samples) -> Batch:
         """The batch as it enters the first block, with its hidden states on the device."""
-        batch = Batch(ids, torch.empty(0), {})
+        batch = Batch(samples, torch.empty(0), {})
+        adding = self._adding if samples.extras else set()
 
         def record(index: int, *args: Any, **kwargs: Any) -> Any:
             hidden, arguments = _split_arguments(args, kwargs)
             if not batch.calls:
                 batch.hidden = hidden
-            batch.calls[index] = arguments
+            if index in adding:  # The block before gave zeros, so this is what the model adds in between.
+                batch.passed[_added_before(index)] = hidden.to("cpu", copy=True)
+            batch.calls[index] = self._channels.without_passed(index, arguments)
             if index == max(self._extra_outputs):
                 raise StopForward
-            return self._as_output(index, hidden)
+            return self._as_output(index, torch.zeros_like(hidden) if index + 1 in adding else hidden)
 
         with suppress(StopForward):
-            self._forward(ids, record)
+            self._forward(samples, record)
         return batch
 
     def run_on_device(self, index: int, batch: Batch) -> torch.Tensor:
@@ -119,20 +130,49 @@ class SequentialRunner:
         return self._call(index, batch, dtype)[0].cpu()
 
     def logits(self, batch: Batch, positions: slice = slice(None)) -> torch.Tensor:
-        """The logits at these positions of a batch that has passed the last block."""
+        """The task's outputs at these positions of a batch that has passed the last block."""
+        samples = batch.samples if self.first_decoder_block else Samples(batch.samples.ids)  # No tower need run.
         if self._token_axis is None:
-            return self._logits(batch.ids, batch.hidden)[:, positions]
-        return self._logits(batch.ids[:, positions], batch.hidden[(*[slice(None)] * self._token_axis, positions)])
+            return self._logits(samples, batch.hidden)[:, positions]
+        hidden = batch.hidden[(*[slice(None)] * self._token_axis, positions)]
+        return self._logits(replace(samples, ids=samples.ids[:, positions]), hidden)
 
-    def run_outside(self, batch: Batch) -> None:
-        """Show a batch that has passed the last block to the layers outside the blocks, without computing logits."""
+    def run_outside(self, batch: Batch, with_towers: bool = False, with_head: bool = False) -> None:
+        """Show a batch that has passed the last block to the layers outside the blocks. The head sees its input."""
 
         def stop(*_: Any) -> None:
             raise StopForward
 
         head = self.model.get_output_embeddings()
-        with replacing_forwards({} if head is None else {head: stop}), suppress(StopForward):
-            self.logits(batch)
+        with replacing_forwards({} if head is None or with_head else {head: stop}), suppress(StopForward):
+            self._logits(batch.samples, batch.hidden) if with_towers else self.logits(batch)
+
+    def enter_decoder(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The decoder's first hidden states and the encoder's output, for a batch that has passed the encoder."""
+        last, found = batch.hidden.to(self.device, self.module_loader.dtype), list[torch.Tensor]()
+
+        def stand_in(index: int, *args: Any, **kwargs: Any) -> Any:
+            if index != self.first_decoder_block:
+                return self._as_output(index, last)
+            found.insert(0, _split_arguments(args, kwargs)[0])
+            raise StopForward
+
+        with self._watching_encoder(found.append), suppress(StopForward):
+            self._forward(batch.samples, stand_in)
+        hidden, encoded = found
+        return hidden, encoded
+
+    @contextmanager
+    def keeping_towers(self, wanted: bool = True) -> Iterator[None]:
+        """Keep the towers loaded for many samples with images or sound."""
+        names = self._unloaded_towers if wanted else []
+        with ExitStack() as loaded:
+            for name in names:
+                loaded.enter_context(self.module_loader.loaded(name))
+            if names:
+                self._unloaded_towers = []
+                loaded.callback(setattr, self, "_unloaded_towers", names)
+            yield
 
     def keeping_embedding(self, tokens: int) -> AbstractContextManager[None]:
         """Keep the embedding on the device for calls of `start`, if they look up more tokens than it has rows."""
@@ -143,12 +183,10 @@ class SequentialRunner:
         """Keep the head on the device for many calls of `logits`."""
         return self.module_loader.loader.keeping(self._streamed_head)
 
-    def probe(self) -> Batch:
-        """A batch of a few arbitrary tokens that `peek` can put through any block, to observe how that is wired."""
-        batch = self.start(self._probe_ids())
-        batch.hidden = batch.hidden.cpu()
-        batch.passed = dict(self._probe_passed)
-        return batch
+    def probe(self, index: int) -> Batch:
+        """A small batch that `peek` can put through this block, to observe how that is wired."""
+        is_in_decoder = self.first_decoder_block is not None and index >= self.first_decoder_block
+        return replace(self._probes[is_in_decoder], passed=dict(self._probe_passed))
 
     def probe_logits(self) -> torch.Tensor:
         """The logits of the model's own forward for the probe's tokens, on the CPU."""
@@ -157,13 +195,18 @@ class SequentialRunner:
             with self.module_loader.loaded(self.blocks[index]) as block:
                 return type(block).forward(block, *args, **kwargs)
 
-        return self._forward(self._probe_ids(), load_and_run).float().cpu()
+        return self._forward(self._probe_samples, load_and_run).float().cpu()
 
     def _call(self, index: int, batch: Batch, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, Passed]:
         if index not in batch.calls:
             return batch.hidden.to(dtype or batch.hidden.dtype), {}
-        hidden = batch.hidden.to(self.device, dtype or batch.hidden.dtype, copy=True)
-        arguments, passed = batch.calls[index], batch.passed
+        hidden, entering = batch.hidden, {}
+        if index == self.first_decoder_block and not batch.is_in_decoder:
+            hidden, entering[ENCODED] = self.enter_decoder(batch)
+        hidden = hidden.to(self.device, dtype or hidden.dtype, copy=True)
+        arguments, passed = batch.calls[index], batch.passed | entering
+        if _added_before(index) in passed:
+            hidden = hidden + passed[_added_before(index)].to(hidden)
         if dtype is not None:
             arguments, passed = tree_map_only(torch.Tensor, partial(_floats_to, dtype), (arguments, passed))
         arguments = self._channels.supply(index, arguments, passed, self.device)
@@ -171,7 +214,8 @@ class SequentialRunner:
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
         with efficient_attention(self.device, hidden.dtype):
             output = self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)
-        return _hidden_of(output), self._channels.collect(index, arguments, output)
+        given = {name: value.cpu() for name, value in entering.items()}
+        return _hidden_of(output), given | self._channels.collect(index, arguments, output)
 
     @contextmanager
     def _checking_fp16_range(self, index: int) -> Iterator[None]:
@@ -189,15 +233,19 @@ class SequentialRunner:
                     hooks.enter_context(module.register_forward_hook(check))
             yield
 
-    def _logits(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
+    def _logits(self, samples: Samples, hidden: torch.Tensor) -> torch.Tensor:
         hidden = hidden.to(self.device)
-        return self._forward(ids, lambda index, *_, **__: self._as_output(index, hidden))
+        return self._forward(samples, lambda index, *_, **__: self._as_output(index, hidden))
 
-    def _forward(self, ids: torch.Tensor, stand_in: Callable[..., Any]) -> torch.Tensor:
-        """The logits of the model's own forward, with `stand_in(index, ...)` called in place of each block."""
+    def _forward(self, samples: Samples, stand_in: Callable[..., Any]) -> torch.Tensor:
+        """The outputs of the model's own forward, with `stand_in(index, ...)` called in place of each block."""
         forwards = {self.model.get_submodule(name): partial(stand_in, index) for index, name in enumerate(self.blocks)}
-        with replacing_forwards(forwards):
-            return self.model(input_ids=ids.to(self.device), use_cache=False, return_dict=True).logits
+        with replacing_forwards(forwards), self.keeping_towers(samples.has_media):
+            return self.task.run(self.model, samples, self.device, self.module_loader.dtype)
+
+    def _watching_encoder(self, see: Callable[[torch.Tensor], None]) -> AbstractContextManager[Any]:
+        encoder = self.model.get_encoder() if self.first_decoder_block else nn.Module()
+        return encoder.register_forward_hook(lambda _, __, output: see(output[0]))
 
     def _as_output(self, index: int, hidden: torch.Tensor) -> Any:
         """Hidden states in the form that this block returns them in."""
@@ -205,36 +253,44 @@ class SequentialRunner:
         return hidden if extra is None else (hidden, *[None] * extra)
 
     def _fill_outside_blocks(self) -> None:
-        """The embedding and the head are read as they are needed, towers never, and everything else now."""
+        """The embedding and the head are read as they are needed, towers for images and sound, and all else now."""
         names = {module: name for name, module in self.model.named_modules()}
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if isinstance(embedding, nn.Embedding):
-            self.module_loader.stream_embedding(names[embedding])
-            self._streamed_embedding.append(f"{names[embedding]}.weight")
+            skeleton = self.module_loader.skeleton
+            table = skeleton.tensor(f"{names[embedding]}.weight")
+            # An encoder and its decoder each have a module of their own for the one table.
+            for name in (name for module, name in names.items() if isinstance(module, nn.Embedding)):
+                is_shared = self.first_decoder_block and f"{name}.weight" in skeleton.keys
+                if name == names[embedding] or (is_shared and skeleton.tensor(f"{name}.weight") is table):
+                    self.module_loader.stream_embedding(name)
+                    self._streamed_embedding.append(f"{name}.weight")
         if type(head) is nn.Linear:
             self.module_loader.stream_head(names[head])
             self._streamed_head.append(f"{names[head]}.weight")
         streamed = self._streamed_embedding + self._streamed_head
-        elsewhere = tuple(f"{name}." for name in (*self.blocks, *map(names.get, tower_modules(self.model))))
+        elsewhere = tuple(f"{name}." for name in (*self.blocks, *self._unloaded_towers))
         for parameter in self.module_loader.skeleton.keys:
             if parameter not in streamed and not parameter.startswith(elsewhere):
                 self.module_loader.fill(parameter)
-
-    def _probe_ids(self) -> torch.Tensor:
-        vocabulary = self.model.config.get_text_config().vocab_size
-        return torch.linspace(vocabulary // 8, vocabulary // 2, _PROBE_TOKENS, device="cpu").long()[None]
 
     def _learn_and_check(self, load: LoadBlock, compared: slice) -> None:
         """Learn how the blocks are called. Then run them one by one, and compare this part of the logits."""
         self._extra_outputs: dict[int, int | None] = {}
         """How many values each block returns after its hidden states. It is None if they are not in a tuple."""
-        self._channels = _SideChannels()
+        self._channels = SideChannels()
         self._probe_passed: Passed = {}
+        self._adding: set[int] = set()
+        """The blocks to whose input the model adds something of an image, as Qwen3-VL does."""
         self._token_axis: int | None = None
         try:
             expected = self._learn(load)[..., compared].float()
-            batch = self.start(self._probe_ids())
+            batch = self.start(self._probe_samples)
+            self._probes = [replace(batch, hidden=batch.hidden.cpu())]
+            self._probe_passed |= batch.passed
             for index, name in enumerate(self.blocks):
+                if index == self.first_decoder_block:
+                    self._probes.append(replace(batch, hidden=self.enter_decoder(batch)[0].cpu(), is_in_decoder=True))
                 with load(name):
                     batch.hidden = self.run_on_device(index, batch)
                 self._probe_passed |= batch.passed
@@ -249,30 +305,37 @@ class SequentialRunner:
 
     def _learn(self, load: LoadBlock) -> torch.Tensor:
         """Watch the model's own forward on the probe's tokens, and return its logits."""
-        ids = self._probe_ids()
-        order = []
+        samples, order = self._probe_samples, list[int]()
+        may_add, before = samples.extras and not self.first_decoder_block, list[torch.Tensor]()
 
         def load_and_run(index: int, *args: Any, **kwargs: Any) -> Any:
             order.append(index)
-            _, arguments = _split_arguments(args, kwargs)
+            hidden, arguments = _split_arguments(args, kwargs)
+            if before and not hidden.equal(before.pop()):
+                self._adding.add(index)
+                self._channels.keep_until(index, _added_before(index))
             with load(self.blocks[index]) as block:
                 output = self._channels.learn(index, arguments, partial(type(block).forward, block, *args, **kwargs))
             self._extra_outputs[index] = None if isinstance(output, torch.Tensor) else len(output) - 1
+            if may_add:
+                before.append(_hidden_of(output).clone())
             return output
 
-        logits = self._forward(ids, load_and_run)
+        with self._watching_encoder(partial(self._channels.watch, ENCODED)):
+            logits = self._forward(samples, load_and_run)
         self._channels.finish_learning()
         if not order or order != sorted(set(order)):
             raise self._refusal("it does not run each of its blocks once, in order")
-        if logits.shape[:-1] != ids.shape:
+        if self.task.is_per_token and logits.shape[:-1] != samples.ids.shape:
             raise self._refusal("it does not give one row of logits for each token")
         return logits
 
     def _learn_token_axis(self, batch: Batch, expected: torch.Tensor, compared: slice) -> None:
         """Find the axis of the hidden states whose slices give slices of the logits, if there is one."""
-        positions = slice(2, 7)
+        tokens = batch.samples.ids.shape[1]
+        positions = slice(1, min(tokens - 1, 6))
         for axis, size in enumerate(batch.hidden.shape):
-            if size == _PROBE_TOKENS:
+            if size == tokens > 2 and self.task.is_per_token:
                 self._token_axis = axis
                 with suppress(RuntimeError, ValueError, IndexError):
                     # Products of another size round differently in 16 bits. A wrong axis is far further off.
@@ -298,6 +361,10 @@ def _split_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tor
     return arguments.pop(0 if args else "hidden_states"), arguments
 
 
+def _added_before(index: int) -> str:
+    return f"{index}.added"
+
+
 def _hidden_of(output: Any) -> torch.Tensor:
     return output if isinstance(output, torch.Tensor) else output[0]
 
@@ -306,74 +373,9 @@ def _floats_to(dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-class _SideChannels:
-    """Tracks what blocks give to later ones beside hidden states. A block returns that, or puts it in a shared dict.
-
-    Each such value is named for the block that gives it, and for the output or the argument that carries it.
-    """
-
-    def __init__(self) -> None:
-        self._reads: dict[int, dict[int | str, str]] = {}
-        """For each block, the arguments that come from earlier blocks, with the names of their values."""
-        self._writes: dict[int, list[int | str]] = {}
-        """For each block, the dicts among its arguments that it changes."""
-        self._last_reader: dict[str, int] = {}
-        self._watched: list[tuple[str, Any]] = []
-
-    def learn(self, index: int, arguments: Arguments, call: Callable[[], Any]) -> Any:
-        """Make the `call` of a block that the model's own forward asks for, and note what it reads and writes."""
-        names = {id(value): name for name, value in self._watched}
-        self._reads[index] = {place: names[id(value)] for place, value in arguments.items() if id(value) in names}
-        self._last_reader |= dict.fromkeys(self._reads[index].values(), index)
-        before = {place: _tensors_in(value) for place, value in arguments.items() if isinstance(value, MutableMapping)}
-        output = call()
-        self._writes[index] = [
-            place for place, held in before.items() if [*map(id, held)] != [*map(id, _tensors_in(arguments[place]))]
-        ]
-        self._watched += [(name, value) for name, value in self._given(index, arguments, output) if _tensors_in(value)]
-        return output
-
-    def finish_learning(self) -> None:
-        self._watched = []
-
-    def supply(self, index: int, arguments: Arguments, passed: Passed, device: torch.device) -> Arguments:
-        """`arguments` with copies of what earlier blocks gave, so that the block changes neither original."""
-        supplied = arguments | {place: type(arguments[place])(arguments[place]) for place in self._writes[index]}
-        for place, name in self._reads[index].items():
-            value = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device, copy=True), passed[name])
-            supplied[place] = type(supplied[place])(value) if isinstance(supplied[place], MutableMapping) else value
-        return supplied
-
-    def collect(self, index: int, arguments: Arguments, output: Any) -> Passed:
-        """What later blocks need of one that has just run."""
-        return {
-            name: tree_map_only(torch.Tensor, torch.Tensor.cpu, _as_plain(value))
-            for name, value in self._given(index, arguments, output)
-            if name in self._last_reader
-        }
-
-    def still_needed(self, index: int, passed: Passed) -> Passed:
-        """What this block, which may run again, or a later one will read."""
-        return {name: value for name, value in passed.items() if self._last_reader[name] >= index}
-
-    def _given(self, index: int, arguments: Arguments, output: Any) -> Iterator[tuple[str, Any]]:
-        for number, value in enumerate(() if isinstance(output, torch.Tensor) else output[1:], 1):
-            yield f"{index}.output_{number}", value
-        for place in self._writes[index]:
-            yield f"{index}.{place}", arguments[place]
-
-
-def _as_plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, MutableMapping) else value
-
-
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(_as_plain(value)) if isinstance(leaf, torch.Tensor)]
-
-
-def runner_for(skeleton: Skeleton, device: torch.device) -> SequentialRunner:
-    """A runner in the dtype that suits the device."""
-    return SequentialRunner(skeleton, device, compute_dtype(device, skeleton.dtype))
+def runner_for(skeleton: Skeleton, device: torch.device, samples: Sequence[Sample] = ()) -> SequentialRunner:
+    """A runner for such samples, in the dtype that suits the device."""
+    return SequentialRunner(skeleton, device, compute_dtype(device, skeleton.dtype), samples)
 
 
 def overflow_error(runner: SequentialRunner) -> ActivationOverflow:
@@ -383,23 +385,23 @@ def overflow_error(runner: SequentialRunner) -> ActivationOverflow:
     return ActivationOverflow(f"{skeleton.checkpoint.name} gives NaN or infinite activations in {dtype}. {remedy}")
 
 
-def fp16_if_safe(skeleton: Skeleton, device: torch.device, samples: Sequence[torch.Tensor]) -> SequentialRunner:
+def fp16_if_safe(skeleton: Skeleton, device: torch.device, samples: Sequence[Sample]) -> SequentialRunner:
     """A runner in fp16 if that predicts `samples` as fp32 does, with no activation near its limit. Else one in fp32."""
-    exact = SequentialRunner(skeleton, device, torch.float32)
+    exact = SequentialRunner(skeleton, device, torch.float32, samples)
     expected, largest = _predictions(exact, samples)
     if not _FP16_HEADROOM * largest < _FP16_MAX:
         return exact
     with suppress(ModelError, CheckpointError):  # Weights or activations have overflowed.
-        half = SequentialRunner(skeleton, device, torch.float16)
+        half = SequentialRunner(skeleton, device, torch.float16, samples)
         actual, _ = _predictions(half, samples)
-        if (expected.exp() * (expected - actual)).sum(-1).mean() <= _FP16_MAX_KL:
+        if torch.cat(list(map(skeleton.task.divergence, expected, actual))).mean() <= _FP16_MAX_KL:
             return half
-    return SequentialRunner(skeleton, device, torch.float32)  # The second runner has refilled the skeleton.
+    return SequentialRunner(skeleton, device, torch.float32, samples)  # The second has refilled the skeleton.
 
 
-def _predictions(runner: SequentialRunner, samples: Sequence[torch.Tensor]) -> tuple[torch.Tensor, float]:
-    """Log-probabilities at the end of each sample, and the largest activation in any block."""
-    batches = [runner.start(sample[None]) for sample in samples]
+def _predictions(runner: SequentialRunner, samples: Sequence[Sample]) -> tuple[list[torch.Tensor], float]:
+    """The outputs at the end of each sample, and the largest activation in any block."""
+    batches = [runner.start(sample.alone()) for sample in samples]
     largest = torch.zeros((), device=runner.device)
 
     def watch(_: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -415,4 +417,4 @@ def _predictions(runner: SequentialRunner, samples: Sequence[torch.Tensor]) -> t
                 batch.hidden = runner.run_on_device(index, batch)
     with runner.keeping_head():
         logits = [runner.logits(batch, slice(-_FP16_COMPARED_TOKENS, None))[0].float() for batch in batches]
-    return torch.cat(logits).log_softmax(-1), float(largest)
+    return logits, float(largest)

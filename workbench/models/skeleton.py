@@ -3,6 +3,8 @@
 import copy
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from workbench.formats.reading import dense_tensors
 from workbench.formats.reshaping import Reshaping
 from workbench.models.experts import unfuse
 from workbench.models.offload import missing_names
+from workbench.models.tasks import Task, remote_auto_class, task_class, task_of
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.source import Checkpoint
 
@@ -39,6 +42,11 @@ class Skeleton:
     """The tensors that the model class does not load."""
     stacks: dict[str, Reshaping]
     """The tensors that transformers loads only with all their experts in them. `weights` has their matrices."""
+
+    @cached_property
+    def task(self) -> Task:
+        """Raises if the model is for none that is known."""
+        return task_of(self.model, self.checkpoint.folder)
 
     def tensor(self, name: str) -> LazyTensor:
         """The stored values of a parameter or a buffer."""
@@ -68,9 +76,13 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False, like
     if cls.__name__.endswith("ForBlockDiffusion"):
         raise ModelError(
             f"{cls.__name__} is a diffusion model: it denoises blocks of text and does not predict the next token. "
-            "Only causal language models can be compressed."
+            "Such models cannot be compressed."
         )
     model = empty_model(cls, config, checkpoint.name, dtype=dtype).eval().requires_grad_(False)
+    if hasattr(model, "pooler") and not any("pooler." in key for key in weights):
+        model.pooler = None  # No embedding is made from it, so such models are often saved without it.
+    if type(model).__name__.endswith("ForSequenceClassification") and config.get_text_config().pad_token_id is None:
+        config.get_text_config().pad_token_id = -1  # Without one it refuses batches, though ours have no padding.
     unfused = unfuse(model, weights)
 
     state = model.state_dict()
@@ -171,60 +183,13 @@ def untied(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_class(config: Any, trust_remote_code: bool = False) -> Any:
-    """The class that generates text with this config. For a vision-language model, it is the one with the tower."""
-    remote = getattr(config, "auto_map", {}).get("AutoModelForCausalLM")
-    if trust_remote_code and remote:
-        from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+    """The class that a checkpoint with this config, from `load_config`, is for."""
+    folder = Path(config.name_or_path)
+    if not (trust_remote_code and (auto := remote_auto_class(config, folder))):
+        return task_class(config, folder)
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
-        return add_generation_mixin_to_remote_model(_remote_class(remote, config.name_or_path))
-    classes = _generating_classes(config)
-    saved_as, saved = saved_class(config)
-    is_for_another_task = "For" in saved_as and saved not in (None, *classes)
-    if not classes or is_for_another_task or _has_encoder(config):
-        raise _not_causal(saved_as or config.model_type)
-    # The causal class of a model with a tower may take only the config of its language part.
-    return max(classes, key=lambda cls: (cls.__name__ == saved_as, cls.config_class is type(config)))
-
-
-def saved_class(config: Any) -> tuple[str, Any]:
-    """The name of the class that saved this config, and that class if transformers has it."""
-    import transformers
-
-    name = (config.architectures or [""])[0]
-    return name, getattr(transformers, name, None)
-
-
-def require_decoder(model: Any) -> None:
-    """Refuse a loaded model that is not causal. A class of the user's own gets the benefit of the doubt."""
-    is_stock = type(model).__module__.startswith("transformers.")
-    if _has_encoder(model.config) or (is_stock and not model.can_generate() and not _generating_classes(model.config)):
-        raise _not_causal(type(model).__name__)
-
-
-def _generating_classes(config: Any) -> list[Any]:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-
-    mappings = (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
-    if classes := [mapping[type(config)] for mapping in mappings if type(config) in mapping]:
-        return classes
-    # The language part of some multimodal models is listed only under the config of the whole.
-    saved_as, saved = saved_class(config)
-    return [saved] if saved_as.endswith("ForCausalLM") and getattr(saved, "config_class", None) is type(config) else []
-
-
-def _has_encoder(config: Any) -> bool:
-    from transformers import MODEL_FOR_MASKED_LM_MAPPING
-
-    # BERT and its kin have a causal class too, which is causal only if the config says so.
-    is_causal = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
-    is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_causal
-    return is_masked or getattr(config, "is_encoder_decoder", False)
-
-
-def _not_causal(name: str) -> ModelError:
-    return ModelError(
-        f"{name} is not a causal language model. Encoder and encoder-decoder models cannot be compressed."
-    )
+    return add_generation_mixin_to_remote_model(_remote_class(config.auto_map[auto], config.name_or_path))
 
 
 def _remote_class(reference: str, folder: object) -> Any:

@@ -13,7 +13,7 @@ from workbench.models.adapters.opening import open_source
 from workbench.models.as_checkpoint import checkpoint_of, source_folders
 from workbench.models.offload import is_pretrained, uncompiled, unwrapped
 from workbench.models.sharing import agree
-from workbench.models.skeleton import Skeleton, build_skeleton, require_decoder, untied
+from workbench.models.skeleton import Skeleton, build_skeleton, untied
 from workbench.storage.adapter import WithBase
 from workbench.storage.side_files import MAIN_TOKENIZER_FILES, read_tokenizer, tokenizer_from
 from workbench.storage.source import Checkpoint, carried_files, gguf_in, open_checkpoint
@@ -22,9 +22,8 @@ from workbench.storage.source import Checkpoint, carried_files, gguf_in, open_ch
 def open_model(
     model: Any, revision: str | None = None, trust_remote_code: bool = False, weights: bool = True
 ) -> Skeleton:
-    """The skeleton of a causal model. Without `weights` nothing large is downloaded, so tensors may be unreadable."""
+    """The skeleton of a model. Without `weights` nothing large is downloaded, so tensors may be unreadable."""
     if isinstance(model, nn.Module) and is_pretrained(unwrapped(model)):
-        require_decoder(unwrapped(model))
         skeleton = build_skeleton(checkpoint_of(model), like=unwrapped(model))
     elif isinstance(model, str | os.PathLike | WithBase):
         checkpoint = open_source(model, revision=revision, download=weights, trust_remote_code=trust_remote_code)
@@ -37,6 +36,7 @@ def open_model(
             require_known_adapters(uncompiled(model))
         raise ModelError(f"Expected a Hub id, a folder or a transformers model, not {type(model).__name__}.")
 
+    _ = skeleton.task  # It refuses a model that is for no known task.
     config = skeleton.model.config.get_text_config()
     for setting in ("hidden_size", "vocab_size"):
         if not getattr(config, setting, None):

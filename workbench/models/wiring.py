@@ -148,9 +148,9 @@ class SmoothingMapping:
 def mappings_by_block(runner: SequentialRunner) -> list[list[SmoothingMapping]]:
     """The smoothing mappings of each block, with the modules' full names. Blocks that are alike are searched once."""
     by_structure: dict[object, list[SmoothingMapping]] = {}
-    probe = runner.probe()
     mappings = []
     for index, name in enumerate(runner.blocks):
+        probe = runner.probe(index)
         structure = _structure_of(runner, index, probe)
         if structure not in by_structure:
             with runner.module_loader.loaded(name, torch.float32) as block:

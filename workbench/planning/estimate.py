@@ -10,10 +10,12 @@ from typing import Literal
 import torch
 
 from workbench.algorithms.base import Cost
+from workbench.data.prepare import Data
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.formats.writing import format_for
 from workbench.methods.fisher import WIDEST
 from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
+from workbench.models.layers import tower_modules
 from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
@@ -84,6 +86,12 @@ class Workload:
     longest_held_out: int
     rereads_activations: bool
     """Whether the rows pass through a block more than once, so that its inputs are held beside its outputs."""
+    encoder_positions: int
+    """Of this rank's calibration rows. An encoder's output goes along through its decoder."""
+    tower_bytes: int
+    """What the towers hold while they see a sample. It is 0 if the rows are text."""
+    tower_flops: int
+    """Of showing them every sample once."""
 
 
 def workload(
@@ -95,6 +103,7 @@ def workload(
     batch: int,
     held_out: int,
     longest: tuple[int, int],
+    data: Data | None,
 ) -> Workload:
     """`longest` are the tokens of the longest calibration row, and of the longest held-out one."""
     config = info.skeleton.model.config.get_text_config()
@@ -107,6 +116,12 @@ def workload(
         shared |= {layer.block} if reads_hidden else set()
     tokens = -(-tokens // options.ranks)
     is_forward_only = steps.needs_data and not steps.follows_original and not any(x.needs_fisher for x in steps.active)
+    itemsize = compute_dtype(options.device, info.skeleton.dtype).itemsize
+    encoded = [x.extras.encoder_positions for x in (data.calibration if data else ()) if x.extras]
+    with_media = [x.extras.tower_positions for x in (data.samples if data else ()) if x.extras and x.has_media]
+    towers = tower_modules(info.skeleton.model) if with_media else ()
+    tower_weights = sum(x.numel() for module in towers for x in module.parameters(recurse=False))
+    tower_widest = max((layer.columns for layer in info.layers if layer.role == "tower"), default=0)
     return Workload(
         groups=list(by_block.values()),
         blocks=len(info.blocks),
@@ -114,16 +129,19 @@ def workload(
         width=config.hidden_size,
         widest=max((layer.columns for layer in info.layers if layer.block is not None), default=config.hidden_size),
         vocabulary=config.vocab_size,
-        itemsize=compute_dtype(options.device, info.skeleton.dtype).itemsize,
+        itemsize=itemsize,
         tries_fp16=info.skeleton.dtype == torch.bfloat16 and is_before_ampere(options.device) and is_forward_only,
         score_heads=getattr(config, "num_attention_heads", 0) * holds_scores(info.skeleton.model, options.device),
         tokens=tokens,
-        batch=min(max(batch, longest[0]), tokens),
+        batch=max([min(max(batch, longest[0]), tokens), *encoded]),
         longest_sample=longest[0],
         longest_held_out=longest[1],
         held_out=held_out,
         sample_tokens=sample_tokens,
         rereads_activations=steps.in_sequence or steps.follows_original or steps.calibrates_twice(steps.active),
+        encoder_positions=sum(encoded) // options.ranks,
+        tower_bytes=itemsize * (tower_weights + 4 * tower_widest * max(with_media, default=0)),
+        tower_flops=2 * tower_weights * sum(with_media) // options.ranks,
     )
 
 
@@ -213,7 +231,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     least_ram = base + max(compressing, stages["measuring"] if on_cpu else 2 * work.held_out * hidden)
     least_on_device = 0 if on_cpu else stages[dearest]
 
-    at_a_block = work.tokens * hidden * (1 + steps.follows_original)
+    at_a_block = (work.tokens + work.encoder_positions) * hidden * (1 + steps.follows_original)
     rows = at_a_block * (1 + work.rereads_activations)
     fishers = sum(2 * x.fisher_rows * min(x.fisher_rows, WIDEST) for groups in work.groups for x in groups)
     backward_pass = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
@@ -293,7 +311,7 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
             is_copied = work.rereads_activations or work.itemsize == FP32_BYTES
             passing = block + stored * is_copied + along + embedding * (work.tokens > work.vocabulary) + sum(hessians)
             passing += scores + work.batch * (per_token + FP32_BYTES * work.widest * (work.itemsize < FP32_BYTES))
-            stages["calibrating"] = max(stages["calibrating"], passing)
+            stages["calibrating"] = max(stages["calibrating"], passing + work.tower_bytes)
         for number, group in enumerate(groups):
             stage: Stage = "solving" if group.has_hessian else "rounding"
             waiting = sum(hessians if group.needs_teacher else hessians[number:])
@@ -303,7 +321,7 @@ def _stages(work: Workload, steps: Steps, device: torch.device) -> dict[Stage, i
         resident = work.itemsize * work.width * work.widest if loads_one_layer_at_a_time(block, device) else block
         states = 2 * (along if on_accelerator else work.held_out * work.width * work.itemsize)
         tokens = min(work.held_out, max(BATCH_TOKENS, work.longest_held_out))
-        passing = resident + tokens * per_token + _scores(work, tokens, work.longest_held_out)
+        passing = resident + work.tower_bytes + tokens * per_token + _scores(work, tokens, work.longest_held_out)
         stages["measuring"] = max(block, states + max(passing, logits + 2 * embedding))
     return stages
 
@@ -373,6 +391,7 @@ def duration(work: Workload, steps: Steps, options: Options, needs: Forecast) ->
         work.sample_tokens * work.width * (2 if work.score_heads else 1)
     )  # A fused kernel skips the masked half.
     forward = 2 * work.blocks * (work.block_weights + attention) * (passes * work.tokens + 2 * work.held_out)
+    forward += work.tower_flops + work.blocks * work.block_weights * passes * work.encoder_positions
     seconds = _START_SECONDS + _traffic_seconds(work, needs, passes, options.device)
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:

@@ -84,7 +84,7 @@ class LayerPlan:
     @property
     def reader(self) -> str | None:
         """The module that multiplies calibration inputs by its weight. An embedding only looks rows up."""
-        if self.layer.role == "embedding":
+        if self.layer.is_embedding:
             return self.tied_to.name if self.tied_to else None
         return self.layer.name
 

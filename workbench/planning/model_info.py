@@ -15,6 +15,7 @@ from workbench.formats.blocks import stored_types
 from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.reading import quantized_layers
 from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
+from workbench.models.processor import load_processor
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
 from workbench.storage.adapter import with_base
@@ -93,6 +94,10 @@ class ModelInfo(Summarised):
     def tokenizer(self) -> Any:
         return load_tokenizer(self.skeleton.checkpoint, self._trust_remote_code)
 
+    @cached_property
+    def processor(self) -> Any:
+        return load_processor(self.skeleton.model.config, self.skeleton.checkpoint.folder, self._trust_remote_code)
+
     def samples(self, options: DataOptions, needs: Needs) -> Data:
         """The tokenized samples. Only a dataset that is given by name can be known to be the same as last time."""
         is_named = isinstance(options.dataset, str | None)
@@ -100,7 +105,7 @@ class ModelInfo(Summarised):
             self._data = {}
         self._data_options = options if is_named else None
         if needs not in self._data:
-            self._data[needs] = prepare(options, needs, lambda: self.tokenizer)
+            self._data[needs] = prepare(options, needs, lambda: self.tokenizer, lambda: self.processor)
         return self._data[needs]
 
     @cached_property
@@ -185,6 +190,7 @@ class ModelInfo(Summarised):
         skeleton = self.skeleton
         facts = [
             ("Architecture", f"{type(skeleton.model).__name__}, {len(self.blocks)} blocks"),
+            *([("Task", skeleton.task.title)] if skeleton.task.name != "generation" else []),
             ("Parameters", f"{format_count(self.parameters)} in {str(skeleton.dtype).removeprefix('torch.')}"),
             ("Size", format_size(self.stored_bytes)),
             ("Tied", "; ".join(f"{name} is {other}" for name, other in self.ties) or "nothing"),

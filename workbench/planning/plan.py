@@ -11,7 +11,7 @@ from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
-from workbench.errors import Notice, WorkbenchError
+from workbench.errors import ModelError, Notice, WorkbenchError
 from workbench.formats.blocks import BlockFormat
 from workbench.formats.reading import BLOCK_FORMATS
 from workbench.models.skeleton import Skeleton
@@ -25,6 +25,7 @@ from workbench.planning.resolve import advise, resolve
 from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
+from workbench.samples import Samples
 from workbench.units import counted, format_estimate, format_size
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def chosen_recipe(source: Any, options: Options) -> Recipe:
     return recipe if options.effort is None else recipe.with_effort(options.effort)
 
 
-def selection_of(info: ModelInfo, recipe: Recipe, options: Options) -> Selection:
+def selection_of(info: ModelInfo, recipe: Recipe, options: Options, samples: Data | None = None) -> Selection:
+    """Until there are `samples`, a dataset is taken to have whatever images or sound the model takes."""
     runtime = options.runtime or _runtime_of(recipe, options)
     size = options.tensor_parallel_size or recipe.runtime_setting("tensor_parallel_size") or 1
     target = None
@@ -52,8 +54,15 @@ def selection_of(info: ModelInfo, recipe: Recipe, options: Options) -> Selection
                 f"{output_format.title} has one form. Leave out save_compressed, sparse_format and "
                 "tensor_parallel_size. wb.decompress makes a dense checkpoint of it afterwards."
             )
+        if (task := info.skeleton.task).name != "generation":
+            raise ModelError(
+                f"Workbench writes {output_format.title} only for models that generate text from a decoder, and this "
+                f"one is for {task.title}. Use a preset such as w8a16 or w4a16."
+            )
         target = Target.of(info, output_format, options.data.given_tokenizer)
-    return Selection(recipe, info.blocks, info.layers, info.modules, runtime, size, target)
+    may_have_media = options.data.names_data and bool(info.skeleton.task.form.media)
+    has_media = bool(samples.report.rows_with_media) if samples else may_have_media
+    return Selection(recipe, info.blocks, info.layers, info.modules, runtime, size, target, has_media)
 
 
 def block_format_for(recipe: Recipe, options: Options) -> BlockFormat | None:
@@ -71,7 +80,7 @@ def make_plan(
 ) -> "Plan":
     """`samples` are prepared already, for another rank or another stage."""
     skeleton, blocks = info.skeleton, info.blocks
-    selection = selection_of(info, recipe, options)
+    selection = selection_of(info, recipe, options, samples)
     steps = resolve(selection, skeleton)
     output = lay_out(selection, steps, info, options.max_shard_size)
     options, readers = choose_form(selection, steps, info, output, options)
@@ -83,6 +92,9 @@ def make_plan(
     tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
     if read_data:
         samples = samples or info.samples(options.data, needs)
+        calibrates_towers = any(plan.layer.role == "tower" and plan.needs_inputs for plan in steps.active)
+        if calibrates_towers and selection.has_media and not samples.report.rows_with_media:
+            return make_plan(info, recipe, options, samples=samples)
         notices += samples.notices
         tokens = samples.report.tokens
     batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
@@ -97,7 +109,7 @@ def make_plan(
     longest = length, min(length, held_out)
     if samples:
         longest = max(map(len, samples.calibration), default=0), max(map(len, samples.held_out), default=0)
-    work = workload(info, steps, options, tokens // stride, sample_tokens, batch, held_out, longest)
+    work = workload(info, steps, options, tokens // stride, sample_tokens, batch, held_out, longest, samples)
     predicted = forecast(work, steps, output, options)
     check_limits(predicted, options)
     return Plan(
@@ -182,7 +194,7 @@ class Plan(Summarised):
     def data(self) -> DataReport | None:
         return self.samples.report if self.samples else None
 
-    def batches(self, rank: int = 0, ranks: int = 1) -> list[torch.Tensor]:
+    def batches(self, rank: int = 0, ranks: int = 1) -> list[Samples]:
         samples = self.samples.calibration[:: self.sample_stride][rank::ranks] if self.samples else ()
         return batches(samples, self.options.data.batch_size, _batch_tokens(self.options.device))
 

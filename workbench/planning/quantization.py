@@ -260,7 +260,9 @@ def _use(selection: Selection, steps: StepsBuilder, step: int, quantizer: Quanti
         unreached = [layer.name for layer in layers if layer.block is None]
         message = f"{type(quantizer).__name__} tunes blocks, so {some(unreached)} outside them are rounded to nearest."
     else:
-        unreached = [x.name for x in layers if quantizer.needs.inputs and (x.role == "tower" or not steps[x].reader)]
+        unreached = [
+            x.name for x in layers if quantizer.needs.inputs and not (selection.is_reached(x) and steps[x].reader)
+        ]
         message = f"Calibration text gives {some(unreached)} no inputs, so they are rounded to nearest."
     if unreached and not selection.target:  # Every GGUF or MLX model has an embedding among them.
         selection.warn(step, message)

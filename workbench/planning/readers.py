@@ -57,7 +57,7 @@ def _output_layer(plan: LayerPlan) -> OutputLayer:
         key=layer.key,
         block=layer.block,
         role=layer.role,
-        is_embedding="Embedding" in layer.address.classes,
+        is_embedding=layer.is_embedding,
         is_in_experts=Experts.__name__ in layer.address.ancestor_classes,
         transposed=layer.transposed,
         stacked=layer.stacked,

@@ -65,7 +65,7 @@ def assign_sparsity(selection: Selection, steps: StepsBuilder, step: int, modifi
                 f"mask_structure {modifier.mask_structure} does not divide the width {layer.columns} of {layer.name}. "
                 "Ignore that layer, or pick another structure.",
             )
-        if pruner.needs.inputs and layer.role in ("embedding", "tower"):
+        if pruner.needs.inputs and (layer.role == "embedding" or not selection.is_reached(layer)):
             remedy = "Ignore it, or use MagnitudePruningModifier at its default effort."
             raise selection.error(step, f"calibration text gives {layer.name} no inputs. {remedy}")
         if share < plan.sparsity:

@@ -30,6 +30,8 @@ class Selection:
     tensor_parallel_size: int = 1
     target: Target | None = None
     """For a runtime that has a format of its own."""
+    has_media: bool = False
+    """Whether the calibration rows have images or sound, which reach the towers."""
     notices: list[Notice] = field(default_factory=list)
 
     @cached_property
@@ -74,6 +76,10 @@ class Selection:
             self.note(step, f"{self.name_of(step)} leaves {some(spared)} alone. Name a layer to include it.", "targets")
         return selected
 
+    def is_reached(self, layer: Layer) -> bool:
+        """Whether calibration gives it inputs, as far as that depends on the rows."""
+        return layer.role != "tower" or (self.has_media and not layer.is_embedding)
+
     def ignores(self, modifier: Modifier, address: Address) -> bool:
         return any(address in self._index.matches(pattern) for pattern in modifier.ignore or ())
 
@@ -92,7 +98,7 @@ class Selection:
 
     def check_ignore(self, step: int) -> None:
         for pattern in self.recipe.modifiers[step].ignore or ():
-            if self.names_nothing(pattern):
+            if self.names_nothing(pattern) and pattern != "lm_head":  # An embedding model has no head.
                 self.warn(step, f"{pattern!r} under ignore matches nothing.{self._hint(pattern)}", "ignore")
 
     def names_nothing(self, pattern: str) -> bool:

@@ -1,29 +1,32 @@
 """Measures how far a checkpoint's predictions lie from the original's. Both models run one block at a time."""
 
+import hashlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
 
 from workbench.data.options import DataOptions
 from workbench.data.prepare import Needs, batches, prepare
-from workbench.display import Summarised, Summary
 from workbench.errors import DataError, ModelError, WorkbenchError, suggest
 from workbench.formats.compressed_tensors.activations import activation_args
 from workbench.formats.compressed_tensors.config import quantization_config
-from workbench.formats.reading import activation_tensors
+from workbench.formats.reading import activation_tensors, quantization_of
 from workbench.models.devices import exact_products, pick_device, release_heap
 from workbench.models.experts import Experts
 from workbench.models.fake_quant import install_hooks, make_hooks
+from workbench.models.processor import load_processor
 from workbench.models.runner import Batch, SequentialRunner, overflow_error, runner_for
 from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
-from workbench.units import format_perplexity
+from workbench.quality.figures import NEIGHBOURS, Quality
+from workbench.samples import Sample, Samples
 
 BATCH_TOKENS = 1024
 LOGIT_TOKENS = 128
@@ -37,42 +40,19 @@ OnProgress = Callable[[int, int], None]
 """Is called with the number of steps that are done, and their total."""
 
 
-@dataclass(frozen=True, repr=False)
-class Quality(Summarised):
-    """A compressed model's predictions against the original's, on held-out text."""
-
-    kl: float
-    """The mean KL divergence of the compressed model's next-token distribution from the original's, in nats."""
-    perplexity: float
-    base_perplexity: float
-    top1: float
-    """The share of positions at which both models find the same token most likely."""
-    tokens: int
-    text: str
-    """Where the tokens came from."""
-
-    def summary(self) -> Summary:
-        facts = [
-            ("KL divergence", f"{self.kl:.4f}, on {self.tokens:,} tokens from {self.text}"),
-            ("Perplexity", f"{format_perplexity(self.base_perplexity)} to {format_perplexity(self.perplexity)}"),
-            ("Same top token", f"{self.top1:.1%}"),
-        ]
-        return Summary("Quality against the original", facts)
-
-
 class HeldOut:
     """Batches of held-out samples on their way through one model, block by block."""
 
-    def __init__(self, runner: SequentialRunner, ids: Sequence[torch.Tensor]) -> None:
-        self.runner, self.ids = runner, ids
+    def __init__(self, runner: SequentialRunner, inputs: Sequence[Samples]) -> None:
+        self.runner, self.inputs = runner, inputs
         self.next_block = 0
         """The index of the next block to run."""
         width = runner.model.config.get_text_config().hidden_size
-        size = sum(batch.numel() for batch in ids) * width * runner.module_loader.dtype.itemsize
+        size = sum(each.positions for each in inputs) * width * runner.module_loader.dtype.itemsize
         self._storage_device = runner.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
 
     @classmethod
-    def of(cls, runner: SequentialRunner, rows: Sequence[torch.Tensor]) -> Self:
+    def of(cls, runner: SequentialRunner, rows: Sequence[Sample]) -> Self:
         return cls(runner, batches(rows, None, BATCH_TOKENS))
 
     @property
@@ -87,10 +67,11 @@ class HeldOut:
     @cached_property
     def batches(self) -> list[Batch]:
         started = []
-        for ids in self.ids:
-            batch = self.runner.start(ids)
-            batch.hidden = batch.hidden.to(self._storage_device)
-            started.append(batch)
+        with self.runner.keeping_towers(any(each.has_media for each in self.inputs)):
+            for samples in self.inputs:
+                batch = self.runner.start(samples)
+                batch.hidden = batch.hidden.to(self._storage_device)
+                started.append(batch)
         return started
 
     def through_next_block(self) -> None:
@@ -127,42 +108,102 @@ def evaluate(
     needs = data_needs(original, calibration=False, held_out=True)
     if compressed.model.config.get_text_config().vocab_size != needs.vocab_size:
         raise ModelError(f"{folder} and {original.checkpoint.name} differ in vocabulary. Give its original as base.")
+    if compressed.task.title != original.task.title:
+        tasks = f"for {compressed.task.title}, and {original.checkpoint.name} for {original.task.title}"
+        raise ModelError(f"{compressed.checkpoint.name} is {tasks}. Give its original as base.")
 
     def tokenizer() -> Any:
         tokenizers = (load_tokenizer(skeleton.checkpoint, trust_remote_code) for skeleton in (original, compressed))
         return next((each for each in tokenizers if each is not None), None)
 
-    data = prepare(DataOptions(dataset=dataset, **data_keywords), needs, tokenizer)
+    def processor() -> Any:
+        found = (load_processor(x.model.config, x.checkpoint.folder, trust_remote_code) for x in (original, compressed))
+        return next((each for each in found if each is not None), None)
+
+    data = prepare(DataOptions(dataset=dataset, **data_keywords), needs, tokenizer, processor)
+    if not data.held_out and needs.form.kind == "speech":
+        raise DataError(data.notices[0].message)
     if not data.held_out:
         raise DataError("There is no text to measure on. Pass a dataset, and a tokenizer if the model has none.")
     with torch.no_grad(), exact_products():
-        held_out = HeldOut.of(runner_for(original, device), data.held_out)
-        return measure_quality(runner_for(compressed, device), held_out, data.report.held_out_source)
+        held_out = HeldOut.of(runner_for(original, device, data.held_out), data.held_out)
+        return measure_quality(runner_for(compressed, device, data.held_out), held_out, data.report.held_out_source)
 
 
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:
-    config = skeleton.model.config.get_text_config()
-    positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or None  # Some give -1 for no limit.
-    return Needs(calibration, held_out, config.hidden_size, widest_input, config.vocab_size, positions)
+    config, task = skeleton.model.config.get_text_config(), skeleton.task
+    sizes = config.hidden_size, widest_input, config.vocab_size, task.max_positions
+    return Needs(calibration, held_out, *sizes, form=task.form)
 
 
 def measure_quality(
     compressed: SequentialRunner, original: HeldOut, text: str, progress: OnProgress = lambda done, total: None
 ) -> Quality:
     """Runs both models on the original's held-out samples. `text` says where those came from."""
-    sums, tokens = [torch.zeros(4, device=compressed.device)], 0
-    for _, targets, log_p, log_q in _predictions(compressed, original, progress):
+    task = original.runner.task
+    outputs: Iterable[_Outputs] = _outputs(compressed, original, progress)
+    if task.name == "embedding":
+        figures = _of_embeddings(*(torch.cat(side)[:, 0].cpu() for side in _sides(outputs)))
+    elif task.name == "reranking":
+        outputs = list(outputs)
+        order = _order_agreement(*(torch.cat(side)[:, 0, 1].cpu() for side in _sides(outputs)))
+        figures = _of_distributions(outputs) | {"top1": None, "order_agreement": order}
+    else:
+        figures = _of_distributions(outputs)
+    if not figures.pop("is_original_finite"):
+        raise overflow_error(original.runner)
+    content = b"".join(x.ids.numpy().tobytes() + (x.extras.digest if x.extras else b"") for x in original.inputs)
+    usual: dict[str, Any] = dict.fromkeys(("kl", "perplexity", "base_perplexity", "top1"))
+    usual["tokens"] = sum(each.ids.numel() for each in original.inputs)
+    return Quality(
+        **usual | figures,
+        text=text,
+        task=task.name,
+        rows=sum(map(len, original.inputs)),
+        fingerprint=hashlib.sha256(content).hexdigest()[:16],
+        quantized_original=quantization_of(original.runner.module_loader.skeleton.checkpoint),
+    )
+
+
+def _of_distributions(outputs: Iterable["_Outputs"]) -> dict[str, Any]:
+    sums, positions, has_targets = [], 0, False
+    for _, targets, before, after in outputs:
+        log_p, log_q = (logits.sub_(logits.logsumexp(-1, keepdim=True)) for logits in (before, after))
         same_top = (log_p.argmax(-1) == log_q.argmax(-1)).sum().float()
+        has_targets = targets is not None
+        targets = log_p.argmax(-1, keepdim=True) if targets is None else targets
         cross_entropy = -log_q.gather(-1, targets).sum()
         base_cross_entropy = -log_p.gather(-1, targets).sum()
         divergence = log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum()  # It overwrites both, to save memory.
         sums.append(torch.stack([divergence, cross_entropy, base_cross_entropy, same_top]))
-        tokens += targets.numel()
-    kl, loss, base_loss, top1 = (torch.stack(sums).cpu().double().sum(0) / max(tokens, 1)).tolist()
-    if not math.isfinite(base_loss):
-        raise overflow_error(original.runner)
-    perplexity, base_perplexity = (math.exp(min(each, 700)) for each in (loss, base_loss))  # 710 would overflow.
-    return Quality(max(kl, 0.0), perplexity, base_perplexity, top1, tokens, text)
+        positions += targets.numel()
+    totals = torch.stack(sums).cpu().double().sum(0) if sums else torch.zeros(4)
+    kl, loss, base_loss, top1 = (totals / max(positions, 1)).tolist()
+    figures = {"kl": max(kl, 0.0), "top1": top1, "is_original_finite": math.isfinite(base_loss)}
+    if has_targets:
+        perplexity, base_perplexity = (math.exp(min(each, 700)) for each in (loss, base_loss))  # 710 would overflow.
+        figures |= {"perplexity": perplexity, "base_perplexity": base_perplexity, "tokens": positions}
+    return figures
+
+
+def _sides(outputs: Iterable["_Outputs"]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    pairs = [(each.original, each.compressed) for each in outputs]
+    return [before for before, _ in pairs], [after for _, after in pairs]
+
+
+def _of_embeddings(before: torch.Tensor, after: torch.Tensor) -> dict[str, Any]:
+    """Both are of unit length. With few rows, fewer neighbours count, or all rows would be everyone's."""
+    figures: dict[str, Any] = {"is_original_finite": bool(before.isfinite().all())}
+    figures["cosine"] = min(float((before.double() * after).sum(-1).mean()), 1.0)
+    if count := min(NEIGHBOURS, (len(before) - 1) // 2):
+        first, second = ((x @ x.T).fill_diagonal_(-torch.inf).topk(count).indices for x in (before, after))
+        figures["neighbour_overlap"] = float((first[:, :, None] == second[:, None]).any(-1).double().mean())
+    return figures
+
+
+def _order_agreement(before: torch.Tensor, after: torch.Tensor) -> float | None:
+    is_above = before[:, None] > before
+    return float((after[:, None] > after)[is_above].double().mean()) if is_above.any() else None
 
 
 def quantize_activations(skeleton: Skeleton) -> None:
@@ -184,40 +225,43 @@ def _loaded_block(runner: SequentialRunner, index: int) -> AbstractContextManage
     if loads_one_layer_at_a_time(weights * loader.dtype.itemsize, runner.device):
         # A block that uses a layer's weight without calling the layer gives NaN or fails, and is loaded whole.
         with loader.loaded_by_turns(name), suppress(RuntimeError):
-            if runner.peek(index, runner.probe()).isfinite().all():
+            if runner.peek(index, runner.probe(index)).isfinite().all():
                 return loader.loaded_by_turns(name)
     return loader.loaded(name)
 
 
-class _Prediction(NamedTuple):
-    """The log-probabilities of the original (p) and the compressed model (q) at a few positions of one batch."""
+class _Outputs(NamedTuple):
+    """Both models' outputs in fp32 at a few positions of one batch, of shape (samples, positions, values)."""
 
     batch_index: int
-    targets: torch.Tensor  # (samples, positions, 1): the tokens that follow
-    log_p: torch.Tensor  # (samples, positions, vocabulary)
-    log_q: torch.Tensor
+    targets: torch.Tensor | None
+    """The tokens that follow, of shape (samples, positions, 1), if the task is to predict them."""
+    original: torch.Tensor
+    compressed: torch.Tensor
 
 
-def _predictions(compressed: SequentialRunner, original: HeldOut, progress: OnProgress) -> Iterator[_Prediction]:
-    teacher, student = original.runner, HeldOut(compressed, original.ids)
+def _outputs(compressed: SequentialRunner, original: HeldOut, progress: OnProgress) -> Iterator[_Outputs]:
+    teacher, student = original.runner, HeldOut(compressed, original.inputs)
     blocks = len(teacher.blocks) + len(compressed.blocks)
-    total = blocks + len(original.ids)
+    total = blocks + len(original.inputs)
     for index in original.through_remaining_blocks():
         progress(index, total)
     for index in student.through_remaining_blocks():
         progress(len(teacher.blocks) + index, total)
 
+    task = teacher.task
     with teacher.keeping_head(), compressed.keeping_head():
         for index, (before, after) in enumerate(zip(original.batches, student.batches, strict=True)):
             progress(blocks + index, total)
-            ids = before.ids.to(teacher.device)
-            samples, length = ids.shape
-            step = max(LOGIT_TOKENS // samples, 1)
-            for start in range(0, length - 1, step):
-                span = slice(start, min(start + step, length - 1))
-                targets = ids[:, span.start + 1 : span.stop + 1, None]
-                log_p = teacher.logits(before, span).float().log_softmax(-1)
-                yield _Prediction(index, targets, log_p, compressed.logits(after, span).float().log_softmax(-1))
+            ids, counted = before.samples.ids.to(teacher.device), task.counted(before.samples)
+            end, step = ids.shape[1] - task.predicts_next, max(LOGIT_TOKENS // len(ids), 1)
+            spans = (slice(start, min(start + step, end)) for start in range(0, end, step))
+            for span in spans if task.is_per_token else [slice(None)]:
+                kept = slice(None) if counted is None else counted[0, span].to(ids.device)
+                if counted is None or counted[0, span].any():
+                    targets = ids[:, span.start + 1 : span.stop + 1, None][:, kept] if task.predicts_next else None
+                    expected = teacher.logits(before, span)[:, kept].float()
+                    yield _Outputs(index, targets, expected, compressed.logits(after, span)[:, kept].float())
     progress(total, total)
 
 
@@ -243,22 +287,36 @@ class TokenScore:
     """The compressed model's likeliest tokens."""
 
 
+def compared_outputs(
+    compressed: SequentialRunner, original: SequentialRunner, samples: Sequence[Sample]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Returns the original's and the compressed model's outputs for each sample, as (positions, values)."""
+    by_sample: list[list[_Outputs]] = [[] for _ in samples]
+    for each in _outputs(compressed, HeldOut(original, [sample.alone() for sample in samples]), lambda *_: None):
+        by_sample[each.batch_index].append(each)
+    return [(torch.cat(before, 1)[0], torch.cat(after, 1)[0]) for before, after in map(_sides, by_sample)]
+
+
 def score_tokens(
-    compressed: SequentialRunner, original: SequentialRunner, samples: Sequence[Sequence[int]], tokenizer: Any
+    compressed: SequentialRunner, original: SequentialRunner, samples: Sequence[Sample], tokenizer: Any
 ) -> list[list[TokenScore]]:
-    """Returns a score for every token of each sample but its first, given the tokens before it."""
-    texts = [_token_texts(tokenizer, sample) for sample in samples]
+    """Returns a score for every token of each sample's text but its first, given the tokens before it."""
+    held_out = HeldOut(original, [sample.alone() for sample in samples])
+    texts = []
+    for inputs in held_out.inputs:
+        pieces, counted = _token_texts(tokenizer, inputs.ids[0].tolist())[1:], original.task.counted(inputs)
+        texts.append(pieces if counted is None else list(compress(pieces, counted[0].tolist())))
     scores: list[list[TokenScore]] = [[] for _ in samples]
-    held_out = HeldOut(original, [torch.tensor([sample]) for sample in samples])
-    for index, targets, log_p, log_q in _predictions(compressed, held_out, lambda done, total: None):
-        targets, log_p, log_q = targets[0], log_p[0], log_q[0]
+    for index, next_ids, before, after in _outputs(compressed, held_out, lambda done, total: None):
+        assert next_ids is not None
+        targets, log_p, log_q = next_ids[0], before[0].log_softmax(-1), after[0].log_softmax(-1)
         kl = (log_p - log_q).mul_(log_p.exp()).sum(-1).clamp_(min=0).tolist()
         same_top = (log_p.argmax(-1) == log_q.argmax(-1)).tolist()
         # At each position, the token that follows and then the alternatives.
         shown = torch.cat([targets, log_q.topk(min(_ALTERNATIVES, log_q.shape[-1])).indices], dim=-1)
         p, q = log_p.gather(-1, shown).exp().tolist(), log_q.gather(-1, shown).exp().tolist()
         for position, ids in enumerate(shown.tolist()):
-            text = texts[index][len(scores[index]) + 1]
+            text = texts[index][len(scores[index])]
             names = [text if each == ids[0] else tokenizer.decode([each]) for each in ids]
             token, *alternatives = map(Choice, names, p[position], q[position])
             scores[index].append(TokenScore(token, kl[position], same_top[position], tuple(alternatives)))

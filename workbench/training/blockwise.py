@@ -53,29 +53,32 @@ def train_blockwise(state: TrainerState) -> int | None:
 def _evaluate(state: TrainerState, model: ModelSource, step: int) -> None:
     """Report the held-out metrics of the whole model."""
     assert state.job.teacher
-    student = runner_for(model.open(), state.device)
-    teacher = HeldOut.of(runner_for(state.job.teacher.open(), state.device), state.job.held_out)
+    held_out = state.job.held_out
+    student = runner_for(model.open(), state.device, held_out)
+    teacher = HeldOut.of(runner_for(state.job.teacher.open(), state.device, held_out), held_out)
     quality = measure_quality(student, teacher, "", lambda *_: state.reporter.tick())
-    state.reporter.point(TrainingPoint(step, None, math.log(quality.perplexity), quality.kl))
+    loss = math.log(quality.perplexity) if quality.perplexity else quality.damage
+    state.reporter.point(TrainingPoint(step, None, loss, quality.damage))
 
 
 class _BlockTrainer:
     def __init__(self, state: TrainerState, shards: Shards) -> None:
         assert state.job.teacher
         self._state, self._config, self._shards = state, state.config, shards
-        teacher = state.job.teacher.open()
-        self._student = SequentialRunner(state.plan.skeleton, state.device, torch.float32)
-        self._teacher = runner_for(teacher, state.device)
+        teacher, samples = state.job.teacher.open(), [*state.job.samples, *state.job.held_out]
+        self._student = SequentialRunner(state.plan.skeleton, state.device, torch.float32, samples)
+        self._teacher = runner_for(teacher, state.device, samples)
         quantize_activations(state.plan.skeleton)
         quantize_activations(teacher)
 
         sampler, held_out, world = state.sampler, state.job.held_out, state.world
         self._micro_batches = [each for batch in range(sampler.batches) for each in sampler.micro_batches(batch)]
         self._first_held_out = len(self._micro_batches)
-        self._micro_batches += [MicroBatch.of([sample], held_out) for sample in held_out[world.rank :: world.size]]
-        ids, folder = [each.ids for each in self._micro_batches], state.store.states
-        self._inputs = ActivationStream(self._student, ids, ActivationCache(folder, 0, 0))
-        self._targets = ActivationStream(self._teacher, ids, ActivationCache(folder, 0, 0, "teacher-"))
+        own = held_out[world.rank :: world.size]
+        self._micro_batches += [MicroBatch.of([sample], held_out, self._student.task) for sample in own]
+        inputs, folder = [each.samples for each in self._micro_batches], state.store.states
+        self._inputs = ActivationStream(self._student, inputs, ActivationCache(folder, 0, 0))
+        self._targets = ActivationStream(self._teacher, inputs, ActivationCache(folder, 0, 0, "teacher-"))
         self._inputs.at = self._targets.at = state.store.done
 
     def run(self) -> int | None:
@@ -132,7 +135,7 @@ class _BlockTrainer:
     def _optimize(self, index: int, objective: nn.Module, trainables: dict[str, Trainable]) -> None:
         state, config = self._state, self._config
         optimizer = Optimizer(state.accelerator, objective, trainables, config)
-        per_step = config.settings.gradient_accumulation_steps
+        per_step = config.micro_batches
         for step in range(config.steps):
             self._progress(index, step)
             state.student.prune(trainables, step)
@@ -158,7 +161,7 @@ class _BlockTrainer:
         return lambda: self._inputs.batch(whole), target.to(device), self._micro_batches[number].weights.to(device)
 
     def _slice(self, number: int) -> BatchSlice:
-        return BatchSlice(number, 0, len(self._micro_batches[number].ids))
+        return BatchSlice(number, 0, len(self._micro_batches[number].samples))
 
     def _forward(self, activations: ActivationStream, index: int) -> None:
         for _ in activations.through(index, keep=True):

@@ -110,6 +110,20 @@ class TrainingConfig:
     """Modules whose own parameters stay as they are."""
     seed: int
     blockwise: bool = False
+    learns_text: bool = True
+    """False for a task that does not predict the next token."""
+    is_padded: bool = True
+    """Whether several samples can go through the model at once."""
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.settings.per_device_train_batch_size if self.is_padded else 1
+
+    @property
+    def micro_batches(self) -> int:
+        """Those of one optimizer step, on one rank."""
+        settings = self.settings
+        return settings.gradient_accumulation_steps * settings.per_device_train_batch_size // self.micro_batch_size
 
     @property
     def distills(self) -> bool:
@@ -133,7 +147,8 @@ class TrainingConfig:
 
     def text_weight(self, step: int) -> float:
         """The weight of the cross-entropy. While no term counts, the model learns the text."""
-        return max((getattr(term.modifier, "orig_scale", 1.0) for term in self.terms_at(step)), default=1.0)
+        scales = (getattr(term.modifier, "orig_scale", 1.0) for term in self.terms_at(step))
+        return max(scales, default=1.0) if self.learns_text else 0.0
 
 
 def _optimizer_settings(selection: Selection, stage: RunStage, options: TrainingOptions) -> TrainingModifier:

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from workbench.errors import ModelError
+from workbench.models.tasks import Task
 from workbench.recipe.modifiers import LogitDistillationModifier, OutputDistillationModifier
+from workbench.samples import Samples
 from workbench.training.config import TrainingConfig
 from workbench.training.state import MicroBatch
 
@@ -46,6 +48,7 @@ def prediction_loss(
 
 def output_loss(comparison: str, output: torch.Tensor, target: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Compares a module's output with the teacher's. Both have one vector, of any shape, for each token."""
+    weights = _spread(weights, output)
     output, target = (each.float().reshape(*weights.shape, -1) for each in (output, target))
     if comparison == "kl_divergence":
         return (_kl_divergence(output, target) * weights).sum()
@@ -57,6 +60,13 @@ def output_loss(comparison: str, output: torch.Tensor, target: torch.Tensor, wei
     if comparison == "relative":  # The ratio is taken for each token, since a sample's first can outweigh the rest.
         each = each / target.square().sum(-1).clamp(min=1e-12)
     return (each * weights).sum()
+
+
+def _spread(weights: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """A lone sample's weight, shared evenly if the output is not for its tokens, as an encoder's or a label is not."""
+    if len(weights) > 1 or output.shape[:2] == weights.shape or len(output) == weights.numel() > 1:
+        return weights
+    return (weights.sum() / output.shape[1]).expand(output.shape[:2])
 
 
 def _kl_divergence(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
@@ -93,12 +103,14 @@ class _ChunkedLoss(torch.autograd.Function):
 class Objective(nn.Module):
     """The loss of a whole model. The teacher is no submodule, so nothing that trains or saves this one reaches it."""
 
-    def __init__(self, student: nn.Module, teacher: nn.Module | None, config: TrainingConfig) -> None:
+    def __init__(self, student: nn.Module, teacher: nn.Module | None, config: TrainingConfig, task: Task) -> None:
         super().__init__()
-        self.student, self._config = student, config
-        self._teacher = None if teacher is None else torch.no_grad()(partial(_forward, teacher))
+        self.student, self._config, self._task = student, config, task
+        self._teacher = None if teacher is None else torch.no_grad()(partial(_forward, task, teacher))
 
-    def forward(self, ids: torch.Tensor, weights: torch.Tensor, step: int) -> torch.Tensor:
+    def forward(self, samples: Callable[[], Samples], weights: torch.Tensor, step: int) -> torch.Tensor:
+        """The samples come as a function, since DistributedDataParallel would rebuild and move a dataclass."""
+        inputs = samples()
         terms, text_weight = self._config.terms_at(step), self._config.text_weight(step)
         module_names = [name for term in terms for name in term.modules]
         kl_terms = [
@@ -109,11 +121,11 @@ class Objective(nn.Module):
         teacher_logits = None
         teacher_outputs: dict[str, Any] = {}
         if self._teacher is not None and (kl_terms or module_names):
-            teacher_logits, teacher_outputs = self._teacher(ids, module_names)
+            teacher_logits, teacher_outputs = self._teacher(inputs, weights.device, module_names)
         self.student.train(text_weight > 0)  # In pure distillation, dropout would only keep it from its teacher.
-        logits, outputs = _forward(self.student, ids, module_names)
+        logits, outputs = _forward(self._task, self.student, inputs, weights.device, module_names)
 
-        loss = prediction_loss(logits, weights, ids.roll(-1, 1), text_weight, teacher_logits, kl_terms)
+        loss = self._loss(inputs, logits, weights, text_weight, teacher_logits, kl_terms)
         for term in terms:
             if isinstance(modifier := term.modifier, OutputDistillationModifier):
                 # As in llm-compressor: the mean over the modules, but their sum for square_head at its usual scale.
@@ -127,20 +139,36 @@ class Objective(nn.Module):
         return loss
 
     def measure(self, batch: MicroBatch, device: torch.device) -> torch.Tensor:
-        """The batch's shares of the cross-entropy, and of the KL from the teacher."""
-        ids, weights = batch.ids.to(device), batch.weights.to(device)
-        labels = ids.roll(-1, 1)
-        logits, _ = _forward(self.student.eval(), ids, ())
-        cross_entropy = prediction_loss(logits, weights, labels, 1.0)
-        kl = torch.zeros_like(cross_entropy)
+        """The batch's shares of the cross-entropy, and of the KL from the teacher. Without labels, both are the KL."""
+        samples, weights = batch.samples, batch.weights.to(device)
+        logits, _ = _forward(self._task, self.student.eval(), samples, device, ())
+        kl = weights.new_zeros(())
         if self._teacher is not None:
-            teacher_logits, _ = self._teacher(ids, ())
-            kl = prediction_loss(logits, weights, labels, 0.0, teacher_logits, [(1, 1)])
-        return torch.stack([cross_entropy, kl])
+            kl = self._loss(samples, logits, weights, 0.0, self._teacher(samples, device, ())[0], [(1, 1)])
+        return torch.stack([self._loss(samples, logits, weights, 1.0) if self._task.predicts_next else kl, kl])
+
+    def _loss(
+        self,
+        samples: Samples,
+        outputs: torch.Tensor,
+        weights: torch.Tensor,
+        text_weight: float,
+        teacher_outputs: torch.Tensor | None = None,
+        kl_terms: Sequence[tuple[float, float]] = (),
+    ) -> torch.Tensor:
+        weights = _spread(weights, outputs)
+        if self._task.name == "embedding" and teacher_outputs is not None:
+            scale = sum(weight for weight, _ in kl_terms)
+            return scale * (self._task.divergence(teacher_outputs, outputs) * weights).sum()
+        # An image's token may lie outside the vocabulary. Its weight is 0.
+        labels = samples.ids.roll(-1, 1).clamp(max=outputs.shape[-1] - 1).to(weights.device)
+        return prediction_loss(outputs, weights, labels, text_weight, teacher_outputs, kl_terms)
 
 
-def _forward(model: nn.Module, ids: torch.Tensor, module_names: Iterable[str]) -> tuple[torch.Tensor, dict[str, Any]]:
-    """The logits, and the outputs of the named modules."""
+def _forward(
+    task: Task, model: Any, samples: Samples, device: torch.device, module_names: Iterable[str]
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """The task's outputs, and those of the named modules."""
     outputs: dict[str, Any] = {}
 
     def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
@@ -150,7 +178,7 @@ def _forward(model: nn.Module, ids: torch.Tensor, module_names: Iterable[str]) -
     with ExitStack() as hooks:
         for name in dict.fromkeys(module_names):
             hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(keep, name)))
-        return model(input_ids=ids, use_cache=False, return_dict=True).logits, outputs
+        return task.run(model, samples, device, model.get_input_embeddings().weight.dtype), outputs
 
 
 def _require_comparable(name: str, output: Any, target: Any, weights: torch.Tensor) -> None:
@@ -158,7 +186,7 @@ def _require_comparable(name: str, output: Any, target: Any, weights: torch.Tens
         output is None
         or target is None
         or output.shape != target.shape
-        or (output.shape[:2] != weights.shape and len(output) != weights.numel())
+        or (output.shape[:2] != _spread(weights, output).shape and len(output) != weights.numel())
     ):
         raise ModelError(
             f"{name} does not give one output for each token, of one shape in the model and in its teacher. "

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data.options import HELD_OUT_TOKENS, split_for
-from workbench.data.prepare import DEFAULT_LENGTH, Data, default_samples, first_samples
+from workbench.data.prepare import DEFAULT_LENGTH, Data, first_samples
 from workbench.display import Summary
 from workbench.engine.resume import fingerprint
 from workbench.errors import DataError, ModelError, RecipeError
@@ -112,7 +112,7 @@ def make_training_plan(
     cost_of = partial(_cost, one_shot, options, info, teacher, length)
     configs, costs = {}, []
     for stage in trainings:
-        config = make_config(selection, stage, info, teacher, options, samples)
+        config = _for_task(make_config(selection, stage, info, teacher, options, samples), info, data)
         config = replace(config, blockwise=_is_blockwise(selection, config, cost_of(config), options))
         _check_teacher(selection, stages[: stages.index(stage)], config, info, teacher)
         configs[stage] = config
@@ -142,7 +142,7 @@ def training_fingerprint(plan: TrainingPlan, source: ModelSource) -> str:
             fingerprint(plan, in_files=not source.is_loaded),
             [replace(config, frozen=frozenset()) for config in plan.configs.values()],  # A set has no fixed order.
             plan.calibration and plan.calibration.report.fingerprint,
-            plan.samples and [sample.tolist() for sample in plan.samples.held_out],
+            plan.samples and [sample.content.hex() for sample in plan.samples.held_out],
             options.data.evaluation_tokens,
             options.mixed_precision,
             weights_identity(teacher.open().checkpoint, not teacher.is_loaded),
@@ -157,7 +157,7 @@ def _read_data(
     asked = options.data
     needs = data_needs(info.skeleton, calibration=False, held_out=True)
     calibrates = resolve(replace(selection, notices=[]), info.skeleton).needs_data
-    to_calibrate = (asked.num_calibration_samples or default_samples(needs.width)) if calibrates else 0
+    to_calibrate = (asked.num_calibration_samples or needs.default_samples) if calibrates else 0
     if asked.num_calibration_samples and not calibrates:
         selection.note(None, "No step calibrates, so num_calibration_samples is not used. max_steps sets the length.")
     to_train = sum(samples_wanted(selection, stage, options) for stage in trainings)
@@ -175,6 +175,20 @@ def _read_data(
         tell(None, f"There are only {count:,} rows to calibrate on, of {to_calibrate:,} wanted.")
     held_out = min(asked.evaluation_tokens or HELD_OUT_TOKENS, data.report.held_out_tokens) if options.evaluate else 0
     return data, replace(calibration, report=replace(calibration.report, held_out_tokens=held_out))
+
+
+def _for_task(config: TrainingConfig, info: ModelInfo, data: Data | None) -> TrainingConfig:
+    """Only running text can be padded, and only its next tokens are labels."""
+    task = info.skeleton.task
+    if not task.predicts_next:
+        windows = [term.steps for term in config.terms if isinstance(term.modifier, DistillingModifier)]
+        if len(set().union(*windows)) < config.steps:
+            raise RecipeError(
+                f"A model for {task.title} learns only from a teacher, since no labels are read. "
+                "Give every step of the training a LogitDistillationModifier or an OutputDistillationModifier."
+            )
+    is_padded = task.name == "generation" and not (data and any(sample.extras for sample in data.samples))
+    return replace(config, learns_text=task.predicts_next, is_padded=is_padded)
 
 
 def _check_teacher(
@@ -214,8 +228,8 @@ def _cost(
     """`plan` is that of all the one-shot steps, and every sample is taken to be `length` tokens long."""
     work, device, weights = plan.work, options.device, info.parameters
     itemsize = FP32_BYTES if options.mixed_precision == "no" else 2
-    tokens = length * config.settings.per_device_train_batch_size
-    tokens_per_step = tokens * config.settings.gradient_accumulation_steps
+    tokens = length * config.micro_batch_size
+    tokens_per_step = tokens * config.micro_batches
     block_activations = tokens * itemsize * (_KEPT_WIDEST * work.widest + _KEPT_WIDTHS * work.width)
     layers = [each for each in plan.steps.layers.values() if each.layer.block == 0 or not config.blockwise]
     quantized = sum(each.layer.rows * each.layer.columns for each in layers if each.grid)

@@ -161,7 +161,8 @@ class StageRunner:
             return result
         assert plan.samples
         with working(plan.options.device):
-            teacher = HeldOut.of(runner_for(self._teacher.open(), plan.options.device), plan.samples.held_out)
+            held_out = plan.samples.held_out
+            teacher = HeldOut.of(runner_for(self._teacher.open(), plan.options.device, held_out), held_out)
         result = replace(result, quality=measure(plan, self._model_after(done).open(), teacher, self._reporter))
         if done == store.done:
             store.commit(replace(store.entries[-1], stage=asdict(result)), durable=True)
@@ -199,7 +200,7 @@ def train(job: TrainingJob, store: ResumeStore, reporter: Reporter, world: Proce
         stack.enter_context(_training(options.device))
         store.rewind(world, reporter.notice)
         plan = make_plan(ModelInfo(job.student.open()), job.recipe, options, read_data=False)
-        accelerator = stack.enter_context(accelerating(options, world, config.settings.gradient_accumulation_steps))
+        accelerator = stack.enter_context(accelerating(options, world, config.micro_batches))
         state = TrainerState(job, plan, accelerator, store, reporter, world)
         diverged_at = train_blockwise(state) if config.blockwise else Trainer(state).run()
         world.all_gather(None)

@@ -15,9 +15,11 @@ from workbench.engine.resume import Commit, ResumeStore
 from workbench.engine.shards import Shards
 from workbench.errors import Notice
 from workbench.models.source import ModelSource
+from workbench.models.tasks import Task
 from workbench.planning.options import TrainingOptions
 from workbench.planning.plan import Plan
 from workbench.recipe.recipe import Recipe
+from workbench.samples import Sample, Samples
 from workbench.training.config import TrainingConfig
 from workbench.training.student import Student
 
@@ -30,8 +32,8 @@ class TrainingJob:
     recipe: Recipe
     """The steps that train, and those that hold zeros. None of them changes a weight in one shot."""
     options: TrainingOptions
-    samples: Sequence[torch.Tensor]
-    held_out: Sequence[torch.Tensor]
+    samples: Sequence[Sample]
+    held_out: Sequence[Sample]
     student: ModelSource
     teacher: ModelSource | None
     unrounded: ModelSource
@@ -56,7 +58,7 @@ class TrainerState:
         self.store, self.reporter, self.world = store, reporter, world
         self.config, self.device = job.config, job.options.device
         self.student = Student(plan, job.config, job.unrounded.open(), reporter)
-        self.sampler = Sampler(job.samples, job.config, world)
+        self.sampler = Sampler(job.samples, job.config, world, plan.skeleton.task)
 
     def shards(self, folder: Path, written: set[str] | None = None) -> Shards:
         """The files that rank 0 writes. Unless some tensors are `written`, they begin as a copy of the checkpoint."""
@@ -78,22 +80,32 @@ class TrainerState:
 class MicroBatch:
     """What goes through the model at once. Short samples are padded at the end, where no earlier token can see it."""
 
-    ids: torch.Tensor
+    samples: Samples
     weights: torch.Tensor
-    """Each position's weight in the mean over all micro-batches of all ranks. It is 0 where no token follows."""
+    """Each position's weight in the mean over all micro-batches of all ranks. It is 0 where nothing is predicted."""
 
     @classmethod
-    def of(cls, samples: Sequence[torch.Tensor], among: Sequence[torch.Tensor]) -> Self:
-        ids = pad_sequence(list(samples), batch_first=True, padding_value=int(samples[0][-1]))
-        predicts = torch.arange(ids.shape[1]) < torch.tensor([[len(sample) - 1] for sample in samples])
-        return cls(ids, predicts / sum(len(sample) - 1 for sample in among))
+    def of(cls, samples: Sequence[Sample], among: Sequence[Sample], task: Task) -> Self:
+        """Samples with extras, and those of a task that sees all their tokens, must come one at a time."""
+        ids = pad_sequence([x.ids for x in samples], batch_first=True, padding_value=int(samples[0].ids[-1]))
+        weights = pad_sequence([_weights(sample, task) for sample in samples], batch_first=True)
+        return cls(Samples(ids, samples[0].extras), weights / max(sum(_weights(x, task).sum() for x in among), 1))
+
+
+def _weights(sample: Sample, task: Task) -> torch.Tensor:
+    """A sample that has one output spreads its weight over its tokens."""
+    counted = task.counted(sample.alone())
+    weights = torch.ones(len(sample), device="cpu") if counted is None else counted[0].float()
+    if task.predicts_next:
+        weights[-1] = 0
+    return weights if task.is_per_token else weights / len(sample)
 
 
 class Sampler:
     """Deals the samples into batches of one optimizer step each, once. Every epoch takes them in another order."""
 
-    def __init__(self, samples: Sequence[torch.Tensor], config: TrainingConfig, world: ProcessGroup) -> None:
-        self._config, self._world = config, world
+    def __init__(self, samples: Sequence[Sample], config: TrainingConfig, world: ProcessGroup, task: Task) -> None:
+        self._config, self._world, self._task = config, world, task
         self._samples = [samples[number] for number in self._permutation(len(samples), 0)]
         self.batches = min(-(-len(samples) // config.samples_per_step), config.steps)
 
@@ -103,10 +115,11 @@ class Sampler:
 
     def micro_batches(self, batch: int) -> list[MicroBatch]:
         """This rank's share of a batch. The last batch is filled up from the first."""
-        size, micro_size = self._config.samples_per_step, self._config.settings.per_device_train_batch_size
+        size, micro_size = self._config.samples_per_step, self._config.micro_batch_size
         samples = [self._samples[number % len(self._samples)] for number in range(batch * size, (batch + 1) * size)]
         own = samples[self._world.rank :: self._world.size]
-        return [MicroBatch.of(own[start : start + micro_size], samples) for start in range(0, len(own), micro_size)]
+        starts = range(0, len(own), micro_size)
+        return [MicroBatch.of(own[start : start + micro_size], samples, self._task) for start in starts]
 
     def _permutation(self, count: int, epoch: int) -> list[int]:
         generator = torch.Generator("cpu").manual_seed((self._config.seed * 1_000_003 + epoch) % 2**63)

@@ -33,16 +33,17 @@ class Trainer:
     def __init__(self, state: TrainerState) -> None:
         self._state, self._config = state, state.config
         job, device = state.job, state.device
-        model = _loaded(state.plan.skeleton, device, torch.float32)
+        has_media = any(sample.has_media for sample in (*job.samples, *job.held_out))
+        model = _loaded(state.plan.skeleton, device, torch.float32, has_media)
         teacher = None
         if job.teacher:
             skeleton = job.teacher.open()
-            teacher = _loaded(skeleton, device, compute_dtype(device, skeleton.dtype))
+            teacher = _loaded(skeleton, device, compute_dtype(device, skeleton.dtype), has_media)
         if job.options.gradient_checkpointing:
             for block in map(model.get_submodule, state.plan.blocks):
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         self._trainables = state.student.trainables()
-        self._objective = Objective(model, teacher, job.config)
+        self._objective = Objective(model, teacher, job.config, state.plan.skeleton.task)
         self._optimizer = Optimizer(state.accelerator, self._objective, self._trainables, job.config)
         self._states_folder, self._best_folder = state.world.all_gather((state.store.states, state.store.weights))[0]
         self._save_schedule = SaveSchedule()
@@ -78,7 +79,7 @@ class Trainer:
             batches = state.sampler.micro_batches(state.sampler.batch_at(step))
             try:
                 loss = self._optimizer.step(
-                    [(x.ids.to(state.device), x.weights.to(state.device), step) for x in batches]
+                    [(partial(getattr, x, "samples"), x.weights.to(state.device), step) for x in batches]
                 )
                 if done % eval_steps == 0 or done in (config.masks_final_at, config.steps):
                     self._evaluate(done, loss)
@@ -102,7 +103,8 @@ class Trainer:
         totals = torch.zeros(2, device=state.device)
         with state.accelerator.autocast():
             for sample in held_out[state.world.rank :: state.world.size]:
-                totals += self._objective.measure(MicroBatch.of([sample], held_out), state.device)
+                batch = MicroBatch.of([sample], held_out, state.plan.skeleton.task)
+                totals += self._objective.measure(batch, state.device)
         state.world.all_reduce_(totals)
         if not totals.isfinite().all():
             raise Diverged
@@ -166,10 +168,10 @@ class Trainer:
             trainable.load(weights[name])
 
 
-def _loaded(skeleton: Skeleton, device: torch.device, dtype: torch.dtype) -> nn.Module:
-    """The skeleton's language model, filled with copies of the weights."""
+def _loaded(skeleton: Skeleton, device: torch.device, dtype: torch.dtype, with_towers: bool) -> nn.Module:
+    """The skeleton's model, filled with copies of the weights."""
     model = skeleton.model
-    towers = tower_modules(model)
+    towers = set() if with_towers else tower_modules(model)
     names = [name for name in skeleton.keys if model.get_submodule(name.rpartition(".")[0]) not in towers]
     ModuleLoader(skeleton, device, dtype).fill_all(names)
     quantize_activations(skeleton)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import traitlets
-from traitlets import Bool, Tuple, Unicode
+from traitlets import Bool, Dict, Tuple, Unicode
 
 from workbench.api.answers import NEW_TOKENS
 from workbench.errors import CheckpointError, WorkbenchError
@@ -237,6 +237,7 @@ class Preview(_JobOnRun):
     prompts = Tuple(("Hello my name is",))
     chat = Bool(False)
     new_tokens = Unicode(str(NEW_TOKENS))
+    attachments = Dict(help="The path or the bytes of the image and of the recording that go with every prompt.")
 
     @property
     def answers(self) -> tuple[Any, ...]:
@@ -246,6 +247,8 @@ class Preview(_JobOnRun):
     def keywords(self) -> dict[str, Any]:
         """Return the fields as keywords of `wb.preview`."""
         keywords = {"prompts": [prompt for prompt in self.prompts if prompt.strip()], "chat": self.chat}
+        media = getattr(self.runs.details, "media", ())
+        keywords |= {kind: value for kind, value in self.attachments.items() if kind in media and value}
         if (new_tokens := whole_number(self.new_tokens, "New tokens")) is not None:
             return {**keywords, "max_new_tokens": new_tokens}
         return keywords

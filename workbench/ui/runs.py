@@ -224,6 +224,8 @@ class Details:
     """What the compressed model takes when it is loaded whole."""
     free_bytes: int
     """The memory that there is to load models into."""
+    media: frozenset[str] = frozenset()
+    """Those of "image" and "audio" that a prompt can have."""
 
 
 class RunList(Observable):
@@ -351,12 +353,13 @@ class RunList(Observable):
                 result = self.result(run)
                 self.log(run)
                 with libraries():
-                    from workbench.api.preview import free_for_models
+                    from workbench.api.preview import free_for_models, media_of
                     from workbench.formats.writing import plain_bytes
                     from workbench.storage.source import open_checkpoint
 
                     sizes = plain_bytes(open_checkpoint(run.folder)), free_for_models(**keywords)
-                publish(details=Details(result, *sizes))
+                    media = media_of(run.folder)
+                publish(details=Details(result, *sizes, media))
             except Exception as error:
                 publish(details=error_status(error))
 

@@ -37,6 +37,7 @@ CHECKBOXES = {
 _LABELS = FIELDS | CHECKBOXES
 
 _PHRASES = {
+    r"Give it a recording, with audio=": "Give it a “Recording”",
     r",? or (combine several|build the text) with preprocessing_func": "",
     r"pass remove_columns=\[.*?\] or name the text's column": "choose a “Text column”",
     r"Leave dataset out \(or pass dataset='builtin'\)": "Empty “Calibration data”",

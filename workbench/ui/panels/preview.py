@@ -22,9 +22,11 @@ from workbench.ui.controls import (
     html,
     linked,
     panel,
+    path_field,
     row,
     show,
     stack,
+    styled,
     tabs,
     text_field,
 )
@@ -35,6 +37,7 @@ from workbench.units import format_size
 
 _KL_LEVELS = (0.02, 0.1, 0.3, 1.0)
 """The KL divergences at which a token's colour deepens."""
+_ATTACHMENTS = {"image": ("Picture", "image/*"), "audio": ("Recording", "audio/*")}
 
 
 def preview_panel(preview: Preview) -> widgets.VBox:
@@ -56,8 +59,8 @@ def preview_panel(preview: Preview) -> widgets.VBox:
         status.value = markup.status(preview.status) if preview.is_about_selection else ""
         if not runs.run or not preview.answers:
             answers.value = markup.hint("Each model always picks its likeliest token.")
-        elif view.value == "answers":
-            finished = all(pair.tokens for pair in preview.answers)
+        elif view.value == "answers" or any(pair.figure for pair in preview.answers):
+            finished = all(pair.tokens or pair.figure for pair in preview.answers)
             answers.value = "".join(side_by_side(pair, finished, runs.run.name) for pair in preview.answers)
         elif scored := "".join(map(token_by_token, preview.answers)):
             answers.value = scored + _token_key()
@@ -73,7 +76,8 @@ def preview_panel(preview: Preview) -> widgets.VBox:
     length = linked(preview, "new_tokens", text_field(FIELDS["max_new_tokens"], "", "wb-narrow"))
     chat = linked(preview, "chat", checkbox(CHECKBOXES["chat"]))
     prompts, controls = _prompt_fields(preview, generate.click), row(length, chat, add, generate)
-    return panel("preview", shortage, prompts, controls, refusal, status, view, answers)
+    attachments = [_attachment_field(preview, kind) for kind in _ATTACHMENTS]
+    return panel("preview", shortage, *attachments, prompts, controls, refusal, status, view, answers)
 
 
 def _shortage_notice(run: Details, loading: str) -> Notice:
@@ -85,6 +89,32 @@ def _shortage_notice(run: Details, loading: str) -> Notice:
         f"Neither model can answer here: one takes {needed}, and {free} is free. Write or paste a text as the prompt, "
         "and its own tokens are scored instead, which works at any size.",
     )
+
+
+def _attachment_field(preview: Preview, kind: str) -> widgets.Box:
+    """A path on the kernel's machine, or an upload. It shows only for a model that takes this kind."""
+    label, accepted = _ATTACHMENTS[kind]
+    path, upload = path_field(label, "A path, or upload a file"), widgets.FileUpload(accept=accepted)
+    thumbnail = styled(widgets.Image(), "wb-thumbnail")
+    line = row(path, upload, thumbnail)
+
+    def attach(value: str | bytes) -> None:
+        preview.attachments = preview.attachments | {kind: value}
+        thumbnail.value = value if isinstance(value, bytes) and kind == "image" else b""
+        show(thumbnail, thumbnail.value)
+
+    def take_upload(change: Any) -> None:
+        """ipywidgets 7 gives a dict by name, and 8 a tuple."""
+        files = change.new.items() if isinstance(change.new, dict) else ((x["name"], x) for x in change.new)
+        for name, file in files:
+            path.value = name
+            attach(bytes(file["content"]))
+
+    path.observe(lambda change: attach(change.new.strip().strip("\"'")), "value")
+    upload.observe(take_upload, "value")
+    show(thumbnail, False)
+    preview.runs.watch(lambda: show(line, kind in getattr(preview.runs.details, "media", ())), "details")
+    return line
 
 
 def _prompt_fields(preview: Preview, submit: Callable[[], None]) -> widgets.VBox:
@@ -121,7 +151,7 @@ def side_by_side(answers: Answers, finished: bool, name: str) -> str:
     original, compressed = answers.original or "", answers.compressed or ""
     difference = answers.first_difference
     is_only_ahead = original.startswith(compressed) or compressed.startswith(original)
-    if not finished and is_only_ahead:
+    if answers.figure or (not finished and is_only_ahead):
         difference = None
     cards = "".join(
         f'<div class="wb-answer" data-model="{side}"><b>{escape(title)}</b>'
@@ -130,6 +160,7 @@ def side_by_side(answers: Answers, finished: bool, name: str) -> str:
         for side, title, text in (("original", "Original", original), ("compressed", name, compressed))
     )
     verdict = "The answers are the same" if difference is None else "The first difference is marked"
+    verdict = answers.figure or verdict
     return f'<div class="wb-answers">{cards}</div>' + (markup.hint(verdict) if finished else "")
 
 

@@ -112,7 +112,7 @@ def _row_html(run: Run, listing: Listing | None, is_selected: bool) -> str:
     elif entry := listing and listing.entry(run.folder):
         lines = [
             entry.description,
-            format_size(entry.bytes) + (f", KL {entry.quality.kl:.3g}" if entry.quality else ""),
+            format_size(entry.bytes) + (f", {entry.quality.headline}" if entry.quality else ""),
         ]
     return (
         f'<button type="button" role="option" aria-selected="{str(is_selected).lower()}" class="wb-run-{run.state}" '
@@ -226,8 +226,12 @@ def _result_html(result: Any) -> str:
 def _quality_tiles(quality: Any) -> list[markup.Tile]:
     if not quality:
         return []
+    amount = f"on {quality.amount}" + ", against the quantized source" * bool(quality.quantized_original)
+    if quality.perplexity is None:
+        (chief, value), *others = quality.figures()
+        return [(chief, value, amount), *((name, share, "as the original") for name, share in others)]
     return [
-        ("KL divergence", f"{quality.kl:.3g}", f"on {quality.tokens:,} tokens"),
+        ("KL divergence", f"{quality.kl:.3g}", amount),
         ("Perplexity", format_perplexity(quality.perplexity), f"original {format_perplexity(quality.base_perplexity)}"),
         ("Same next token", f"{quality.top1:.1%}", "as the original"),
     ]
