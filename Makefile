@@ -22,7 +22,7 @@ MLX := $(VENV)/.mlx
 endif
 
 .PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
-	bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
+	bench-other-models bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -33,6 +33,7 @@ help:
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
 	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
+	@echo "make bench-other-models measure an embedding model and, with ARGS='--images DIR', a vision-language model"
 	@echo "make bench-runtimes     compare GGUF and MLX files with llama-quantize's and mlx-lm's (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
 	@echo "make bench-architectures  compress a tiny model of every causal and image-text class in transformers (takes ARGS too)"
@@ -83,6 +84,9 @@ bench-fitting: $(READY)
 
 bench-runtimes: $(READY) $(MLX) $(LLAMA_CPP)/.installed
 	$(PYTHON) -m benchmarks.runtimes $(ARGS)
+
+bench-other-models: $(READY)
+	$(PYTHON) -m benchmarks.other_models $(ARGS)
 
 bench-notebook: $(READY)
 	$(PYTHON) -m benchmarks.notebook $(ARGS)

@@ -1,6 +1,6 @@
 """Compare peak memory and time with the plan's forecast at real sizes, and check resuming after random kills.
 
-The large models have random weights. They are written once into --models, and need 20 GB there.
+The large models have random weights. They are written once into --models, and need 30 GB there.
 """
 
 import argparse
@@ -26,7 +26,7 @@ ROUNDED_TO_4_BITS = "QuantizationModifier: {scheme: W4A16, ignore: [lm_head]}"
 @dataclass(frozen=True)
 class Case:
     model: str
-    """A shape, with its number of blocks if that is not the usual one; or a Hub id."""
+    """A shape, with its number of blocks if that is not the usual one, or with +fp8 or +lora; or a Hub id."""
     recipe: str
     rows: int | None = None
     max_memory: str | None = None
@@ -36,6 +36,8 @@ class Case:
 CASES = {
     "fp8-8b": Case("8b", "fp8"),
     "rtn-8b": Case("8b", ROUNDED_TO_4_BITS),
+    "rtn-of-fp8-8b": Case("8b+fp8", ROUNDED_TO_4_BITS),
+    "rtn-of-lora-8b": Case("8b+lora", ROUNDED_TO_4_BITS),
     "measured-8b-2": Case("8b-2", "fp8", evaluation_tokens=1024),
     "gptq-1b-4": Case("1b-4", "w4a16", 8),
     "gptq-1b": Case("1b", "w4a16", 8),
@@ -49,11 +51,14 @@ CASES = {
 
 
 def model_of(name: str, models: Path) -> str:
-    shape, _, blocks = name.partition("-")
+    plain, _, kind = name.partition("+")
+    shape, _, blocks = plain.partition("-")
     if shape not in synthetic.SHAPES:
         return name
-    if not (models / name).exists():
-        synthetic.write(shape, models / name, blocks=int(blocks) if blocks else None)
+    if kind == "lora" and not (models / name).exists():
+        synthetic.write_adapter(Path(model_of(plain, models)), models / name)
+    elif not (models / name).exists():
+        synthetic.write(shape, models / name, blocks=int(blocks) if blocks else None, fp8=kind == "fp8")
     return str(models / name)
 
 

@@ -93,6 +93,21 @@ def write(
     return total
 
 
+def write_adapter(base: Path, folder: Path, rank: int = 16) -> None:
+    """Write a random LoRA adapter for every matrix in the blocks of a checkpoint from `write`."""
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for shard in _shards(LlamaConfig.from_pretrained(base)):
+        for module in (module for module in shard if module.endswith("_proj")):
+            rows, columns = shard[module]
+            tensors[f"base_model.model.{module}.lora_A.weight"] = _draw((rank, columns), generator).float()
+            tensors[f"base_model.model.{module}.lora_B.weight"] = _draw((rows, rank), generator).float()
+    folder.mkdir(parents=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank}
+    settings |= {"target_modules": "all-linear", "base_model_name_or_path": str(base.resolve())}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+
+
 def _shards(config: LlamaConfig) -> Iterator[dict[str, tuple[int, ...]]]:
     """Yield each shard's modules and the dimensions of their weights."""
     width, mlp_width = config.hidden_size, config.intermediate_size

@@ -92,22 +92,28 @@ class Point:
 
 
 def size_against_kl(
-    points: Sequence[Point], predicted: Sequence[tuple[int, float]] = (), size: tuple[int, int] = CHART_SIZE
+    points: Sequence[Point],
+    predicted: Sequence[tuple[int, float]] = (),
+    size: tuple[int, int] = CHART_SIZE,
+    figure: str = "KL",
 ) -> str:
-    """Returns an SVG chart of the points and a dashed `predicted` curve, or "" if there is nothing to draw."""
+    """Returns an SVG chart of the points and a dashed `predicted` curve, or "" if there is nothing to draw.
+
+    `figure` names what stands in the KL's place for a task that has none.
+    """
     everything = [*predicted, *((point.size, point.kl) for point in points)]
     if not everything:
         return ""
     axes = _Axes(everything, *size)
-    parts = [axes.grid()]
+    parts = [axes.grid("KL divergence" if figure == "KL" else figure)]
     if predicted:
         parts.append(_line([axes.place(*pair) for pair in predicted], _ACCENT, 'stroke-dasharray="5 4"'))
     frontier = [axes.place(point.size, point.kl) for point in sorted(points, key=lambda x: x.size) if point.on_frontier]
     if len(frontier) > 1:
         parts.append(_line(frontier, _ACCENT, 'class="wb-frontier"'))
-    parts += [_mark(point, axes) for point in points]
+    parts += [_mark(point, axes, figure) for point in points]
     return (
-        f'<svg class="wb-chart" role="img" aria-label="Size against KL" viewBox="0 0 {size[0]} {size[1]}" '
+        f'<svg class="wb-chart" role="img" aria-label="Size against {figure}" viewBox="0 0 {size[0]} {size[1]}" '
         f'style="display:block;width:100%;max-width:{size[0]}px;height:auto;font:11px sans-serif" fill="currentColor">'
         f"{''.join(parts)}</svg>"
     )
@@ -129,7 +135,7 @@ class _Axes:
         right, bottom = self.right_edge, self._bottom_edge
         return round(_LEFT + across * (right - _LEFT), 1), round(bottom - up * (bottom - _TOP), 1)
 
-    def grid(self) -> str:
+    def grid(self, title: str) -> str:
         parts, right, bottom = [], self.right_edge, self._bottom_edge
         for kl in self._kl_ticks():
             _, y = self.place(self._left, kl)
@@ -137,7 +143,7 @@ class _Axes:
         for size in self._size_ticks():
             x, _ = self.place(size, 1)
             parts += [_rule(f"M{x} {_TOP}V{bottom}"), _text(x, bottom + 15, format_size(size).replace(".0 ", " "))]
-        side = f'<g transform="rotate(-90)">{_text(-(_TOP + bottom) / 2, 11, "KL divergence")}</g>'
+        side = f'<g transform="rotate(-90)">{_text(-(_TOP + bottom) / 2, 11, title)}</g>'
         return "".join([*parts, side, _text((_LEFT + right) / 2, bottom + 31, "Size of the weights")])
 
     def _kl_ticks(self) -> list[float]:
@@ -170,14 +176,14 @@ def _line(places: Sequence[tuple[float, float]], colour: str, more: str) -> str:
     return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8" {more}/>'
 
 
-def _mark(point: Point, axes: _Axes) -> str:
+def _mark(point: Point, axes: _Axes, figure: str) -> str:
     x, y = axes.place(point.size, point.kl)
     colour = _CHOSEN if point.is_chosen else _ACCENT if point.on_frontier else _OTHER
     if point.is_estimate:
         kind, look = "predicted", f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
     else:
         kind, look = "measured", f'fill="{colour}"'
-    title = f"{point.label} {format_size(point.size)}, {kind} KL {point.kl:.3g}".strip()
+    title = f"{point.label} {format_size(point.size)}, {kind} {figure} {point.kl:.3g}".strip()
     circle = f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>'
     across = (x - _LEFT) / (axes.right_edge - _LEFT)
     return circle + _text(x, y - 9, point.label, "start" if across < 0.1 else "end" if across > 0.9 else "middle")

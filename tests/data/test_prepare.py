@@ -20,7 +20,7 @@ def test_the_report_counts_rows_used_cut_and_dropped():
     assert (report.rows_used, report.rows_cut, report.rows_dropped, report.tokens) == (3, 1, 1, 19)
     assert report.example == "<s>short"
     assert report.line() == "the given list: 3 rows of 5 to 8 tokens, 19 in all, 1 cut, 1 dropped"
-    assert {row.dtype for row in data.calibration} == {torch.int64}
+    assert {row.ids.dtype for row in data.calibration} == {torch.int64}
 
 
 def test_the_rendered_row_is_escaped_in_html():

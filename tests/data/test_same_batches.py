@@ -22,7 +22,7 @@ DOCUMENT = "\n\n".join(TEXTS)
 
 
 def batched(rows):
-    return [batch.tolist() for batch in batches(rows, 2, 0)]
+    return [batch.ids.tolist() for batch in batches(rows, 2, 0)]
 
 
 def batches_from(dataset, **options):

@@ -12,7 +12,7 @@ from workbench.api.fit import Sensitivity
 from workbench.budget.search import Curve, Fit
 from workbench.data.options import DataOptions
 from workbench.engine import events
-from workbench.quality.evaluate import Quality
+from workbench.quality.figures import Quality
 from workbench.recipe.sources import presets
 
 PINNED = Path(__file__).with_suffix(".txt")

@@ -12,12 +12,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import soundfile
 import torch
 from huggingface_hub import constants
 
 import workbench as wb
 from tests.runs import has_pattern, launch, stock_weights
 from tests.stand_in_hub import TOKEN, running_hub
+from tests.tasks import models
 from tests.tiny import tiny_checkpoint
 from tests.ui.conftest import here, shell  # noqa: F401
 from workbench import cli
@@ -29,6 +31,9 @@ QUICK_PAGES = ("checkpoints",)
 STAND_INS = {
     r"HuggingFaceTB/SmolLM2-135M-Instruct|owner/name": "./tiny",
     "distilbert/distilgpt2": "./gpt2",
+    "HuggingFaceTB/SmolVLM-256M-Instruct": "./llava",
+    "openai/whisper-tiny": "./whisper",
+    "sentence-transformers/all-MiniLM-L6-v2": "./embedder",
     "open_platypus": "chats.jsonl",
     r"cuda:\d": "cpu",
     "120MB": "150kB",
@@ -61,6 +66,15 @@ def files(tmp_path_factory):
     tiny_checkpoint(root / "tiny", **short)
     tiny_checkpoint(root / "gpt2", "gpt2", head_dim=None, **short)
     tiny_checkpoint(root / "path/to/mixtral", "mixtral", num_hidden_layers=1, **short)
+    models.vision_model(root / "llava", "llava")
+    models.whisper(root / "whisper")
+    models.embedder(root / "embedder")
+    for name in ("photos", "recordings"):
+        (root / name).mkdir()
+    for number, row in enumerate(models.picture_rows(6)):
+        row["image"].save(root / f"photos/{number}.jpg")
+        soundfile.write(root / f"recordings/{number}.wav", models.sound(number), 16000)
+        (root / f"recordings/{number}.txt").write_text(row["answer"])
     (root / "corpus.txt").write_text("".join(f"Line {n} of a long text. " for n in range(800)))
     turns = ([{"role": "user", "content": f"What is {n} + {n}? " * 4}] for n in range(40))
     (root / "chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in turns))

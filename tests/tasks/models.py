@@ -135,7 +135,9 @@ def framing_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
         model_input_names=["input_ids", "token_type_ids", "attention_mask"],
-        **{"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<|system|>"},
+        pad_token="<pad>",
+        eos_token="</s>",
+        mask_token="<|system|>",
     )
 
 
@@ -168,11 +170,18 @@ def embedder(folder, family="bert", pooling="mean_tokens", projected=False):
         | {f"pooling_mode_{pooling}": True},
     }
     if family == "qwen3":
-        files["config.json"] = json.loads((folder / "config.json").read_text()) | {"architectures": ["Qwen3ForCausalLM"]}
+        files["config.json"] = json.loads((folder / "config.json").read_text()) | {
+            "architectures": ["Qwen3ForCausalLM"]
+        }
         files["config_sentence_transformers.json"] = {"prompts": {"query": "Ask: "}, "default_prompt_name": "query"}
     if projected:
         tanh = "torch.nn.modules.activation.Tanh"
-        files["2_Dense/config.json"] = {"in_features": 64, "out_features": 8, "bias": False, "activation_function": tanh}
+        files["2_Dense/config.json"] = {
+            "in_features": 64,
+            "out_features": 8,
+            "bias": False,
+            "activation_function": tanh,
+        }
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))

@@ -126,7 +126,9 @@ def test_max_seq_length_cuts_the_text_and_never_the_image(seeing):
 def test_another_rank_gets_the_same_sample(seeing):
     (sample,) = samples(seeing, ROWS[:1])
     copy = pickle.loads(pickle.dumps(sample))
-    assert copy.content == sample.content and copy.extras.read()["pixel_values"].equal(processed(ROWS[0])["pixel_values"])
+    assert copy.content == sample.content and copy.extras.read()["pixel_values"].equal(
+        processed(ROWS[0])["pixel_values"]
+    )
 
 
 @pytest.mark.parametrize(

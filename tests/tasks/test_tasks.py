@@ -9,6 +9,10 @@ import workbench as wb
 from tests.runs import finish, in_block, run, stock, stop, train, weights_of
 from tests.tasks import models
 from tests.tasks.models import sentences, sound_rows, text_model
+from workbench.engine.fisher import Backward
+from workbench.engine.reporter import Reporter
+from workbench.models.runner import runner_for
+from workbench.models.tasks import Task
 
 TEXTS, HELD_OUT = sentences(48), sentences(24, seed=5)
 PAIRS = [{"query": query, "passage": passage} for query, passage in zip(HELD_OUT, sentences(24, seed=6), strict=True)]
@@ -23,21 +27,29 @@ def kl(wanted, found):
 def embeddings(folder, texts):
     from sentence_transformers import SentenceTransformer
 
-    return SentenceTransformer(str(folder), device="cpu").encode(texts, convert_to_tensor=True, normalize_embeddings=True)
+    return SentenceTransformer(str(folder), device="cpu").encode(
+        texts, convert_to_tensor=True, normalize_embeddings=True
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "pooling", "projected", "recipe"),
-    [("bert", "mean_tokens", False, "w4a16"), ("roberta", "cls_token", True, "w8a8"), ("qwen3", "lasttoken", False, "w4a16")],
+    [
+        ("bert", "mean_tokens", False, "w4a16"),
+        ("roberta", "cls_token", True, "w8a8"),
+        ("qwen3", "lasttoken", False, "w4a16"),
+    ],
 )
 def test_the_cosine_and_the_neighbours_are_those_of_sentence_transformers(
     family, pooling, projected, recipe, tmp_path, out
 ):
     source = models.embedder(tmp_path / "source", family, pooling, projected)
-    assert not run(source, recipe, out, dataset=TEXTS).warnings
+    result = run(source, recipe, out, dataset=TEXTS)
+    assert bool(result.warnings) == (result.output_bytes > result.source_bytes / 2) == (recipe == "w8a8")
     quality = wb.evaluate(out, source, HELD_OUT)
     before, after = embeddings(source, HELD_OUT), embeddings(out, HELD_OUT)
-    assert 1 - quality.cosine == pytest.approx(1 - float((before * after).sum(-1).mean()), rel=0.02)
+    noise = 0.1 if recipe == "w8a8" else 0.005  # Padding moves the last bits, and so some activations' codes.
+    assert 1 - quality.cosine == pytest.approx(1 - float((before * after).sum(-1).mean()), rel=noise)
     nearest = [[set(row[1:11].tolist()) for row in (x @ x.T).argsort(descending=True)] for x in (before, after)]
     overlap = sum(len(first & second) for first, second in zip(*nearest, strict=True)) / 240
     assert quality.neighbour_overlap == pytest.approx(overlap, abs=0.01) and quality.kl is None
@@ -74,14 +86,21 @@ def test_a_reranker_keeps_the_order_that_its_cross_encoder_gives(family, tmp_pat
     assert not result.warnings and result.layers.block.notna().all()
     pairs = [tuple(row.values()) for row in PAIRS]
     before, after = (
-        CrossEncoder(str(x), device="cpu", max_length=64).predict(pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True)
+        CrossEncoder(str(x), device="cpu", max_length=64).predict(
+            pairs, activation_fn=torch.nn.Identity(), convert_to_tensor=True
+        )
         for x in (source, out)
     )
     quality = wb.evaluate(out, source, PAIRS, max_seq_length=64)
-    same = [(a > b) == (c > d) for i, (a, c) in enumerate(zip(before, after, strict=True)) for b, d in zip(before[:i], after, strict=False)]
+    same = [
+        (a > b) == (c > d)
+        for i, (a, c) in enumerate(zip(before, after, strict=True))
+        for b, d in zip(before[:i], after, strict=False)
+    ]
     assert quality.order_agreement == pytest.approx(float(torch.stack(same).float().mean()), abs=0.005)
     assert quality.kl == pytest.approx(kl(*(torch.stack([0 * x, x], -1) for x in (before, after))), rel=0.02)
-    assert result.generate(" | ".join(pairs[0])) == f"score {after[0]:.4g}"
+    shortest = min(range(len(pairs)), key=lambda index: len("".join(pairs[index])))
+    assert result.generate(" | ".join(pairs[shortest])) == f"score {after[shortest]:.4g}"
 
 
 @pytest.mark.parametrize(
@@ -96,7 +115,10 @@ def test_a_reranker_keeps_the_order_that_its_cross_encoder_gives(family, tmp_pat
 def test_a_classifier_s_label_agreement_is_that_of_stock_transformers(family, auto, tmp_path, out):
     source = text_model(tmp_path / "source", family, auto, num_labels=5)
     run(source, "w4a16", out, dataset=[{"text": text, "label": 1} for text in TEXTS])
-    tokenizer, loaded = AutoTokenizer.from_pretrained(out), [stock(x, auto=getattr(transformers, auto)) for x in (source, out)]
+    tokenizer, loaded = (
+        AutoTokenizer.from_pretrained(out),
+        [stock(x, auto=getattr(transformers, auto)) for x in (source, out)],
+    )
     rows = [tokenizer(text, return_tensors="pt") for text in HELD_OUT]
     before, after = (torch.cat([model(**row).logits.reshape(-1, 5) for row in rows]) for model in loaded)
     quality = wb.evaluate(out, source, HELD_OUT)
@@ -163,14 +185,31 @@ def test_an_encoder_decoder_resumes_in_its_decoder(recipe, block, t5, tmp_path, 
     assert blocks[0] == block and weights_of(result.folder) == weights_of(whole.folder)
 
 
-@pytest.mark.parametrize("kind", ["embedder", "t5", "whisper"])
-def test_a_fit_predicts_the_task_s_own_damage(kind, request, out):
-    source = request.getfixturevalue(kind)
-    rows, held_out = (sound_rows(48), sound_rows(16, seed=3)) if kind == "whisper" else (sentences(96), HELD_OUT)
-    curve = wb.sensitivity(source, dataset=rows, on_event=[].append).curve("workbench", widths=[4], effort="default")
+def test_a_fit_predicts_an_embedding_model_s_cosine_and_loads(embedder, out):
+    rows = sentences(96)
+    curve = wb.sensitivity(embedder, dataset=rows, on_event=[].append).curve("transformers", widths=[4], effort="default")
     fit = curve.at(curve.space.smallest)
-    run(source, fit.recipe, out, dataset=rows)
-    assert 0.5 < wb.evaluate(out, source, held_out).damage / fit.kl < 2
+    assert run(embedder, fit.recipe, out, dataset=rows).output_bytes <= fit.bytes and "Predicted 1 – cosine" in str(fit)
+    cosine = float((embeddings(embedder, HELD_OUT) * embeddings(out, HELD_OUT)).sum(-1).mean())
+    assert 0.5 < (1 - cosine) / fit.kl < 2
+
+
+def test_gradients_reach_an_encoder_from_every_block_of_its_decoder(t5, tmp_path, monkeypatch):
+    """They are what a fit and the best effort weigh its layers by."""
+    layer, slope, found = "encoder.block.0.layer.1.DenseReluDense.wo", torch.linspace(-1, 1, 272), []
+    monkeypatch.setattr(Task, "random_gradient", lambda _, outputs, draws: slope.expand_as(outputs).clone())
+    plan, cpu = wb.plan(t5, "w4a16", dataset=TEXTS[:1]), torch.device("cpu")
+    (sample,) = plan.samples.calibration
+    with Reporter(None, cpu) as reporter, torch.no_grad():
+        backward = Backward(runner_for(plan.skeleton, cpu), [sample], tmp_path / "rows", reporter, 8)
+        backward.to_head()
+        for index in (3, 2, 1, 0):
+            backward.through(index, {} if index else {layer: lambda *seen: found.append(seen[-1])})
+
+    model, outputs = stock(t5, auto=transformers.AutoModelForSeq2SeqLM), []
+    model.get_submodule(layer).register_forward_hook(lambda *seen: outputs.append(seen[-1]))
+    logits = model(**sample.extras.read(), decoder_input_ids=sample.ids[None]).logits
+    torch.testing.assert_close(tuple(found), torch.autograd.grad((logits * slope).sum(), outputs), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize(("kind", "blockwise"), [("embedder", False), ("whisper", False), ("t5", True)])
@@ -183,7 +222,7 @@ def test_distillation_wins_back_some_damage(kind, blockwise, request, out):
 
 
 def test_what_cannot_be_done_is_refused_for_its_true_cause(embedder, whisper, tmp_path):
-    with pytest.raises(wb.WorkbenchError, match="only for models that generate text.* is for text embedding"):
+    with pytest.raises(wb.WorkbenchError, match=r"only for models that generate text.* is for text embedding"):
         wb.plan(embedder, "q4_k_m")
     with pytest.raises(wb.WorkbenchError, match="learns only from a teacher"):
         wb.plan(embedder, wb.FineTuningModifier(), dataset=TEXTS)

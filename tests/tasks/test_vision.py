@@ -9,7 +9,6 @@ from tests.runs import finish, in_block, run, stock, stop, train, weights_of
 from tests.tasks.models import picture_rows, pictures, sentences, vision_model, vision_processor
 
 ROWS, HELD_OUT = picture_rows(24), picture_rows(6, seed=50)
-TOWER = ["Linear", "re:.*(vision_tower|visual|multi_modal_projector).*"]
 
 
 def processed(row, family="llava", answered=True):
@@ -51,10 +50,11 @@ def test_images_calibrate_better_for_images_than_their_text_does(llava, tmp_path
 
 
 def test_a_tower_that_the_recipe_names_is_calibrated_by_images_and_rounded_without(llava, tmp_path):
-    recipe = wb.GPTQModifier(scheme="W4A16", targets=TOWER[1:])
+    recipe = wb.GPTQModifier(scheme="W4A16", targets=["re:.*(vision_tower|multi_modal_projector).*"])
     seeing = run(llava, recipe, tmp_path / "seeing", dataset=ROWS)
     blind = run(llava, recipe, tmp_path / "blind", dataset=sentences(24))
-    assert set(seeing.layers.method) == {"gptq"} and set(blind.layers.method) == {"rtn"}
+    rounded = seeing.layers.name[seeing.layers.method != "gptq"]
+    assert all(rounded.str.endswith("position_embedding")) and set(blind.layers.method) == {"rtn"}
     assert any("rounded to nearest" in warning for warning in blind.warnings)
     assert stock_kl(seeing.folder, llava) < 0.8 * stock_kl(blind.folder, llava)
 

@@ -90,7 +90,7 @@ def test_splits_name_the_rows_of_each_purpose(dense):
 
 def test_rows_that_are_held_out_are_never_trained_on(pruned):
     rows = wb.plan(pruned, LOGITS, dataset=token_rows(15, 10) * 2).samples
-    assert rows.held_out and not any(x.equal(y) for x in rows.held_out for y in rows.calibration)
+    assert rows.held_out and not any(x.content == y.content for x in rows.held_out for y in rows.calibration)
 
 
 def test_a_schedule_that_outlasts_the_training_is_squeezed_with_a_warning(dense, out):

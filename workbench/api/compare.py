@@ -21,7 +21,7 @@ from workbench.api.load import load
 from workbench.api.preview import checked_prompts, device_map_for, free_for_models, generate
 from workbench.api.record import Record, read_record
 from workbench.api.result import Result
-from workbench.display import Point, Summary, size_against_kl
+from workbench.display import CHART_SIZE, Point, Summary, size_against_kl
 from workbench.engine.events import Listener, Progress
 from workbench.engine.outputs import Original
 from workbench.engine.reporter import listening
@@ -29,8 +29,10 @@ from workbench.errors import CheckpointError, WorkbenchError, WorkbenchWarning, 
 from workbench.formats.writing import plain_bytes
 from workbench.models.adapters.opening import open_source
 from workbench.models.source import load_tokenizer
+from workbench.models.tasks import Embedding
 from workbench.planning.model_info import inspect
-from workbench.quality.evaluate import Quality, evaluate
+from workbench.quality.evaluate import evaluate
+from workbench.quality.figures import Quality
 from workbench.recipe.recipe import Recipe
 from workbench.storage.cache import digest, library_versions, recall, remember, weights_identity
 from workbench.storage.runs import ORIGINAL, RUNS, kept_runs, name_of, others, used_bytes
@@ -39,21 +41,26 @@ from workbench.storage.side_files import RECIPE, RECORD
 from workbench.storage.source import as_path
 from workbench.units import counted, format_duration, format_perplexity, format_size
 
-SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
+_SHOWN: dict[str, tuple[str, Callable[[Any], str]]] = {
     "name": ("Run", str),
     "recipe": ("Recipe", str),
     "bytes": ("Size", format_size),
     "kl": ("KL", "{:.3g}".format),
     "perplexity": ("Perplexity", format_perplexity),
+    "cosine": ("Cosine", "{:.4f}".format),
+    "top1": ("Same label", "{:.1%}".format),
     "seconds": ("Time", format_duration),
     "peak_bytes": ("Peak RAM", format_size),
     "disk_bytes": ("On disk", format_size),
 }
-"""The title and the format of each column that a person is shown."""
-_COLUMNS = [*SHOWN, "top1", "frontier", "original", "text", "folder"]
+"""The title and the format of each column that a person may be shown."""
+_COLUMNS = [
+    *("name", "recipe", "bytes", "kl", "perplexity", "seconds", "peak_bytes", "disk_bytes"),
+    *("top1", "frontier", "original", "text", "folder", "cosine"),
+]
 _TYPES = {
     **dict.fromkeys(("bytes", "peak_bytes", "disk_bytes"), "Int64"),
-    **dict.fromkeys(("kl", "perplexity", "seconds", "top1"), "float64"),
+    **dict.fromkeys(("kl", "perplexity", "seconds", "top1", "cosine"), "float64"),
 }
 _LOADING_KEYWORDS = ("device", "trust_remote_code")
 """The keywords of `evaluate` that do not change the text that is measured on."""
@@ -279,11 +286,13 @@ def _original_files(original: Original, trust_remote_code: bool) -> Any:
 def _on_same_text(first: Quality, second: Quality) -> bool:
     """The original's perplexity tells texts apart that share a name and a length."""
     is_same_size = (first.text, first.tokens) == (second.text, second.tokens)
+    if first.base_perplexity is None or second.base_perplexity is None:
+        return is_same_size and first.fingerprint == second.fingerprint
     return is_same_size and math.isclose(first.base_perplexity, second.base_perplexity, rel_tol=2e-3)
 
 
 class Comparison(pandas.DataFrame):
-    """A row for each checkpoint and each original, the least KL first. What is made from it is a plain DataFrame."""
+    """A row for each checkpoint and each original, the best first. What is made from it is a plain DataFrame."""
 
     _metadata = ["entries", "originals", "loading"]  # noqa: RUF012 (pandas defines it.)
 
@@ -299,7 +308,7 @@ class Comparison(pandas.DataFrame):
                 name = ORIGINAL if len(groups) == 1 else f"{ORIGINAL} {original.identity[0]}"
                 originals[name] = original
                 rows.append(_baseline_row(name, original, group))
-            ranked = sorted(group, key=lambda entry: entry.quality.kl if entry.quality else float("inf"))
+            ranked = sorted(group, key=lambda entry: entry.quality.damage if entry.quality else float("inf"))
             rows += [_run_row(names[entry.folder], entry, group) for entry in ranked]
         table = cls(pandas.DataFrame(rows, columns=_COLUMNS).astype(_TYPES))
         table.entries = {names[entry.folder]: entry for entry in entries}
@@ -314,6 +323,20 @@ class Comparison(pandas.DataFrame):
             x.original and x.quality and _on_same_text(x.quality, first.setdefault(x.original.identity, x.quality))
             for x in self.entries.values()
         )
+
+    @property
+    def shown(self) -> dict[str, str]:
+        """The title of each column that a person is shown. Which figures there are depends on the models' tasks."""
+        tasks = {entry.quality.task for entry in self.entries.values() if entry.quality} or {"generation"}
+        has = {name: self[name].notna().any() for name in ("kl", "perplexity", "cosine")}
+        has |= {"kl": True, "perplexity": True} if "generation" in tasks else {}
+        has["top1"] = tasks <= {"classification", "tagging"}
+        return {name: title for name, (title, _) in _SHOWN.items() if has.get(name, True)}
+
+    def chart(self, chosen: Sequence[str] = (), size: tuple[int, int] = CHART_SIZE) -> str:
+        """Size against damage, as SVG."""
+        figure = "KL" if "kl" in self.shown else Embedding.damage
+        return size_against_kl(self.points(chosen), size=size, figure=figure)
 
     def difference(self, first: Any, second: Any) -> "Difference":
         """Show how two runs differ. Each is given by its name, its folder or its Result."""
@@ -344,20 +367,20 @@ class Comparison(pandas.DataFrame):
     def points(self, chosen: Sequence[str] = ()) -> list[Point]:
         """Returns the points of the chart, each labelled with its run's name."""
         return [
-            Point(int(x.bytes), x.kl, x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
+            Point(int(x.bytes), quality.damage, x.name, on_frontier=x.frontier, is_chosen=x.name in chosen)
             for x in self[self["folder"].notna()].itertuples()
-            if pandas.notna(x.kl)
+            if (quality := self.entries[x.name].quality)
         ]
 
     def text(self) -> str:
         """Returns the table for a terminal. A star marks the Pareto frontier of size and KL."""
-        rows = [["*" * row["frontier"], *_cells(row)] for row in self.to_dict("records")]
-        return str(pandas.DataFrame(rows, columns=["", *(title for title, _ in SHOWN.values())]).to_string(index=False))
+        rows = [["*" * row["frontier"], *_cells(row, self.shown)] for row in self.to_dict("records")]
+        return str(pandas.DataFrame(rows, columns=["", *self.shown.values()]).to_string(index=False))
 
     def _repr_html_(self) -> str:
-        titles = "".join(f"<th>{title}</th>" for title, _ in SHOWN.values())
-        rows = "".join(f"<tr>{cells_html(row)}</tr>" for row in self.to_dict("records"))
-        return f"<div><table><tr>{titles}</tr>{rows}</table>{size_against_kl(self.points())}</div>"
+        titles = "".join(f"<th>{title}</th>" for title in self.shown.values())
+        rows = "".join(f"<tr>{cells_html(row, self.shown)}</tr>" for row in self.to_dict("records"))
+        return f"<div><table><tr>{titles}</tr>{rows}</table>{self.chart()}</div>"
 
     def _name(self, run: Any) -> str:
         given = str(getattr(run, "folder", run))
@@ -370,12 +393,12 @@ class Comparison(pandas.DataFrame):
         raise WorkbenchError(f"{given!r} is not a run of this table.{hint}")
 
 
-def cells_html(row: dict[str, Any]) -> str:
-    return "".join(f"<td>{escape(text)}</td>" for text in _cells(row))
+def cells_html(row: dict[str, Any], columns: Iterable[str]) -> str:
+    return "".join(f"<td>{escape(text)}</td>" for text in _cells(row, columns))
 
 
-def _cells(row: dict[str, Any]) -> list[str]:
-    return ["" if pandas.isna(row[column]) else shown(row[column]) for column, (_, shown) in SHOWN.items()]
+def _cells(row: dict[str, Any], columns: Iterable[str]) -> list[str]:
+    return ["" if pandas.isna(row[column]) else _SHOWN[column][1](row[column]) for column in columns]
 
 
 def _baseline_row(name: str, original: Original, group: Sequence[Entry]) -> dict[str, Any]:
@@ -383,6 +406,7 @@ def _baseline_row(name: str, original: Original, group: Sequence[Entry]) -> dict
     row["bytes"] = next((entry.original_bytes for entry in group if entry.original_bytes), None)
     if quality := next((entry.quality for entry in group if entry.quality), None):
         row |= {"perplexity": quality.base_perplexity, "text": quality.text}
+        row |= {} if quality.cosine is None else {"kl": None, "top1": None, "cosine": 1.0}
     return row
 
 
@@ -391,10 +415,10 @@ def _run_row(name: str, entry: Entry, group: Sequence[Entry]) -> dict[str, Any]:
     row |= {"name": name, "recipe": entry.description, "folder": str(entry.folder), "frontier": False}
     row["original"] = entry.original and entry.original.identity[0]
     if quality := entry.quality:
-        rivals = {(x.bytes, x.quality.kl) for x in group if x.quality and _on_same_text(x.quality, quality)}
-        rivals.discard((entry.bytes, quality.kl))
-        row["frontier"] = not any(size <= entry.bytes and kl <= quality.kl for size, kl in rivals)
-        row |= {key: getattr(quality, key) for key in ("kl", "perplexity", "top1", "text")}
+        rivals = {(x.bytes, x.quality.damage) for x in group if x.quality and _on_same_text(x.quality, quality)}
+        rivals.discard((entry.bytes, quality.damage))
+        row["frontier"] = not any(size <= entry.bytes and damage <= quality.damage for size, damage in rivals)
+        row |= {key: getattr(quality, key) for key in ("kl", "perplexity", "top1", "cosine", "text")}
     return row
 
 

@@ -77,7 +77,9 @@ class Sensitivity(Summarised):
     def summary(self) -> Summary:
         kl = {name: by_scheme[_SUMMARY_SCHEME] for name, by_scheme in self.estimates.items()}
         most_sensitive = sorted(kl, key=kl.__getitem__, reverse=True)[:5]
-        facts = [(name, f"KL {kl[name]:.3g} as {_SUMMARY_SCHEME}") for name in most_sensitive]
+        facts = [
+            (name, f"{self.info.skeleton.task.damage} {kl[name]:.3g} as {_SUMMARY_SCHEME}") for name in most_sensitive
+        ]
         notices = [Notice("note", f"Text never reaches {some(self.unreached)}, so a fit leaves them as they are.")]
         title = f"The most sensitive of {len(kl)} layers in {self.info.skeleton.checkpoint.name}"
         return Summary(title, [*facts, ("Calibration", self.data.line())], notices if self.unreached else ())

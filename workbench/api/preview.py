@@ -6,15 +6,14 @@ import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from workbench.models.source import open_model
 from workbench.api.answers import NEW_TOKENS, Answers, loading_for
 from workbench.api.load import load
 from workbench.api.prompts import continued, encode_prompt
@@ -24,12 +23,14 @@ from workbench.models.as_checkpoint import origin_of
 from workbench.models.devices import capacities, exact_products, pick_device, release_cache
 from workbench.models.processor import has_processor, load_processor
 from workbench.models.runner import SequentialRunner, runner_for
+from workbench.models.source import open_model
 from workbench.models.tasks import Task, task_of
 from workbench.planning.estimate import LIBRARY_BYTES
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import parse_options
 from workbench.quality.evaluate import compared_outputs, score_tokens
 from workbench.samples import Sample
+from workbench.storage.adapter import with_base
 
 _GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 """These override the checkpoint's own generation settings."""
@@ -51,6 +52,7 @@ def preview(
     device: Any = "auto",
     max_memory: Any = None,
     revision: str | None = None,
+    base_model: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     on_update: OnUpdate | None = None,
 ) -> list[Answers]:
@@ -67,7 +69,7 @@ def preview(
     """
     has_media = image is not None or audio is not None
     prompts, torch_device = checked_prompts(prompts or [""] * has_media, max_new_tokens), pick_device(device)
-    original = open_model_info(base, revision, trust_remote_code)
+    original = open_model_info(with_base(base, base_model), revision, trust_remote_code)
     compressed = open_model_info(folder, None, trust_remote_code)
     tokenizer, task = compressed.tokenizer, original.skeleton.task
     media = {"image": image, "audio": audio}
@@ -85,8 +87,8 @@ def preview(
     _require_positions(task, encoded, 0 if loading == "neither" else max_new_tokens)
 
     def load_side(side: str) -> Any:
-        checkpoint = (original if side == "original" else compressed).skeleton.checkpoint
-        return load(checkpoint.folder or checkpoint.name, device_map_for(device), trust_remote_code=trust_remote_code)
+        source: Any = (original if side == "original" else compressed).skeleton.checkpoint.source
+        return load(source, device_map_for(device), trust_remote_code=trust_remote_code)
 
     is_reply = chat or has_media or task.name != "generation"
     generation = _Generation(task, tokenizer, encoded, [Answers(prompt, is_reply) for prompt in prompts], on_update)

@@ -28,6 +28,7 @@ from workbench.engine.outputs import (
 from workbench.engine.reporter import Reporter
 from workbench.engine.run import Outcome, StageResult
 from workbench.errors import CheckpointError, Notice
+from workbench.models.pooling import is_embedder
 from workbench.models.provenance import is_its_folder
 from workbench.planning.plan import Plan
 from workbench.quality.figures import Quality
@@ -57,7 +58,7 @@ DATA_KEYWORDS = (
 )
 _RUN_KEYWORDS = ("evaluate", "max_shard_size", "save_compressed", "sparse_format", "runtime", "tensor_parallel_size")
 _OTHER_KEYWORDS = ("device", "max_memory", "mixed_precision", "gradient_checkpointing", *OPTIMIZER_SETTINGS)
-Unrecorded = Literal["model", "dataset", "preprocessing_func", "raw_kwargs"]
+Unrecorded = Literal["model", "dataset", "preprocessing_func", "data_collator", "raw_kwargs"]
 
 
 class RunSettings(BaseModel):
@@ -101,6 +102,7 @@ def _settings(plan: Plan) -> RunSettings:
         "model": source.folder is None,
         "dataset": dataset is None and data.dataset is not None,
         "preprocessing_func": data.preprocessing_func is not None,
+        "data_collator": callable(data.data_collator),
         "raw_kwargs": bool(data.raw_kwargs),
     }
     return RunSettings(
@@ -310,6 +312,8 @@ def write_card(folder: Path, plan: Plan, outcome: Outcome, quality: Quality | No
     metadata = {key: stated[key] for key in _INHERITED if key in stated} | {"library_name": "transformers"}
     if "/" in source and not is_local(source) and not is_gguf(source):
         metadata["base_model"] = source
+    if is_embedder(folder):
+        metadata["library_name"] = "sentence-transformers"
     if blocks := plan.output.blocks:
         metadata |= {"library_name": blocks.target.format.library, "tags": [blocks.target.format.library]}
     elif "quantization_config" in plan.output.config:

@@ -118,11 +118,13 @@ class Curve(Summarised):
 
     def chart(self, points: list[Point], size: tuple[int, int] = CHART_SIZE) -> str:
         """The curve as HTML, with measured `points` on it."""
-        return size_against_kl(points, self.points, size)
+        return size_against_kl(points, self.points, size, self.space.info.skeleton.task.damage)
 
     def summary(self) -> Summary:
         shown = self.points[:: _CHART_POINTS // 8] + self.points[-1:]
-        facts = [(format_size(size), f"KL {kl:.3g}") for size, kl in dict(shown).items()]
+        facts = [
+            (format_size(size), f"{self.space.info.skeleton.task.damage} {kl:.3g}") for size, kl in dict(shown).items()
+        ]
         return Summary(f"Predicted for {self.space.runtime}", facts)
 
     def _repr_html_(self) -> str:
@@ -190,7 +192,7 @@ class Fit(Summarised):
     bits: float
     """The average over the weights that the runtime could load quantized, scales included."""
     kl: float
-    """The predicted KL on text like the calibration data."""
+    """The predicted KL on text like the calibration data. For an embedding model it is one minus the cosine."""
     schemes: dict[Layer, Candidate]
     space: SearchSpace
     effort: Effort
@@ -221,7 +223,7 @@ class Fit(Summarised):
         hint = " (effort='default' runs several times as fast)" if self.effort == "best" else ""
         facts = [
             ("Size", f"{format_size(self.bytes)}, at {self.bits:.2f} bits a weight"),
-            ("Predicted KL", f"{self.kl:.3g}"),
+            (f"Predicted {self.space.info.skeleton.task.damage}", f"{self.kl:.3g}"),
             ("Effort", self.effort + hint),
             ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
         ]

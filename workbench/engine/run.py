@@ -31,6 +31,7 @@ from workbench.planning.plan import Plan, make_plan
 from workbench.quality.evaluate import HeldOut, measure_quality
 from workbench.quality.figures import Quality
 from workbench.recipe.recipe import Recipe
+from workbench.storage.adapter import WithBase
 
 _FP16_CHECK_SAMPLES = 2
 
@@ -168,7 +169,7 @@ def _all_ranks(plan: Plan, model: ModelSource, store: ResumeStore, world: Proces
     if len(plan.options.devices) <= world.size:
         yield world
         return
-    source = saved_copy(model.source, store) if model.is_loaded else plan.skeleton.checkpoint.folder
+    source = saved_copy(model.source, store) if model.is_loaded else plan.skeleton.checkpoint.source
     assert source
     others = [
         partial(_run_other_rank, source, plan.recipe, options, plan.samples, store.for_rank(rank))
@@ -180,7 +181,7 @@ def _all_ranks(plan: Plan, model: ModelSource, store: ResumeStore, world: Proces
 
 
 def _run_other_rank(
-    source: Path,
+    source: Path | WithBase,
     recipe: Recipe,
     options: Options,
     samples: Data | None,

@@ -60,6 +60,8 @@ class Architecture:
     """Whether it swaps the experts for modules of another class."""
     initialiser_reads: Callable[[tuple[str, ...]], bool]
     """Returns whether the class's initialiser fails if the named layers have no `weight`."""
+    bypassing_loader: str | None = None
+    """What usually runs it, if that does not call the whole model, which is when transformers unpacks the weights."""
 
 
 @dataclass(frozen=True, repr=False)

@@ -15,6 +15,7 @@ TaskName = Literal["generation", "translation", "transcription", "embedding", "r
 
 _PROBE_TOKENS = 12
 _SHOWN = 4
+_SENTENCE_TRANSFORMERS = "sentence-transformers"
 _HEADS = ("ForSequenceClassification", "ForTokenClassification", "ForQuestionAnswering", "ForMaskedLM")
 _SUPPORTED = (
     "Workbench takes language models, also those that see or hear, text encoder-decoders, speech recognizers such as "
@@ -35,6 +36,8 @@ class Task:
     predicts_next = True
     is_per_token = True
     """Whether it has an output for each token, and not for each sample."""
+    bypassing_loader: str | None = None
+    """What usually runs such a model, if that does so without calling it as a whole."""
     _kind: RowKind = "text"
     _ids_keyword = "input_ids"
     _outputs_per_row = 1
@@ -112,6 +115,7 @@ class Translation(Task):
 
     name: TaskName = "translation"
     title = "text to text"
+    bypassing_loader = "An encoder-decoder's generate"
     _kind: RowKind = "translation"
     _ids_keyword = "decoder_input_ids"
 
@@ -181,6 +185,7 @@ class Embedding(_ByRow):
     name: TaskName = "embedding"
     title = "text embedding"
     damage = "1 – cosine"
+    bypassing_loader = _SENTENCE_TRANSFORMERS
     _kind: RowKind = "passage"
 
     def __init__(self, model: Any, folder: Path | None) -> None:
@@ -224,6 +229,9 @@ class Classification(_ByRow):
             "multi_label_classification",
             "regression",
         )
+        marks = ("sentence_transformers", "sbert_ce_default_activation_function")
+        if self._config.num_labels == 1 or any(hasattr(self._config, mark) for mark in marks):
+            self.bypassing_loader = _SENTENCE_TRANSFORMERS
         self._outputs_per_row = self._config.num_labels if self._is_yes_or_no else 1
 
     def in_words(self, outputs: torch.Tensor, ids: torch.Tensor, tokenizer: Any) -> str:

@@ -13,7 +13,7 @@ from workbench.display import Summarised, Summary, Table
 from workbench.formats.bitmask import bitmask_layers
 from workbench.formats.blocks import stored_types
 from workbench.formats.compressed_tensors.config import quantization_config
-from workbench.formats.reading import quantized_layers
+from workbench.formats.reading import quantization_of, quantized_layers, source_lines
 from workbench.models.layers import Layer, Naming, find_addresses, find_blocks, find_layers, find_namings
 from workbench.models.processor import load_processor
 from workbench.models.skeleton import Skeleton
@@ -174,6 +174,7 @@ class ModelInfo(Summarised):
         ]
         types = Counter(stored_types(checkpoint.config).values())
         lines += [f"{counted(count, 'layer')}: {name}" for name, count in types.most_common()]
+        lines += source_lines(checkpoint)
         if masked := bitmask_layers(checkpoint.tensors):
             lines.append(f"{counted(len(masked), 'layer')}: pruned, with bitmasks")
         if kv_cache := config.get("kv_cache_scheme"):
@@ -182,9 +183,9 @@ class ModelInfo(Summarised):
 
     @property
     def is_quantized(self) -> bool:
-        config = self.skeleton.checkpoint.config
-        section = quantization_config(config) or {}
-        return bool(section.get("config_groups") or section.get("kv_cache_scheme") or stored_types(config))
+        checkpoint = self.skeleton.checkpoint
+        section = quantization_config(checkpoint.config) or {}
+        return bool(section.get("config_groups") or section.get("kv_cache_scheme") or quantization_of(checkpoint))
 
     def summary(self) -> Summary:
         skeleton = self.skeleton

@@ -80,6 +80,7 @@ def architecture_of(skeleton: Skeleton) -> Architecture:
         split_weights=split_weights(skeleton.model),
         replaces_experts=_replaces_experts(skeleton),
         initialiser_reads=cache(partial(initialiser_reads_weights, skeleton.model)),
+        bypassing_loader=skeleton.task.bypassing_loader,
     )
 
 

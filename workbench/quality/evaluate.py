@@ -27,6 +27,7 @@ from workbench.models.skeleton import Skeleton
 from workbench.models.source import load_tokenizer, open_model
 from workbench.quality.figures import NEIGHBOURS, Quality
 from workbench.samples import Sample, Samples
+from workbench.storage.adapter import with_base
 
 BATCH_TOKENS = 1024
 LOGIT_TOKENS = 128
@@ -97,14 +98,20 @@ def evaluate(
     *,
     device: Any = "auto",
     trust_remote_code: bool = False,
+    base_model: str | os.PathLike[str] | None = None,
     **data_keywords: Any,
 ) -> Quality:
-    """Compare a checkpoint with the model that it was made from, on `dataset` or the built-in held-out text."""
+    """Compare a checkpoint with the model that it was made from, on `dataset` or the built-in held-out text.
+
+    If `base` is an adapter whose own base has moved, `base_model` names that.
+    """
     known = [each.name for each in fields(DataOptions)]
     for name in data_keywords.keys() - known:
         raise WorkbenchError(f"There is no keyword {name!r}.{suggest(name, known) or ' Remove it.'}")
     device = pick_device(device)
-    compressed, original = (open_model(model, None, trust_remote_code) for model in (folder, base))
+    compressed, original = (
+        open_model(model, None, trust_remote_code) for model in (folder, with_base(base, base_model))
+    )
     needs = data_needs(original, calibration=False, held_out=True)
     if compressed.model.config.get_text_config().vocab_size != needs.vocab_size:
         raise ModelError(f"{folder} and {original.checkpoint.name} differ in vocabulary. Give its original as base.")

@@ -122,6 +122,9 @@ def transformers_obstacles(model: OutputModel) -> Iterator[Obstacle]:
             yield _cannot_load(f"the packed table {_names(embeddings)} beside other schemes{hint}", embeddings[0])
         if _initialiser_reads_packed(model):
             yield _cannot_load("this model packed in this way, since its initialiser reads weights")
+        if (loader := model.architecture.bypassing_loader) and model.quantized:
+            what = f"{loader} runs packed weights only under a single scheme that leaves activations alone"
+            yield Obstacle(what, layer=model.quantized[0].name, setting="scheme")
     if reshaped := [layer for layer in model.quantized if layer.reshaped]:
         kind = "Conv1D layers" if reshaped[0].transposed else "this model's experts"
         yield _cannot_load(f"{kind} packed ({_names(reshaped)})", reshaped[0])
@@ -149,6 +152,7 @@ def expands_on_load(model: OutputModel) -> bool:
     return (
         any(map(_is_packed_embedding, model.quantized))
         or _decodes_to_other_dtype(model)
+        or model.architecture.bypassing_loader is not None
         or _initialiser_reads_packed(model)
     )
 

@@ -16,7 +16,8 @@ from workbench.models.adapters.stored import AdapterFile, unplaced_error
 from workbench.models.conversion import specs_of, to_modules
 from workbench.models.offload import missing_names
 from workbench.models.sharing import declared_ties
-from workbench.models.skeleton import empty_model, load_config, model_class, saved_class
+from workbench.models.skeleton import empty_model, load_config, model_class
+from workbench.models.tasks import saved_class
 from workbench.storage.lazy import Tensors
 from workbench.storage.source import Checkpoint
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from workbench.display import size_against_kl
 from workbench.errors import Notice
 from workbench.ui import markup
 from workbench.ui.checkpoints import Comparer
@@ -57,7 +56,7 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
             return
         table.value = _table_html(comparison, comparer.sorted_by, runs.run and runs.run.folder)
         table.value += markup.notices([Notice("warning", _NOT_COMPARABLE)] * needs_measuring)
-        chart.value = size_against_kl(comparison.points(names), size=_CHART_SIZE) + markup.hint(_ADVICE)
+        chart.value = comparison.chart(names, _CHART_SIZE) + markup.hint(_ADVICE)
         difference.value = comparison.difference(*names[::-1])._repr_html_() if len(names) == 2 else ""
         draw_rivals(comparison)
 
@@ -82,13 +81,13 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
 
 
 def _table_html(comparison: Any, sorted_by: tuple[str, bool], selected: object) -> str:
-    from workbench.api.compare import SHOWN, cells_html
+    from workbench.api.compare import cells_html
 
     column, ascends = sorted_by
     order = f' aria-sort="{"ascending" if ascends else "descending"}"'
     titles = "".join(
         f'<th{order * (name == column)}><button data-sort="{name}">{title}</button></th>'
-        for name, (title, _) in SHOWN.items()
+        for name, title in comparison.shown.items()
     )
     rows = ""
     for run in comparison.sort_values(column, ascending=ascends, kind="stable").to_dict("records"):
@@ -96,7 +95,7 @@ def _table_html(comparison: Any, sorted_by: tuple[str, bool], selected: object) 
             attributes = f'data-run="{escape(run["folder"])}" aria-selected="{str(entry.folder == selected).lower()}"'
         else:
             attributes = 'class="wb-baseline"'
-        rows += f"<tr {attributes}>{cells_html(run)}</tr>"
+        rows += f"<tr {attributes}>{cells_html(run, comparison.shown)}</tr>"
     return f'<div class="wb-table"><table><tr>{titles}</tr>{rows}</table></div>'
 
 

@@ -109,7 +109,7 @@ def _measured_points(runs: RunList) -> list[Point]:
     listing, model = runs.store.listing, runs.state.settings().model
     name = Original.named(locate(model)).name if isinstance(model, str) else None
     return [
-        Point(entry.bytes, entry.quality.kl, run.name)
+        Point(entry.bytes, entry.quality.damage, run.name)
         for run in runs.store.runs.values()
         if listing and (entry := listing.entry(run.folder)) and entry.quality
         if (entry.original and entry.original.name == name) or (run.settings and run.settings.model is model)

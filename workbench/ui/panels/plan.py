@@ -53,7 +53,7 @@ def _fit_html(fitter: Fitter) -> str:
     fit = fitter.trial
     tiles = [
         markup.size_tile(fit.bytes, fitter.sensitivity.info.stored_bytes),
-        ("Predicted KL", f"{fit.kl:.3g}", "on text like the data"),
+        (f"Predicted {fit.space.info.skeleton.task.damage}", f"{fit.kl:.3g}", "on text like the data"),
         ("Bits a weight", f"{fit.bits:.2f}", "with the scales"),
     ]
     return markup.tiles(tiles, estimates=True)
