@@ -13,7 +13,7 @@ def test_the_peer_gets_the_rows_that_the_workbench_cuts(prose):
     options = DataOptions(dataset=prose, shuffle_calibration_samples=False, **sizes)
     needs = Needs(calibration=True, held_out=False, width=128, widest_input=384, vocab_size=264, max_positions=None)
     ours = prepare(options, needs, tiny_tokenizer).calibration
-    assert [row.tolist() for row in ours] == texts.first_samples(prose, tiny_tokenizer(), 30)
+    assert [row.ids.tolist() for row in ours] == texts.first_samples(prose, tiny_tokenizer(), 30)
 
 
 def test_a_short_text_is_refused(prose):

@@ -110,7 +110,7 @@ def test_what_a_template_has_no_place_for_is_named():
     ("row", "message"),
     [
         ({"input_ids": [7, 8], "pixel_values": torch.ones(3, 2, 2)}, r"remove_columns=\['pixel_values'\]"),
-        (answered(content="<image>") | {"image": "cat.png"}, "only text can calibrate"),
+        (answered(content="<image>") | {"image": "cat.png"}, "takes only text"),
         (answered(content=[{"type": "image", "text": None}]), "other than text"),
         (answered(tool_calls=[{"arguments": {}}]), "a tool call needs a 'name'"),
         (answered(content="Yes") | {"tools": "a hammer"}, "must hold JSON objects"),

@@ -115,4 +115,4 @@ def test_a_long_text_read_in_pieces_gives_the_tokens_of_the_whole(tmp_path, spli
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
 
     rows = prepared(write(tmp_path / "long.txt", text), tokenizer=tokenizer, num_calibration_samples=999).calibration
-    assert [token for row in rows for token in row.tolist()] == tokenizer(text)["input_ids"]
+    assert [token for row in rows for token in row.ids.tolist()] == tokenizer(text)["input_ids"]

@@ -9,6 +9,7 @@ from tests.data.corpus import NEEDS, decoded, ids, messages_of, numbered, prepar
 from workbench.data.options import HELD_OUT_TOKENS, DataOptions
 from workbench.data.prepare import DEFAULT_LENGTH, Needs, batches, default_samples, prepare
 from workbench.errors import DataError
+from workbench.samples import Sample
 
 QUALITY = {"held_out": True}
 BUILT_IN_HELD_OUT = "built-in held-out set (model-written)"
@@ -161,7 +162,7 @@ def test_the_built_in_set_is_too_small_for_a_wide_model():
         ({"batch_size": True}, "whole number"),
         ({"concatenate_data": "yes"}, "True or False"),
         ({"preprocessing_func": "my.module:function"}, "must be a function"),
-        ({"data_collator": list}, "pass a DataLoader"),
+        ({"data_collator": "mine"}, "must be a function of a list of rows"),
         ({"tokenizer": "a", "processor": "b"}, "Give only one"),
         ({"dataset": ["a"], "dataset_path": "b.txt"}, "Give only one"),
         ({"dataset": ["a"], "dataset_config_name": "main"}, "does not apply to the given list"),
@@ -179,6 +180,6 @@ def test_bad_options(options, message):
 )
 def test_batches_hold_every_token_and_no_padding(batch_size, tokens, shapes):
     rows = torch.arange(21).split([4, 9, 4, 4])
-    result = batches(rows, batch_size, tokens)
-    assert [batch.shape for batch in result] == shapes
-    assert sorted(row for batch in result for row in batch.tolist()) == [row.tolist() for row in rows]
+    result = batches([Sample(row) for row in rows], batch_size, tokens)
+    assert [batch.ids.shape for batch in result] == shapes
+    assert sorted(row for batch in result for row in batch.ids.tolist()) == [row.tolist() for row in rows]

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.data.corpus import ROWS, TEXTS, TOKENIZER, ids, jsonl, prepared, table, write
 from workbench.data.prepare import batches
+from workbench.samples import Sample
 
 IDS = [ids(text) for text in TEXTS]
 DOCUMENT = "\n\n".join(TEXTS)
@@ -29,8 +30,8 @@ def batches_from(dataset, **options):
     return batched(prepared(dataset, **options).calibration)
 
 
-EXPECTED = batched(map(torch.tensor, IDS))
-WINDOWS = batched(torch.tensor(ids(DOCUMENT)).split(32))
+EXPECTED = batched(Sample(torch.tensor(row)) for row in IDS)
+WINDOWS = batched(map(Sample, torch.tensor(ids(DOCUMENT)).split(32)))
 
 
 def padded(side="right"):
@@ -179,7 +180,7 @@ def test_a_text_file_is_cut_like_one_long_string(tmp_path, name, spelling):
 
 
 def test_concatenated_rows_are_the_same_as_a_text_file_of_paragraphs(tmp_path):
-    full = batched(window for window in torch.tensor(ids(DOCUMENT)).split(32) if len(window) == 32)
+    full = batched(Sample(window) for window in torch.tensor(ids(DOCUMENT)).split(32) if len(window) == 32)
     for dataset in (TEXTS, write(tmp_path / "notes.txt", DOCUMENT), write(tmp_path / "rows.csv", table())):
         assert batches_from(dataset, max_seq_length=32, concatenate_data=True) == full
 

@@ -179,3 +179,21 @@ def test_verify_judges_the_decoded_weights(tmp_path):
     sample = dense()
     sample.config["quantization_config"] = {"quant_method": "awq"}
     assert "but none is" in wb.verify(sample.save(tmp_path / "plain"), architecture=False).problems[0]
+
+
+@pytest.mark.parametrize("make", [releases.mxfp4, lambda: dense("qwen3_moe", fused=True)])
+def test_stacked_experts_are_counted(tmp_path, make):
+    sample = make()
+    info = wb.inspect(sample.save(tmp_path / "source"))
+    assert info.parameters == sum(x.numel() for x in info.skeleton.model.parameters())
+    assert sum(part.bytes for part in info.parts) == info.stored_bytes
+    experts = sum(x.nbytes for name, x in stored(tmp_path / "source").items() if ".experts." in name)
+    assert sum(part.bytes for part in info.parts if ".experts." in part.kind) == experts
+
+
+def test_a_release_is_described_and_fitted(tmp_path):
+    source = releases.fp8().save(tmp_path / "source")
+    assert "fp8" in " ".join(wb.inspect(source).compression)
+    tiny_tokenizer().save_pretrained(source)
+    fitted = wb.fit(source, bits=6, num_calibration_samples=4, max_seq_length=32)
+    assert wb.plan(source, fitted).output_bytes < wb.inspect(source).stored_bytes

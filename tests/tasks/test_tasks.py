@@ -68,6 +68,7 @@ def test_embedding_runs_are_recorded_ranked_and_previewed_by_their_cosine(embedd
     coarse, fine = (run(embedder, x, tmp_path / x, dataset=None, evaluate=True) for x in ("w4a16", "w8a16"))
     assert wb.Result(coarse.folder).quality == coarse.quality and coarse.quality.rows > 100
     assert f"cosine {coarse.quality.cosine:.4f}" in (coarse.folder / "README.md").read_text()
+    assert "perhaps vLLM" in str(wb.plan(embedder, "w8a16"))
     table = wb.compare([coarse, fine])
     assert list(table.name) == ["original", "w8a16", "w4a16"]
     assert list(table.cosine) == [1, fine.quality.cosine, coarse.quality.cosine]
@@ -187,7 +188,9 @@ def test_an_encoder_decoder_resumes_in_its_decoder(recipe, block, t5, tmp_path, 
 
 def test_a_fit_predicts_an_embedding_model_s_cosine_and_loads(embedder, out):
     rows = sentences(96)
-    curve = wb.sensitivity(embedder, dataset=rows, on_event=[].append).curve("transformers", widths=[4], effort="default")
+    curve = wb.sensitivity(embedder, dataset=rows, on_event=[].append).curve(
+        "transformers", widths=[4], effort="default"
+    )
     fit = curve.at(curve.space.smallest)
     assert run(embedder, fit.recipe, out, dataset=rows).output_bytes <= fit.bytes and "Predicted 1 – cosine" in str(fit)
     cosine = float((embeddings(embedder, HELD_OUT) * embeddings(out, HELD_OUT)).sum(-1).mean())

@@ -152,12 +152,12 @@ def checked_prompts(prompts: str | Sequence[str], max_new_tokens: int) -> list[s
     return prompts
 
 
-def media_of(folder: Path) -> frozenset[str]:
-    """Returns which of "image" and "audio" a checkpoint takes and has a processor for."""
+def prompting_of(folder: Path) -> tuple[frozenset[str], bool]:
+    """Returns which of "image" and "audio" a checkpoint takes and has a processor for, and whether it writes text."""
     with suppress(WorkbenchError):
-        if has_processor(folder):
-            return open_model(folder, weights=False).task.form.media
-    return frozenset()
+        task = open_model(folder, weights=False).task
+        return task.form.media if has_processor(folder) else frozenset(), task.predicts_next
+    return frozenset(), True
 
 
 def device_map_for(device: Any) -> Any:

@@ -9,6 +9,7 @@ from functools import cache
 from workbench.algorithms.base import NEAREST
 from workbench.algorithms.gptq import GPTQ
 from workbench.errors import ModelError, WorkbenchError
+from workbench.formats.reading import source_format_of
 from workbench.models.layers import Layer, tied_layers
 from workbench.planning import schemes
 from workbench.planning.layer_plan import LayerPlan, Quantization, Steps, fused_siblings
@@ -90,7 +91,7 @@ class EligibleLayers:
     @classmethod
     def of(cls, info: ModelInfo) -> "EligibleLayers":
         skeleton, name = info.skeleton, info.skeleton.checkpoint.name
-        if info.is_quantized:
+        if info.is_quantized and not source_format_of(skeleton.checkpoint):
             raise ModelError(f"{name} is quantized already, and would be rounded a second time. Fit its original.")
         tied = tied_layers(skeleton, info.layers) or ()
         shared_keys = {*skeleton.ties, *skeleton.ties.values()}

@@ -149,12 +149,22 @@ class ModelInfo(Summarised):
         kinds = {layer.key: general_kind(layer) for layer in self.layers}
         sizes: Counter[str] = Counter()
         counts: Counter[str] = Counter()
+        in_stacks: dict[str, Counter[str]] = defaultdict(Counter)
+        for layer in self.layers:
+            if layer.role == "expert":
+                in_stacks[layer.key.rsplit(".", 2)[0]][kinds[layer.key]] += layer.rows * layer.columns
         for key, tensor in skeleton.checkpoint.tensors.items():
-            sizes[kinds.get(key.rpartition(".")[0], _OTHER)] += tensor.nbytes
+            module = key.rpartition(".")[0]
+            # The bytes of stacked experts are shared out by the number of weights. The first kind takes the remainder.
+            shares = in_stacks.get(module) or Counter({kinds.get(module, _OTHER): 1})
+            portions = {kind: tensor.nbytes * share // shares.total() for kind, share in shares.items()}
+            sizes.update(portions)
+            sizes[next(iter(shares))] += tensor.nbytes - sum(portions.values())
         for key, tensor in skeleton.weights.items():
             if key not in skeleton.ties:
                 counts[kinds.get(key.rpartition(".")[0], _OTHER)] += math.prod(tensor.shape)
         layers = Counter(kinds.values())
+        sizes.update(dict.fromkeys(counts, 0))
         return [Part(kind, layers[kind], counts[kind], size) for kind, size in sizes.most_common()]
 
     @property

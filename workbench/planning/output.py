@@ -165,6 +165,9 @@ def choose_form(
         remedy = refusal.remedy or "Change that in the recipe"
         raise RecipeError(f"{refusal.what}. {remedy}, or name another runtime than {runtime!r}.")
     selection.notices += _notices(output.model, steps, by_runtime, options)
+    if (task := info.skeleton.task).name != "generation" and output.model.is_quantized:
+        untried = Obstacle(f"No server has been tried with a quantized model for {task.title}", is_certain=False)
+        by_runtime |= {name: [*by_runtime[name], untried] for name in SERVERS}
     is_served = not set(SERVERS).isdisjoint(_may_load(by_runtime))
     sizes = sizes_that_work(steps, info, options.save_compressed) if is_served else []
     return options, Readers(runtime, by_runtime, sizes)

@@ -17,7 +17,7 @@ def model_free_recipe(scheme: Any = None, config: Any = None, ignore: Iterable[s
     """`scheme` is a preset's name or a `QuantizationScheme`, and `config` a `QuantizationConfig`. Dicts do as well."""
     if (scheme is None) == (config is None):
         raise RecipeError("Give either scheme, such as 'FP8_BLOCK', or config, but not both.")
-    ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
+    ignored = (ignore,) if isinstance(ignore, str) else tuple(ignore or ())
     if isinstance(scheme, str):
         step = QuantizationModifier(scheme=scheme, ignore=ignored)
     else:
@@ -26,7 +26,7 @@ def model_free_recipe(scheme: Any = None, config: Any = None, ignore: Iterable[s
             raise RecipeError("config must be a QuantizationConfig of compressed-tensors, with its config_groups.")
         step = QuantizationModifier(
             config_groups={name: _with_targets(group) for name, group in config["config_groups"].items()},
-            ignore=[*(config.get("ignore") or ()), *ignored],
+            ignore=(*(config.get("ignore") or ()), *ignored),
             **({"kv_cache_scheme": cache} if (cache := config.get("kv_cache_scheme")) else {}),
         )
     if calibrated := next(_needing_data(step), None):

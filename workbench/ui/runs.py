@@ -226,6 +226,7 @@ class Details:
     """The memory that there is to load models into."""
     media: frozenset[str] = frozenset()
     """Those of "image" and "audio" that a prompt can have."""
+    writes_text: bool = True
 
 
 class RunList(Observable):
@@ -353,13 +354,13 @@ class RunList(Observable):
                 result = self.result(run)
                 self.log(run)
                 with libraries():
-                    from workbench.api.preview import free_for_models, media_of
+                    from workbench.api.preview import free_for_models, prompting_of
                     from workbench.formats.writing import plain_bytes
                     from workbench.storage.source import open_checkpoint
 
                     sizes = plain_bytes(open_checkpoint(run.folder)), free_for_models(**keywords)
-                    media = media_of(run.folder)
-                publish(details=Details(result, *sizes, media))
+                    prompting = prompting_of(run.folder)
+                publish(details=Details(result, *sizes, *prompting))
             except Exception as error:
                 publish(details=error_status(error))
 

@@ -75,6 +75,12 @@ def preview_panel(preview: Preview) -> widgets.VBox:
     disable_while_busy(preview.state, generate)
     length = linked(preview, "new_tokens", text_field(FIELDS["max_new_tokens"], "", "wb-narrow"))
     chat = linked(preview, "chat", checkbox(CHECKBOXES["chat"]))
+
+    def show_text_settings() -> None:
+        for widget in (length, chat, view):
+            show(widget, getattr(runs.details, "writes_text", True))
+
+    runs.watch(show_text_settings, "details")
     prompts, controls = _prompt_fields(preview, generate.click), row(length, chat, add, generate)
     attachments = [_attachment_field(preview, kind) for kind in _ATTACHMENTS]
     return panel("preview", shortage, *attachments, prompts, controls, refusal, status, view, answers)
