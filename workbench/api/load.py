@@ -12,7 +12,7 @@ from torch import nn
 from workbench.api import upload
 from workbench.engine.saving import SAVE_OPTIONS, save
 from workbench.errors import ModelError, WorkbenchError, suggest, warn
-from workbench.formats.config import is_tied, is_wide_float
+from workbench.formats.config import is_tied, is_wide_float, ties_by_files
 from workbench.formats.reading import dense_tensors
 from workbench.models import as_checkpoint
 from workbench.models.adapters.opening import open_source
@@ -24,7 +24,10 @@ from workbench.models.provenance import Compression, attach, read_compression
 from workbench.models.sharing import (
     actual_ties,
     agree,
+    believed_ties,
+    declared_ties,
     keep_only,
+    merged_groups,
     possible_ties,
     same_values,
     set_tied,
@@ -133,6 +136,8 @@ def load_into(model: Model, checkpoint: Checkpoint) -> Model:
     weights = with_listed_ties(checkpoint, dense_tensors(checkpoint, _main_dtype(wanted)))
     stored = to_modules(module, weights, wanted)
     possible = possible_ties(module, wanted) if is_pretrained(module) else actual_ties(slots_of(module))
+    if is_pretrained(module) and ties_by_files(checkpoint.config.get("model_type")):
+        possible = merged_groups(believed_ties(module, declared_ties(module), stored.tensors).items(), wanted)
     ties = _ties_of(checkpoint, stored.tensors, possible)
     tensors = with_ties(stored.tensors, ties)
     require_tensors(module, wanted, tensors, checkpoint.name)

@@ -71,8 +71,18 @@ def model_dtype(checkpoint: Checkpoint) -> torch.dtype:
     return next((dtype for dtype in stored if dtype in WIDE_FLOATS.values()), torch.float32)
 
 
+def ties_by_files(model_type: object) -> bool:
+    """Return whether the class ties whatever its config says, so that only a stored tensor that differs unties it.
+
+    In such a config.json, `tie_word_embeddings` says whether the decoder's output is scaled, and must not be changed.
+    """
+    return model_type in ("t5", "mt5", "umt5", "longt5", "udop", "pop2piano")
+
+
 def is_tied(config: Mapping[str, Any]) -> bool | None:
     """Return whether the head shares the embedding's weight, or None if that is left to the model's class."""
+    if ties_by_files(config.get("model_type")):
+        return None
     for part in _with_text_config(config):
         if "tie_word_embeddings" in part:
             return bool(part["tie_word_embeddings"])

@@ -13,7 +13,7 @@ from torch import nn
 
 from workbench.errors import ModelError, WorkbenchError, some, warn
 from workbench.formats.compressed_tensors.config import reshapings
-from workbench.formats.config import TIES, dense_config, is_wide_float
+from workbench.formats.config import TIES, dense_config, is_wide_float, ties_by_files
 from workbench.formats.reading import dense_tensors
 from workbench.formats.reshaping import as_matrices
 from workbench.models.adapters.loaded import has_adapter, without_adapter
@@ -112,8 +112,9 @@ def _pretrained_checkpoint(
     quantization = _stock_quantization_config(model)
     config = _config_of(model, slots)
     ties = declared_ties(model)
-    if not all(_tie_holds(slots.get(a), slots.get(b), {a, b}.isdisjoint(copies)) for a, b in ties.items()):
-        config, ties = untied(config), {}
+    holding = {a: b for a, b in ties.items() if _tie_holds(slots.get(a), slots.get(b), {a, b}.isdisjoint(copies))}
+    if holding != ties:
+        config, ties = untied(config), holding if ties_by_files(model.config.model_type) else {}
 
     left_out = {name for name in ties if not (compression and compression.has_scales(name))}
     left_out.update(getattr(model, "_keys_to_ignore_on_save", None) or ())

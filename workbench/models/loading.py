@@ -19,6 +19,7 @@ from workbench.models.provenance import attach, compression_of, read_compression
 from workbench.models.sharing import (
     actual_ties,
     agree,
+    believed_ties,
     conflicting_views,
     covered_views,
     declared_ties,
@@ -148,7 +149,7 @@ def _first_that_fits(
     empty = empty_model(cls, config, checkpoint.name)
     wanted = specs_of(empty)
     stored = to_modules(empty, weights, wanted)
-    ties = merged_groups(declared_ties(empty).items(), wanted)
+    ties = merged_groups(believed_ties(empty, declared_ties(empty), stored.tensors).items(), wanted)
     try:
         require_tensors(empty, wanted, with_ties(stored.tensors, ties), checkpoint.name)
     except CheckpointError:

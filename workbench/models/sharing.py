@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from workbench.errors import CheckpointError
-from workbench.formats.config import TIES
+from workbench.formats.config import TIES, ties_by_files
 from workbench.models.offload import Slot, copy_into, is_pretrained
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.source import Checkpoint
@@ -19,6 +19,20 @@ from workbench.storage.source import Checkpoint
 def declared_ties(model: Any) -> dict[str, str]:
     """The names that a transformers model's config ties, each with the name that checkpoints store."""
     return model.get_expanded_tied_weights_keys(all_submodels=True) if is_pretrained(model) else {}
+
+
+def believed_ties(model: Any, ties: Mapping[str, str], tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    """`ties`, but for those that `tensors` contradict in a class whose config cannot say so, as FLAN-T5's head does."""
+    if not ties_by_files(model.config.model_type):
+        return dict(ties)
+
+    def holds(pair: tuple[str, str]) -> bool:
+        try:
+            return agree(pair, tensors)
+        except CheckpointError:  # A plan is made before the weights are downloaded.
+            return False
+
+    return dict(filter(holds, ties.items()))
 
 
 def with_listed_ties(checkpoint: Checkpoint, tensors: Tensors) -> Tensors:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from workbench.errors import CheckpointError, ModelError, some
-from workbench.formats.config import dense_config, is_wide_float
+from workbench.formats.config import dense_config, is_wide_float, ties_by_files
 from workbench.formats.reading import dense_tensors
 from workbench.formats.reshaping import Reshaping
 from workbench.models.experts import unfuse
 from workbench.models.offload import missing_names
+from workbench.models.sharing import believed_ties
 from workbench.models.tasks import Task, remote_auto_class, task_class, task_of
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.source import Checkpoint
@@ -93,6 +94,7 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False, like
             target, source = source, target
         if source in keys:
             ties[keys.setdefault(target, target)] = keys[source]
+    ties = believed_ties(model, ties, unfused.weights)
     extra_keys = tuple(key for key, name in unfused.names.items() if name not in state)
     skeleton = Skeleton(checkpoint, model, dtype, unfused.weights, keys, ties, extra_keys, unfused.stacks)
     _check_tensors(skeleton, state)
@@ -178,6 +180,8 @@ def as_transformers_reads(settings: dict[str, Any]) -> dict[str, Any]:
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:
     """A config.json for the same model with a head of its own."""
+    if ties_by_files(config.get("model_type")):
+        return config
     inner = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
     return {**config, **inner, "tie_word_embeddings": False}
 

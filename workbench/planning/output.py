@@ -7,13 +7,14 @@ from typing import Any
 
 from workbench.errors import ModelError, Notice, RecipeError
 from workbench.formats.blocks import BlockType, TextModel
-from workbench.formats.config import WIDE_FLOATS, dense_config
+from workbench.formats.config import WIDE_FLOATS, dense_config, ties_by_files
 from workbench.formats.interface import Format, Obstacle, QuantizationFormat
 from workbench.formats.output_model import OutputModel
 from workbench.formats.reading import WORKING_FORMAT, translated_layers
 from workbench.formats.reshaping import Reshaping, as_held
 from workbench.formats.writing import format_for
 from workbench.models.layers import Layer
+from workbench.models.sharing import declared_ties
 from workbench.models.skeleton import Skeleton, untied
 from workbench.planning.block_output import Target
 from workbench.planning.block_schemes import mix_of
@@ -64,6 +65,8 @@ def lay_out(selection: Selection, steps: Steps, info: ModelInfo, max_shard_size:
     stacks = {key: shape for key, shape in skeleton.stacks.items() if key not in model.reshaped}
     dense = {key: Spec(tensor.shape, tensor.dtype) for key, tensor in as_held(skeleton.weights, stacks).items()}
 
+    if ties_by_files(config.get("model_type")):
+        _refuse_changing_ties(steps, skeleton)
     tied = (plans[key] for pair in skeleton.ties.items() for key in pair if key in plans)
     if changed := [plan.layer.name for plan in tied if not plan.tied_to and (plan.algorithms or plan.quantization)]:
         dense |= {key: dense[shared] for key, shared in skeleton.ties.items()}
@@ -93,6 +96,15 @@ def lay_out(selection: Selection, steps: Steps, info: ModelInfo, max_shard_size:
     if model.is_quantized:
         config = WORKING_FORMAT.config(config, model, names_in_runtimes(info), specs)
     return Output(WORKING_FORMAT, model, specs, config, stacks)
+
+
+def _refuse_changing_ties(steps: Steps, skeleton: Skeleton) -> None:
+    for name in (name.removesuffix(".weight") for pair in declared_ties(skeleton.model).items() for name in pair):
+        if (plan := steps.layers.get(name)) and (plan.algorithms or plan.quantization):
+            raise RecipeError(
+                f"transformers ties {name} to other layers of a {type(skeleton.model).__name__} whatever its config "
+                "says, so it cannot be compressed. Add it to ignore."
+            )
 
 
 def layer_specs(plan: LayerPlan, output_format: Format = WORKING_FORMAT) -> dict[str, Spec]:

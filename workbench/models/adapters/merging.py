@@ -4,12 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from workbench.errors import CheckpointError, ModelError, Notice, some
-from workbench.formats.config import dense_config, model_dtype
+from workbench.formats.config import dense_config, model_dtype, ties_by_files
 from workbench.formats.reading import dense_tensors, quantization_of
 from workbench.models.adapters.changes import Change, LowRank, Misfit, cast, factor_reader
 from workbench.models.adapters.settings import MERGE_WITH_PEFT
 from workbench.models.conversion import Converted, specs_of, to_files, to_modules
-from workbench.models.sharing import agree, declared_ties, merged_groups
+from workbench.models.sharing import agree, believed_ties, declared_ties, merged_groups
 from workbench.models.skeleton import untied
 from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.source import Checkpoint
@@ -77,7 +77,7 @@ def merged(base: Checkpoint, model: Any, adapter: Adapter, as_new_class: bool = 
     notices += _tie_notices(adapter, tied_to)
 
     config = untied(dense_config(base.config)) if is_untied else dense_config(base.config)
-    if not is_untied:
+    if not is_untied or ties_by_files(config.get("model_type")):
         heads = declared_ties(model).keys() & tied_to.keys()
         tensors = {name: tensor for name, tensor in tensors.items() if name in stored.tensors or name not in heads}
     model._weight_conversions = stored.conversions
@@ -94,7 +94,7 @@ def _wrong_base(base: Checkpoint) -> str:
 def _ties(model: Any, adapter: Adapter, tensors: Tensors) -> list[list[str]]:
     """The tied groups that the adapter touches. Like transformers, it believes files that contradict the config."""
     touched = {*adapter.saved, *adapter.copies, *(name for name, _ in adapter.changes)}
-    groups = merged_groups(declared_ties(model).items(), model.state_dict())
+    groups = merged_groups(believed_ties(model, declared_ties(model), tensors).items(), model.state_dict())
     return [names for names in groups if touched.intersection(names) and _may_agree(names, tensors)]
 
 
