@@ -120,10 +120,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--kills", type=int, default=20)
-    parser.add_argument("--models", type=Path, help="keeps the models, by shape: 8b, 8b-2, 1b, 1b-4 and tiny-24")
+    parser.add_argument("--models", type=Path, help="keeps the models, by shape, such as 8b, 8b+fp8 or 1b-4")
     parser.add_argument("--calibration", type=Path, help="a .txt file (default: WikiText-2's validation split)")
     args = parser.parse_args()
     print(measure.machine())
+    if args.models:
+        args.models.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=args.models) as folder:
         scratch, rows, calibration = Path(folder), [], None
         if any(CASES[name].rows for name in args.cases):

@@ -48,7 +48,7 @@ def test_it_takes_the_steps_and_the_rows_that_it_is_told(llama, out, monkeypatch
     rows, output = [], SequentialRunner.output
 
     def counted(runner, index, batch):
-        rows.append(len(batch.ids) * torch.is_grad_enabled())
+        rows.append(len(batch.samples.ids) * torch.is_grad_enabled())
         return output(runner, index, batch)
 
     monkeypatch.setattr(SequentialRunner, "output", counted)

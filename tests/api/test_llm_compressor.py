@@ -176,7 +176,7 @@ def test_the_ranks_of_a_partition_calibrate_on_each_of_its_rows_once(llama, tmp_
         files, cache = str(tmp_path / "train.jsonl"), tmp_path / "cache"
         dataset = load_dataset("json", data_files=files, split=split, cache_dir=cache).shuffle(seed=42)
         plan = wb.plan(llama, "w4a16", dataset=dataset, num_calibration_samples=7, evaluate=False, device="cpu")
-        seen += [row for batch in plan.batches(rank, 3) for row in batch.tolist()]
+        seen += [row for batch in plan.batches(rank, 3) for row in batch.ids.tolist()]
     assert sorted(seen) == sorted(row["input_ids"] for row in rows[:7])
 
 

@@ -186,14 +186,14 @@ def test_an_initialiser_that_needs_weights_is_told_of_beforehand(tmp_path, out):
     assert torch.equal(logits(stock(run(source, recipe, tmp_path / "dense").folder)), logits(result.model))
 
 
-@pytest.mark.parametrize("name", ["BertModel", "BertForMaskedLM", "T5ForConditionalGeneration", "BartModel"])
+@pytest.mark.parametrize("name", ["ViTModel", "ViTForImageClassification", "BertForMultipleChoice"])
 @pytest.mark.parametrize("loaded", [False, True])
-def test_encoders_are_refused_by_name(name, loaded, tmp_path, out):
+def test_other_tasks_are_refused_by_name(name, loaded, tmp_path, out):
     model_class = getattr(transformers, name)
     sizes = {"vocab_size": 272, "hidden_size": 48, "num_hidden_layers": 1, "num_attention_heads": 4}
-    model = model_class(model_class.config_class(**sizes, decoder_layers=1, decoder_attention_heads=4))
+    model = model_class(model_class.config_class(**sizes))
     model.save_pretrained(tmp_path / "source")
-    with pytest.raises(wb.WorkbenchError, match=f"{name} is not a causal language model"):
+    with pytest.raises(wb.WorkbenchError, match=f"{name} is for a task that cannot be compressed"):
         run(model if loaded else tmp_path / "source", "w4a16", out)
     assert not out.exists()
 

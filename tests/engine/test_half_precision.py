@@ -20,7 +20,7 @@ def dtypes(monkeypatch):
     seen, call = [], SequentialRunner.run_on_device
 
     def watched(self, index, batch):
-        seen.extend([batch.hidden.dtype] * (batch.ids.shape == (16, 48)))
+        seen.extend([batch.hidden.dtype] * (batch.samples.ids.shape == (16, 48)))
         return call(self, index, batch)
 
     monkeypatch.setattr(SequentialRunner, "run_on_device", watched)

@@ -143,7 +143,7 @@ def short_of_memory(monkeypatch, most_samples):
 
     def limited(self, index, batch):
         hidden = call(self, index, batch)  # The statistics have seen the batch by now.
-        if index and batch.ids.shape[1] == 48 and len(batch.ids) > most_samples:
+        if index and batch.samples.ids.shape[1] == 48 and len(batch.samples.ids) > most_samples:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return hidden
 

@@ -100,7 +100,7 @@ def test_a_pass_that_runs_out_of_memory_halfway_recomputes_the_inputs_that_it_ha
     usual = run(source, "w4a16", tmp_path / "usual", **data)
 
     def failing_once(self, index, batch):
-        if index == 3 and batch.ids.shape == (4, 48) and next(calls) == 2:
+        if index == 3 and batch.samples.ids.shape == (4, 48) and next(calls) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return call(self, index, batch)
 

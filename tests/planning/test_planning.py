@@ -153,8 +153,8 @@ def test_things_that_are_no_language_model(tmp_path):
     with pytest.raises(wb.WorkbenchError, match="not Linear"):
         plan(torch.nn.Linear(2, 2), "w4a16")
     tiny_model().save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
-    with pytest.raises(wb.WorkbenchError, match="not a causal language model"):
+    (tmp_path / "config.json").write_text('{"model_type": "wav2vec2", "architectures": ["Wav2Vec2ForCTC"]}')
+    with pytest.raises(wb.WorkbenchError, match="for a task that cannot be compressed"):
         plan(tmp_path, "w4a16")
 
 

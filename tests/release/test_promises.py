@@ -36,7 +36,8 @@ def test_the_stored_checkpoint_gives_the_logits_that_it_gave(reader, tmp_path):
 def test_the_stored_record_and_recipe_open_whole():
     result, record = wb.Result(STORED), json.loads((STORED / "workbench.json").read_text())
     assert wb.verify(STORED) and record["format_version"] == 1
-    assert vars(result.quality) == record["quality"] and vars(result.data) == record["data"]
+    assert vars(result.quality).items() >= record["quality"].items() and result.quality.task == "generation"
+    assert {name: getattr(result.data, name) for name in record["data"]} == record["data"]
     assert [vars(notice) for notice in result.notices] == record["notices"]
     for table in ("layers", "history"):
         assert json.loads(getattr(result, table).to_json(orient="records", double_precision=15)) == [

@@ -242,3 +242,20 @@ def test_what_cannot_be_done_is_refused_for_its_true_cause(embedder, whisper, tm
 def test_a_body_without_a_head_is_an_embedding_model(tmp_path):
     source = text_model(tmp_path / "source", "qwen3", "AutoModel")
     assert "text embedding" in str(wb.inspect(source)) and "text embedding" in str(wb.inspect(wb.load(source)))
+
+
+def test_a_bart_that_was_saved_without_its_head_is_compressed_with_one(tmp_path, out):
+    source = text_model(tmp_path / "source", "bart", "AutoModel")
+    assert run(source, "w4a16", out, dataset=TEXTS[:8], evaluate=True, evaluation_tokens=64).quality.kl < 0.05
+    ids = torch.arange(10, 30)[None]
+    wanted, found = (stock(x, auto=transformers.AutoModelForSeq2SeqLM)(ids).logits.detach() for x in (source, out))
+    assert 0 < kl(wanted, found) < 0.05
+
+
+def test_a_checkpoint_from_pretraining_is_compressed_as_its_body(tmp_path, out):
+    source = text_model(tmp_path / "source", "bert", "AutoModelForPreTraining")
+    run(source, "w8a16", out)
+    assert 0.999 < float((embeddings(source, HELD_OUT) * embeddings(out, HELD_OUT)).sum(-1).mean()) < 1
+    ids = torch.arange(10, 30)[None]
+    wanted, found = (stock(x, auto=transformers.AutoModelForPreTraining)(ids)[0].detach() for x in (source, out))
+    assert kl(wanted, found) < 1e-3

@@ -326,9 +326,11 @@ def task_class(config: Any, folder: Path | None) -> Any:
         return saved
     classes = _generating_classes(config)
     is_body = saved is body and not getattr(config.get_text_config(), "tie_word_embeddings", False)
+    if saved and "For" in saved_as and saved not in classes and not saved_as.endswith("ForPreTraining"):
+        raise _unsupported(saved_as)
     if body and not config.is_encoder_decoder and (is_body or _is_masked(config) or (saved is body and not classes)):
         return body
-    if not classes or ("For" in saved_as and saved not in (None, *classes)):
+    if not classes or (saved and saved_as.endswith("ForPreTraining") and saved not in classes):
         raise _unsupported(saved_as or config.model_type)
     # The causal class of a model with a tower may take only the config of its language part.
     return max(classes, key=lambda cls: (cls.__name__ == saved_as, cls.config_class is type(config)))

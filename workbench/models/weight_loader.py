@@ -128,6 +128,10 @@ class ModuleLoader:
             buffer = module._buffers[name]
             is_half = buffer.dtype in (torch.bfloat16, torch.float16)
             module._buffers[name] = buffer.to(device, dtype if is_half else buffer.dtype)
+        if (
+            hasattr(model, "final_logits_bias") and "final_logits_bias" not in skeleton.keys
+        ):  # BART's files may lack it.
+            model.final_logits_bias = torch.zeros_like(model.final_logits_bias, device=device, dtype=dtype)
         # A model's `device` is that of its first parameter, which may be in a tower that is never filled.
         for prefix, module in model.named_modules():
             if hasattr(type(module), "device"):
