@@ -10,9 +10,9 @@ LOWEST := .venv-peers/lowest
 LLAMA_CPP := .venv-peers/llama.cpp
 CONDA ?= $(shell for name in micromamba mamba conda; do command -v $$name && break; done)
 LOCKER := .venv-peers/uv
-# The models are too small to gain from threads, so the tests share the cores by file.
+# The models are too small to gain from threads, so the tests share the cores, in groups that tests/conftest.py makes.
 PARALLEL := OMP_NUM_THREADS=1
-WORKERS := --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+WORKERS := --numprocesses auto --maxprocesses 4 --dist loadgroup --no-loadscope-reorder
 TORCH := $(shell grep '^torch==' constraints.txt)
 
 ifneq ($(origin PYTHON),command line)

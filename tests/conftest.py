@@ -1,3 +1,5 @@
+import gc
+import os
 import socket
 import tempfile
 
@@ -6,6 +8,24 @@ import pytest
 
 from tests.stand_in_hub import running_hub
 from tests.tiny import tiny_checkpoint
+
+_LONGEST = ("in_jupyterlab", "test_stand_in.py", "test_real_model.py", "test_ranks.py")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since many tests wait for a browser, another process or the disk."""
+    return (os.cpu_count() or 1) + 1
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a whole file, or all that needs JupyterLab. The longest go first, so that all end together."""
+    for item in items:
+        group = item.path.parent if item.path.parent.name == "in_jupyterlab" else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{group.parent.name}-{group.stem}"))
+    items.sort(key=lambda item: set(_LONGEST).isdisjoint(item.path.parts[-2:]))
+    gc.freeze()  # Otherwise each collection goes through all that the libraries have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

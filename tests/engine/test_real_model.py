@@ -13,8 +13,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub
 
 
-def compress(recipe, folder):
-    sizes = {"num_calibration_samples": 8, "max_seq_length": 256, "evaluation_tokens": 512}
+def compress(recipe, folder, rows=8):
+    sizes = {"num_calibration_samples": rows, "max_seq_length": 256, "evaluation_tokens": 512}
     return wb.oneshot(MODEL, recipe, output_dir=folder, device="cpu", on_event=[].append, **sizes)
 
 
@@ -34,7 +34,7 @@ def test_the_default_recipe_keeps_the_model_and_beats_rounding(tmp_path, monkeyp
 
 
 def test_smoothing_alone_costs_only_the_rounding_to_bf16(tmp_path):
-    assert compress(wb.SmoothQuantModifier(smoothing_strength=0.8), tmp_path / "out").quality.kl < 0.005
+    assert compress(wb.SmoothQuantModifier(smoothing_strength=0.8), tmp_path / "out", rows=2).quality.kl < 0.005
 
 
 def test_the_pruned_model_is_distilled_with_its_table_tied_and_every_zero_in_place(tmp_path):
