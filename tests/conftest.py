@@ -1,5 +1,4 @@
 import gc
-import os
 import socket
 import tempfile
 
@@ -10,12 +9,6 @@ from tests.stand_in_hub import running_hub
 from tests.tiny import tiny_checkpoint
 
 _LONGEST = ("in_jupyterlab", "test_stand_in.py", "test_real_model.py", "test_ranks.py")
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """One more than there are cores, since many tests wait for a browser, another process or the disk."""
-    return (os.cpu_count() or 1) + 1
 
 
 @pytest.hookimpl(tryfirst=True)
