@@ -154,6 +154,9 @@ def fit(
     size: int | str | None = None,
     *,
     bits: float | None = None,
+    memory: int | str | None = None,
+    context: int | None = None,
+    kv_cache_dtype: str | None = None,
     runtime: str = "vllm",
     widths: Collection[int] | None = None,
     quantize_table: bool = True,
@@ -166,6 +169,10 @@ def fit(
         model: a Hub id, a folder, a loaded model, or what `sensitivity` returns.
         size: the most that the weight files may take, such as "4GB".
         bits: or else the most for each weight that the runtime may quantize, on average and with the scales.
+        memory: or else that of the card which will serve it, such as "24GB". The weights get what is left beside the
+            cache of one sequence and the runtime's overhead, as `serving` estimates them.
+        context: with `memory`, the tokens of that sequence. By default it is the model's longest.
+        kv_cache_dtype: with `memory`, what the runtime will be told to keep its cache in, such as "fp8".
         runtime: what must load the result: "vllm", "sglang", "transformers", "llama.cpp", "mlx", or "workbench" for
             `wb.load` and `wb.decompress`.
         widths: the only bits that a layer may get, such as [4, 8].
@@ -174,7 +181,8 @@ def fit(
         keywords: those of `sensitivity`.
     """
     choices: dict[str, Any] = {"runtime": runtime, "widths": widths, "quantize_table": quantize_table, "effort": effort}
-    return best_fit(model, size, bits=bits, **choices, **keywords).recipe
+    card: dict[str, Any] = {"memory": memory, "context": context, "kv_cache_dtype": kv_cache_dtype}
+    return best_fit(model, size, bits=bits, **card, **choices, **keywords).recipe
 
 
 def best_fit(
@@ -182,6 +190,9 @@ def best_fit(
     size: int | str | None = None,
     *,
     bits: float | None = None,
+    memory: int | str | None = None,
+    context: int | None = None,
+    kv_cache_dtype: str | None = None,
     runtime: str = "vllm",
     widths: Collection[int] | None = None,
     quantize_table: bool = True,
@@ -190,16 +201,17 @@ def best_fit(
 ) -> Fit:
     """Like `fit`, but returns the predicted size and KL together with the recipe."""
     require_effort(effort)
+    budget: dict[str, Any] = {"bits": bits, "memory": memory, "context": context, "kv_cache_dtype": kv_cache_dtype}
     if not isinstance(model, Sensitivity):
         # An impossible budget is refused from the shapes alone, before any weight is downloaded.
         access = {key: keywords[key] for key in _OPENING_KEYWORDS if key in keywords}
-        budget_of(space_for(inspect(model, **access), runtime, widths, quantize_table), size, bits)
+        budget_of(space_for(inspect(model, **access), runtime, widths, quantize_table), size, **budget)
         model = sensitivity(model, **keywords)
     elif keywords:
         raise WorkbenchError(f"{some(keywords)} cannot change a Sensitivity. Pass the model itself, or leave them out.")
     curve = model.curve(runtime, widths=widths, quantize_table=quantize_table, effort=effort)
     space = curve.space
-    if budget_of(space, size, bits) >= space.dense_bytes:
+    if budget_of(space, size, **budget) >= space.dense_bytes:
         message = f"The model fits as it is, at {format_size(space.dense_bytes)}. This recipe changes the least."
         warnings.warn(message, WorkbenchWarning, stacklevel=3)
-    return curve.at(size, bits=bits)
+    return curve.at(size, **budget)

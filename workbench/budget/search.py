@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from workbench.budget.block_space import BlockSpace
+from workbench.budget.card import size_within
 from workbench.budget.search_space import Candidate, Configuration, Estimates, LayerGroup, SearchSpace
 from workbench.display import CHART_SIZE, Point, Summarised, Summary, size_against_kl
 from workbench.errors import BudgetError, WorkbenchError
@@ -94,12 +95,21 @@ class Curve(Summarised):
             for configuration in space.configurations
         ]
 
-    def at(self, size: int | str | None = None, *, bits: float | None = None) -> "Fit":
-        """The fit that loses least within `size`, or within so many `bits` per weight."""
+    def at(
+        self,
+        size: int | str | None = None,
+        *,
+        bits: float | None = None,
+        memory: int | str | None = None,
+        context: int | None = None,
+        kv_cache_dtype: str | None = None,
+    ) -> "Fit":
+        """The fit that loses least within `size`, so many `bits` per weight, or a card's `memory` at a `context`."""
         space = self.space
+        budget = budget_of(space, size, bits, memory, context, kv_cache_dtype)
         largest = max(space.dense_bytes - 1, space.smallest)  # Leaving every layer dense would be no recipe.
         fits = []
-        for configuration, frontier, point in self._best_within(min(budget_of(space, size, bits), largest)):
+        for configuration, frontier, point in self._best_within(min(budget, largest)):
             indices = zip(configuration.groups, frontier.choices(point), strict=True)
             schemes = configuration.schemes(list(group.sizes)[index] for group, index in indices)
             total = configuration.fixed_bytes + int(frontier.sizes[point])
@@ -157,10 +167,24 @@ def require_effort(effort: object) -> None:
         raise WorkbenchError(f"effort={effort!r} is unknown. Use one of {', '.join(map(repr, _KL_FACTORS))}.")
 
 
-def budget_of(space: SearchSpace, size: int | str | None, bits: float | None) -> int:
-    """The bytes that `size` or `bits` stands for. Raises BudgetError if no fit is so small."""
-    if (size is None) == (bits is None):
-        raise WorkbenchError("Give either a size, such as size='4GB', or the bits for each weight, such as bits=4.5.")
+def budget_of(
+    space: SearchSpace,
+    size: int | str | None = None,
+    bits: float | None = None,
+    memory: int | str | None = None,
+    context: int | None = None,
+    kv_cache_dtype: str | None = None,
+) -> int:
+    """The bytes that `size`, `bits` or `memory` stands for. Raises BudgetError if no fit is so small."""
+    if sum(budget is not None for budget in (size, bits, memory)) != 1:
+        raise WorkbenchError(
+            "Give either a size, such as size='4GB', or the bits for each weight, such as bits=4.5, or a card's "
+            "memory, such as memory='24GB'."
+        )
+    if memory is not None:
+        return size_within(space, memory, context, kv_cache_dtype)
+    if context is not None or kv_cache_dtype is not None:
+        raise WorkbenchError("context and kv_cache_dtype go with memory, such as memory='24GB'. Give that, or neither.")
     if size is not None:
         budget = parse_size(size)
         asked = f"{budget:,} bytes"
