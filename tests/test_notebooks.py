@@ -22,6 +22,10 @@ LESSONS = {
         "training quantization 4",
     ),
     "notebooks/fit-a-size.ipynb": ("print(table.is_comparable, len(table))", "True 3"),
+    "notebooks/fine-tune-to-report.ipynb": (
+        "print(len(table), 'order numbers' in open('report.html').read())",
+        "5 True",
+    ),
     "notebooks/big-models.ipynb": ("", "over max_memory's 200.0 MB"),
     "notebooks/magic.ipynb": ("", "(True, "),
     "notebooks/colab.ipynb": ("assert bench.plan", "install --quiet git+file:///repository"),
@@ -29,6 +33,7 @@ LESSONS = {
 }
 """A cell to add, and what the output has to say."""
 STAND_INS = {MODEL: "./tiny", r"REPOSITORY = \"": r"REPOSITORY = \"file:///repository", "%pip": "!echo"}
+STAND_INS |= {"STEPS, ROWS = 40, 200": "STEPS, ROWS = 2, 4"}
 FRESH_START = """
 import os
 os.chdir({folder!r})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 
 from workbench.errors import Notice
-from workbench.units import format_size
+from workbench.units import format_size, with_interval
 
 _CELL = "text-align:left;padding:2px 12px 2px 0;vertical-align:top"
 
@@ -89,6 +89,7 @@ class Point:
     is_estimate: bool = False
     on_frontier: bool = False
     is_chosen: bool = False
+    interval: tuple[float, float] | None = None
 
 
 def size_against_kl(
@@ -101,10 +102,11 @@ def size_against_kl(
 
     `figure` names what stands in the KL's place for a task that has none.
     """
+    points = [point for point in points if math.isfinite(point.kl)]
     everything = [*predicted, *((point.size, point.kl) for point in points)]
     if not everything:
         return ""
-    axes = _Axes(everything, *size)
+    axes = _Axes(everything + [(point.size, end) for point in points for end in _bar(point)], *size)
     parts = [axes.grid("KL divergence" if figure == "KL" else figure)]
     if predicted:
         parts.append(_line([axes.place(*pair) for pair in predicted], _ACCENT, 'stroke-dasharray="5 4"'))
@@ -176,6 +178,11 @@ def _line(places: Sequence[tuple[float, float]], colour: str, more: str) -> str:
     return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8" {more}/>'
 
 
+def _bar(point: Point) -> tuple[float, ...]:
+    """The ends of an error bar. One that reaches zero is cut off, since the axis is logarithmic."""
+    return (max(point.interval[0], point.kl / 10), point.interval[1]) if point.interval else ()
+
+
 def _mark(point: Point, axes: _Axes, figure: str) -> str:
     x, y = axes.place(point.size, point.kl)
     colour = _CHOSEN if point.is_chosen else _ACCENT if point.on_frontier else _OTHER
@@ -183,7 +190,17 @@ def _mark(point: Point, axes: _Axes, figure: str) -> str:
         kind, look = "predicted", f'class="wb-estimate" fill="none" stroke="{colour}" stroke-width="2.2"'
     else:
         kind, look = "measured", f'fill="{colour}"'
-    title = f"{point.label} {format_size(point.size)}, {kind} {figure} {point.kl:.3g}".strip()
+    title = (
+        f"{point.label} {format_size(point.size)}, {kind} {figure} {with_interval(point.kl, point.interval)}".strip()
+    )
     circle = f'<circle cx="{x}" cy="{y}" r="5" {look}><title>{escape(title)}</title></circle>'
     across = (x - _LEFT) / (axes.right_edge - _LEFT)
-    return circle + _text(x, y - 9, point.label, "start" if across < 0.1 else "end" if across > 0.9 else "middle")
+    top = y - 5
+    if ends := [axes.place(point.size, end)[1] for end in _bar(point)]:
+        caps = "".join(f"M{x - 4:.1f} {end}h8" for end in ends)
+        path = f"M{x} {ends[0]}V{ends[1]}{caps}"
+        circle = f'<path class="wb-interval" d="{path}" stroke="{colour}" stroke-width="1.4"/>{circle}'
+        top = min(top, ends[1])
+    return circle + _text(
+        x, round(top - 4, 1), point.label, "start" if across < 0.1 else "end" if across > 0.9 else "middle"
+    )

@@ -1,9 +1,12 @@
-"""Sizes and durations, to and from the way people write them."""
+"""Sizes, durations and figures, to and from the way people write them."""
 
+import math
 import re
 from decimal import Decimal
 
 from workbench.errors import WorkbenchError
+
+Interval = tuple[float, float]
 
 SHARD_SIZE = "5GB"
 """The default of `max_shard_size`."""
@@ -48,6 +51,33 @@ def format_perplexity(perplexity: float) -> str:
     return (
         f"{perplexity:,.2f}" if perplexity < 1e4 else f"{perplexity:,.0f}" if perplexity < 1e6 else f"{perplexity:.3g}"
     )
+
+
+def earned(value: float, interval: Interval | None, *, percent: bool = False, signed: bool = False) -> str:
+    """Writes a value with the digits that its interval earns, or with three if it has none."""
+    return _written(value, interval, percent, signed)[0]
+
+
+def with_interval(value: float, interval: Interval | None, *, percent: bool = False, signed: bool = False) -> str:
+    """Writes "0.14 (0.11 to 0.18)". The ends are rounded outwards."""
+    text, *ends = _written(value, interval, percent, signed)
+    return f"{text} ({ends[0]} to {ends[1]})" if ends else text
+
+
+def _written(value: float, interval: Interval | None, percent: bool, signed: bool) -> list[str]:
+    scale, unit, sign = 100 if percent else 1, "%" * percent, "+" * signed
+    value, ends = value * scale, [end * scale for end in interval or ()]
+    if not ends or not 0 < ends[1] - ends[0] < math.inf:
+        return [f"{value:{sign}{',.0f' if 999 < abs(value) < 1e6 else '.3g'}}{unit}"]
+    if max(map(abs, ends)) >= 1e6:
+        return [f"{number:{sign}.1g}{unit}" for number in (value, *ends)]
+    # The last digit is the first of the half-width, or its second if that begins with a one.
+    decimals = -math.floor(math.log10((ends[1] - ends[0]) / 4))
+    if value and not signed:  # However wide the interval, a value that is not zero keeps a digit.
+        decimals = max(decimals, -math.floor(math.log10(abs(value))))
+    step = 10.0**-decimals
+    steps = round(value / step), math.floor(ends[0] / step + 1e-9), math.ceil(ends[1] / step - 1e-9)
+    return [f"{count * step:{sign if count else ''},.{max(decimals, 0)}f}{unit}" for count in steps]
 
 
 def counted(count: int, noun: str) -> str:

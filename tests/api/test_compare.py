@@ -1,11 +1,15 @@
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy
 import pytest
 
 import workbench as wb
 from tests.runs import run
 from tests.tiny import tiny_checkpoint
+from workbench.api.comparison import Comparison
+from workbench.api.entries import read_entry
 
 OWN = {"dataset": None, "num_calibration_samples": 4, "max_seq_length": 32, "evaluate": True, "evaluation_tokens": 128}
 QUIET = {"on_event": [].append, "device": "cpu"}
@@ -94,3 +98,24 @@ def test_kept_runs_reopen_and_are_deleted_but_no_other_folder_is(model, results)
 def test_a_name_is_escaped(results):
     table = wb.compare([results["w4a16"].save("<img src=x>")], **QUIET)
     assert "&lt;img" in table._repr_html_() and "<img" not in table._repr_html_()
+
+
+def test_the_frontier_keeps_a_run_that_the_rows_cannot_tell_from_a_better_one(results):
+    entry, noise = read_entry(results["w4a16"]), numpy.random.default_rng(0).normal(0, 0.01, 12)
+
+    def variant(name, size, means):
+        rows = {"row_damage": tuple(100 * means), "row_counts": (100,) * 12, "kl": means.mean(), "tokens": 1200}
+        return replace(entry, name=name, folder=Path(name), bytes=size, quality=replace(entry.quality, **rows))
+
+    means = numpy.linspace(0.1, 0.25, 12)
+    close = means + noise - noise.mean() + 0.003
+    entries = [("best", 100, means), ("close", 100, close), ("worse", 100, means * 1.1), ("same", 200, means)]
+    table = Comparison.of([[variant(*each) for each in entries]], {})
+    rows = table.set_index("name")
+    assert rows.kl[["best", "close"]].tolist() == pytest.approx([0.175, 0.178])
+    assert set(rows.index[rows.frontier]) == {"best", "close"}
+    assert rows.verdict[["close", "worse"]].tolist() == ["cannot tell", "worse"] and rows.against["close"] == "best"
+    assert f"about {rows.more_tokens['close']:,} more tokens would tell" in table.text()
+    assert table.paired("best", "worse").verdict == "better" and "Quality worse" in " ".join(
+        repr(table.difference("best", "worse")).split()
+    )

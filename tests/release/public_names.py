@@ -7,7 +7,7 @@ from pathlib import Path
 
 import workbench as wb
 from workbench import cli
-from workbench.api.compare import Comparison
+from workbench.api.comparison import Comparison
 from workbench.api.fit import Sensitivity
 from workbench.budget.search import Curve, Fit
 from workbench.data.options import DataOptions

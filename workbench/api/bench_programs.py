@@ -94,7 +94,7 @@ def _release_after(process: "subprocess.Popen[str]", guard: "subprocess.Popen[by
 
 def _how_it_ended(status: int, log: Sequence[str]) -> str:
     if status == -signal.SIGKILL:
-        return "was killed, most likely because memory ran out. Free some, or pass base=False."
+        return "was killed, most likely because memory ran out. Free some, and try again."
     # The first error is the cause. vLLM's later ones only say that its engine did not start.
     errors = (found[0] for line in log if (found := re.search(r"\b\w*(Error|Exception): .+|\berror\b.+", line)))
     cause = next(errors, None) or "".join(list(log)[-1:]) or f"exit status {status}"

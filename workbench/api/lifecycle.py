@@ -3,18 +3,21 @@
 import os
 import secrets
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from workbench.api.accuracy import measure_tasks, read_tasks, require_answerable
 from workbench.api.load import updated
 from workbench.api.record import described_by, write_card, write_record
 from workbench.api.result import Result
+from workbench.data.encoder import Encoder
 from workbench.data.report import DataReport
 from workbench.engine.distributed import ProcessGroup, launched_group
 from workbench.engine.events import Listener, Planned
@@ -32,10 +35,12 @@ from workbench.models.skeleton import build_skeleton
 from workbench.models.source import ModelSource
 from workbench.planning.estimate import require_disk, require_memory
 from workbench.planning.model_info import ModelInfo
-from workbench.planning.options import Options, TrainingOptions
+from workbench.planning.options import Options, TrainingOptions, parse_options, parse_training_options
 from workbench.planning.plan import Plan, block_format_for, make_plan
+from workbench.quality.accuracy import TaskResult
 from workbench.quality.verify import verify
 from workbench.recipe.recipe import Recipe
+from workbench.recipe.stages import call_for
 from workbench.storage.adapter import with_base
 from workbench.storage.runs import new_run_folder, remove_written, used_bytes
 from workbench.storage.shards import read_weights
@@ -47,7 +52,16 @@ from workbench.training.plan import TrainingPlan, make_training_plan, training_f
 from workbench.training.stages import StageRunner
 
 
+def options_for(recipe: Recipe, keywords: Mapping[str, Any]) -> Options:
+    """Those of `train` if the recipe or a keyword is one for training, and otherwise those of `oneshot`."""
+    return parse_training_options(keywords) if call_for(recipe, keywords) == "train" else parse_options(keywords)
+
+
 def plan_run(info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True) -> Plan:
+    options = replace(options, tasks=read_tasks(options.tasks))
+    if options.tasks:
+        tokenizer = Encoder(options.data.given_tokenizer, lambda: info.tokenizer).tokenizer
+        require_answerable(options.tasks, info, options.asked_device, options.limits or None, tokenizer=tokenizer)
     if isinstance(options, TrainingOptions):
         plan: Plan = make_training_plan(info, recipe, options, read_data)
     else:
@@ -56,13 +70,19 @@ def plan_run(info: ModelInfo, recipe: Recipe, options: Options, read_data: bool 
 
 
 def run(
-    model: Any, recipe: Recipe, options: Options, output_dir: str | os.PathLike[str] | None, on_event: Listener | None
+    model: Any,
+    recipe: Recipe,
+    options: Options,
+    output_dir: str | os.PathLike[str] | None,
+    on_event: Listener | None,
+    changes_model: bool = True,
 ) -> Any:
-    """Returns the Result, or None on a rank that cannot see the output."""
+    """Returns the Result, or None on a rank that cannot see the output. `changes_model` is about a loaded one."""
+    options = replace(options, tasks=read_tasks(options.tasks))
     source = ModelSource(with_base(model, options.base_model), options.revision, options.trust_remote_code)
     # GGUF and MLX hold only a part of some models, and a model cannot be saved as them again.
     block_format = block_format_for(recipe, options)
-    is_writable = source.is_loaded and takes_dense_weights(model)
+    is_writable = changes_model and source.is_loaded and takes_dense_weights(model)
     in_place = is_writable and not block_format and not _shares_weights_with_teacher(model, options)
     output = (new_run_folder(hidden=in_place) if output_dir is None else as_path(output_dir)).absolute()
     file = None
@@ -183,15 +203,25 @@ def _agreed(plan: Plan, world: ProcessGroup) -> Plan:
     return plan
 
 
+def identity_of(plan: Plan, source: ModelSource) -> str:
+    """A hash of everything that decides the output's weights."""
+    if isinstance(plan, TrainingPlan):
+        return training_fingerprint(plan, source)
+    return fingerprint(plan, in_files=not source.is_loaded)
+
+
 def _open_store(
     plan: Plan, source: ModelSource, output: Path, reporter: Reporter, world: ProcessGroup
 ) -> AbstractContextManager[ResumeStore]:
-    if isinstance(plan, TrainingPlan):
-        identity, total, unit = training_fingerprint(plan, source), len(plan.stages), "stages"
-    else:
-        identity, total, unit = fingerprint(plan, in_files=not source.is_loaded), len(plan.blocks), "blocks"
+    total, unit = (len(plan.stages), "stages") if isinstance(plan, TrainingPlan) else (len(plan.blocks), "blocks")
     return open_resume_store(
-        output, identity, total, unit, rank=world.rank, resume=plan.options.resume, tell=reporter.notice
+        output,
+        identity_of(plan, source),
+        total,
+        unit,
+        rank=world.rank,
+        resume=plan.options.resume,
+        tell=reporter.notice,
     )
 
 
@@ -226,6 +256,8 @@ def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: R
     if outcome.original:  # The saved files are measured, so that the figure is that of what the user gets.
         saved = build_skeleton(open_checkpoint(draft), like=None if blocks else plan.skeleton.model)
         quality = measure(plan, saved, outcome.original, reporter)
+    if quality and options.tasks:
+        quality = replace(quality, tasks=_answer_tasks(plan, draft, reporter))
 
     reporter.progress("verify", 0, 1)
     plan = replace(plan, steps=outcome.steps or plan.steps)
@@ -236,6 +268,27 @@ def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: R
         store.forget()
     verification.require()
     reporter.progress("verify", 1, 1)
+
+
+def _answer_tasks(plan: Plan, folder: Path, reporter: Reporter) -> dict[str, TaskResult]:
+    """A task that fails does not cost the run its checkpoint."""
+    options, teacher = plan.options, plan.teacher.source if isinstance(plan, TrainingPlan) else None
+    original = (teacher.open() if teacher else plan.skeleton).checkpoint
+    try:
+        return measure_tasks(
+            options.tasks,
+            open_checkpoint(folder),
+            original,
+            device=options.asked_device,
+            trust_remote_code=options.trust_remote_code,
+            max_memory=options.limits or None,
+            progress=partial(reporter.progress, "evaluate"),
+        )
+    except WorkbenchError as error:
+        # The cause may quote a row or a path, and a run's notices are published with it.
+        warn([Notice("warning", f"The tasks were not measured: {error}")])
+        reporter.notice(Notice("warning", "The tasks could not be measured. wb.evaluate tries again, and says why."))
+        return {}
 
 
 def _rescue(

@@ -3,15 +3,14 @@
 import os
 from typing import Any
 
-from workbench.api.lifecycle import plan_run, run
+from workbench.api.lifecycle import options_for, plan_run, run
 from workbench.api.result import Result
 from workbench.engine.events import Listener
 from workbench.planning.model_info import ModelInfo, inspect
-from workbench.planning.options import parse_options, parse_training_options
+from workbench.planning.options import parse_options
 from workbench.planning.plan import Plan, chosen_recipe
 from workbench.planning.resolve import refuse_training
 from workbench.recipe.recipe import Recipe
-from workbench.recipe.stages import call_for
 from workbench.storage.adapter import with_base
 
 
@@ -22,7 +21,7 @@ def plan(model: Any, recipe: Any, *, read_data: bool = True, **keywords: Any) ->
     """
     recipe = Recipe.load(recipe)
     keywords = {name: value for name, value in keywords.items() if name not in ("output_dir", "on_event")}
-    options = parse_training_options(keywords) if call_for(recipe, keywords) == "train" else parse_options(keywords)
+    options = options_for(recipe, keywords)
     recipe = chosen_recipe(recipe, options)
     if not isinstance(model, ModelInfo):
         model = with_base(model, options.base_model)
@@ -53,7 +52,7 @@ def oneshot(
             A recipe for llama.cpp also takes the name of a .gguf file.
         on_event: called with each event of the run, in place of the progress bar.
         keywords: `dataset`, `num_calibration_samples`, `max_seq_length`, `batch_size` and the other settings of the
-            data; `evaluate`, `overwrite`, `max_shard_size`, `save_compressed`, `sparse_format`, `device`,
+            data; `evaluate`, `tasks`, `overwrite`, `max_shard_size`, `save_compressed`, `sparse_format`, `device`,
             `max_memory`, `resume`, `distributed`, `stage`, `effort`, `runtime`, `tensor_parallel_size`, `revision`,
             `base_model` and `trust_remote_code`.
     """

@@ -339,9 +339,13 @@ def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[s
     lines.append(f"- {'Training data' if outcome.stages else 'Calibration'}: {calibration}")
     if quality:
         teacher = isinstance(plan, TrainingPlan) and f"the teacher, {last_name(plan.teacher.name)}"
-        figures = ", ".join(f"{name if name[1].isupper() else name.lower()} {x}" for name, x in quality.figures())
         held_out = " held-out ".join(quality.amount.split())
-        lines.append(f"- Against {teacher or quality.reference}, on {held_out} from {quality.text}: {figures}")
+        lines.append(
+            f"- Against {teacher or quality.reference}, on {held_out} from {quality.text}"
+            + ", with 95% intervals" * bool(quality.damage_interval)
+            + ":"
+        )
+        lines += [f"  - {name}: {value}" for name, value in quality.facts()]
     else:
         lines.append("- Quality was not measured")
     lines += [f"- {label}: {fact}" for label, fact in plan.readers.facts()]

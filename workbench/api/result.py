@@ -87,7 +87,9 @@ class Result(Summarised):
         import pandas
 
         rows = [(vars(stage.quality) if stage.quality else {}) | vars(stage) for stage in self._record.stages]
-        return pandas.DataFrame(rows, columns=["name", "description", "kl", "perplexity", "top1", "seconds"])
+        return pandas.DataFrame(
+            rows, columns=["name", "description", "kl", "perplexity", "top1", "seconds", "kl_interval"]
+        )
 
     @cached_property
     def history(self) -> "pandas.DataFrame":
@@ -150,6 +152,15 @@ class Result(Summarised):
     def delete(self) -> None:
         """Remove a run from ./workbench-runs. What was saved from it stays, and so do files that you put there."""
         warn(delete_run(self.folder))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its chief figures as plain data."""
+        names = ("name", "source", "source_bytes", "output_bytes", "seconds", "peak_bytes", "warnings")
+        figures = {"folder": str(self.folder), **{name: getattr(self, name) for name in names}}
+        return figures | {"quality": self.quality and self.quality.to_dict()}
+
+    def _repr_html_(self) -> str:
+        return f"<div>{self.summary().html()}{self.quality.details_html() if self.quality else ''}</div>"
 
     def summary(self) -> Summary:
         layers, stages = self._record.layers, self._record.stages

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import workbench as wb
-from workbench.cli import flags
+from workbench.cli import evidence, flags, serving
 from workbench.cli.flags import keywords
 from workbench.cli.lab import run_lab
 from workbench.errors import WorkbenchError, in_full
@@ -45,7 +45,7 @@ def run_compress(args: argparse.Namespace, call: str | None = None) -> int:
     if _is_rank_0():
         if args.name is not None:
             result.rename(args.name)
-        print(result)
+        flags.show(args, result)
     return 0
 
 
@@ -80,12 +80,6 @@ def run_fit(args: argparse.Namespace) -> int:
     return 0
 
 
-def run_compare(args: argparse.Namespace) -> int:
-    given = keywords(args)
-    print(wb.compare(given.pop("runs") or None, **given).text())
-    return 0
-
-
 def run_decompress(args: argparse.Namespace) -> int:
     print(f"Wrote {wb.decompress(args.folder, **keywords(args))}")
     return 0
@@ -108,11 +102,6 @@ def run_verify(args: argparse.Namespace) -> int:
     return 0 if verification.ok else FAILED_VERIFICATION
 
 
-def run_evaluate(args: argparse.Namespace) -> int:
-    print(wb.evaluate(args.folder, **keywords(args)))
-    return 0
-
-
 def _is_rank_0() -> bool:
     """Under torchrun, only rank 0 prints."""
     return os.environ.get("RANK", "0") == "0"
@@ -131,10 +120,12 @@ def _parser() -> argparse.ArgumentParser:
     compress = command("compress", run_compress, "apply a recipe to a model, and save the checkpoint")
     flags.add_model_and_recipe(compress)
     flags.add_compress_flags(compress)
+    flags.add_json(compress)
 
     train = command("train", partial(run_compress, call="train"), "run a recipe that distils or fine-tunes")
     flags.add_model_and_recipe(train)
     flags.add_compress_flags(train)
+    flags.add_json(train)
 
     flags.add_rerun_flags(command("rerun", run_rerun, "repeat a run; the exit status is 1 if the bytes differ"))
 
@@ -145,13 +136,18 @@ def _parser() -> argparse.ArgumentParser:
 
     flags.add_fit_flags(command("fit", run_fit, "write the recipe that loses least within a size"))
 
-    compare = command("compare", run_compare, "list checkpoints by size and quality")
-    compare.add_argument("runs", nargs="*", metavar="FOLDER", help="(default: those in ./workbench-runs)")
-    compare.add_argument("--base", metavar="MODEL", help="the original (default: the one that the runs name)")
-    compare.add_argument("--dataset", metavar="D", help="the text to measure all of them on")
-    flags.add_base_model(compare)
-    flags.add_device(compare)
-    flags.add_remote_code(compare)
+    evidence.add_evaluate_flags(
+        command("evaluate", evidence.run_evaluate, "measure KL, perplexity and task accuracy against the original")
+    )
+    evidence.add_compare_flags(command("compare", evidence.run_compare, "list checkpoints by size and quality"))
+    evidence.add_sweep_flags(command("sweep", evidence.run_sweep, "run a list or a grid of recipes, and compare them"))
+    evidence.add_report_flags(
+        command("report", evidence.run_report, "write a page that says which run to ship and why")
+    )
+    serving.add_serving_flags(
+        command("serving", serving.run_serving, "tell whether a model fits a card, and how often")
+    )
+    serving.add_bench_flags(command("bench", serving.run_bench, "measure tokens a second in llama.cpp or vLLM"))
 
     decompress = command("decompress", run_decompress, "turn a compressed checkpoint into a dense one")
     decompress.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint, or an adapter to merge")
@@ -176,14 +172,6 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = command("verify", run_verify, "check a saved checkpoint; the exit status is 1 if it has problems")
     verify.add_argument("folder", metavar="FOLDER", help="the checkpoint")
-
-    evaluate = command("evaluate", run_evaluate, "measure KL divergence and perplexity against the original model")
-    evaluate.add_argument("folder", metavar="FOLDER", help="the compressed checkpoint")
-    evaluate.add_argument("--base", required=True, metavar="MODEL", help=f"the original: {flags.MODEL_HELP}")
-    evaluate.add_argument("--dataset", metavar="D", help="the text to measure on (default: the built-in held-out set)")
-    flags.add_base_model(evaluate)
-    flags.add_device(evaluate)
-    flags.add_remote_code(evaluate)
 
     # No word can begin with a null character, so every flag passes through to JupyterLab.
     lab = command("lab", run_lab, "start JupyterLab, with any of its own flags", prefix_chars="\0", add_help=False)

@@ -1,21 +1,38 @@
 """The flags that the commands and `%%compress` share, and the keywords that they stand for."""
 
 import argparse
+import json
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from workbench.errors import WorkbenchError
 from workbench.planning.runtimes import RUNTIMES
 from workbench.recipe.sources import presets
 
 MODEL_HELP = "a Hub id, a GGUF file, or the folder of a checkpoint or an adapter"
 _EFFORTS = ("fast", "default", "best")
-_NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers", "name")
+_OF_TASKS = {"scoring": "scoring", "task_rows": "limit"}
+_NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers", "name", "json")
 
 
 def keywords(args: argparse.Namespace) -> dict[str, Any]:
     """Return the flags that were given, as keywords. The rest are left out, so the functions' own defaults hold."""
-    return {name: value for name, value in vars(args).items() if value is not None and name not in _NOT_KEYWORDS}
+    given = {name: value for name, value in vars(args).items() if value is not None and name not in _NOT_KEYWORDS}
+    of_tasks = {name: given.pop(flag) for flag, name in _OF_TASKS.items() if flag in given}
+    if of_tasks and "tasks" not in given:
+        raise WorkbenchError("--scoring and --task-rows are for tasks. Name one with --task, or leave them out.")
+    return given | {"tasks": [{"source": task, **of_tasks} for task in given["tasks"]]} if of_tasks else given
+
+
+def show(args: argparse.Namespace, thing: Any) -> None:
+    """Print a command's result, for a person or as JSON."""
+    print(as_json(thing.to_dict()) if args.json else thing)
+
+
+def as_json(data: Any) -> str:
+    """JSON has no NaN and no infinity, so they become null."""
+    return json.dumps(json.loads(json.dumps(data, default=os.fspath), parse_constant=lambda _: None), indent=2)
 
 
 def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
@@ -29,7 +46,9 @@ def flags_for(given: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         if name in ("max_shard_size", "max_memory") and isinstance(value, int) and value < 10**6:
             value = f"{value}B"
         flags = [action for action in parser._actions if action.dest == name]
-        if not flags or not isinstance(value, str | int | float | os.PathLike):
+        if name == "tasks" and isinstance(value, list | tuple) and all(isinstance(x, str | os.PathLike) for x in value):
+            words += [word for task in value for word in ("--task", str(task))]
+        elif not flags or not isinstance(value, str | int | float | os.PathLike):
             missing.append(name)
         elif flags[0].nargs != 0:
             words += [flags[0].option_strings[0], str(value)]
@@ -52,15 +71,15 @@ def add_compress_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--name", help="what the widget and `compare` call the run (default: its folder's name)")
     parser.add_argument("--save-steps", type=int, metavar="N", help="steps between a training's saved states")
-    _add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
+    add_switch(parser, "--no-resume", "resume", False, "start over, even if a stopped run could be resumed")
 
 
 def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     run = _add_run_flags(parser)
     run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
     run.add_argument("--effort", choices=_EFFORTS, help="for every step of the recipe that has one")
-    _add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
-    run.add_argument("--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)")
+    add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
+    add_quality_flags(run)
     _add_data_flags(parser)
 
     training = parser.add_argument_group("training, on the same data")
@@ -73,14 +92,14 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     training.add_argument("--train-batch-size", dest=rows, type=int, metavar="N", help="rows in one forward pass")
     training.add_argument("--accumulate", dest=passes, type=int, metavar="N", help="forward passes for one update")
     training.add_argument("--mixed-precision", choices=("no", "bf16", "fp16"), help="(default: bf16 where it is fast)")
-    _add_switch(training, "--blockwise", "blockwise", True, "train one block at a time, in little memory")
-    _add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
+    add_switch(training, "--blockwise", "blockwise", True, "train one block at a time, in little memory")
+    add_switch(training, "--gradient-checkpointing", "gradient_checkpointing", True, "trade time for memory")
 
     storage = parser.add_argument_group("storage")
     storage.add_argument("--runtime", choices=list(RUNTIMES), help="what must read the output (default: the recipe's)")
     storage.add_argument("--tensor-parallel-size", type=int, metavar="N", help="the ranks of the server that reads it")
     add_shard_size(storage)
-    _add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
+    add_switch(storage, "--dense", "save_compressed", False, "save the changed weights unpacked, at full size")
     storage.add_argument("--sparse-format", metavar="FORMAT", help="'bitmask' leaves pruned weights out of the files")
 
 
@@ -101,13 +120,15 @@ def add_fit_flags(parser: argparse.ArgumentParser) -> None:
     budget = parser.add_mutually_exclusive_group(required=True)
     budget.add_argument("--size", help="the most that the weight files may take, such as 4GB")
     budget.add_argument("--bits", type=float, help="the most for each weight, on average, such as 4.5")
+    budget.add_argument("--memory", metavar="SIZE", help="that of the card that will serve it, such as 24GB")
+    parser.add_argument("--context", type=int, metavar="N", help="with --memory, the tokens of a sequence")
     parser.add_argument("--runtime", choices=list(RUNTIMES), help="what must load the result (default: vllm)")
     parser.add_argument("--widths", type=int, nargs="+", metavar="BITS", help="the only bits that a layer may get")
     parser.add_argument("--effort", choices=_EFFORTS, help="that of the recipe (default: best)")
-    _add_switch(parser, "--dense-table", "quantize_table", False, "leave the embedding table as it is")
-    _add_switch(parser, "--no-cache", "cache", False, "weigh the layers again, and do not keep the result")
+    add_switch(parser, "--dense-table", "quantize_table", False, "leave the embedding table as it is")
+    add_switch(parser, "--no-cache", "cache", False, "weigh the layers again, and do not keep the result")
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write the recipe (default: print it)")
-    _add_switch(parser, "--overwrite", "overwrite", True, "replace FILE")
+    add_switch(parser, "--overwrite", "overwrite", True, "replace FILE")
     _add_run_flags(parser)
     _add_data_flags(parser)
 
@@ -131,16 +152,31 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     data.add_argument("--dataset-config", dest="dataset_config_name", metavar="NAME", help="a dataset's configuration")
     data.add_argument("--splits", metavar="SPLIT", help="the split to read, such as 'train[:512]'")
     data.add_argument("--text-column", metavar="NAME", help="the column that holds the text")
-    _add_switch(data, "--concatenate", "concatenate_data", True, "join the rows, then cut them to equal lengths")
-    _add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw at random also from a stream")
-    _add_switch(data, "--no-shuffle", "shuffle_calibration_samples", False, "take the first rows, in order")
+    add_switch(data, "--concatenate", "concatenate_data", True, "join the rows, then cut them to equal lengths")
+    add_switch(data, "--shuffle", "shuffle_calibration_samples", True, "draw at random also from a stream")
+    add_switch(data, "--no-shuffle", "shuffle_calibration_samples", False, "take the first rows, in order")
     data.add_argument("--seed", type=int, metavar="N", help="the seed with which rows are drawn")
 
 
 def add_output_flags(parser: argparse.ArgumentParser, description: str, *, required: bool) -> None:
     output = parser.add_argument_group("output")
     output.add_argument("-o", "--output-dir", metavar="DIR", required=required, help=description)
-    _add_switch(output, "--overwrite", "overwrite", True, "replace a checkpoint that is already in DIR")
+    add_switch(output, "--overwrite", "overwrite", True, "replace a checkpoint that is already in DIR")
+
+
+def add_quality_flags(group: argparse._ActionsContainer) -> None:
+    group.add_argument(
+        "--evaluation-tokens", type=int, metavar="N", help="tokens to measure quality on (default: 4096)"
+    )
+    task = "a file of prompts and answers, or an lm-eval task; it may be repeated"
+    group.add_argument("--task", dest="tasks", action="append", metavar="FILE_OR_NAME", help=task)
+    scorings = ("exact", "contains", "numeric", "choice")
+    group.add_argument("--scoring", choices=scorings, help="how a file's answers are judged (default: by their kind)")
+    group.add_argument("--task-rows", type=int, metavar="N", help="the most rows of each task to answer")
+
+
+def add_json(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def add_revision(group: argparse._ActionsContainer) -> None:
@@ -156,12 +192,12 @@ def add_device(group: argparse._ActionsContainer) -> None:
 
 
 def add_remote_code(group: argparse._ActionsContainer) -> None:
-    _add_switch(group, "--trust-remote-code", "trust_remote_code", True, "run the code that comes with the model")
+    add_switch(group, "--trust-remote-code", "trust_remote_code", True, "run the code that comes with the model")
 
 
 def add_shard_size(group: argparse._ActionsContainer) -> None:
     group.add_argument("--max-shard-size", metavar="SIZE", help="the largest weight file, such as 500MB")
 
 
-def _add_switch(group: argparse._ActionsContainer, flag: str, keyword: str, value: bool, description: str) -> None:
+def add_switch(group: argparse._ActionsContainer, flag: str, keyword: str, value: object, description: str) -> None:
     group.add_argument(flag, dest=keyword, action="store_const", const=value, help=description)

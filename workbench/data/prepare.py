@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,11 @@ class Data:
     held_out: tuple[Sample, ...]
     notices: tuple[Notice, ...]
     report: DataReport
+    tokenizer: Any = field(default=None, repr=False, compare=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another rank has no use for the tokenizer, which may not pickle."""
+        return vars(self) | {"tokenizer": None}
 
     @property
     def samples(self) -> tuple[Sample, ...]:
@@ -121,7 +127,7 @@ def prepare(
     if length < (options.max_seq_length or 0):
         message = f"max_seq_length={options.max_seq_length} was lowered to {length}, the model's number of positions."
         notices.insert(0, Notice("warning", message))
-    return Data(tuple(samples), tuple(held_out), (*notices, *encoder.notices), report)
+    return Data(tuple(samples), tuple(held_out), (*notices, *encoder.notices), report, encoder.tokenizer)
 
 
 def default_samples(width: int) -> int:
@@ -172,7 +178,8 @@ def _draw_for_calibration(options: DataOptions, needs: Needs, make_sampler: Call
     if not needs.calibration:
         # The same samples are held out as for a calibrated recipe, where there are any, so that results compare.
         rows = _least_held_out(sampler, samples)
-        held_out = hold_out(chain(stream, samples if rows else ()), wanted, () if rows else samples, rows)
+        spare, samples = sampler.spare(stream), random.Random(sampler.seed).sample(samples, len(samples))
+        held_out = hold_out(chain(spare, samples if rows else ()), wanted, () if rows else samples, rows)
         held_out = held_out or hold_out(samples, wanted)
         message = f"The recipe needs no calibration, so {source.label} is used only to measure quality."
         return _Drawn([], held_out, source, no_samples, [Notice("note", message)])
@@ -180,7 +187,7 @@ def _draw_for_calibration(options: DataOptions, needs: Needs, make_sampler: Call
     report, held_out = _describe(samples, sampler), []
     notices = list(_sampling_notices(sampler, options))
     if needs.held_out and not source.is_built_in:
-        held_out = hold_out(stream, wanted, samples, rows := _least_held_out(sampler, samples))
+        held_out = hold_out(sampler.spare(stream), wanted, samples, rows := _least_held_out(sampler, samples))
         # The built-in text is no stand-in for images, sound or a classifier's own kind of text.
         may_take = report.rows_with_media or options.num_calibration_samples is None
         if (count := min(rows - len(held_out), len(samples) // 5)) > 0 and may_take:

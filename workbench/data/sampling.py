@@ -27,6 +27,9 @@ _POOL_ROWS = 10_000
 _POOL_TOKENS = 1 << 19
 # The limit on the rows of both.
 _MAX_CHARACTERS = 16_000_000
+# How far a source that is read in order is read beyond the calibration samples, to spread the held-out ones.
+_AHEAD_IN_A_FILE = 20_000, _MAX_CHARACTERS
+_AHEAD_IN_A_STREAM = 1_000, 1 << 20
 
 T = TypeVar("T")
 
@@ -55,6 +58,9 @@ class Sampler:
     further_windows: int = field(default=0, init=False)
     pool_size: int | None = field(default=None, init=False)
     """How many rows were shuffled at a time, if not all of them."""
+    _unread: Iterator[Document] = field(default=iter(()), init=False)
+    _unread_text: Iterator[str] = field(default=iter(()), init=False)
+    _is_running_text: bool = field(default=False, init=False)
 
     def samples(self) -> Iterator[Sample]:
         """Yields the samples. The first `count` are for calibration, and those after them share no text with these."""
@@ -63,7 +69,10 @@ class Sampler:
         documents = self._without_empty(self.source.documents(numbered))
         first = list(islice(documents, 1))
         documents = chain(first, documents)
-        if not self.concatenate and not (first and isinstance(first[0], LongText)):
+        if self.shuffle is False:
+            documents = self._unread = map(self._followed, documents)
+        self._is_running_text = self.concatenate or bool(first and isinstance(first[0], LongText))
+        if not self._is_running_text:
             return self._first_windows(self._shuffled(documents, size_of, _MAX_CHARACTERS))
 
         # Running text has no rows to shuffle, so its windows are shuffled.
@@ -71,6 +80,53 @@ class Sampler:
             documents = self._draw_passages(documents)
         windows = self._packed(documents) if self.concatenate else self._first_windows(documents)
         return self._shuffled(windows, len, max(_POOL_TOKENS, 4 * self.count * self.length))
+
+    def spare(self, stream: Iterator[Sample]) -> Iterator[Sample]:
+        """Yields the samples that calibration has left, in a random order. `stream` is what it has left of `samples`.
+
+        Neighbours share their subject, so where `stream` is in order, they are drawn from what it has not read yet.
+        """
+        if self.shuffle is False and not self.source.form.media:
+            unread: Iterator[Document] = chain([LongText(partial(iter, self._unread_text))], self._unread)
+            characters = 2 * _CHARACTERS_PER_TOKEN * self.length
+            groups = self._read_ahead(_passages(unread, characters, characters // 2 * self._is_running_text))
+            random.Random(self.seed).shuffle(groups)
+            cut = self._packed if self.concatenate else self._first_windows
+            windows = [cut(_joined(parts)) for parts in groups]
+            for each in windows:
+                yield from islice(each, 1)
+            yield from chain(stream, *windows)
+        yield from stream
+
+    def _read_ahead(self, groups: Iterator[list["_Part"]]) -> list[list["_Part"]]:
+        """A faulty row ends the reading, since a run that takes the first rows must not depend on much later ones."""
+        rows, characters = _AHEAD_IN_A_FILE if self.source.is_finite else _AHEAD_IN_A_STREAM
+        rows, characters = (
+            max(rows, 4 * self.held_out_rows),
+            max(characters, _CHARACTERS_PER_TOKEN * self.held_out_tokens),
+        )
+        kept: list[list[_Part]] = []
+        try:
+            for parts in groups:
+                kept += [parts] if any(part.document != "" for part in parts) else []
+                rows, characters = rows - 1, characters - sum(part.size for part in parts)
+                if min(rows, characters) <= 0:
+                    break
+        except DataError:
+            if not kept:
+                raise
+        return kept
+
+    def _followed(self, document: Document) -> Document:
+        """A text file is read through an iterator with which `spare` can go on."""
+        if not isinstance(document, LongText):
+            return document
+
+        def read() -> Iterator[str]:
+            self._unread_text = document.read()
+            return self._unread_text
+
+        return LongText(read)
 
     @property
     def _count_with_held_out(self) -> int:
@@ -91,11 +147,9 @@ class Sampler:
         """Yields a random choice of passages of running text, each a few windows long."""
         tokens = self.count * self.length + self.held_out_tokens
         budget = max(_RESERVOIR_TEXT_CHARACTERS, _CHARACTERS_PER_TOKEN * tokens)
-        passages = _passages(documents, 2 * _CHARACTERS_PER_TOKEN * self.length)
+        passages = _passages(documents, characters := 2 * _CHARACTERS_PER_TOKEN * self.length, characters // 2)
         kept = _reservoir_sample(passages, lambda parts: sum(part.size for part in parts), self.seed, budget, 1, budget)
-        for file, parts in groupby(chain.from_iterable(kept), lambda part: part.file):
-            pieces = [part.document for part in parts]
-            yield from pieces if file is None else [LongText(partial(iter, list(map(str, pieces))))]
+        return _joined(chain.from_iterable(kept))
 
     def _without_empty(self, documents: Iterable[Document]) -> Iterator[Document]:
         run = 0
@@ -229,8 +283,8 @@ class _Part(NamedTuple):
     file: int | None
 
 
-def _passages(documents: Iterable[Document], characters: int) -> Iterator[list[_Part]]:
-    """Groups consecutive documents into passages of at least half of `characters`, and cuts text files to fit."""
+def _passages(documents: Iterable[Document], characters: int, least: int) -> Iterator[list[_Part]]:
+    """Groups consecutive documents into passages of `least` characters or more. Text files are cut at `characters`."""
     passage: list[_Part] = []
     total = 0
     for number, document in enumerate(documents):
@@ -238,11 +292,18 @@ def _passages(documents: Iterable[Document], characters: int) -> Iterator[list[_
         for piece in _cut_text(document, characters) if isinstance(document, LongText) else [document]:
             passage.append(_Part(piece, max(size_of(piece), 1), file))
             total += passage[-1].size
-            if total >= characters // 2:
+            if total >= least:
                 yield passage
                 passage, total = [], 0
     if passage:
         yield passage
+
+
+def _joined(parts: Iterable[_Part]) -> Iterator[Document]:
+    """Yields the documents, with the pieces of each text file as one text again."""
+    for file, of_one_file in groupby(parts, lambda part: part.file):
+        pieces = [part.document for part in of_one_file]
+        yield from pieces if file is None else [LongText(partial(iter, list(map(str, pieces))))]
 
 
 def _cut_text(text: LongText, characters: int) -> Iterator[str]:

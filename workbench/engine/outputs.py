@@ -56,6 +56,10 @@ class LocalNotes(BaseModel):
     """The full path of each local model and dataset, by the name that the record has for it."""
     left_out: list[str] = []
     """The files beside the source that were not copied."""
+    changes: list[Any] = []
+    """The places in the held-out rows that changed most."""
+    flips: dict[str, list[Any]] = {}
+    """The answers that flipped, by task."""
 
 
 def local_notes(record: dict[str, Any]) -> LocalNotes:
@@ -65,7 +69,7 @@ def local_notes(record: dict[str, Any]) -> LocalNotes:
 
 
 def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str, Any]:
-    """Return a record from any release without its paths and quoted data. `located` puts the paths back."""
+    """Return a record from any release without its paths and quoted data. `located` puts them back."""
     record = copy.deepcopy(record)
     record.setdefault("run_id", digest(record))
     notes = local_notes(record)
@@ -91,6 +95,11 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
         notice["message"] = _QUOTED_ROLE.sub("", notice["message"])
     if record["data"]:
         record["data"]["example"] = ""
+    for quality in filter(None, [record["quality"], *(stage["quality"] for stage in record["stages"])]):
+        changes = quality.pop("changes", None)
+        flips = {name: list(x) for name, task in quality.get("tasks", {}).items() if (x := task.pop("flips", None))}
+        if quality is record["quality"]:
+            notes.changes, notes.flips = list(changes or notes.changes), flips or notes.flips
     record["source"]["recipes"] = [
         recipe for text in record["source"]["recipes"] if (recipe := _without_comments(text))
     ]
@@ -100,10 +109,13 @@ def published(record: dict[str, Any], left_out: Sequence[str] = ()) -> dict[str,
 
 
 def located(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a record with the paths that this machine knows. A damaged one is left for its reader to refuse."""
-    paths, record = local_notes(record).paths, copy.deepcopy(record)
+    """Return a record with what only this machine knows. A damaged one is left for its reader to refuse."""
+    notes, record = local_notes(record), copy.deepcopy(record)
     with suppress(KeyError, TypeError, AttributeError):
-        _rename(record, lambda name: paths.get(name, name))
+        _rename(record, lambda name: notes.paths.get(name, name))
+        record["quality"]["changes"] = notes.changes
+        for name, flips in notes.flips.items():
+            record["quality"]["tasks"][name]["flips"] = flips
     return record
 
 
@@ -185,7 +197,7 @@ def original_of(checkpoint: Checkpoint) -> Original | None:
 FORMAT_VERSION = 1
 """The version of the run record."""
 BASE_CARD_LINK = f" The original's card is [{BASE_CARD}]({BASE_CARD})."
-_OF_ONE_FORM = re.compile(rb"^- (Read by|Tensor-parallel sizes): .*\n", re.MULTILINE)
+_OF_ONE_FORM = re.compile(rb"^- (Read by|Tensor-parallel sizes|Serving): .*\n", re.MULTILINE)
 """What a card says of the form in which its run was saved."""
 
 

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -37,6 +37,12 @@ def listening(on_event: Listener | None) -> AbstractContextManager[Listener]:
     return nullcontext(on_event) if on_event else progress_bar()
 
 
+def evaluating(listener: Listener) -> Callable[..., None]:
+    """Returns a function that tells the listener how many steps of an evaluation are done, of how many, and of what."""
+    began = time.monotonic()
+    return lambda done, total, detail="": listener(Progress("evaluate", done, total, detail, time.monotonic() - began))
+
+
 @contextmanager
 def progress_bar() -> Iterator[Listener]:
     """A listener that draws one bar on stderr, or in the notebook, and prints each warning as it comes."""
@@ -47,7 +53,7 @@ def progress_bar() -> Iterator[Listener]:
 
         def draw(event: Event) -> None:
             if isinstance(event, Progress) and not bar.disable:  # TQDM_DISABLE leaves a bar without its state.
-                if event.phase != bar.desc:
+                if (event.phase, event.total) != (bar.desc, bar.total) or event.done < bar.n:
                     bar.set_description_str(event.phase, refresh=False)
                     bar.reset(event.total)
                 bar.update(event.done - bar.n)

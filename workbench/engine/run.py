@@ -132,7 +132,7 @@ def measure(plan: Plan, saved: Skeleton, original: HeldOut, reporter: Reporter) 
     with working(device):
         progress = partial(reporter.progress, "evaluate")
         runner = runner_for(saved, device, plan.samples.held_out)
-        return measure_quality(runner, original, plan.samples.report.held_out_source, progress)
+        return measure_quality(runner, original, plan.samples.report.held_out_source, progress, plan.samples.tokenizer)
 
 
 @contextmanager

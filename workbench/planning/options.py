@@ -108,11 +108,17 @@ class Options(DeviceOptions, SaveOptions):
     revision: str | None = None
     base_model: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
+    tasks: Any = field(default=None, repr=False)
+    """What the finished checkpoint and its original will answer."""
 
     def for_other_ranks(self) -> dict[int, Self]:
         """The options of each rank that the call starts. They leave out the dataset, which may not pickle."""
         data = DataOptions(batch_size=self.data.batch_size)
-        return {rank: replace(self, data=data, device=device) for rank, device in enumerate(self.devices) if rank}
+        return {
+            rank: replace(self, data=data, tasks=None, device=device)
+            for rank, device in enumerate(self.devices)
+            if rank
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,7 +136,17 @@ class TrainingOptions(Options):
 
 
 _SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
-_PLAIN = (*_SWITCHES, "sparse_format", "stage", "effort", "revision", "base_model", "runtime", "tensor_parallel_size")
+_PLAIN = (
+    *_SWITCHES,
+    "sparse_format",
+    "stage",
+    "effort",
+    "revision",
+    "base_model",
+    "runtime",
+    "tensor_parallel_size",
+    "tasks",
+)
 _TRAINING = ("distill_teacher", "mixed_precision", "gradient_checkpointing", "save_steps", *OPTIMIZER_SETTINGS)
 # The keywords of transformers' Trainer for its logs and its files. None changes a result.
 _TRAINER = frozenset(
@@ -160,6 +176,10 @@ def parse_options(keywords: Mapping[str, Any], also_known: tuple[str, ...] = ())
         if key in (*_SWITCHES, "distributed") and given[key] not in (True, False):
             raise WorkbenchError(f"{key}={given[key]!r} must be True or False.")
     check_options(given.get("save_compressed", True), given.get("sparse_format"))
+    if given.get("tasks") is not None and not given.get("evaluate", True):
+        raise WorkbenchError(
+            "Tasks are a part of measuring quality. Leave out tasks, or evaluate=False (--no-evaluate)."
+        )
     if given.get("runtime") is not None:
         require_runtime(given["runtime"])
     if (size := given.get("tensor_parallel_size")) is not None and (type(size) is not int or not 0 < size <= 1024):

@@ -1,33 +1,28 @@
 """Measures how far a checkpoint's predictions lie from the original's. Both models run one block at a time."""
 
 import hashlib
-import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 
-from workbench.data.options import DataOptions
-from workbench.data.prepare import Needs, batches, prepare
-from workbench.errors import DataError, ModelError, WorkbenchError, suggest
+from workbench.data.prepare import Needs, batches
 from workbench.formats.compressed_tensors.activations import activation_args
 from workbench.formats.compressed_tensors.config import quantization_config
 from workbench.formats.reading import activation_tensors, quantization_of
-from workbench.models.devices import exact_products, pick_device, release_heap
+from workbench.models.devices import release_heap
 from workbench.models.experts import Experts
 from workbench.models.fake_quant import install_hooks, make_hooks
-from workbench.models.processor import load_processor
-from workbench.models.runner import Batch, SequentialRunner, overflow_error, runner_for
+from workbench.models.runner import Batch, SequentialRunner, overflow_error
 from workbench.models.skeleton import Skeleton
-from workbench.models.source import load_tokenizer, open_model
-from workbench.quality.figures import NEIGHBOURS, Quality
+from workbench.quality.changes import Choice, token_texts
+from workbench.quality.figures import Quality
+from workbench.quality.scores import Outputs, largest_changes, of_distributions, of_embeddings, of_order, score_rows
 from workbench.samples import Sample, Samples
-from workbench.storage.adapter import with_base
 
 BATCH_TOKENS = 1024
 LOGIT_TOKENS = 128
@@ -91,52 +86,6 @@ class HeldOut:
             release_heap()
 
 
-def evaluate(
-    folder: str | os.PathLike[str] | Any,
-    base: Any,
-    dataset: Any = None,
-    *,
-    device: Any = "auto",
-    trust_remote_code: bool = False,
-    base_model: str | os.PathLike[str] | None = None,
-    **data_keywords: Any,
-) -> Quality:
-    """Compare a checkpoint with the model that it was made from, on `dataset` or the built-in held-out text.
-
-    If `base` is an adapter whose own base has moved, `base_model` names that.
-    """
-    known = [each.name for each in fields(DataOptions)]
-    for name in data_keywords.keys() - known:
-        raise WorkbenchError(f"There is no keyword {name!r}.{suggest(name, known) or ' Remove it.'}")
-    device = pick_device(device)
-    compressed, original = (
-        open_model(model, None, trust_remote_code) for model in (folder, with_base(base, base_model))
-    )
-    needs = data_needs(original, calibration=False, held_out=True)
-    if compressed.model.config.get_text_config().vocab_size != needs.vocab_size:
-        raise ModelError(f"{folder} and {original.checkpoint.name} differ in vocabulary. Give its original as base.")
-    if compressed.task.title != original.task.title:
-        tasks = f"for {compressed.task.title}, and {original.checkpoint.name} for {original.task.title}"
-        raise ModelError(f"{compressed.checkpoint.name} is {tasks}. Give its original as base.")
-
-    def tokenizer() -> Any:
-        tokenizers = (load_tokenizer(skeleton.checkpoint, trust_remote_code) for skeleton in (original, compressed))
-        return next((each for each in tokenizers if each is not None), None)
-
-    def processor() -> Any:
-        found = (load_processor(x.model.config, x.checkpoint.folder, trust_remote_code) for x in (original, compressed))
-        return next((each for each in found if each is not None), None)
-
-    data = prepare(DataOptions(dataset=dataset, **data_keywords), needs, tokenizer, processor)
-    if not data.held_out and needs.form.kind == "speech":
-        raise DataError(data.notices[0].message)
-    if not data.held_out:
-        raise DataError("There is no text to measure on. Pass a dataset, and a tokenizer if the model has none.")
-    with torch.no_grad(), exact_products():
-        held_out = HeldOut.of(runner_for(original, device, data.held_out), data.held_out)
-        return measure_quality(runner_for(compressed, device, data.held_out), held_out, data.report.held_out_source)
-
-
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:
     config, task = skeleton.model.config.get_text_config(), skeleton.task
     sizes = config.hidden_size, widest_input, config.vocab_size, task.max_positions
@@ -144,19 +93,25 @@ def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_inp
 
 
 def measure_quality(
-    compressed: SequentialRunner, original: HeldOut, text: str, progress: OnProgress = lambda done, total: None
+    compressed: SequentialRunner,
+    original: HeldOut,
+    text: str,
+    progress: OnProgress = lambda done, total: None,
+    tokenizer: Any = None,
 ) -> Quality:
     """Runs both models on the original's held-out samples. `text` says where those came from."""
     task = original.runner.task
-    outputs: Iterable[_Outputs] = _outputs(compressed, original, progress)
+    outputs: Iterable[Outputs] = _outputs(compressed, original, progress)
     if task.name == "embedding":
-        figures = _of_embeddings(*(torch.cat(side)[:, 0].cpu() for side in _sides(outputs)))
+        figures = of_embeddings(*(torch.cat(side)[:, 0].cpu() for side in _sides(outputs)))
     elif task.name == "reranking":
         outputs = list(outputs)
-        order = _order_agreement(*(torch.cat(side)[:, 0, 1].cpu() for side in _sides(outputs)))
-        figures = _of_distributions(outputs) | {"top1": None, "order_agreement": order}
+        order = of_order(*(torch.cat(side)[:, 0, 1].cpu() for side in _sides(outputs)))
+        figures = of_distributions(score_rows(outputs, original.inputs), False) | order
+        figures |= {"top1": None, "top1_interval": None}
     else:
-        figures = _of_distributions(outputs)
+        figures = of_distributions(rows := score_rows(outputs, original.inputs), task.predicts_next)
+        figures["changes"] = largest_changes(rows, original.inputs, tokenizer) if task.predicts_next else ()
     if not figures.pop("is_original_finite"):
         raise overflow_error(original.runner)
     content = b"".join(x.ids.numpy().tobytes() + (x.extras.digest if x.extras else b"") for x in original.inputs)
@@ -172,45 +127,9 @@ def measure_quality(
     )
 
 
-def _of_distributions(outputs: Iterable["_Outputs"]) -> dict[str, Any]:
-    sums, positions, has_targets = [], 0, False
-    for _, targets, before, after in outputs:
-        log_p, log_q = (logits.sub_(logits.logsumexp(-1, keepdim=True)) for logits in (before, after))
-        same_top = (log_p.argmax(-1) == log_q.argmax(-1)).sum().float()
-        has_targets = targets is not None
-        targets = log_p.argmax(-1, keepdim=True) if targets is None else targets
-        cross_entropy = -log_q.gather(-1, targets).sum()
-        base_cross_entropy = -log_p.gather(-1, targets).sum()
-        divergence = log_q.neg_().add_(log_p).mul_(log_p.exp_()).sum()  # It overwrites both, to save memory.
-        sums.append(torch.stack([divergence, cross_entropy, base_cross_entropy, same_top]))
-        positions += targets.numel()
-    totals = torch.stack(sums).cpu().double().sum(0) if sums else torch.zeros(4)
-    kl, loss, base_loss, top1 = (totals / max(positions, 1)).tolist()
-    figures = {"kl": max(kl, 0.0), "top1": top1, "is_original_finite": math.isfinite(base_loss)}
-    if has_targets:
-        perplexity, base_perplexity = (math.exp(min(each, 700)) for each in (loss, base_loss))  # 710 would overflow.
-        figures |= {"perplexity": perplexity, "base_perplexity": base_perplexity, "tokens": positions}
-    return figures
-
-
-def _sides(outputs: Iterable["_Outputs"]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+def _sides(outputs: Iterable[Outputs]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     pairs = [(each.original, each.compressed) for each in outputs]
     return [before for before, _ in pairs], [after for _, after in pairs]
-
-
-def _of_embeddings(before: torch.Tensor, after: torch.Tensor) -> dict[str, Any]:
-    """Both are of unit length. With few rows, fewer neighbours count, or all rows would be everyone's."""
-    figures: dict[str, Any] = {"is_original_finite": bool(before.isfinite().all())}
-    figures["cosine"] = min(float((before.double() * after).sum(-1).mean()), 1.0)
-    if count := min(NEIGHBOURS, (len(before) - 1) // 2):
-        first, second = ((x @ x.T).fill_diagonal_(-torch.inf).topk(count).indices for x in (before, after))
-        figures["neighbour_overlap"] = float((first[:, :, None] == second[:, None]).any(-1).double().mean())
-    return figures
-
-
-def _order_agreement(before: torch.Tensor, after: torch.Tensor) -> float | None:
-    is_above = before[:, None] > before
-    return float((after[:, None] > after)[is_above].double().mean()) if is_above.any() else None
 
 
 def quantize_activations(skeleton: Skeleton) -> None:
@@ -237,17 +156,7 @@ def _loaded_block(runner: SequentialRunner, index: int) -> AbstractContextManage
     return loader.loaded(name)
 
 
-class _Outputs(NamedTuple):
-    """Both models' outputs in fp32 at a few positions of one batch, of shape (samples, positions, values)."""
-
-    batch_index: int
-    targets: torch.Tensor | None
-    """The tokens that follow, of shape (samples, positions, 1), if the task is to predict them."""
-    original: torch.Tensor
-    compressed: torch.Tensor
-
-
-def _outputs(compressed: SequentialRunner, original: HeldOut, progress: OnProgress) -> Iterator[_Outputs]:
+def _outputs(compressed: SequentialRunner, original: HeldOut, progress: OnProgress) -> Iterator[Outputs]:
     teacher, student = original.runner, HeldOut(compressed, original.inputs)
     blocks = len(teacher.blocks) + len(compressed.blocks)
     total = blocks + len(original.inputs)
@@ -266,19 +175,13 @@ def _outputs(compressed: SequentialRunner, original: HeldOut, progress: OnProgre
             for span in spans if task.is_per_token else [slice(None)]:
                 kept = slice(None) if counted is None else counted[0, span].to(ids.device)
                 if counted is None or counted[0, span].any():
-                    targets = ids[:, span.start + 1 : span.stop + 1, None][:, kept] if task.predicts_next else None
+                    targets = places = None
+                    if task.predicts_next:
+                        places = torch.arange(span.start + 1, span.stop + 1, device=ids.device)[kept]
+                        targets = ids[:, places, None]
                     expected = teacher.logits(before, span)[:, kept].float()
-                    yield _Outputs(index, targets, expected, compressed.logits(after, span)[:, kept].float())
+                    yield Outputs(index, targets, expected, compressed.logits(after, span)[:, kept].float(), places)
     progress(total, total)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A token, and the probability that each model gives it at one position."""
-
-    text: str
-    original: float
-    compressed: float
 
 
 @dataclass(frozen=True)
@@ -298,7 +201,7 @@ def compared_outputs(
     compressed: SequentialRunner, original: SequentialRunner, samples: Sequence[Sample]
 ) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Returns the original's and the compressed model's outputs for each sample, as (positions, values)."""
-    by_sample: list[list[_Outputs]] = [[] for _ in samples]
+    by_sample: list[list[Outputs]] = [[] for _ in samples]
     for each in _outputs(compressed, HeldOut(original, [sample.alone() for sample in samples]), lambda *_: None):
         by_sample[each.batch_index].append(each)
     return [(torch.cat(before, 1)[0], torch.cat(after, 1)[0]) for before, after in map(_sides, by_sample)]
@@ -311,10 +214,10 @@ def score_tokens(
     held_out = HeldOut(original, [sample.alone() for sample in samples])
     texts = []
     for inputs in held_out.inputs:
-        pieces, counted = _token_texts(tokenizer, inputs.ids[0].tolist())[1:], original.task.counted(inputs)
+        pieces, counted = token_texts(tokenizer, inputs.ids[0].tolist())[1:], original.task.counted(inputs)
         texts.append(pieces if counted is None else list(compress(pieces, counted[0].tolist())))
     scores: list[list[TokenScore]] = [[] for _ in samples]
-    for index, next_ids, before, after in _outputs(compressed, held_out, lambda done, total: None):
+    for index, next_ids, before, after, _ in _outputs(compressed, held_out, lambda done, total: None):
         assert next_ids is not None
         targets, log_p, log_q = next_ids[0], before[0].log_softmax(-1), after[0].log_softmax(-1)
         kl = (log_p - log_q).mul_(log_p.exp()).sum(-1).clamp_(min=0).tolist()
@@ -328,16 +231,3 @@ def score_tokens(
             token, *alternatives = map(Choice, names, p[position], q[position])
             scores[index].append(TokenScore(token, kl[position], same_top[position], tuple(alternatives)))
     return scores
-
-
-def _token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """Returns what each token adds to the text. Decoded alone, it would lose its space or be half a character."""
-    texts, context, pending = [], 0, 0
-    for end in range(1, len(ids) + 1):
-        known, text = (tokenizer.decode(ids[context:stop]) for stop in (pending, end))
-        if text.endswith("\ufffd") and end - pending < 4 and end < len(ids):
-            texts.append("")
-        else:
-            texts.append(text[len(known) :])
-            context, pending = pending, end
-    return texts

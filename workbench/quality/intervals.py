@@ -1,4 +1,4 @@
-"""95% intervals of figures that are summed over rows, the verdicts that follow, and the digits that they earn.
+"""95% intervals of figures that are summed over rows, and the verdicts that follow from them.
 
 The tokens of a row share its subject, so the row is the unit that is resampled.
 """
@@ -9,7 +9,8 @@ from typing import Literal
 
 import numpy
 
-Interval = tuple[float, float]
+from workbench.units import Interval, earned, with_interval  # noqa: F401
+
 Verdict = Literal["better", "worse", "cannot tell"]
 Values = Sequence[float] | numpy.ndarray
 
@@ -73,33 +74,6 @@ def more_to_tell(difference: float, interval: Interval, amount: int) -> int | No
     towards_zero = difference - interval[0] if difference > 0 else interval[1] - difference
     more = amount * ((towards_zero / abs(difference) * (1 + _Z_OF_POWER / Z)) ** 2 - 1)
     return max(int(float(f"{min(more, 1e15):.1g}")), 1)
-
-
-def earned(value: float, interval: Interval | None, *, percent: bool = False, signed: bool = False) -> str:
-    """Writes a value with the digits that its interval earns, or with three if it has none."""
-    return _written(value, interval, percent, signed)[0]
-
-
-def with_interval(value: float, interval: Interval | None, *, percent: bool = False, signed: bool = False) -> str:
-    """Writes "0.14 (0.11 to 0.18)". The ends are rounded outwards."""
-    text, *ends = _written(value, interval, percent, signed)
-    return f"{text} ({ends[0]} to {ends[1]})" if ends else text
-
-
-def _written(value: float, interval: Interval | None, percent: bool, signed: bool) -> list[str]:
-    scale, unit, sign = 100 if percent else 1, "%" * percent, "+" * signed
-    value, ends = value * scale, [end * scale for end in interval or ()]
-    if not ends or not 0 < ends[1] - ends[0] < math.inf:
-        return [f"{value:{sign}{',.0f' if 999 < abs(value) < 1e6 else '.3g'}}{unit}"]
-    if max(map(abs, ends)) >= 1e6:
-        return [f"{number:{sign}.1g}{unit}" for number in (value, *ends)]
-    # The last digit is the first of the half-width, or its second if that begins with a one.
-    decimals = -math.floor(math.log10((ends[1] - ends[0]) / 4))
-    if value and not signed:  # However wide the interval, a value that is not zero keeps a digit.
-        decimals = max(decimals, -math.floor(math.log10(abs(value))))
-    step = 10.0**-decimals
-    steps = round(value / step), math.floor(ends[0] / step + 1e-9), math.ceil(ends[1] / step - 1e-9)
-    return [f"{count * step:{sign if count else ''},.{max(decimals, 0)}f}{unit}" for count in steps]
 
 
 def _arrays(sums: Values, counts: Values | None) -> tuple[numpy.ndarray, numpy.ndarray]:

@@ -64,6 +64,11 @@ class Modifier(Settings):
     def _translate(cls, settings: dict[str, Any]) -> dict[str, Any]:
         return dialect.translate(cls, settings)
 
+    def changed(self, **settings: Any) -> "Modifier":
+        """Return a step of the same kind with these settings. None takes a scheme away."""
+        removed = [name for name in ("scheme", "config_groups") if settings.get(name, ...) is None]
+        return type(self)(**{name: x for name, x in (self.written() | settings).items() if name not in removed})
+
     def __add__(self, other: Any) -> "workbench.Recipe":
         # Recipes are built on modifiers, so this module reaches them only through the package's lazy public name.
         return workbench.Recipe([self]) + other

@@ -144,9 +144,10 @@ class Recipe(Summarised):
         return self._with_settings(given, lambda step: any(getattr(step, name, None) for name in telling_settings))
 
     def _with_settings(self, settings: dict[str, Any], takes_them: Callable[[Modifier], bool]) -> "Recipe":
-        def changed(modifier: Modifier) -> Modifier:
-            return type(modifier)(**modifier.written() | settings) if takes_them(modifier) else modifier
+        return self.with_steps(lambda step: step.changed(**settings) if takes_them(step) else step)
 
+    def with_steps(self, changed: Callable[[Modifier], Modifier]) -> "Recipe":
+        """Return the same stages, with what `changed` makes of each step."""
         return Recipe([replace(stage, modifiers=tuple(map(changed, stage.modifiers))) for stage in self.stages])
 
     def runtime_setting(self, name: str) -> Any:

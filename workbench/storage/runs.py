@@ -8,6 +8,7 @@ import shutil
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -126,9 +127,19 @@ def checked_name(name: str, taken: Collection[str]) -> str:
 
 def free_name(name: str, folder: str | Path | None, root: Path = RUNS) -> str:
     """Return a name for the run in `folder`, checked against those of the other runs on the disk."""
+    return checked_name(name, other_names(folder, root))
+
+
+def other_names(folder: str | Path | None, root: Path = RUNS) -> set[str]:
     own = Path(folder).resolve() if folder else None
     listed = (*kept_runs(root), *map(Path, others(root)))
-    return checked_name(name, {name_of(other, root) for other in listed if other.resolve() != own})
+    return {name_of(other, root) for other in listed if other.resolve() != own}
+
+
+def numbered_name(name: str, taken: Collection[str]) -> str:
+    """Return the name, with a number after it if it is taken."""
+    names = (name if number == 1 else f"{name} ({number})" for number in count(1))
+    return next(each for each in names if each not in taken and each != ORIGINAL)
 
 
 def set_name(folder: Path, name: str, root: Path = RUNS) -> None:

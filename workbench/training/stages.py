@@ -52,6 +52,7 @@ class StageRunner:
         self._stage_options = replace(
             plan.options,
             evaluate=False,
+            tasks=None,
             save_compressed=True,
             sparse_format=None,
             runtime=plan.readers.chosen_for,

@@ -1,5 +1,6 @@
 """The few kinds of control that panels are made of. Their looks are in style.css."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from html import escape
@@ -12,7 +13,7 @@ from traitlets import HasTraits, link
 from workbench.errors import WorkbenchError
 from workbench.ui import markup
 from workbench.ui.jobs import Job
-from workbench.ui.state import Observable, State
+from workbench.ui.state import Observable, State, typed_list
 from workbench.ui.wording import CHECKBOXES, FIELDS
 
 
@@ -200,6 +201,17 @@ def option_field(state: State, keyword: str, placeholder: str = "") -> widgets.T
     return _link_option(
         state, keyword, text_field(FIELDS[keyword], placeholder), to_text, lambda text: text.strip() or None
     )
+
+
+def option_names(state: State, keyword: str, placeholder: str) -> widgets.Text:
+    """A field for an option that is a list of names."""
+
+    def to_text(value: Any) -> str:
+        values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return ", ".join(str(x) if isinstance(x, str | os.PathLike) else f"a {type(x).__name__}" for x in values)
+
+    control = text_field(FIELDS[keyword], placeholder, "wb-wide")
+    return _link_option(state, keyword, control, to_text, lambda text: typed_list(text) or None)
 
 
 def option_box(state: State, keyword: str, default: bool = False) -> widgets.Checkbox:

@@ -53,6 +53,12 @@ def with_located_base(keywords: dict[str, Any]) -> dict[str, Any]:
     return keywords | {"base_model": locate(os.fspath(base))} if isinstance(base, str | os.PathLike) else keywords
 
 
+def located_tasks(tasks: Any) -> list[Any]:
+    """Return the tasks as the worker needs them."""
+    tasks = tasks if isinstance(tasks, list | tuple) else [tasks]
+    return [locate(os.fspath(task)) if isinstance(task, str | os.PathLike) else task for task in tasks]
+
+
 def short_name(model: Any) -> str:
     """Return the last part of a model's id or path."""
     name = model if isinstance(model, str) else getattr(model, "name_or_path", "")

@@ -48,6 +48,9 @@ class Scheduler:
         self._idle_timer: threading.Timer | None = None
         self._idle = threading.Event()
         self._idle.set()
+        self._is_stopping = False
+        self.after_job: Callable[[], None] = lambda: None
+        """It is called when a job has ended other than by Stop, and may start the next."""
 
     def require_idle(self) -> None:
         if self.state.job:
@@ -60,13 +63,14 @@ class Scheduler:
         if job.needs_fresh_worker or self._worker is None or not self._worker.is_alive:
             self._close_worker()
             self._worker = Worker(__name__)
-        self._failure = None
+        self._failure, self._is_stopping = None, False
         self._idle.clear()
         self.state.job = job
         threading.Thread(target=self._run, args=(work, self._worker), daemon=True).start()
 
     def stop(self) -> None:
         with self.state.lock:
+            self._is_stopping = True
             if self.state.job and self._worker:
                 self._worker.stop()
 
@@ -99,7 +103,12 @@ class Scheduler:
                 self._idle_timer.daemon = True
                 self._idle_timer.start()
                 self.state.job = None
-                self._idle.set()
+                try:
+                    if not self._is_stopping:
+                        self.after_job()
+                finally:
+                    if not self.state.job:
+                        self._idle.set()
 
     def _end_early(self, status: Status) -> None:
         with self.state.lock:

@@ -95,6 +95,8 @@ def _read_line(shell: Any, parser: _Parser, line: str) -> tuple[argparse.Namespa
     for name in ("model", "dataset", "distill_teacher"):
         word = getattr(args, name)
         setattr(args, name, shell.user_ns.get(word, word))
+    if getattr(args, "tasks", None):
+        args.tasks = [shell.user_ns.get(word, word) for word in args.tasks]
     return args, {name: value for name, value in flags.keywords(args).items() if name != "variable"}
 
 

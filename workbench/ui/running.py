@@ -17,7 +17,15 @@ from workbench.storage.runs import new_run_folder, others, remove_run, set_name
 from workbench.storage.side_files import RECORD
 from workbench.ui import tasks
 from workbench.ui.failures import error_status
-from workbench.ui.files import ModelFiles, discard_partial, locate, output_folder, short_name, with_located_base
+from workbench.ui.files import (
+    ModelFiles,
+    discard_partial,
+    locate,
+    located_tasks,
+    output_folder,
+    short_name,
+    with_located_base,
+)
 from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
 from workbench.ui.libraries import libraries
 from workbench.ui.run_log import RunLog
@@ -60,6 +68,11 @@ class Runner(Job):
         return self.scheduler
 
     @property
+    def queued(self) -> list[Run]:
+        """This workbench's runs that wait for their turn."""
+        return [run for run in self._own_runs() if run.state == "queued"]
+
+    @property
     def stopped(self) -> Run | None:
         """The run that can be resumed and has the settings as they stand."""
         settings = self.state.settings()
@@ -78,7 +91,7 @@ class Runner(Job):
                     raise WorkbenchError(f"{same.name} is compressing this model already. Wait for it, or stop it.")
                 self._show(same)
             elif (stopped := self.stopped) and stopped.owner is not self.scheduler:
-                self._begin(self._new_run() if is_loaded else stopped)
+                self.begin(self._new_run() if is_loaded else stopped)
             else:
                 self.start_over()
 
@@ -90,7 +103,7 @@ class Runner(Job):
             for run in list(self._store.runs.values()):
                 if run is stopped or (run.state in ("stopped", "failed") and not run.resume_point):
                     self._store.drop(run)
-            self._begin(self._new_run(stopped.name if stopped else ""), discarded=stopped)
+            self.begin(self._new_run(stopped.name if stopped else ""), discarded=stopped)
 
     def resume(self, run: Run | None = None) -> None:
         """Go on with that run, or else the selected one, or the latest that can. It keeps its own settings."""
@@ -100,7 +113,7 @@ class Runner(Job):
             resumable = self._resumable()
             if not resumable:
                 raise WorkbenchError("There is no stopped run to resume. Press Run, or call `.run()`.")
-            self._begin(next((x for x in (run, self.runs.run, self.stopped) if x in resumable), resumable[-1]))
+            self.begin(next((x for x in (run, self.runs.run, self.stopped) if x in resumable), resumable[-1]))
 
     def close(self) -> None:
         """Remove the copies of loaded models, and the stopped runs that only such a copy could resume."""
@@ -108,6 +121,8 @@ class Runner(Job):
         for run in self._own_runs():
             if run.state != "done" and not (run.resume_point and run.settings and isinstance(run.settings.model, str)):
                 self._store.delete(run)
+            elif run.state == "queued":
+                self._store.change(run.folder, state="stopped")
             elif run.state == "done":
                 self._discard_original(run)
                 self._store.change(run.folder, owner=None, settings=None)
@@ -121,21 +136,25 @@ class Runner(Job):
         return [run for run in self._store.runs.values() if run.owner is self.scheduler]
 
     def _resumable(self) -> list[Run]:
-        return [run for run in self._store.runs.values() if run.resume_point and run.state != "running"]
+        return [run for run in self._store.runs.values() if run.resume_point and run.state in ("stopped", "failed")]
 
     def _show(self, run: Run) -> None:
         self.runs.select(run.folder)
         self.state.update(recipe_view="steps" if self.state.recipe_view == "fit" else self.state.recipe_view)
         self.state.update(run_view="result", tab="Runs")
 
-    def _begin(self, run: Run, discarded: Run | None = None) -> None:
+    def begin(self, run: Run, discarded: Run | None = None, shows: bool = True) -> None:
+        """Start or resume a run. With `shows`, its plots come into view."""
         log = RunLog()
         self._start("", partial(self._run, run, log, discarded))
         self._store.put(replace(run, state="running", log=log, owner=self.scheduler, error=Status()))
-        self._show(run)
+        if shows:
+            self._show(run)
+        elif self.state.tab != "Runs" or self.state.run_view == "result":
+            self.runs.select(run.folder)
 
     def _run(self, run: Run, log: RunLog, discarded: Run | None, worker: Worker) -> None:
-        with self.lock:  # The run is in the store once `_begin` lets go of it.
+        with self.lock:  # The run is in the store once `begin` lets go of it.
             folder = run.folder
         try:
             if discarded and discarded.resume_point:
@@ -146,7 +165,7 @@ class Runner(Job):
                 self._end_early(run, error)
                 raise
         self._finish(folder)
-        if worker.is_alive:
+        if worker.is_alive and not self.queued:
             self._preview.answer_in(self._store.runs[folder], worker)
 
     def _compress(self, run: Run, log: RunLog, worker: Worker) -> None:
@@ -156,6 +175,9 @@ class Runner(Job):
         store.change(run.folder, original=original)
         if (teacher := keywords.get("distill_teacher")) is not None:
             keywords["distill_teacher"] = self._teacher_source(teacher)
+
+        if "tasks" in keywords:
+            keywords["tasks"] = located_tasks(keywords["tasks"])
 
         def take(message: Any) -> None:
             nonlocal log

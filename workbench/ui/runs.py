@@ -37,7 +37,7 @@ class Run:
     folder: Path
     """Where its checkpoint is, or will be."""
     name: str
-    state: Literal["running", "stopped", "failed", "done"] = "done"
+    state: Literal["queued", "running", "stopped", "failed", "done"] = "done"
     log: RunLog | None = None
     """None until the events of a run from the disk have been read."""
     owner: Scheduler | None = None
@@ -74,6 +74,7 @@ class RunStore(Observable):
         self.root = root
         self._listings = LatestRequest(self)
         self._is_ticking = False
+        self._measured: dict[Path, Any] = {}
 
     @property
     def running(self) -> list[Run]:
@@ -100,6 +101,12 @@ class RunStore(Observable):
         with self.lock:
             self.scan()
             self._listings.submit(self._read_listing)
+
+    def show_measured(self, qualities: dict[Path, Any]) -> None:
+        """List these runs with this Quality in place of the recorded one, for as long as the kernel lasts."""
+        with self.lock:
+            self._measured = self._measured | qualities
+            self.refresh()
 
     def wait(self) -> None:
         self._listings.wait()
@@ -183,9 +190,11 @@ class RunStore(Observable):
                 disk.set_others(present, self.root)
             if present or disk.kept_runs(self.root):
                 with libraries():
-                    from workbench.api.compare import kept_entries, tabulate
+                    from workbench.api.compare import tabulate
+                    from workbench.api.entries import kept_entries
 
                     entries, problems = kept_entries(self.root)
+                    entries = [replace(x, quality=self._measured.get(x.folder, x.quality)) for x in entries]
                     table = tabulate(entries, None, {}, None) if entries else None
         except Exception as error:
             problems = [error_status(error).message]
@@ -212,7 +221,8 @@ def _finished_at(folder: Path) -> float:
 
 def _is_gone(run: Run) -> bool:
     """A stopped run is, once its finished blocks have been deleted, or used by another run."""
-    return run.state != "running" and run.resume_point is not None and not Path(run.resume_point.folder).is_dir()
+    has_ended = run.state in ("stopped", "failed")
+    return has_ended and run.resume_point is not None and not Path(run.resume_point.folder).is_dir()
 
 
 @dataclass(frozen=True, eq=False)

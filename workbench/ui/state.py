@@ -1,5 +1,7 @@
 """What all parts of one workbench share: the settings, their plan, and what is on show."""
 
+import os
+import re
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -139,6 +141,12 @@ def whole_number(text: str, label: str) -> int | None:
         return int(text)
     except ValueError:
         raise DataError(f"{label}: {text!r} is not a whole number. Leave it empty for the default.") from None
+
+
+def typed_list(text: str) -> list[str]:
+    """Return the names in a field, which commas or semicolons part. A path that exists may hold either."""
+    parts = [text] if os.path.exists(text.strip()) else re.split("[,;]", text)  # noqa: PTH110 (It never raises.)
+    return [part.strip() for part in parts if part.strip()]
 
 
 def _without_none(values: Mapping[str, Any]) -> dict[str, Any]:

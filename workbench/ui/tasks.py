@@ -70,7 +70,7 @@ def sensitivity(report: Report, *, model: str, **keywords: Any) -> Any:
 
 def find_checkpoint(report: Report, *, source: str, has_base: bool) -> str:
     """Return the folder of a checkpoint that can join the run list."""
-    from workbench.api.compare import read_entry
+    from workbench.api.entries import read_entry
 
     entry = read_entry(source)
     if not entry.original and not has_base:
@@ -78,17 +78,37 @@ def find_checkpoint(report: Report, *, source: str, has_base: bool) -> str:
     return str(entry.folder)
 
 
-def measure(report: Report, *, root: Path, **keywords: Any) -> None:
-    """Measure the runs in the list. The figures reach the kernel through the cache."""
+def measure(report: Report, *, root: Path, **keywords: Any) -> dict[Path, Any]:
+    """Measure the runs in the list, and return the Quality of each by its folder."""
     with chdir(root.parent):
-        wb.compare(on_event=report, **keywords)
+        return _qualities(wb.compare(on_event=report, **keywords))
+
+
+def write_report(
+    report: Report, *, root: Path, selected: Path, failed: Sequence[str], **keywords: Any
+) -> tuple[Any, dict[Path, Any]]:
+    """Report on the runs that share the selected one's original. Return the Summary, and what `measure` does."""
+    from workbench.api.compare import tabulate
+    from workbench.api.entries import kept_entries
+
+    with chdir(root.parent), _caught_warnings() as notices:
+        entries, _ = kept_entries(root)
+        originals = {entry.folder: entry.original and entry.original.identity for entry in entries}
+        table = tabulate([x for x in entries if originals[x.folder] == originals.get(selected)], None, {}, None)
+        table.failures = dict.fromkeys(failed, "")
+        written = wb.report(table, on_event=report, **keywords)
+    return replace(written.summary(), notices=notices), _qualities(written.comparison)
+
+
+def _qualities(table: Any) -> dict[Path, Any]:
+    return {entry.folder: entry.quality for entry in table.entries.values() if entry.quality}
 
 
 def answer_in_turn(report: Report, **keywords: Any) -> None:
     """Report the name and the answers of one model after another."""
-    from workbench.api import compare
+    from workbench.api import comparison
 
-    for answers in compare.answer_in_turn(**keywords):
+    for answers in comparison.answer_in_turn(**keywords):
         report(answers)
 
 

@@ -24,6 +24,10 @@ FIELDS = {
     "sparse_format": "Format",
     "size": "Budget",
     "bits": "Budget",
+    "evaluation_tokens": "Held-out tokens",
+    "tasks": "Tasks",
+    "scoring": "Scoring",
+    "max_kl": "Most KL",
 }
 CHECKBOXES = {
     "trust_remote_code": "Run the model's own code",
@@ -32,6 +36,7 @@ CHECKBOXES = {
     "evaluate": "Measure quality",
     "chat": "As chat messages",
     "overwrite": "Overwrite",
+    "include_rows": "Quote my rows",
 }
 """The label of each keyword's control. The panels take theirs from here."""
 _LABELS = FIELDS | CHECKBOXES

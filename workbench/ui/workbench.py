@@ -13,8 +13,9 @@ import workbench as wb
 from workbench.errors import Notice, WorkbenchError, warn
 from workbench.planning.runtimes import require_runtime
 from workbench.ui import libraries
-from workbench.ui.checkpoints import CheckpointTools, Comparer
+from workbench.ui.checkpoints import CheckpointTools
 from workbench.ui.code import FORMS
+from workbench.ui.comparing import Comparer
 from workbench.ui.controls import Question, close_all, columns, descendants, pages, styled, stylesheet
 from workbench.ui.editor import LayerSelection, RecipeEditor
 from workbench.ui.fitting import Fitter
@@ -28,16 +29,21 @@ from workbench.ui.panels.layer_map import layer_map_view
 from workbench.ui.panels.plan import plan_panel
 from workbench.ui.panels.recipe import recipe_panel
 from workbench.ui.panels.runs import runs_page
+from workbench.ui.panels.serving import serving_page
 from workbench.ui.planner import Planner
+from workbench.ui.queueing import RunQueue
 from workbench.ui.running import EXPORTS, Preview, Runner, Saver, storage_named
 from workbench.ui.runs import RunList
+from workbench.ui.serving import ServingFit
 from workbench.ui.state import SETTINGS, State, whole_number
 from workbench.units import SHARD_SIZE
 
 if TYPE_CHECKING:
     from workbench.api.answers import Answers
-    from workbench.api.compare import Comparison
+    from workbench.api.bench import Speed
+    from workbench.api.comparison import Comparison
     from workbench.api.result import Result
+    from workbench.api.serving import Serving
     from workbench.budget.search import Fit
     from workbench.engine.events import LayerPortrait
     from workbench.planning.plan import Plan
@@ -56,8 +62,9 @@ class Workbench(widgets.VBox):
     `model` is a Hub id, a folder or a loaded model, which is never changed. `options` are further keywords of
     `wb.plan`, such as `device`, `revision` or `text_column`, and hold for every run.
 
-    `run`, `generate`, `save`, `export`, `weigh` and `add_run` return at once, like their buttons, and `wait` blocks
-    until the work is over. `result`, `portrait`, `generate`, `answers`, `save` and `export` are about the selected run.
+    The methods that start work, such as `run`, `sweep` and `save`, return at once, like their buttons, and `wait`
+    blocks until it is over. `result`, `portrait`, `generate`, `answers`, `save` and `export` are about the selected
+    run.
     """
 
     def __init__(
@@ -81,9 +88,11 @@ class Workbench(widgets.VBox):
         self._runs = RunList(self._state)
         self._preview = Preview(self._scheduler, self._runs)
         self._runner = Runner(self._scheduler, self._runs, self._preview)
+        self._queue = RunQueue(self._runner)
         self._saver = Saver(self._scheduler, self._runs)
         self._comparer = Comparer(self._scheduler, self._runs, self._preview)
         self._fitter = Fitter(self._scheduler, self.steps)
+        self._serving = ServingFit(self._scheduler, self._runs)
         self._question = Question()
         self._views_opened = 0
 
@@ -250,8 +259,12 @@ class Workbench(widgets.VBox):
 
     def delete_run(self, run: "Result | str | os.PathLike[str]") -> None:
         """Delete a run, given by its name, its folder or its Result. One from elsewhere only leaves the list."""
+        with self._state.lock:
+            if (found := self._runs.find(run)).state == "queued":
+                self._runs.store.delete(found)
+                return
         self._runner.scheduler_on_show.require_idle()
-        warn(self._runs.store.delete(self._runs.find(run)))
+        warn(self._runs.store.delete(found))
 
     def delete_unfinished_runs(self) -> None:
         """Delete the finished blocks of every stopped run, also of those from earlier kernels."""
@@ -268,6 +281,8 @@ class Workbench(widgets.VBox):
         size: int | str | None = None,
         *,
         bits: float | None = None,
+        memory: int | str | None = None,
+        context: int | None = None,
         runtime: str | None = None,
         quantize_table: bool | None = None,
         effort: Literal["best", "default"] | None = None,
@@ -286,8 +301,23 @@ class Workbench(widgets.VBox):
         fitter.wait()
         if fitter.curve is None:
             raise WorkbenchError(fitter.status.message or "The layers are not weighed yet. Call `.weigh()`.")
-        fitter.adopt(fit := fitter.curve.at(size, bits=bits))
+        fitter.adopt(fit := fitter.curve.at(size, bits=bits, memory=memory, context=context))
         return fit
+
+    def serving(
+        self, memory: int | str | None = None, context: int | None = None, *, of_run: bool = False, **keywords: Any
+    ) -> "Serving":
+        """What the plan, or the selected run, needs of a card. It takes the Serving tab's fields, as `wb.serving` does."""
+        return self._serving.judge(None if of_run else self.plan, memory=memory, context=context, **keywords)
+
+    def bench(self, program: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        """Time the selected run and its original in llama.cpp or vLLM. `keywords` are those of `wb.bench`."""
+        self._serving.measure(program, **keywords)
+
+    @property
+    def speed(self) -> "Speed | None":
+        """What `bench` has measured of the selected run."""
+        return self._serving.speed
 
     @property
     def answers(self) -> "list[Answers]":
@@ -297,6 +327,25 @@ class Workbench(widgets.VBox):
     def run(self) -> None:
         """Compress the model, then have both models answer the prompts."""
         self._runner.run()
+
+    def queue(self) -> None:
+        """Run the settings as they stand, once the work in progress and the runs queued before it are over."""
+        self._queue.add()
+
+    def sweep(self, recipes: Any = None) -> None:
+        """Queue the runs of a list or a grid of recipes, as `wb.sweep` takes them. With none, the queue goes on."""
+        if recipes is None:
+            self._queue.go_on()
+        else:
+            self._queue.sweep(recipes)
+
+    def measure(self, dataset: str | os.PathLike[str] | None = None, **keywords: Any) -> None:
+        """Measure every run for the Compare tab. `keywords` are those of `wb.compare`, such as `tasks`."""
+        self._comparer.measure(**keywords, **({} if dataset is None else {"dataset": dataset}))
+
+    def report(self, path: str | os.PathLike[str] = "report.html", **keywords: Any) -> None:
+        """Write a report on the runs of the selected run's original. `keywords` are those of `wb.report`."""
+        self._comparer.report(path=Path(path).expanduser().absolute(), **keywords)
 
     def resume(self) -> None:
         """Go on with a run that was stopped or killed: the selected one, or else the latest."""
@@ -353,6 +402,7 @@ class Workbench(widgets.VBox):
             self._runs.close()
             self._runner.close()
             self._planner.close()
+            self._serving.close()
             self._saver.layouts.cancel()
             for part in (*self.children, self.layout):
                 close_all(part)
@@ -379,12 +429,13 @@ class Workbench(widgets.VBox):
             "Recipe": recipe_page,
             "Model and data": lambda: columns(model_panel(state, self.refresh), data_panel(state)),
             "Runs": lambda: runs_page(self._runner, self._preview, self._saver, self.steps, question),
-            "Compare": lambda: compare_page(self._comparer),
+            "Compare": lambda: compare_page(self._comparer, self._queue),
+            "Serving": lambda: serving_page(self._serving),
             "Open a checkpoint": lambda: checkpoint_page(CheckpointTools(self._scheduler, runs)),
         }
         if self._runner.going:
             state.tab = "Runs"
-        state.watch(lambda: runs.open() if state.tab in ("Runs", "Compare") else None, "tab")
+        state.watch(lambda: runs.open() if state.tab in ("Runs", "Compare", "Serving") else None, "tab")
         # A question is about what was on show when it was asked.
         state.on_change(question.dismiss, *SETTINGS, "tab", "job", "selected")
         runs.on_change(question.dismiss, "selection")
@@ -394,7 +445,7 @@ class Workbench(widgets.VBox):
         listener.on_msg(lambda _, message, __: self._follow(message))
         hidden = widgets.Box(layout={"display": "none"})
         hidden.children = (listener,)  # ipywidgets 7 draws nothing around a box that is made with a child that fails.
-        top = bar(self._runner, fitter, question, list(builders))
+        top = bar(self._runner, self._queue, fitter, question, list(builders))
         self.children = [stylesheet(), top, styled(pages(state, "tab", builders), "wb-page"), hidden]
         styled(self, "wb")
 

@@ -11,6 +11,7 @@ from workbench.ui.controls import Question, attempt, button, html, linked, row, 
 from workbench.ui.fitting import Fitter
 from workbench.ui.live import progress_html
 from workbench.ui.panels.plan import memory_needs
+from workbench.ui.queueing import RunQueue
 from workbench.ui.running import Runner
 from workbench.ui.state import SETTINGS, State
 from workbench.units import format_estimate, format_size
@@ -18,7 +19,7 @@ from workbench.units import format_estimate, format_size
 _EXAMPLE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def bar(runner: Runner, fitter: Fitter, question: Question, titles: Sequence[str]) -> widgets.VBox:
+def bar(runner: Runner, queue: RunQueue, fitter: Fitter, question: Question, titles: Sequence[str]) -> widgets.VBox:
     state, runs = runner.state, runner.runs
     forecast, progress, refusal = styled(html(), "wb-forecast"), styled(html(), "wb-now"), html()
 
@@ -30,6 +31,8 @@ def bar(runner: Runner, fitter: Fitter, question: Question, titles: Sequence[str
     run = button("Run", partial(attempt, runner.run, refusal), primary=True)
     resume = button("Resume", partial(attempt, lambda: runner.resume(runner.stopped), refusal), primary=True)
     start_over = button("Start over…", ask_to_start_over)
+    add = button("Queue", partial(attempt, queue.add, refusal), tooltip="Run these settings after the present work")
+    go_on = button("Run the queue", partial(attempt, queue.go_on, refusal))
     stop = button("Stop", lambda: runner.scheduler_on_show.stop())
 
     def draw_buttons() -> None:
@@ -42,6 +45,9 @@ def bar(runner: Runner, fitter: Fitter, question: Question, titles: Sequence[str
             show(control, offers_resume)
             control.disabled = cannot_start
         run.disabled = cannot_start or not state.has_model or state.plan_status.level == "error"
+        is_new = all(each.settings != state.settings() for each in (*runner.queued, *runs.store.running))
+        show(add, state.job and is_new and state.has_model and state.plan_status.level != "error" and not fitter.trial)
+        show(go_on, not is_busy and runner.queued)
 
     def draw_forecast() -> None:
         forecast.value = _forecast_html(state, fitter)
@@ -68,7 +74,7 @@ def bar(runner: Runner, fitter: Fitter, question: Question, titles: Sequence[str
     runs.watch_store(draw_progress, "runs", "tick")
     runs.on_change(draw_progress, "run", "details")
 
-    first = styled(row(_model_field(state), forecast, start_over, resume, run, stop), "wb-first")
+    first = styled(row(_model_field(state), forecast, go_on, start_over, resume, add, run, stop), "wb-first")
     second = row(linked(state, "tab", styled(tabs("Tab", [(title, title) for title in titles]), "wb-titles")), progress)
     return styled(widgets.VBox([first, styled(second, "wb-second"), question, refusal]), "wb-bar")
 

@@ -9,7 +9,7 @@ import ipywidgets as widgets
 
 from workbench.errors import Notice
 from workbench.ui import markup
-from workbench.ui.checkpoints import Comparer
+from workbench.ui.comparing import Comparer
 from workbench.ui.controls import (
     attempt,
     button,
@@ -20,24 +20,24 @@ from workbench.ui.controls import (
     job_status,
     on_edit,
     panel,
-    path_field,
     row,
     show,
     stack,
     styled,
 )
+from workbench.ui.panels.evidence import tools
+from workbench.ui.queueing import RunQueue
 from workbench.ui.state import Status
 
-_ADVICE = "Click a title to sort, and a run to select it. The line joins the runs that no other beats."
+_ADVICE = "Click a title to sort, and a run to select it. The line joins the runs that no other is shown to beat."
 _NOT_COMPARABLE = "Not all of these were measured on one text, so their figures do not compare yet. Press Measure."
+_SHOWN_NOTICES = 3
 _CHART_SIZE = 400, 190
 
 
-def compare_page(comparer: Comparer) -> widgets.VBox:
+def compare_page(comparer: Comparer, queue: RunQueue) -> widgets.VBox:
     runs, store = comparer.runs, comparer.runs.store
-    table, chart, difference, answers, refusal = html(), html(), html(), html(), html()
-    other = path_field("Another checkpoint", "A folder or a Hub id")
-    add = button("Add", partial(attempt, lambda: comparer.add(other.value), refusal))
+    table, chart, difference, answers, queued, refusal = (html() for _ in range(6))
     measure = button("Measure", partial(attempt, comparer.measure, refusal))
     compare = button("Compare answers", partial(attempt, comparer.compare_answers, refusal))
     rival = dropdown("Against", [])
@@ -56,6 +56,7 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
             return
         table.value = _table_html(comparison, comparer.sorted_by, runs.run and runs.run.folder)
         table.value += markup.notices([Notice("warning", _NOT_COMPARABLE)] * needs_measuring)
+        table.value += markup.notices(comparison.notices[:_SHOWN_NOTICES])
         chart.value = comparison.chart(names, _CHART_SIZE) + markup.hint(_ADVICE)
         difference.value = comparison.difference(*names[::-1])._repr_html_() if len(names) == 2 else ""
         draw_rivals(comparison)
@@ -68,25 +69,33 @@ def compare_page(comparer: Comparer) -> widgets.VBox:
             rival.options = [("The original alone", ""), *rivals.items()]
             rival.value = comparer.rival if comparer.rival in rivals.values() else ""
 
+    def draw_queue() -> None:
+        ways = {"running": "Running", "queued": "Queued", "failed": "Failed"}
+        names = {way: [run.name for run in store.runs.values() if run.state == state] for state, way in ways.items()}
+        line = " ".join(f"{way}: {'; '.join(each)}." for way, each in names.items() if each)
+        queued.value = markup.hint(line) if line else ""
+
     def draw_answers() -> None:
         answers.value = _answers_html(comparer.answers, comparer.preview.chat)
 
     runs.watch_store(draw, "listing")
+    runs.watch_store(draw_queue, "runs")
     runs.on_change(draw, "run")
     comparer.on_change(draw, "sorted_by", "rival")
     comparer.watch(draw_answers, "answers")
-    disable_while_busy(comparer.state, add, measure, compare)
+    disable_while_busy(comparer.state, measure, compare)
     halves = styled(columns(chart, pair), "wb-halves")
-    return panel("compare", table, halves, refusal, job_status(comparer), answers, row(other, add, measure))
+    forms = tools(comparer, queue, refusal)
+    return panel("compare", table, row(measure), queued, halves, answers, forms, refusal, job_status(comparer))
 
 
 def _table_html(comparison: Any, sorted_by: tuple[str, bool], selected: object) -> str:
-    from workbench.api.compare import cells_html
+    from workbench.api.comparison import cells_html
 
-    column, ascends = sorted_by
+    column, ascends = sorted_by if sorted_by[0] in comparison else ("kl", True)
     order = f' aria-sort="{"ascending" if ascends else "descending"}"'
     titles = "".join(
-        f'<th{order * (name == column)}><button data-sort="{name}">{title}</button></th>'
+        f'<th{order * (name == column)}><button data-sort="{escape(name)}">{escape(title)}</button></th>'
         for name, title in comparison.shown.items()
     )
     rows = ""
@@ -95,7 +104,7 @@ def _table_html(comparison: Any, sorted_by: tuple[str, bool], selected: object) 
             attributes = f'data-run="{escape(run["folder"])}" aria-selected="{str(entry.folder == selected).lower()}"'
         else:
             attributes = 'class="wb-baseline"'
-        rows += f"<tr {attributes}>{cells_html(run, comparison.shown)}</tr>"
+        rows += f"<tr {attributes}>{cells_html(comparison.cells(run))}</tr>"
     return f'<div class="wb-table"><table><tr>{titles}</tr>{rows}</table></div>'
 
 

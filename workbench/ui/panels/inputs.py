@@ -14,6 +14,7 @@ from workbench.ui.controls import (
     on_edit,
     option_box,
     option_field,
+    option_names,
     panel,
     row,
     show,
@@ -97,6 +98,7 @@ def data_panel(state: State) -> widgets.VBox:
             option_box(state, "shuffle_calibration_samples", default=True),
             option_box(state, "evaluate", default=True),
         ),
+        row(option_names(state, "tasks", "None. Files of prompts and answers, or lm-eval's names")),
         about,
     )
 

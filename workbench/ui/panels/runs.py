@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as widgets
 from traitlets import link
 
-from workbench.errors import Notice
+from workbench.errors import Notice, WorkbenchError
 from workbench.ui import markup
 from workbench.ui.controls import (
     Question,
@@ -37,7 +37,7 @@ from workbench.ui.running import EXPORTS, STORAGE, Preview, Runner, Saver
 from workbench.ui.runs import Listing, Run, RunList
 from workbench.ui.state import Status
 from workbench.ui.wording import CHECKBOXES, FIELDS
-from workbench.units import counted, format_duration, format_perplexity, format_size
+from workbench.units import counted, earned, format_duration, format_size
 
 _VIEWS = [("Result", "result"), ("Answers", "answers"), ("Save as", "save"), ("Details", "details")]
 _STORAGE_ADVICE = {
@@ -142,13 +142,17 @@ def _run_head(runner: Runner, question: Question, outcome: widgets.HTML) -> widg
             name.value = runs.run.name
 
     def delete_now(run: Run) -> None:
+        if (now := store.runs.get(run.folder)) is None or now.state != run.state:
+            raise WorkbenchError(f"{run.name} has begun or gone since. Look at the list again.")
         if notices := store.delete(run):
             outcome.value = markup.notices(notices)
 
     def ask_to_delete() -> None:
         if (run := runs.run) is None:
             return
-        if store.is_elsewhere(run):
+        if run.state == "queued":
+            text, verb = f"Take {run.name} off the queue?", "Take it off"
+        elif store.is_elsewhere(run):
             text, verb = f"Take {run.name} off the list? Its files stay in {run.folder}.", "Take it off"
         else:
             text, verb = f"Delete {run.name} from the disk? What you have saved from it stays.", "Delete"
@@ -160,8 +164,9 @@ def _run_head(runner: Runner, question: Question, outcome: widgets.HTML) -> widg
     def draw() -> None:
         run = runs.run
         name.value = run.name if run else ""
-        show(resume, run and run.resume_point and run.state != "running" and run is not runner.stopped)
-        delete.disabled = resume.disabled = bool(state.job or runner.going) or run is None
+        show(resume, run and run.resume_point and run.state in ("stopped", "failed") and run is not runner.stopped)
+        resume.disabled = bool(state.job or runner.going) or run is None
+        delete.disabled = resume.disabled and not (run and run.state == "queued")
 
     runs.watch_store(draw, "runs")
     runs.on_change(draw, "run")
@@ -172,7 +177,7 @@ def _run_head(runner: Runner, question: Question, outcome: widgets.HTML) -> widg
 
 
 def _result_panel(runs: RunList) -> widgets.VBox:
-    body, live, notices, empty = html(), LiveView(), html(), RunLog()
+    body, live, evidence, notices, empty = html(), LiveView(), html(), html(), RunLog()
 
     def draw_plots() -> None:
         result = runs.result_on_show
@@ -181,14 +186,17 @@ def _result_panel(runs: RunList) -> widgets.VBox:
     def draw() -> None:
         run, details, result, listing = runs.run, runs.details, runs.result_on_show, runs.store.listing
         notices.value = markup.notices(result.notices) if result else ""
-        show(live, run and (run.state != "done" or details is None or result))
+        entry = run and run.state == "done" and listing and listing.entry(run.folder)
+        quality = entry.quality if entry else result and result.quality
+        evidence.value = quality.details_html() if quality else ""
+        show(live, run and (run.log or run.state == "done") and (run.state != "done" or details is None or result))
         if run is None or run.state != "done":
             body.value = _unfinished_html(run) if run else ""
         elif isinstance(details, Status):
             body.value = markup.status(details)
         elif result:
             body.value = _result_html(result)
-        elif entry := details and listing and listing.entry(run.folder):
+        elif details and entry:
             size = markup.size_tile(entry.bytes, entry.original_bytes or entry.bytes)
             body.value = markup.tiles([size, *_quality_tiles(entry.quality)]) + markup.hint(
                 f"{run.name} has no run record, and so no plots."
@@ -201,12 +209,12 @@ def _result_panel(runs: RunList) -> widgets.VBox:
     runs.on_change(draw, "run", "details")
     runs.watch_store(draw, "listing")
     runs.watch_store(draw_plots, "tick")
-    return panel("result", body, live, notices)
+    return panel("result", body, live, evidence, notices)
 
 
 def _unfinished_html(run: Run) -> str:
-    if run.state == "running":
-        return ""
+    if run.state in ("running", "queued"):
+        return markup.hint(f"{run.name} is waiting for its turn.") if run.state == "queued" else ""
     point = run.resume_point
     advice = point and f"{point.done} of {point.total} {point.unit} are finished, and Resume goes on from there."
     return markup.status(run.error) + markup.hint(advice or f"{run.name} ended before it had finished a block.")
@@ -219,22 +227,19 @@ def _result_html(result: Any) -> str:
     tiles = [markup.size_tile(result.output_bytes, result.source_bytes), *_quality_tiles(result.quality)]
     tiles.append(("Time", format_duration(result.seconds), memory))
     stages = result.stages.dropna(subset="kl").itertuples()
-    stage_tiles = [(f"KL after {stage.name}", f"{stage.kl:.3g}", stage.description) for stage in stages]
+    stage_tiles = [(f"KL after {x.name}", earned(x.kl, x.kl_interval), x.description) for x in stages]
     return markup.tiles(tiles) + (markup.tiles(stage_tiles) if len(stage_tiles) > 1 else "")
 
 
 def _quality_tiles(quality: Any) -> list[markup.Tile]:
+    """The tail of the KL is left to the details."""
     if not quality:
         return []
     amount = f"on {quality.amount}" + ", against the quantized source" * bool(quality.quantized_original)
-    if quality.perplexity is None:
-        (chief, value), *others = quality.figures()
-        return [(chief, value, amount), *((name, share, "as the original") for name, share in others)]
-    return [
-        ("KL divergence", f"{quality.kl:.3g}", amount),
-        ("Perplexity", format_perplexity(quality.perplexity), f"original {format_perplexity(quality.base_perplexity)}"),
-        ("Same next token", f"{quality.top1:.1%}", "as the original"),
-    ]
+    chief, *others = quality.figures()[:3]
+    tiles = [(chief.name, chief.value, ", ".join(filter(None, (chief.ends, amount))))]
+    tiles += [(x.name, x.value, f"original {x.base_value}" if x.base_value else x.ends) for x in others]
+    return tiles
 
 
 def _details_panel(runs: RunList, editor: RecipeEditor) -> widgets.VBox:
