@@ -1,6 +1,7 @@
 """The job behind the size slider: it measures each layer's sensitivity, and finds the best recipe for every size."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from workbench.ui.files import ModelFiles, with_located_base
 from workbench.ui.jobs import Job, LatestRequest, Publish, Scheduler
 from workbench.ui.libraries import libraries
 from workbench.ui.overrides import excluded, is_exception
-from workbench.ui.state import Settings, Status
+from workbench.ui.state import Settings, Status, whole_number
 from workbench.units import counted, parse_size
 
 _USUAL_RUNTIME = "vllm"
@@ -38,6 +39,8 @@ class Fitter(Job):
     quantize_table = Bool(True)
     effort = Unicode("best")
     budget = Unicode(help="A size or the bits for each weight, as it was typed.")
+    memory = Unicode(help="A card's memory, which takes the budget's place.")
+    context = Unicode(help="With `memory`, the tokens of a sequence.")
     sensitivity = traitlets.Any(None)
     curve = traitlets.Any(None)
     trial = traitlets.Any(None, help="The Fit on show while this view is open. The map has it in place of the plan.")
@@ -53,7 +56,9 @@ class Fitter(Job):
         self.state.on_change(self._follow_runtime, "options", "recipe_text")
         self.state.on_change(self.leave, "recipe_text")
         self.state.on_change(self._find_trial, "recipe_view")
-        self.on_change(self._find_trial, "curve", "budget")
+        self.on_change(lambda: self._keep_only("budget"), "budget")
+        self.on_change(lambda: self._keep_only("memory"), "memory")
+        self.on_change(self._find_trial, "curve", "budget", "memory", "context")
         self.on_change(self._find_curve, "sensitivity", "runtime", "quantize_table", "effort")
 
     def measure(self) -> None:
@@ -71,7 +76,7 @@ class Fitter(Job):
 
     def slide_to(self, size: int) -> None:
         with self.lock:
-            self._size, self.budget = size, ""
+            self._size, self.budget, self.memory = size, "", ""
             self._find_trial()
 
     def adopt(self, fit: Any) -> None:
@@ -109,6 +114,17 @@ class Fitter(Job):
         if (runtime := self._editor.runtime) != self._followed:
             self._followed, self.runtime = runtime, runtime if runtime in RUNTIMES else _USUAL_RUNTIME
 
+    def _keep_only(self, typed: str) -> None:
+        """Of the budget and the memory, the one that was typed last holds."""
+        if getattr(self, typed).strip():
+            self.update(**{other: "" for other in ("budget", "memory") if other != typed})
+
+    def _typed_budget(self) -> dict[str, Any] | None:
+        """Return the fields as keywords of `Curve.at`, or None if the slider decides."""
+        if self.memory.strip():
+            return {"memory": self.memory.strip(), "context": whole_number(self.context, "Context")}
+        return _read_budget(self.budget) if self.budget.strip() else None
+
     def _find_trial(self) -> None:
         curve = self.curve
         if curve is None or self.state.recipe_view != "fit":
@@ -117,7 +133,7 @@ class Fitter(Job):
         (smallest, _), *_, (largest, _) = curve.points
         size = min(max(self._size or curve.space.bytes_at(_FIRST_BITS), smallest), largest)
         try:
-            trial = curve.at(**_read_budget(self.budget)) if self.budget.strip() else curve.at(size)
+            trial = curve.at(**self._typed_budget() or {"size": size})
         except WorkbenchError as error:
             self.update(trial=None, status=error_status(error))
         else:
@@ -156,6 +172,7 @@ class Fitter(Job):
             try:
                 with libraries():
                     curve = sensitivity.curve(**choices)
+                    _observe_cache(curve)
                 _ = curve.points  # The first reading takes a while, which a panel must not wait for.
                 publish(status=Status("done"), curve=curve)
             except Exception as error:
@@ -166,6 +183,14 @@ class Fitter(Job):
         if sensitivity is not None:
             self._show_progress("Finding the best recipe for every size…")
             self._curves.submit(work)
+
+
+def _observe_cache(curve: Any) -> None:
+    """The first budget in memory builds a model, which the thread of a field's callback must not. Later ones do not."""
+    from workbench.planning.serving_memory import ServingMemory
+
+    with suppress(WorkbenchError):
+        ServingMemory.of(curve.space.info.skeleton, curve.space.runtime)
 
 
 def _read_budget(text: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Fit a size: the predicted curve, with a slider and a field for the budget."""
+"""Fit a size: the predicted curve, with a slider, and fields for a budget or a card's memory."""
 
 from collections.abc import Callable
 
@@ -28,6 +28,7 @@ from workbench.ui.controls import (
 from workbench.ui.files import locate
 from workbench.ui.fitting import Fitter
 from workbench.ui.runs import RunList
+from workbench.ui.serving import LABELS
 from workbench.ui.wording import FIELDS
 
 _EFFORTS = [("Best: loses least", "best"), ("Default: much faster", "default")]
@@ -69,10 +70,12 @@ def _size_slider(fitter: Fitter, runs: RunList, question: Question) -> widgets.V
     """Each place of the slider is a point of the curve."""
     slider = field(widgets.IntSlider(description="Size", readout=False), "wb-slider", "wb-unlabelled")
     budget = linked(fitter, "budget", text_field(FIELDS["size"], "4GB, or 4.5 bits"))
+    memory = linked(fitter, "memory", text_field(f"Or {LABELS['memory'].lower()}", "24GB"))
+    context = linked(fitter, "context", text_field(LABELS["context"], "The model's longest"))
     adopt = button("Use this recipe", lambda: use_fit(fitter, question), primary=True)
     back = button("Back", fitter.leave, tooltip="Show the recipe's own plan on the map again")
     chart = html()
-    view = stack(chart, slider, styled(row(budget, adopt, back), "wb-small"))
+    view = stack(chart, slider, styled(row(budget, memory, context), "wb-small"), styled(row(adopt, back), "wb-small"))
 
     def slide(place: int) -> None:
         if fitter.curve is not None:
