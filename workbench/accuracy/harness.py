@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from workbench.accuracy.cells import plain
-from workbench.accuracy.harness_calls import evaluate, load, running_lm_eval
+from workbench.accuracy.harness_calls import evaluate, running_lm_eval
+from workbench.accuracy.harness_files import load
 from workbench.accuracy.prompts import require_template
 from workbench.accuracy.ready import OnShare, ReadyTask, flip_of, notes_on
 from workbench.accuracy.respondent import Respondent

@@ -11,10 +11,9 @@ import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial, partialmethod
+from functools import partial, partialmethod
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy
@@ -23,7 +22,7 @@ import torch
 from workbench.accuracy.ready import OnShare
 from workbench.accuracy.respondent import NotCached, Respondent
 from workbench.accuracy.task import Task
-from workbench.errors import DataError, WorkbenchError, first_line, hub_errors, suggest
+from workbench.errors import DataError, WorkbenchError, first_line
 from workbench.storage.cache import digest
 
 
@@ -66,48 +65,6 @@ def running_lm_eval(name: str) -> Iterator[None]:
         numpy.random.set_state(states[1])
         for variable in os.environ.keys() - variables:
             del os.environ[variable]
-
-
-def load(source: str | Path, include_path: Any) -> Any:
-    """Returns lm-eval's tasks and groups for a name or a YAML file, with their data."""
-    name = source.name if isinstance(source, Path) else source
-    advice = "Check the task's definition, and that its data can be reached."
-    with hub_errors(DataError, f"lm-eval cannot read the task {name}", advice):
-        manager = _manager_for(source, include_path)
-        if isinstance(source, str) and source not in manager.task_index:
-            near = suggest(source, manager.task_index, 3) or " `lm-eval ls tasks` lists them."
-            raise DataError(f"There is no file {source}, and lm-eval has no task of that name.{near}")
-        return manager.load([str(source)])
-
-
-def _manager_for(source: str | Path, include_path: Any) -> Any:
-    """Listing lm-eval's own tasks takes seconds, so that is left out where the user's files are enough."""
-    from lm_eval.tasks import TaskManager
-    from lm_eval.tasks._yaml_loader import load_yaml
-
-    config = load_yaml(source, resolve_func=False) if isinstance(source, Path) else None
-    if isinstance(source, Path) and config and "group" in config:
-        include_path = include_path or source.parent
-    local = TaskManager(include_path=include_path, include_defaults=False)
-    if _is_among(source if config is None else config, local.task_index):
-        return local
-    return TaskManager(include_path=include_path) if include_path else _stock_manager()
-
-
-@cache
-def _stock_manager() -> Any:
-    from lm_eval.tasks import TaskManager
-
-    return TaskManager()
-
-
-def _is_among(task: Any, index: Any) -> bool:
-    """Whether a name, or a config with all its members, needs nothing beyond `index`."""
-    if isinstance(task, str):
-        return task in index and _is_among(index[task].cfg or {}, index)
-    members = task.get("task") if isinstance(task.get("task"), list) else []
-    names = (member.get("task", member.get("group")) if isinstance(member, dict) else member for member in members)
-    return all(_is_among(name if isinstance(name, str) else {"task": name}, index) for name in names)
 
 
 def evaluate(loaded: Any, task: Task, respondent: Respondent, on_share: OnShare) -> dict[str, list[dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -112,24 +113,24 @@ class OwnTask(ReadyTask[_Answers]):
             )
         if original.prompts != compressed.prompts:
             notes.append("The two models' tokenizers or chat templates differ, so they were given different tokens.")
-        return [TaskResult.of(self.names[0], original.metric, scores, base_scores, self._fingerprint(), notes, flips)]
+        return [TaskResult.of(self.names[0], original.metric, scores, base_scores, self.fingerprint, notes, flips)]
 
     def _score(self, answers: _Answers, index: int) -> float:
         if answers.is_right is not None:
             return float(answers.is_right[index])
         return scoring.score(self._scoring, answers.texts[index], self._questions[index])
 
-    def _fingerprint(self) -> str:
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of the rows as they were understood, and of the settings."""
         questions = [*(example for example, _ in self._examples), *self._questions]
-        rows: list[object] = [
-            [x.chat.messages, x.chat.tools, x.chat.template_arguments, x.answers, x.choices and x.choices.texts]
-            for x in questions
-        ]
+        rows: list[object] = [[x.chat.messages, x.chat.tools, x.chat.template_arguments] for x in questions]
+        rows += [[x.choices.texts, sorted(self._right[x.number])] if x.choices else x.answers for x in questions]
         if scoring.takes_row(self._scoring):
             rows += [[str(name), cell] for question in questions for name, cell in question.row.items()]
-        task, rights = self.task, [sorted(self._right.get(question.number, ())) for question in questions]
+        task = self.task
         settings = [task.chat, task.max_new_tokens, task.stop and listed(task.stop), len(self._examples)]
-        return digest([rows, rights, scoring.identity_of(self._scoring), settings])
+        return digest([rows, scoring.identity_of(self._scoring), settings])
 
     def _shown_answer(self, question: Question) -> str:
         if question.choices:
@@ -149,7 +150,7 @@ class OwnTask(ReadyTask[_Answers]):
             return Weighing(), requests
         requests = [prompter.to_write(question) for question in self._questions]
         room = self._room(respondent, requests, [self.task.max_new_tokens or _LEAST_NEW_TOKENS] * self.rows)
-        new_tokens = self.task.max_new_tokens or int(min(self._usual_new_tokens(respondent, prompter), room))
+        new_tokens = self.task.max_new_tokens or self._usual_new_tokens(respondent, prompter, room)
         return Writing(respondent.tokenizer, new_tokens, self._stops(prompter)), requests
 
     def _room(self, respondent: Respondent, requests: list[Request], needed: list[int]) -> float:
@@ -163,7 +164,7 @@ class OwnTask(ReadyTask[_Answers]):
                 )
         return positions - (max(len(request.ids) for request in requests) if is_causal else 1)
 
-    def _usual_new_tokens(self, respondent: Respondent, prompter: Prompter) -> int:
+    def _usual_new_tokens(self, respondent: Respondent, prompter: Prompter, room: float) -> int:
         """It goes in powers of two, so that a few more rows seldom change it, and with it every cached answer."""
         tokens = _NEW_TOKENS.get(scoring.name_of(self._scoring), _NEW_TOKENS_OTHERWISE)
         if self._scoring != "numeric":
@@ -171,7 +172,8 @@ class OwnTask(ReadyTask[_Answers]):
             length = len(respondent.tokenizer(longest, verbose=False)["input_ids"])
             tokens = max(tokens, 2 << length.bit_length())
         reasons = prompter.is_chat and can_reason(str(respondent.tokenizer.chat_template))
-        return tokens + _REASONING_TOKENS * reasons
+        tokens += _REASONING_TOKENS * reasons
+        return tokens if tokens <= room else 1 << int(math.log2(room))
 
     def _stops(self, prompter: Prompter) -> list[str]:
         """Without a chat template a model seldom stops, and goes on to make up the next question."""
