@@ -21,8 +21,8 @@ READY := $(VENV)/.installed
 MLX := $(VENV)/.mlx
 endif
 
-.PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-notebook \
-	bench-other-models bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
+.PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-intervals \
+	bench-notebook bench-other-models bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -33,6 +33,7 @@ help:
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
 	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
+	@echo "make bench-intervals    count how often the error bars cover, and take noise for a difference (takes ARGS too)"
 	@echo "make bench-other-models measure an embedding model and, with ARGS='--images DIR', a vision-language model"
 	@echo "make bench-runtimes     compare GGUF and MLX files with llama-quantize's and mlx-lm's (takes ARGS too)"
 	@echo "make bench-notebook     measure the widget and the Binder demo in JupyterLab; needs Chromium"
@@ -81,6 +82,9 @@ bench-distillation: $(READY)
 
 bench-fitting: $(READY)
 	$(PYTHON) -m benchmarks.fitting $(ARGS)
+
+bench-intervals: $(READY)
+	$(PYTHON) -m benchmarks.intervals $(ARGS)
 
 bench-runtimes: $(READY) $(MLX) $(LLAMA_CPP)/.installed
 	$(PYTHON) -m benchmarks.runtimes $(ARGS)

@@ -82,6 +82,7 @@ def test_the_checkpoint_has_the_figures_and_only_this_machine_the_text(results, 
     )
     card = unescape((result.folder / "README.md").read_text())
     assert all(f"{name}: {value}" in card for name, value in result.quality.facts())
+    assert f"KV cache: {dict(wb.serving(result).facts())['KV cache']}" in card
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path))
     again = wb.Result(result.folder).quality
     assert again == result.quality.without_text() and not again.changes
@@ -105,7 +106,8 @@ def report(home, results):
 
 def test_the_report_has_every_part_with_the_runs_own_figures(report, results):
     text = text_of(report)
-    assert f"Ship {report.recommendation.name}" in text and " ".join(report.recommendation.reasons) in text
+    assert f"{report.recommendation.name} is the best so far" in text
+    assert " ".join(report.recommendation.reasons) in text
     for name, result in results.items():
         assert result.quality.figures()[0].with_interval in text and " ".join(result.recipe.to_yaml().split()) in text
         assert result.layers.nlargest(1, "error").name.item() in text

@@ -31,7 +31,7 @@ def test_every_topic_is_calibrated_on_and_held_out(source, joins, tmp_path):
     data, in_order = drawn(), drawn(shuffle_calibration_samples=False)
     assert (topics(data.calibration), topics(data.held_out)) == (TOPICS, TOPICS)
     assert set(decoded(data.calibration)).isdisjoint(decoded(data.held_out))
-    assert topics([*in_order.calibration, *in_order.held_out]) == "A"
+    assert (topics(in_order.calibration), topics(in_order.held_out)) == ("A", TOPICS)
     assert decoded(in_order.calibration)[0].startswith("<s>AAAA 0000")
     if source == "jsonl":
         assert drawn().report == data.report != drawn(seed=1).report

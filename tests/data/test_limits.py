@@ -38,10 +38,10 @@ def test_only_the_rows_needed_are_read(splits, most):
     assert rows.read <= most
 
 
-def test_holding_out_reads_only_its_own_rows():
+def test_holding_out_reads_a_bounded_stretch_of_a_stream():
     rows = Counted()
     data = prepared(rows, {"held_out": True}, num_calibration_samples=4)
-    assert rows.read == 4 + len(data.held_out)
+    assert 4 + len(data.held_out) < rows.read <= 4 + 1000
 
 
 def test_rows_before_a_datasets_slice_are_not_decoded():

@@ -13,6 +13,7 @@ from workbench.engine.fisher import Backward
 from workbench.engine.reporter import Reporter
 from workbench.models.runner import runner_for
 from workbench.models.tasks import Task
+from workbench.units import with_interval
 
 TEXTS, HELD_OUT = sentences(48), sentences(24, seed=5)
 PAIRS = [{"query": query, "passage": passage} for query, passage in zip(HELD_OUT, sentences(24, seed=6), strict=True)]
@@ -67,7 +68,10 @@ def test_a_real_embedding_model_loads_in_sentence_transformers(out):
 def test_embedding_runs_are_recorded_ranked_and_previewed_by_their_cosine(embedder, tmp_path):
     coarse, fine = (run(embedder, x, tmp_path / x, dataset=None, evaluate=True) for x in ("w4a16", "w8a16"))
     assert wb.Result(coarse.folder).quality == coarse.quality and coarse.quality.rows > 100
-    assert f"cosine {coarse.quality.cosine:.4f}" in (coarse.folder / "README.md").read_text()
+    assert (
+        f"Cosine: {with_interval(coarse.quality.cosine, coarse.quality.cosine_interval)}"
+        in (coarse.folder / "README.md").read_text()
+    )
     assert "perhaps vLLM" in str(wb.plan(embedder, "w8a16"))
     table = wb.compare([coarse, fine])
     assert list(table.name) == ["original", "w8a16", "w4a16"]

@@ -71,5 +71,5 @@ def test_the_forms_sweep_measure_and_report(new_bench, model, here):
     control(bench, "Write the report").click()
     bench.wait(PATIENCE_SECONDS)
     page = (here / "report.html").read_text()
-    assert "Recommended num_bits=8" in text(section(bench, "compare")) and "Ship num_bits=8" in page
+    assert "Recommended num_bits=8" in text(section(bench, "compare")) and "num_bits=8 is the best so far" in page
     assert "20 rows" in page and "&lt;b&gt;" not in page

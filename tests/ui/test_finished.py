@@ -11,7 +11,7 @@ import workbench as wb
 from tests.runs import stock_weights
 from tests.ui.gate import PATIENCE_SECONDS, until
 from tests.ui.screen import control, markup, section, text, view
-from workbench.units import format_size
+from workbench.units import earned, format_size, with_interval
 
 DATA = {"num_calibration_samples": 8, "max_seq_length": 64, "evaluation_tokens": 128}
 
@@ -36,7 +36,7 @@ def test_the_widget_writes_what_oneshot_writes(bench, model, tmp_path):
     direct = wb.oneshot(model, "w4a16", output_dir=tmp_path / "direct", **DATA)
     (result,) = bench.runs
     assert (result.folder / "model.safetensors").read_bytes() == (direct.folder / "model.safetensors").read_bytes()
-    assert f"KL divergence {direct.quality.kl:.3g}" in text(section(bench, "result"))
+    assert f"KL divergence {earned(direct.quality.kl, direct.quality.kl_interval)}" in text(section(bench, "result"))
 
 
 def test_several_prompts_are_answered_and_scored(bench, model):
@@ -99,7 +99,8 @@ def test_the_card_states_the_recipe_the_calibration_and_the_quality(bench):
     result = bench.runs[0]
     card = (result.folder / "README.md").read_text()
     assert result.recipe.to_yaml() in card and "8 rows of 64 tokens" in card
-    assert f"KL divergence {result.quality.kl:.4f}" in card and f"{result.quality.top1:.1%}" in card
+    assert f"KL divergence: {with_interval(result.quality.kl, result.quality.kl_interval)}" in card
+    assert with_interval(result.quality.top1, result.quality.top1_interval, percent=True) in card
 
 
 @pytest.mark.slow

@@ -141,7 +141,8 @@ class LlamaBench(Program):
         prompt, generation = tests
         device = prompt["gpu_info"] if prompt["gpu_info"] and prompt["n_gpu_layers"] else None
         device = device or f"{prompt['cpu_info']}, {counted(prompt['n_threads'], 'thread')}"
-        return Timing(prompt["samples_ts"], generation["samples_ts"], f"build {prompt['build_number']}", device)
+        version = f"build {prompt['build_number']} ({prompt['build_commit']})"
+        return Timing(prompt["samples_ts"], generation["samples_ts"], version, device)
 
     def _flags(self, options: Mapping[str, Any]) -> list[str]:
         words = []

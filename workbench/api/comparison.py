@@ -131,7 +131,7 @@ class Comparison(pandas.DataFrame):
             if entry is None:
                 return with_interval(value, task.base_accuracy_interval, percent=task.is_share)
             change = with_interval(task.change, task.change_interval, percent=task.is_share, signed=True)
-            return f"{earned(value, task.accuracy_interval, percent=task.is_share)}, {change}"
+            return f"{earned(value, task.accuracy_interval, percent=task.is_share)}, change {change}"
         figures = {figure.name: figure for figure in qualities[0].figures()} if qualities else {}
         if column == "perplexity" and "Perplexity" in figures:
             return figures["Perplexity"].value if entry else figures["Perplexity"].base_value

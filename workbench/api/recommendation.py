@@ -30,6 +30,8 @@ class Recommendation:
     reasons: list[str]
     others: dict[str, str]
     """Why each other run is not the one."""
+    is_open: bool = False
+    """Whether it is still to be shown that the run keeps the limits."""
 
 
 def recommend(runs: Mapping[str, Candidate], max_kl: float | None = None, max_drop: float = MAX_DROP) -> Recommendation:
@@ -70,10 +72,15 @@ def recommend(runs: Mapping[str, Candidate], max_kl: float | None = None, max_dr
     for name in left.keys() - others.keys() - {chosen}:
         paired, size = left[name].quality.against(run.quality), left[name].bytes
         compared = f"is {'larger' if size > run.bytes else 'smaller'}" if size != run.bytes else "has the same size"
-        others[name] = f"It {compared}. Its quality against {chosen}, {paired}."
+        verdict = "cannot be told from" if paired.verdict == "cannot tell" else f"is {paired.verdict} than"
+        difference = with_interval(paired.difference, paired.interval, signed=True)
+        figure = "KL" if run.quality.cosine is None else "distance in cosine"
+        others[name] = f"It {compared}. In quality it {verdict} {chosen}: its {figure} differs by {difference}."
     facts = f"It takes {format_size(run.bytes)}, with {run.quality.headline} on {run.quality.amount}."
     reasons.insert(1, facts + " It is estimated to fit the memory." * bool(run.fits))
-    return Recommendation(chosen, reasons, {name: others[name] for name in runs if name in others})
+    return Recommendation(
+        chosen, reasons, {name: others[name] for name in runs if name in others}, has_limits and bool(doubts[chosen])
+    )
 
 
 def _fault(run: Candidate, max_kl: float | None, max_drop: float) -> str:

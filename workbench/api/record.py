@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, Field, FiniteFloat, JsonValue, TypeAdapter, ValidationError, field_validator
 
+from workbench.api.serving import serving
 from workbench.data.report import DataReport
 from workbench.data.sources import dataset_name
 from workbench.engine.events import LayerResult, TrainingPoint
@@ -349,6 +351,7 @@ def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[s
     else:
         lines.append("- Quality was not measured")
     lines += [f"- {label}: {fact}" for label, fact in plan.readers.facts()]
+    lines += _serving_facts(plan) if quality else []
     lines = [_as_text(line) for line in lines]
     if any(layer.quantization and layer.quantization.signed for layer in plan.steps.active):
         lines.append("- Some weight scales are negative, so a converter must not assume that they are all positive")
@@ -357,6 +360,14 @@ def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[s
     if plan.options.sparse_format:
         lines.append("- Stored with bitmasks: open it with `workbench.load` or `workbench.decompress`")
     return lines
+
+
+def _serving_facts(plan: Plan) -> list[str]:
+    """They come from running an empty model, which any class may refuse. A card does without them."""
+    with suppress(Exception):
+        known = dict(plan.readers.facts())
+        return [f"- Serving: {label}: {fact}" for label, fact in serving(plan).facts() if label not in known]
+    return []
 
 
 def _as_text(text: str) -> str:

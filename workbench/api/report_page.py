@@ -54,7 +54,7 @@ def page(evidence: Evidence) -> str:
         "Recommendation": _recommendation(evidence),
         "Size and quality": _frontier(evidence),
         "Tasks": _tasks(evidence, names),
-        "Serving": _serving(evidence.serving),
+        "Serving": _serving({x: evidence.serving[x] for x in table.name if x in evidence.serving}),
         "Damage by layer": _layers(records, evidence.recommendation.name),
         "Where the predictions changed most": _changes(evidence, names),
         "Samples": _samples(evidence.prompts, evidence.answers),
@@ -106,7 +106,8 @@ def _table(titles: Iterable[str], rows: Iterable[Sequence[str]], chosen: str | N
 
 def _recommendation(evidence: Evidence) -> str:
     chosen = evidence.recommendation
-    headline = f"Ship {chosen.name}" if chosen.name else "No run will do"
+    headline = f"{chosen.name} is the best so far" if chosen.is_open else f"Ship {chosen.name}"
+    headline = headline if chosen.name else "No run will do"
     box = f'<div class="verdict"><b>{escape(headline)}</b><p>{escape(" ".join(chosen.reasons))}</p></div>'
     others = [*chosen.others.items(), *((name, "It failed to run.") for name in evidence.table.failures)]
     return box + _table(["Run", "Why not"], others) * bool(others)
