@@ -183,6 +183,7 @@ def test_answers_are_computed_once_and_scores_every_time(adder, damaged, loads, 
     first = measure_one(ROWS, draft, adder)
     assert loads == [adder, draft]
     final = draft.rename(tmp_path / "final")
+    (tmp_path / "link").hardlink_to(final / "model.safetensors")  # A run's resume store holds such links for a while.
     assert measure([ROWS, CHOICE_ROWS], final, adder, cached_only=True) == {"task": first}
     lenient, strict = (measure_one(Task(ROWS, scoring=lambda a, b, x=x: x), final, adder) for x in (0.5, False))
     assert (lenient.accuracy, strict.accuracy) == (0.5, 0) and lenient.fingerprint != strict.fingerprint

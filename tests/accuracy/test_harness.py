@@ -14,7 +14,7 @@ import workbench as wb
 from tests.accuracy.sums import CHOICES, measure, measure_one, write_rows
 from tests.runs import stock
 from workbench.accuracy.task import Task
-from workbench.api.accuracy import describe_tasks, read_tasks
+from workbench.api.accuracy import describe_tasks, read_tasks, require_answerable
 
 
 def mean_of(metric):
@@ -180,6 +180,12 @@ def test_nothing_global_changes_and_a_loaded_model_is_not_tied_again(adder, fold
 def test_what_lm_eval_cannot_pair_is_refused(folder, name, settings, message):
     with pytest.raises(wb.WorkbenchError, match=message):
         read_tasks(Task(folder / f"{name}.yaml", **settings))
+
+
+def test_a_model_without_room_is_refused_before_any_work(adder, folder):
+    require_answerable(folder / "writing.yaml", wb.inspect(adder), "cpu")
+    with pytest.raises(wb.WorkbenchError, match="leaves none of the model's 512 positions"):
+        require_answerable(Task(folder / "writing.yaml", max_new_tokens=512), wb.inspect(adder), "cpu")
 
 
 @pytest.mark.parametrize("text", ["", "task: [", "GPTQModifier: {}", "task: x\ndataset_path: json\nsplit: 3"])

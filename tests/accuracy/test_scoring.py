@@ -29,6 +29,7 @@ def questions(*answers):
         ("numeric", "0.5", ["1/2", ".5", r"\frac{1}{2}", "5e-1"], ["0.54", "5", "1/0", "9e999"]),
         ("numeric", 12, ["The answer is 12, as 3 x 4 shows", "Answer: 3 * 4 = 12", "#### Step 1\nSo 12"], ["12 or 13"]),
         ("numeric", "12345678901", ["12,345,678,901"], ["12345678902"]),
+        ("numeric", "\uff13\uff0e\uff15", ["3.5"], ["3"]),
         ("numeric", "1 250 €", ["1250"], ["250"]),
         ("numeric", "<think>Is it 3?</think>4", ["4"], ["3"]),
     ],

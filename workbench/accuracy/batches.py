@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +97,7 @@ class Writing(Method):
         self.settings = ["write", max_new_tokens, list(stops)]
         self._tokenizer, self._max_new_tokens, self._stops = tokenizer, max_new_tokens, stops
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
-        self._special = sorted({*tokenizer.all_special_tokens, *(x.content for x in added if x.special)}, key=len)
+        self._special = {*tokenizer.all_special_tokens, *(token.content for token in added if token.special)}
 
     def tokens(self, request: Request) -> int:
         return len(request.ids) + self._max_new_tokens
@@ -123,31 +123,29 @@ class Writing(Method):
         inputs = _padded([request.ids for request in requests], padding, loaded.device, on_left=is_causal)
         start = inputs["input_ids"].shape[1] if is_causal else 1
 
-        def answers(ids: torch.Tensor) -> list[Any]:
+        def answers(ids: torch.Tensor) -> list[tuple[str, bool]]:
             rows = zip(requests, ids[:, start:].tolist(), strict=True)
             return [self._answer(request, written, ends) for request, written in rows]
 
         def have_ended(ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             return torch.tensor([has_ended for _, has_ended in answers(ids)], device=ids.device)
 
-        checks: list[Callable[..., torch.Tensor]] = [have_ended] if self._stops else []
-        settings = {
-            "max_new_tokens": self._max_new_tokens,
-            "pad_token_id": padding,
-            "eos_token_id": sorted(ends) or None,
-        }
-        return answers(
-            model.generate(**inputs, **_SETTINGS, **settings, stopping_criteria=StoppingCriteriaList(checks))
-        )
+        checks = StoppingCriteriaList([have_ended] if self._stops else [])
+        tokens = {"max_new_tokens": self._max_new_tokens, "pad_token_id": padding, "eos_token_id": sorted(ends) or None}
+        ids = model.generate(**inputs, **_SETTINGS, **tokens, stopping_criteria=checks)
+        return [[self._without_special_tokens(answer), has_ended] for answer, has_ended in answers(ids)]
 
-    def _answer(self, request: Request, written: list[int], ends: set[int]) -> list[Any]:
+    def _answer(self, request: Request, written: list[int], ends: set[int]) -> tuple[str, bool]:
+        """Special tokens are still in it, since the marks around reasoning may be such."""
         end = next((position for position, token in enumerate(written) if token in ends), None)
-        # The marks around reasoning may be special tokens, so those are removed last.
         text = self._tokenizer.decode(written[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
         answer, is_stopped = answer_in(request.opening + text, self._stops)
-        for token in reversed(self._special):
+        return answer, is_stopped or end is not None
+
+    def _without_special_tokens(self, answer: str) -> str:
+        for token in sorted(self._special, key=len, reverse=True):
             answer = answer.replace(token, "")
-        return [answer.strip(), is_stopped or end is not None]
+        return answer.strip()
 
 
 class Weighing(Method):

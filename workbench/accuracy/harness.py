@@ -56,6 +56,7 @@ class HarnessTask(ReadyTask[_Rows]):
             for name, member in self._members.items():
                 self._configure(name, member)
             self._metrics = {name: _metric(name, member, task.scoring) for name, member in self._members.items()}
+            self._new_tokens = max(map(_new_tokens, self._members.values()))
             sizes = [min(len(member.eval_docs), task.limit or math.inf) for member in self._members.values()]
         self.rows = int(sum(sizes))
         if (group := self._pooling_group(are_same_size=len(set(sizes)) == 1)) or len(self._members) == 1:
@@ -76,6 +77,12 @@ class HarnessTask(ReadyTask[_Rows]):
             )
         if self.task.chat:
             require_template(respondent)
+        positions = respondent.kind.max_positions
+        if respondent.kind.name == "generation" and positions and self._new_tokens >= positions:
+            raise ModelError(
+                f"The task {self.names[0]} allows answers of {self._new_tokens:,} tokens, which leaves none of the "
+                f"model's {positions:,} positions for a prompt. Lower the task's max_new_tokens."
+            )
 
     def answers(self, respondent: Respondent, on_share: OnShare) -> _Rows:
         self.require_answerable(respondent)
@@ -152,6 +159,13 @@ def _metric(name: str, member: Any, wanted: Any) -> tuple[str, str]:
         f"scoring={wanted!r} is not a metric of the task {name}.{suggest(wanted, labels)} "
         f"It has {some(map(repr, labels), 10)}."
     )
+
+
+def _new_tokens(member: Any) -> int:
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    writes = member.get_config("output_type") == "generate_until"
+    return int(normalize_gen_kwargs(member.get_config("generation_kwargs"))["max_gen_toks"]) if writes else 0
 
 
 def _label(metric: str, chosen_filter: str) -> str:

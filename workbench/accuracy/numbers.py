@@ -14,6 +14,9 @@ _BOX = re.compile(r"\\boxed\{([^{}]*)\}")
 _ANNOUNCED = re.compile(r"\banswer(?: is\b|\W{0,2}:)[\s:*]*(.*)", re.IGNORECASE)
 _GROUPED_BY_SPACES = re.compile(r"-?[1-9]\d{0,2}( \d{3})+(\.\d+)?")
 _IN_ANOTHER_STYLE = re.compile(r"-?(\d+|\d{1,3}([.\s]\d{3})+),\d+|-?\d{1,3}(\.\d{3}){2,}|\([\d,.]+\)|[\d,.]+-")
+_PLACEHOLDER = re.compile(r"n/?a|nan|null|-?inf(inity)?|#[a-z/0]+[!?]?|[-?]", re.IGNORECASE)
+_TO_ASCII = str.maketrans("\N{MINUS SIGN}\uff0d\uff0e" + "".join(map(chr, range(0xFF10, 0xFF1A))), "--.0123456789")
+"""It takes the minus sign of typesetters, and the full-width forms."""
 _AROUND = " \t\n\u00a0\u202f$€£¥%+"
 
 
@@ -27,6 +30,11 @@ def expected_number(text: str) -> float | None:
 def is_ambiguous_number(text: str) -> bool:
     """Whether it may be a number in a style that could be misread, such as 3,5 or (12)."""
     return expected_number(text) is None and bool(_IN_ANOTHER_STYLE.fullmatch(_bare(text)))
+
+
+def is_placeholder(text: str) -> bool:
+    """Whether it is what tables have in place of a number that is missing, such as n/a or #DIV/0!."""
+    return bool(_PLACEHOLDER.fullmatch(text))
 
 
 def number_in(reply: str) -> float | None:
@@ -46,7 +54,7 @@ def are_equal(first: float, second: float) -> bool:
 
 
 def _plain(text: str) -> str:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$").replace("\\%", "%")
+    text = text.translate(_TO_ASCII).replace("{,}", ",").replace("\\$", "$").replace("\\%", "%")
     return _FRACTION.sub(r"\1/\2", text)
 
 

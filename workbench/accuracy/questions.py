@@ -35,7 +35,7 @@ _CHATS = ("messages", "conversations", "conversation", "chat")
 PROMPTS = (*_CHATS, *PROMPT_COLUMNS, "questions", "prompts", "inputs", "text", "sentence")
 """Column names, in order of preference. So are those below."""
 _PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("text1", "text2"), ("question1", "question2"))
-_ANSWERS = (
+ANSWERS = (
     *("expected", "expected_answer", "expected_output", "correct_answer", "final_answer", "ground_truth", "gold"),
     *("answer", "answers", "answerkey", "answer_key", "target", "targets", "reference", "references", "ideal"),
     *("output", "completion", "response", "solution", "label"),
@@ -180,7 +180,7 @@ class _RowReader:
     ) -> str | None:
         if self._task.answer_column:
             return _named(self._task.answer_column, row, cells, where)
-        return next((name for name in _ANSWERS if name in cells and name not in prompt_columns), None)
+        return next((name for name in ANSWERS if name in cells and name not in prompt_columns), None)
 
     def _answers(self, cell: Any, column: str) -> tuple[str, ...]:
         """A text that spells a list is one answer, unless a table had to store it so, or its column is a plural."""

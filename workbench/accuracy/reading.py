@@ -8,9 +8,9 @@ from typing import Any
 
 from workbench.accuracy.harness import HarnessTask
 from workbench.accuracy.own import OwnTask
-from workbench.accuracy.questions import PROMPTS
+from workbench.accuracy.questions import ANSWERS, PROMPTS
 from workbench.accuracy.ready import ReadyTask
-from workbench.accuracy.task import Task
+from workbench.accuracy.task import KEYWORDS, Task
 from workbench.data.documents import column_key, is_chat
 from workbench.data.files import existing_path, kind_of
 from workbench.errors import DataError, suggest
@@ -63,7 +63,7 @@ def _are_keywords(given: Any) -> bool:
     """A row may have a column called "source" too."""
     if not isinstance(given, Mapping) or "source" not in given:
         return False
-    return all(column_key(name) not in PROMPTS or name == "chat" for name in given)
+    return {*PROMPTS, *ANSWERS}.isdisjoint(column_key(name) for name in given if name not in KEYWORDS)
 
 
 def _is_row(value: Any) -> bool:

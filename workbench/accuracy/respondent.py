@@ -13,7 +13,7 @@ from workbench.accuracy.store import AnswerStore
 from workbench.errors import ModelError
 from workbench.models.devices import release_cache, release_heap
 from workbench.models.skeleton import Skeleton
-from workbench.storage.cache import library_versions, weights_identity
+from workbench.storage.cache import library_versions, weights_fingerprint, weights_identity
 from workbench.storage.side_files import content_of, is_tokenizer_file
 from workbench.storage.source import Checkpoint, carried_files, generation_settings
 
@@ -72,8 +72,9 @@ class Respondent:
             name: hashlib.sha256(content_of(files[name])).hexdigest() for name in filter(is_tokenizer_file, files)
         }
         config = {key: value for key, value in checkpoint.config.items() if key != "_name_or_path"}
-        weights = weights_identity(checkpoint, in_files=model is None)
-        return AnswerStore([weights, config, settings, tokenizer, device.type, library_versions()])
+        return AnswerStore(
+            [_identity_of_weights(checkpoint), config, settings, tokenizer, device.type, library_versions()]
+        )
 
     def loaded(self) -> Loaded:
         if self._load is None:
@@ -94,3 +95,11 @@ class Respondent:
         gc.collect()
         release_cache(device)
         release_heap()
+
+
+def _identity_of_weights(checkpoint: Checkpoint) -> object:
+    """A sample of the values stands in for each file's ctime, which changes when a run drops its own link to it."""
+    if checkpoint.model is not None:
+        return weights_identity(checkpoint, in_files=False)
+    files: Any = weights_identity(checkpoint, in_files=True)
+    return [[file[:4] for file in files], weights_fingerprint(checkpoint)]

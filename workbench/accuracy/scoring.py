@@ -11,7 +11,7 @@ from typing import Any
 import regex
 
 from workbench.accuracy.cells import plain
-from workbench.accuracy.numbers import are_equal, expected_number, is_ambiguous_number, number_in
+from workbench.accuracy.numbers import are_equal, expected_number, is_ambiguous_number, is_placeholder, number_in
 from workbench.accuracy.questions import Question
 from workbench.errors import DataError, WorkbenchError, suggest
 
@@ -68,7 +68,7 @@ def inferred_scoring(questions: Sequence[Question]) -> str:
         return "choice"
     answers = [answer for question in questions for answer in question.answers]
     numbers = sum(expected_number(answer) is not None or is_ambiguous_number(answer) for answer in answers)
-    if numbers > _MOSTLY * len(answers):
+    if numbers > _MOSTLY * sum(not is_placeholder(answer) for answer in answers):
         return "numeric"
     distinct = set(map(_normal, answers))
     are_labels = len(distinct) <= min(_MOST_LABELS, len(questions) / 2)
