@@ -87,6 +87,12 @@ def test_a_vision_model_has_its_text_models_cache(tmp_path):
     assert serving.weight_bytes == sum(parameter.nbytes for parameter in model.parameters())
 
 
+def test_a_server_keeps_only_the_latent_of_a_class_that_caches_every_head():
+    expanding = tiny_model("llama", torch.bfloat16, kv_lora_rank=24, qk_rope_head_dim=8)
+    assert wb.serving(expanding, runtime="transformers").kv_bytes_per_token == 2 * 2 * (16 + 16) * 2
+    assert wb.serving(expanding).kv_bytes_per_token == 2 * (24 + 8) * 2
+
+
 def test_an_encoder_has_no_cache(tmp_path):
     models.embedder(tmp_path)
     serving = wb.serving(tmp_path, "2GB")

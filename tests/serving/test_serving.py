@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import workbench as wb
+from tests.formats import releases
 from tests.runs import logits, run, stock
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
 from workbench import cli
@@ -40,7 +41,7 @@ def planned(info, scheme, **keywords):
     [
         (wb.QuantizationModifier(scheme="W4A16"), {"runtime": "sglang", "tensor_parallel_size": 2}),
         (wb.QuantizationModifier(scheme="FP8_DYNAMIC", kv_cache_scheme=FP8_CACHE), {}),
-        (wb.QuantizationModifier(scheme="W4A16"), {"save_compressed": False}),
+        (wb.QuantizationModifier(scheme="W8A8"), {"save_compressed": False}),
         (wb.MagnitudePruningModifier(sparsity=0.5), {"sparse_format": "bitmask"}),
         ("mlx_8bit", {}),
     ],
@@ -55,6 +56,19 @@ def test_a_plan_foretells_its_run(model, recipe, keywords, out):
     if before.tensor_parallel_size == 1 and before.runtime != "workbench":
         assert before.weight_bytes == pytest.approx(result.output_bytes, rel=0.04)
     assert str(out.parent) not in f"{before.facts()} {json.dumps(wb.serving(result).to_dict())}"
+
+
+@pytest.mark.parametrize("family", ["mixtral", "opt"])
+def test_a_loaded_model_is_judged_as_it_would_be_saved(family, out):
+    result = run(loaded := tiny_model(family, torch.bfloat16), wb.QuantizationModifier(scheme="W4A16"), out)
+    assert replace(wb.serving(loaded), model="out") == wb.serving(result)
+
+
+def test_another_tools_release_stays_packed(out):
+    releases.fp8().save(out)
+    served, loaded = wb.serving(out), wb.serving(out, runtime="transformers")
+    assert served.weight_bytes == loaded.weight_bytes == wb.inspect(out).stored_bytes
+    assert served.native_gpus == ALL[3:]
 
 
 def test_transformers_expands_the_weights(model, out):

@@ -8,8 +8,6 @@ from tests.serving.stand_in_vllm import have_ended
 from tests.ui.conftest import fork_server, here, new_bench, warm  # noqa: F401
 from tests.ui.gate import until
 from tests.ui.screen import control, markup, section, text, view
-from workbench.ui.panels.serving import serving_page
-from workbench.ui.serving import ServingFit
 from workbench.units import format_size
 
 pytestmark = pytest.mark.slow
@@ -20,19 +18,13 @@ def bench(new_bench, llama):  # noqa: F811
     return new_bench(llama, "fp8")
 
 
-@pytest.fixture
-def serving_fit(bench):
-    yield (serving_fit := ServingFit(bench._scheduler, bench._runs))
-    serving_fit.close()
-
-
-def test_the_figures_follow_the_fields_the_plan_and_the_selected_run(bench, serving_fit, llama):
+def test_the_figures_follow_the_fields_the_plan_and_the_selected_run(bench, llama):
     def shown(side):
         _ = bench.plan
-        serving_fit.wait()
+        bench._serving.wait()
         return text(section(page, side))
 
-    page = serving_page(serving_fit)
+    page = section(view(bench, "Serving"), "serving")
     assert "Ada and later" in shown("of-plan") and "Once a run has finished" in shown("of-run")
     control(page, "Card memory").value, control(page, "Context").value = "1GB", "100"
     expected = wb.serving(bench.plan, "1GB", 100)
@@ -49,15 +41,15 @@ def test_the_figures_follow_the_fields_the_plan_and_the_selected_run(bench, serv
 
     control(page, "Cache type").value = "<i>"
     assert "'<i>'" in shown("of-plan") and "<i>" not in markup(page)
-    assert serving_fit.judge(memory="1MB", kv_cache_dtype="") == wb.serving(packed, "1MB", 100)
+    assert bench.serving("1MB", kv_cache_dtype="", of_run=True) == wb.serving(packed, "1MB", 100)
     assert control(page, "Card memory").value == "1MB" and "Fits No" in shown("of-run")
     control(page, "Context").value = "long"
     assert "Context: 'long' is not a whole number" in shown("of-plan")
 
 
-def test_the_button_measures_speed_and_stop_ends_the_program(bench, serving_fit, llama, python, tmp_path):
+def test_the_button_measures_speed_and_stop_ends_the_program(bench, llama, python, tmp_path):
     bench.selected_run = run(llama, "fp8", None)
-    page = serving_page(serving_fit)
+    page = section(view(bench, "Serving"), "serving")
     control(page, "Measure speed").click()
     with pytest.raises(wb.WorkbenchError):
         bench.wait()
@@ -65,9 +57,9 @@ def test_the_button_measures_speed_and_stop_ends_the_program(bench, serving_fit,
     control(page, "Program").value = str(python)
     control(page, "Measure speed").click()
     bench.wait()
-    assert "4.00 times the original's" in text(page) and serving_fit.speed.base == llama.name
+    assert "4.00 times the original's" in text(page) and bench.speed.base == llama.name
 
-    serving_fit.measure(options={"hang": str(ids := tmp_path / "ids")})
+    bench.bench(options={"hang": str(ids := tmp_path / "ids")})
     until(ids.exists)
     assert control(page, "Measure speed").disabled and not have_ended(ids)
     bench.stop()
@@ -87,4 +79,5 @@ def test_a_cards_memory_takes_the_place_of_the_budget(bench, llama):
     assert "A context of up to" in text(bench) and not control(bench, "Budget").value
     control(bench, "Context").value = "100"
     control(bench, "Use this recipe").click()
-    assert wb.serving(bench.plan, memory, 100).fits and bench.recipe != wb.Recipe.load("fp8")
+    assert bench.serving(memory, 100).fits and bench.recipe != wb.Recipe.load("fp8")
+    assert bench.recipe == bench.fit(memory=memory, context=100).recipe

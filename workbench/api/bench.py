@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Literal
@@ -26,7 +27,6 @@ from workbench.planning.model_info import ModelInfo, inspect, open_model_info
 from workbench.planning.runtimes import TITLES
 from workbench.planning.served_model import ServedModel
 from workbench.planning.serving_memory import checked_count
-from workbench.processes import Failure
 from workbench.storage.runs import scratch_folder
 from workbench.storage.source import gguf_in
 from workbench.units import counted
@@ -105,9 +105,8 @@ def _beside(rate: Rate, original: Rate | None) -> str:
     if original is None:
         return text
     overlaps = min(rate.samples) <= max(original.samples) and min(original.samples) <= max(rate.samples)
-    return (
-        f"{text}, {rate.mean / original.mean:.2f} times the original's {original}" + " (the repeats overlap)" * overlaps
-    )
+    doubt = " (the repeats overlap)" * overlaps
+    return f"{text}, {rate.mean / original.mean:.2f} times the original's {original}{doubt}"
 
 
 def bench(
@@ -156,34 +155,30 @@ def bench(
     if original := _original(info, base, trust_remote_code, notices):
         sources.append(original)
     began, total, done = time.monotonic(), len(sources) * (timer.steps(trial) + 1), count()
-    timings: list[Timing] = []
-    names = []
+    timed: list[tuple[str, Timing]] = []
     with listening(on_event) as listener, scratch_folder("bench") as scratch:
-        for source, source_revision in sources:
-            opened = open_model_info(source, source_revision, trust_remote_code)
-            name = last_name(opened.skeleton.checkpoint.name)
 
-            def step(name: str = name) -> None:
-                listener(Progress("evaluate", min(next(done), total), total, name, time.monotonic() - began))
+        def step(name: str) -> None:
+            listener(Progress("evaluate", min(next(done), total), total, name, time.monotonic() - began))
 
-            step()
-            files = _files_for(chosen, opened, scratch / f"model-{len(timings)}", trust_remote_code)
-            vocabulary = opened.skeleton.model.config.get_text_config().vocab_size
+        for number, (source, source_revision) in enumerate(sources):
             try:
-                timings.append(timer.time(files, vocabulary, trial, scratch, step))
-            except Failure as failure:
-                if not timings:
+                opened = open_model_info(source, source_revision, trust_remote_code)
+                step(name := last_name(opened.skeleton.checkpoint.name))
+                files = _files_for(chosen, opened, scratch / f"model-{number}", trust_remote_code)
+                vocabulary = opened.skeleton.model.config.get_text_config().vocab_size
+                timed.append((name, timer.time(files, vocabulary, trial, scratch, partial(step, name))))
+            except WorkbenchError as error:
+                if not timed:
                     raise
                 # An original that does not fit the card is the usual reason for compressing it.
-                notices.append(Notice("warning", f"The original was not measured. {failure}"))
-                break
-            names.append(name)
+                notices.append(Notice("warning", f"The original was not measured. {error}"))
         listener(Progress("evaluate", total, total, "", time.monotonic() - began))
 
-    own, of_base = timings[0], timings[1] if len(timings) > 1 else None
+    (name, own), (base_name, of_base) = timed[0], timed[1] if len(timed) > 1 else (None, None)
     return Speed(
-        model=names[0],
-        base=names[1] if of_base else None,
+        model=name,
+        base=base_name,
         runtime=chosen,
         version=own.version,
         device=own.device,

@@ -70,18 +70,12 @@ class Serving(Summarised):
         """Labels with plain text, in which there is no path."""
         each = f" on each of {self.tensor_parallel_size} GPUs" * (self.tensor_parallel_size > 1)
         facts = [(f"Weights in {TITLES[self.runtime]}", format_size(self.weight_bytes) + each)]
-        if self.cache_bytes:
-            growth = f", at {format_size(self.kv_bytes_per_token)} a token" if self.kv_bytes_per_token else ""
-            cache = f"{format_size(self.cache_bytes)} for {counted(self.context, 'token')}"
-            facts.append(("KV cache", f"{cache}{growth}{f' in {self.kv_cache_dtype}' * bool(growth)}"))
-            facts.append(("Cached layers", str(self.attention)))
-        else:
-            facts.append(("KV cache", "not known" if self.cache_bytes is None else "none"))
+        facts.append(("KV cache", self._cache_line()))
+        if self.cache_bytes and self.attention:
+            facts.append(("Cached layers", self.attention))
         if self.needed_bytes and self.overhead_bytes is not None:
-            needed = f"about {format_size(self.needed_bytes)}{each}"
-            facts.append(
-                ("Memory to serve", f"{needed}, with an estimated {format_size(self.overhead_bytes)} of overhead")
-            )
+            overhead = f"with an estimated {_roughly(self.overhead_bytes)} of overhead"
+            facts.append(("Memory to serve", f"about {_roughly(self.needed_bytes)}{each}, {overhead}"))
         if self.memory:
             facts.append((f"Fits {format_size(self.memory)} (estimate)", self._verdict()))
         if self.tensor_parallel_sizes:
@@ -101,15 +95,29 @@ class Serving(Summarised):
     def summary(self) -> Summary:
         return Summary(f"Serving {self.model} with {TITLES[self.runtime]}", self.facts(), self.notices)
 
+    def _cache_line(self) -> str:
+        if not self.cache_bytes:
+            return "not known" if self.cache_bytes is None else "none"
+        line = f"{format_size(self.cache_bytes)} for {counted(self.context, 'token')}"
+        if not self.kv_bytes_per_token:
+            return line
+        line += f", at {format_size(self.kv_bytes_per_token)} a token in {self.kv_cache_dtype}"
+        return line + " until the windows are full" * (self.cache_bytes < self.kv_bytes_per_token * self.context)
+
     def _verdict(self) -> str:
         longest = self.longest_context
         if not self.fits:
-            short = f"no, by about {format_size((self.needed_bytes or 0) - (self.memory or 0))}"
+            short = f"no, by about {_roughly((self.needed_bytes or 0) - (self.memory or 0))}"
             return f"{short}; a sequence of up to {counted(longest, 'token')} does" if longest else short
         if self.sequences is None:
             return "yes"
         verdict = f"yes, with {counted(self.sequences, 'sequence')} of {counted(self.context, 'token')}"
         return f"{verdict}, or one of {longest:,}" if longest and longest > self.context else verdict
+
+
+def _roughly(size: int) -> str:
+    """An estimate has not earned a tenth of a megabyte."""
+    return format_size(round(size, -7) if size >= 10**8 else size).replace(".0 MB", " MB")
 
 
 def _generations(names: list[str]) -> str:

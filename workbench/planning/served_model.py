@@ -1,7 +1,7 @@
 """A planned output or a finished checkpoint, as a runtime would load it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError
 from workbench.formats.bitmask import bitmask_layers
 from workbench.formats.blocks import BlockFormat, TextModel
 from workbench.formats.compressed_tensors.layers import Storage
+from workbench.formats.interface import Obstacle
 from workbench.formats.reading import block_format_of, quantized_layers, source_format_of
 from workbench.formats.writing import format_for
 from workbench.models.layers import tied_layers
@@ -19,6 +20,7 @@ from workbench.planning.gpus import Gpus, gpus_for
 from workbench.planning.inheritance import inherit
 from workbench.planning.layer_plan import LayerPlan, Steps, StepsBuilder
 from workbench.planning.model_info import ModelInfo
+from workbench.planning.output import layer_specs
 from workbench.planning.plan import Plan
 from workbench.planning.readers import obstacles, output_model
 from workbench.planning.runtimes import PRESETS, RUNTIMES, SERVERS, TITLES
@@ -57,8 +59,7 @@ class ServedModel:
         if blocks := output.blocks:
             stored = _as_written(blocks.target.format, blocks.text_model(output.specs))
             return cls(skeleton, plan.steps, stored, _only_for(blocks.target.format), [], True, is_tied)
-        certain = {name: [x.what for x in found if x.is_certain] for name, found in plan.readers.obstacles.items()}
-        refusals = {name: reasons[0] for name, reasons in certain.items() if reasons} | _unconverted()
+        refusals = _refusals(plan.readers.obstacles)
         stored = output.specs if options.save_compressed else _dense(skeleton, is_tied)
         return cls(skeleton, plan.steps, stored, refusals, plan.tensor_parallel_sizes, options.save_compressed, is_tied)
 
@@ -69,22 +70,21 @@ class ServedModel:
         if block_format := block_format_of(checkpoint):
             return cls(skeleton, steps, checkpoint.tensors, _only_for(block_format), [], True)
         if source_format := source_format_of(checkpoint):
-            is_packed, refusals = True, {}
+            refusals = _unconverted()
             if "bitsandbytes" in source_format.quant_methods:
                 refusals["vllm"] = "vLLM needs a plugin for bitsandbytes"
-        else:
-            is_packed = all(layer.storage is not Storage.UNPACKED for layer in quantized_layers(checkpoint).values())
-            saved_as = (
-                format_for(True, "bitmask") if bitmask_layers(checkpoint.tensors) else format_for(is_packed, None)
-            )
-            model = output_model(steps, skeleton, "transformers")
-            found = ((name, x) for name in (*SERVERS, "transformers") for x in obstacles(model, name, saved_as))
-            refusals = {name: obstacle.what for name, obstacle in reversed(list(found)) if obstacle.is_certain}
+            sizes = sizes_that_work(steps, info, is_packed=True)
+            return cls(skeleton, steps, checkpoint.tensors, refusals, sizes, is_packed=True, keeps_packing=True)
+
+        # A loaded model is dense beside its scales, and is packed as it is saved.
+        is_loaded, layers = checkpoint.model is not None, quantized_layers(checkpoint).values()
+        is_packed = any(is_loaded or layer.storage is not Storage.UNPACKED for layer in layers)
+        saved_as = format_for(True, "bitmask") if bitmask_layers(checkpoint.tensors) else format_for(is_packed, None)
+        model = output_model(steps, skeleton, "transformers")
+        refusals = _refusals({name: obstacles(model, name, saved_as) for name in (*SERVERS, "transformers")})
         sizes = [] if refusals.keys() >= set(SERVERS) else sizes_that_work(steps, info, is_packed)
-        keeps_packing = source_format is not None
-        return cls(
-            skeleton, steps, checkpoint.tensors, refusals | _unconverted(), sizes, is_packed, True, keeps_packing
-        )
+        stored = _packed(checkpoint.tensors, steps) if is_loaded else checkpoint.tensors
+        return cls(skeleton, steps, stored, refusals, sizes, is_packed)
 
     @classmethod
     def of_export(cls, info: ModelInfo, output_format: BlockFormat) -> "ServedModel":
@@ -174,6 +174,18 @@ def _as_written(output_format: BlockFormat, model: TextModel) -> Mapping[str, Sp
     types = {f"{name}.weight": kind.name for name, kind in model.types.items()}
     entries = to_entries(model.tensors, types, model.origin.family, model.origin.config)
     return {name: Spec((entry.nbytes,), torch.uint8) for name, entry in entries.items()}
+
+
+def _packed(tensors: Mapping[str, Spec], steps: Steps) -> dict[str, Spec]:
+    plans = {plan.layer.key: plan for plan in steps.layers.values() if plan.args}
+    rest = {key: spec for key, spec in tensors.items() if key.rpartition(".")[0] not in plans or key.endswith(".bias")}
+    return rest | {key: spec for plan in plans.values() for key, spec in layer_specs(plan).items()}
+
+
+def _refusals(found: Mapping[str, Iterable[Obstacle]]) -> dict[str, str]:
+    """The first certain obstacle of each runtime, for a model in safetensors."""
+    first = {name: next((x.what for x in found[name] if x.is_certain), None) for name in found}
+    return {name: what for name, what in first.items() if what} | _unconverted()
 
 
 def _only_for(output_format: BlockFormat) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 from workbench.errors import WorkbenchError, suggest
 from workbench.models.skeleton import Skeleton
 from workbench.planning.cache_probe import cache_shape
-from workbench.planning.kv_cache import CacheRules, CacheShape, KVCache
+from workbench.planning.kv_cache import Attention, CacheRules, CacheShape, KVCache
 from workbench.planning.runtimes import CACHE_TYPES, PRESETS, SERVERS, TITLES
 from workbench.planning.served_model import runtime_dtype
 from workbench.storage.families import FAMILIES
@@ -72,6 +72,8 @@ class ServingMemory:
         shape = cache_shape(skeleton.model, dtype) if task.predicts_next else CacheShape()
         if runtime in PRESETS and FAMILIES[config.model_type].architecture not in _WINDOWS_OF[runtime]:
             shape = replace(shape, layers=tuple(replace(layer, window=None) for layer in shape.layers))
+        if runtime in SERVERS:
+            shape = replace(shape, layers=tuple(_in_a_server(layer, config) for layer in shape.layers))
         own = "f16" if runtime == "llama.cpp" else str(dtype).removeprefix("torch.")
         types = {own: dtype.itemsize} | {name: bits / 8 for name, bits in CACHE_TYPES[runtime].items()}
         cache = KVCache(shape, replace(habits.cache, types=types), kv_cache_dtype or own, ranks)
@@ -98,6 +100,14 @@ class ServingMemory:
     def _working(self, context: int) -> int:
         activations = (self.habits.batch or context) * self.activation_bytes
         return self.habits.fixed_bytes + activations + self.logit_bytes + self.cache.shared_bytes_at(context)
+
+
+def _in_a_server(layer: Attention, config: Any) -> Attention:
+    """The code that comes with a model may cache a latent expanded for every head, which a server never does."""
+    settings = vars(config)
+    if (rank := settings.get("kv_lora_rank")) and layer.heads > 1:
+        return replace(layer, heads=1, width=rank + settings.get("qk_rope_head_dim", 0), kind="latent")
+    return layer
 
 
 def _activation_width(skeleton: Skeleton) -> int:

@@ -33,7 +33,7 @@ _COUNTS = ("context", "tensor_parallel_size")
 
 
 class ServingFit(Job):
-    """The figures follow from the fields, in a thread, once the tab has been opened. Speed is measured in the worker."""
+    """The figures follow from the fields, in a thread, once the tab is open. Speed is measured in the worker."""
 
     memory = Unicode()
     context = Unicode()
@@ -43,7 +43,7 @@ class ServingFit(Job):
     program = Unicode(help="llama-bench, or the interpreter that has vLLM.")
     of_plan = traitlets.Any(None, help="The plan's Serving, or the Status that says why there is none.")
     of_run = traitlets.Any(None, help="The same for the selected run. Both are None while there is nothing to judge.")
-    speeds = Dict(help="The Speed of each run that has been measured, by its folder.")
+    speeds: Any = Dict(help="The Speed of each run that has been measured, by its folder.")
 
     def __init__(self, scheduler: Scheduler, runs: RunList) -> None:
         super().__init__(scheduler)

@@ -9,6 +9,6 @@ from workbench.processes import Report
 
 
 def bench(report: Report, *, root: Path, run: Path, **keywords: Any) -> Any:
-    """Return the run's Speed, and report the events. `root` is the folder of the runs, which takes the scratch files."""
+    """Return the run's Speed, and report the events. `root` is the folder of the runs, which gets scratch files."""
     with chdir(root.parent):
         return wb.bench(run, on_event=report, **keywords)

@@ -71,7 +71,9 @@ def _size_slider(fitter: Fitter, runs: RunList, question: Question) -> widgets.V
     slider = field(widgets.IntSlider(description="Size", readout=False), "wb-slider", "wb-unlabelled")
     budget = linked(fitter, "budget", text_field(FIELDS["size"], "4GB, or 4.5 bits"))
     memory = linked(fitter, "memory", text_field(f"Or {LABELS['memory'].lower()}", "24GB"))
-    context = linked(fitter, "context", text_field(LABELS["context"], "The model's longest"))
+    context = linked(fitter, "context", text_field(LABELS["context"], "The longest"))
+    for narrow in (budget, context):
+        narrow.layout.flex = "1 1 90px"
     adopt = button("Use this recipe", lambda: use_fit(fitter, question), primary=True)
     back = button("Back", fitter.leave, tooltip="Show the recipe's own plan on the map again")
     chart = html()

@@ -100,7 +100,7 @@ def _figures_html(serving: Any, advice: str) -> str:
 def _tiles_html(serving: Any) -> str:
     if serving.needed_bytes is None:
         return ""
-    tiles = [("Needs", f"about {format_size(serving.needed_bytes)}", f"for {counted(serving.context, 'token')}")]
+    tiles = [("Needs about", format_size(serving.needed_bytes), f"for {counted(serving.context, 'token')}")]
     if serving.memory:
         tiles.append(("Fits", "Yes" if serving.fits else "No", f"in {format_size(serving.memory)}"))
     if serving.sequences is not None:
