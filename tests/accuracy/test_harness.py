@@ -14,7 +14,7 @@ import workbench as wb
 from tests.accuracy.sums import CHOICES, measure, measure_one, write_rows
 from tests.runs import stock
 from workbench.accuracy.task import Task
-from workbench.api.accuracy import describe_tasks, read_tasks, require_answerable
+from workbench.api.accuracy import read_tasks, require_answerable
 
 
 def mean_of(metric):
@@ -146,8 +146,7 @@ def test_answers_survive_an_interruption_and_are_computed_once(adder, damaged, f
     assert measure(tasks, damaged, adder, cached_only=True) == {}
     results = measure(tasks, damaged, adder, progress=lambda done, total, detail: reports.append(done))
     assert reports == [*range(14, 21), 20] and "requests" not in capsys.readouterr().err
-    for same in (pickle.loads(pickle.dumps(tasks)), describe_tasks(tasks)):
-        assert measure(same, damaged, adder, cached_only=True) == results
+    assert measure(pickle.loads(pickle.dumps(tasks)), damaged, adder, cached_only=True) == results
     assert loads == [adder, damaged, damaged]
 
 

@@ -13,7 +13,7 @@ import workbench as wb
 from tests.accuracy.sums import write_rows
 from workbench.accuracy import questions
 from workbench.accuracy.task import Task
-from workbench.api.accuracy import describe_tasks, read_tasks
+from workbench.api.accuracy import read_tasks
 
 ROWS = [{"question": "Où est, le Louvre?", "answer": "Paris"}, {"question": "2 + 2?", "answer": "4"}]
 PAIRS = [tuple(row.values()) for row in ROWS]
@@ -145,13 +145,9 @@ def test_a_function_of_the_row_needs_no_answers(tmp_path):
     assert "no column for the answer" in refusal(tmp_path / "prompts.txt")
 
 
-def test_tasks_are_read_once_and_can_be_described(tmp_path, monkeypatch):
+def test_tasks_are_read_once_and_reach_another_process(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "quiz.jsonl", ROWS)
     tasks = read_tasks(["quiz.jsonl", Task("quiz.jsonl", stop=("\n",), scoring="exact", chat=False, limit=1)])
     assert read_tasks(tasks) == tasks and read_tasks(None) == read_tasks([]) == ()
-    described = json.loads(json.dumps(describe_tasks(tasks)))
-    assert described[0] == {"source": str(tmp_path / "quiz.jsonl")}
-    for again in (read_tasks(described), pickle.loads(pickle.dumps(tasks))):
-        assert [task.fingerprint for task in again] == [task.fingerprint for task in tasks]
-    assert describe_tasks([*tasks, ROWS]) is None and describe_tasks(Task("quiz.jsonl", scoring=max)) is None
+    assert [task.fingerprint for task in pickle.loads(pickle.dumps(tasks))] == [task.fingerprint for task in tasks]

@@ -13,6 +13,8 @@ ROOT = Path(__file__).parents[2]
 LOCK = ROOT / "constraints.txt"
 LINUX, ARM_LINUX, MAC = "x86_64-manylinux_2_28", "aarch64-manylinux_2_28", "aarch64-apple-darwin"
 OLDEST_MACOS = "14.0"
+PURE_SOURCES = ("rouge-score", "sqlitedict", "word2number")
+"""lm-eval needs these. They have no wheels, but are plain Python."""
 COLAB = {
     "accelerate": "1.14.0",
     "anywidget": "0.9.21",
@@ -51,6 +53,7 @@ def resolved(platform, python, constraints, *options):
     """Only from wheels, since a user may have no compiler."""
     command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--constraints", constraints, *options]
     command += ["--python-platform", platform, "--python-version", python, "--only-binary", ":all:", "--no-annotate"]
+    command += [word for name in PURE_SOURCES for word in ("--no-binary", name)]
     command += ["--python", sys.executable, "--no-python-downloads"]
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": OLDEST_MACOS}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

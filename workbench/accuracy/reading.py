@@ -28,15 +28,6 @@ def read_tasks(tasks: Any) -> tuple[ReadyTask[Any], ...]:
     return tuple(map(_read, tasks if is_list else [tasks]))
 
 
-def describe_tasks(tasks: Any) -> list[dict[str, Any]] | None:
-    """Returns JSON keywords from which `read_tasks` gives the same tasks, or None if any is or has a Python object."""
-    given = [ready.task for ready in read_tasks(tasks)]
-    if any(not isinstance(task.source, str | Path) or callable(task.scoring) for task in given):
-        return None
-    keywords = ({"source": task.source, **task.settings()} for task in given)
-    return [{name: _as_json(value) for name, value in each.items()} for each in keywords]
-
-
 def _read(given: Any) -> ReadyTask[Any]:
     if isinstance(given, ReadyTask):
         return given
@@ -70,7 +61,3 @@ def _is_row(value: Any) -> bool:
     """Tells a list of rows from a list of tasks."""
     is_pair = isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[0], str)
     return is_pair or (isinstance(value, list) and is_chat(value)) or (type(value) is dict and not _are_keywords(value))
-
-
-def _as_json(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else list(value) if isinstance(value, tuple) else value

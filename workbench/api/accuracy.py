@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from workbench.accuracy.reading import describe_tasks, read_tasks
+from workbench.accuracy.reading import read_tasks
 from workbench.accuracy.ready import ReadyTask
 from workbench.accuracy.respondent import Loaded, NotCached, Respondent
 from workbench.api.answers import bytes_to_generate
@@ -24,7 +24,7 @@ from workbench.quality.accuracy import TaskResult
 from workbench.storage.source import Checkpoint
 from workbench.units import format_size
 
-__all__ = ["describe_tasks", "measure_tasks", "read_tasks", "require_answerable"]
+__all__ = ["measure_tasks", "read_tasks", "require_answerable"]
 
 OnProgress = Callable[[int, int, str], None]
 """Is called with the rows that are answered, their total over all tasks and both models, and what is going on."""

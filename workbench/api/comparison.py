@@ -25,9 +25,8 @@ from workbench.models.source import load_tokenizer
 from workbench.models.tasks import Embedding
 from workbench.quality.accuracy import TaskResult
 from workbench.quality.figures import Paired
-from workbench.quality.intervals import earned, with_interval
 from workbench.storage.runs import ORIGINAL
-from workbench.units import counted, format_duration, format_perplexity, format_size
+from workbench.units import counted, earned, format_duration, format_perplexity, format_size, with_interval
 
 _TITLES = {
     "name": "Run",

@@ -10,17 +10,14 @@ import numpy
 from workbench.display import Summarised, Summary, Table
 from workbench.errors import Notice, WorkbenchError
 from workbench.quality.intervals import (
-    Interval,
     Verdict,
     Z,
-    earned,
     mean_interval,
     more_to_tell,
     verdict_of,
     wilson_interval,
-    with_interval,
 )
-from workbench.units import counted
+from workbench.units import Interval, counted, earned, with_interval
 
 _FLIPS_IN_TEXT, _FLIPS_IN_HTML = 3, 100
 """How many flips a summary shows each way."""

@@ -10,15 +10,12 @@ from workbench.display import Summarised, Summary
 from workbench.quality.accuracy import TaskResult
 from workbench.quality.changes import Change, changes_html
 from workbench.quality.intervals import (
-    Interval,
     Verdict,
-    earned,
     mean_interval,
     more_to_tell,
     verdict_of,
-    with_interval,
 )
-from workbench.units import counted
+from workbench.units import Interval, counted, earned, with_interval
 
 NEIGHBOURS = 10
 TAIL = 0.99

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy
 
-from workbench.units import Interval, earned, with_interval  # noqa: F401
+from workbench.units import Interval
 
 Verdict = Literal["better", "worse", "cannot tell"]
 Values = Sequence[float] | numpy.ndarray

@@ -10,8 +10,9 @@ import torch
 
 from workbench.quality.changes import Change, Choice, token_texts
 from workbench.quality.figures import NEIGHBOURS, TAIL
-from workbench.quality.intervals import Interval, mean_interval, share_interval
+from workbench.quality.intervals import mean_interval, share_interval
 from workbench.samples import Samples
+from workbench.units import Interval
 
 _CHANGES, _TOKENS_BEFORE, _TOKENS_AFTER = 5, 20, 4
 

@@ -109,7 +109,7 @@ def test_the_magic_plots_binds_stops_and_names_a_bad_line(lab, lab_bench):
         expect(view := output(lab, MAGIC).locator(".wb:not(.old)")).to_contain_text("Finished in")
         expect_layers(view, 3)
     run_cell(lab.page, SUMMARIES)
-    expect(output(lab, SUMMARIES)).to_contain_text(f"{wb.Result(lab.root / 'magic').quality.kl:.4f}")
+    expect(output(lab, SUMMARIES)).to_contain_text(wb.Result(lab.root / "magic").quality.figures()[0].with_interval)
     expect(lab.page.locator(".jp-Notebook")).not_to_contain_text("Traceback")
     assert not list(lab.root.glob("*never*"))
 

@@ -40,4 +40,6 @@ def test_an_embedding_run_is_shown_by_its_cosine(lab, lab_bench, tmp_path):
     expect(lab_bench.locator(".wb-preview")).to_contain_text("Cosine 0.9")
     expect(lab_bench.get_by_label("New tokens")).to_be_hidden()
     press(lab_bench, "Compare")
-    expect(lab_bench.get_by_role("row", name="Run 1")).to_contain_text(f"{wb.Result(folder).quality.cosine:.4f}")
+    expect(lab_bench.get_by_role("row", name="Run 1")).to_contain_text(
+        wb.Result(folder).quality.figures()[0].with_interval
+    )
