@@ -74,8 +74,8 @@ class Serving(Summarised):
         if self.cache_bytes and self.attention:
             facts.append(("Cached layers", self.attention))
         if self.needed_bytes and self.overhead_bytes is not None:
-            overhead = f"with an estimated {_roughly(self.overhead_bytes)} of overhead"
-            facts.append(("Memory to serve", f"about {_roughly(self.needed_bytes)}{each}, {overhead}"))
+            overhead = f"with an estimated {roughly(self.overhead_bytes)} of overhead"
+            facts.append(("Memory to serve", f"about {roughly(self.needed_bytes)}{each}, {overhead}"))
         if self.memory:
             facts.append((f"Fits {format_size(self.memory)} (estimate)", self._verdict()))
         if self.tensor_parallel_sizes:
@@ -107,7 +107,7 @@ class Serving(Summarised):
     def _verdict(self) -> str:
         longest = self.longest_context
         if not self.fits:
-            short = f"no, by about {_roughly((self.needed_bytes or 0) - (self.memory or 0))}"
+            short = f"no, by about {roughly((self.needed_bytes or 0) - (self.memory or 0))}"
             return f"{short}; a sequence of up to {counted(longest, 'token')} does" if longest else short
         if self.sequences is None:
             return "yes"
@@ -115,7 +115,7 @@ class Serving(Summarised):
         return f"{verdict}, or one of {longest:,}" if longest and longest > self.context else verdict
 
 
-def _roughly(size: int) -> str:
+def roughly(size: int) -> str:
     """An estimate has not earned a tenth of a megabyte."""
     return format_size(round(size, -7) if size >= 10**8 else size).replace(".0 MB", " MB")
 

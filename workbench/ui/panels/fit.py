@@ -69,15 +69,17 @@ def fit_view(fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
 def _size_slider(fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
     """Each place of the slider is a point of the curve."""
     slider = field(widgets.IntSlider(description="Size", readout=False), "wb-slider", "wb-unlabelled")
-    budget = linked(fitter, "budget", text_field(FIELDS["size"], "4GB, or 4.5 bits"))
+    budget = linked(fitter, "budget", text_field(FIELDS["size"], "4GB, 4.5 bits"))
     memory = linked(fitter, "memory", text_field(f"Or {LABELS['memory'].lower()}", "24GB"))
     context = linked(fitter, "context", text_field(LABELS["context"], "The longest"))
     for narrow in (budget, context):
         narrow.layout.flex = "1 1 90px"
     adopt = button("Use this recipe", lambda: use_fit(fitter, question), primary=True)
     back = button("Back", fitter.leave, tooltip="Show the recipe's own plan on the map again")
+    buttons = styled(row(adopt, back), "wb-small")
+    buttons.layout.padding = "4px 0 0"
     chart = html()
-    view = stack(chart, slider, styled(row(budget, memory, context), "wb-small"), styled(row(adopt, back), "wb-small"))
+    view = stack(chart, slider, styled(row(budget, memory, context), "wb-small"), buttons)
 
     def slide(place: int) -> None:
         if fitter.curve is not None:

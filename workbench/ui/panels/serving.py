@@ -98,9 +98,11 @@ def _figures_html(serving: Any, advice: str) -> str:
 
 
 def _tiles_html(serving: Any) -> str:
+    from workbench.api.serving import roughly  # It is loaded by now, and must not delay the widget's first paint.
+
     if serving.needed_bytes is None:
         return ""
-    tiles = [("Needs about", format_size(serving.needed_bytes), f"for {counted(serving.context, 'token')}")]
+    tiles = [("Needs about", roughly(serving.needed_bytes), f"for {counted(serving.context, 'token')}")]
     if serving.memory:
         tiles.append(("Fits", "Yes" if serving.fits else "No", f"in {format_size(serving.memory)}"))
     if serving.sequences is not None:
