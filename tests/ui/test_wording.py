@@ -55,5 +55,6 @@ def test_no_message_of_the_library_is_left_with_a_keyword_that_has_a_control():
 def test_every_label_is_that_of_a_control(new_bench, model):
     run(model, "fp8", None)
     bench = view(new_bench(model), "Fit a size", "Model and data", "Open a checkpoint", "Runs", "Answers", "Save as")
+    view(bench, "Serving", "Compare", "Text and tasks", "Report")
     labels = {getattr(part, "description", None) for part in descendants(bench)}
     assert labels >= {*FIELDS.values(), *CHECKBOXES.values()}

@@ -122,6 +122,7 @@ def add_fit_flags(parser: argparse.ArgumentParser) -> None:
     budget.add_argument("--bits", type=float, help="the most for each weight, on average, such as 4.5")
     budget.add_argument("--memory", metavar="SIZE", help="that of the card that will serve it, such as 24GB")
     parser.add_argument("--context", type=int, metavar="N", help="with --memory, the tokens of a sequence")
+    parser.add_argument("--kv-cache-dtype", metavar="TYPE", help="with --memory, such as fp8 or q8_0")
     parser.add_argument("--runtime", choices=list(RUNTIMES), help="what must load the result (default: vllm)")
     parser.add_argument("--widths", type=int, nargs="+", metavar="BITS", help="the only bits that a layer may get")
     parser.add_argument("--effort", choices=_EFFORTS, help="that of the recipe (default: best)")

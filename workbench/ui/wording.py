@@ -28,6 +28,11 @@ FIELDS = {
     "tasks": "Tasks",
     "scoring": "Scoring",
     "max_kl": "Most KL",
+    "memory": "Card memory",
+    "context": "Context",
+    "kv_cache_dtype": "Cache type",
+    "tensor_parallel_size": "GPUs",
+    "program": "Program",
 }
 CHECKBOXES = {
     "trust_remote_code": "Run the model's own code",

@@ -283,6 +283,7 @@ class Workbench(widgets.VBox):
         bits: float | None = None,
         memory: int | str | None = None,
         context: int | None = None,
+        kv_cache_dtype: str | None = None,
         runtime: str | None = None,
         quantize_table: bool | None = None,
         effort: Literal["best", "default"] | None = None,
@@ -301,13 +302,13 @@ class Workbench(widgets.VBox):
         fitter.wait()
         if fitter.curve is None:
             raise WorkbenchError(fitter.status.message or "The layers are not weighed yet. Call `.weigh()`.")
-        fitter.adopt(fit := fitter.curve.at(size, bits=bits, memory=memory, context=context))
+        fitter.adopt(fit := fitter.curve.at(size, bits=bits, memory=memory, context=context, kv_cache_dtype=kv_cache_dtype))
         return fit
 
     def serving(
         self, memory: int | str | None = None, context: int | None = None, *, of_run: bool = False, **keywords: Any
     ) -> "Serving":
-        """What the plan, or the selected run, needs of a card. It takes the Serving tab's fields, as `wb.serving` does."""
+        """What the plan, or the selected run, needs of a card. The keywords of `wb.serving` fill in the Serving tab."""
         return self._serving.judge(None if of_run else self.plan, memory=memory, context=context, **keywords)
 
     def bench(self, program: str | os.PathLike[str] | None = None, **keywords: Any) -> None:

@@ -67,8 +67,8 @@ def tools(comparer: Comparer, queue: RunQueue, refusal: widgets.HTML) -> widgets
         )
         fields = row(
             field("path", "File", "report.html"),
-            field("memory", "Card's memory", "Any", is_wide=False),
-            field("context", "Context", "The longest", is_wide=False),
+            field("memory", FIELDS["memory"], "Any", is_wide=False),
+            field("context", FIELDS["context"], "The longest", is_wide=False),
             field("max_kl", FIELDS["max_kl"], "Any", is_wide=False),
             linked(comparer, "include_rows", checkbox(CHECKBOXES["include_rows"])),
             linked(comparer, "overwrite", checkbox(CHECKBOXES["overwrite"])),
