@@ -101,7 +101,7 @@ def test_a_name_is_escaped(results):
 
 
 def test_the_frontier_keeps_a_run_that_the_rows_cannot_tell_from_a_better_one(results):
-    entry, noise = read_entry(results["w4a16"]), numpy.random.default_rng(0).normal(0, 0.01, 12)
+    entry, noise = read_entry(results["w4a16"]), numpy.random.default_rng(0).normal(0, 0.02, 12)
 
     def variant(name, size, means):
         rows = {"row_damage": tuple(100 * means), "row_counts": (100,) * 12, "kl": means.mean(), "tokens": 1200}

@@ -39,17 +39,24 @@ def test_the_interval_covers_and_noise_is_rarely_called_a_difference(skewed, row
 
 def test_a_small_difference_is_found_though_the_intervals_overlap(skewed):
     means, counts, generator = (*(each[:16] for each in skewed[:2]), skewed[2])
-    first, second = quality_of(means, counts), quality_of(means * generator.normal(1.05, 0.01, 16), counts)
+    first, second = quality_of(means, counts), quality_of(means * generator.normal(1.07, 0.01, 16), counts)
     assert second.kl_interval[0] < first.kl_interval[1]
     assert (first.against(second).verdict, second.against(first).verdict) == ("better", "worse")
     assert first.against(first).is_tie and first.against(first).more is None
     assert first.against(replace(second, fingerprint="other rows")).verdict == "cannot tell"
 
 
+def test_no_number_of_rows_makes_a_verdict_of_what_a_seed_would_change(skewed):
+    means, counts, _ = skewed
+    paired = quality_of(means, counts).against(quality_of(1.03 * means, counts))
+    assert paired.interval[1] < 0 and (paired.verdict, paired.more) == ("cannot tell", None)
+    assert "within the 5% that runs of one recipe differ by" in str(paired)
+
+
 def test_the_tokens_that_it_asks_for_usually_tell(skewed):
     means, counts, _ = skewed
     first = quality_of(means, counts)
-    second = quality_of(means * numpy.random.default_rng(1).normal(1.02, 0.1, len(means)), counts)
+    second = quality_of(means * numpy.random.default_rng(1).normal(1.075, 0.1, len(means)), counts)
     pilots = (
         [on_rows(each, list(range(start, start + 40))) for each in (first, second)] for start in range(0, 3200, 40)
     )

@@ -20,6 +20,8 @@ from workbench.units import Interval, counted, earned, with_interval
 NEIGHBOURS = 10
 TAIL = 0.99
 _SAME_TOP = {"classification": "Same label", "tagging": "Same label"}
+NOISE = 0.05
+"""Runs of one recipe on other calibration rows differ by about this share of their damage, so less is no verdict."""
 _LEAST_DIFFERENCE = 1e-9
 """Of two runs' mean damage. Less is the rounding of the sums."""
 
@@ -53,7 +55,7 @@ class Paired:
     """This run's KL, or one minus its cosine, less the other's."""
     interval: Interval | None
     more: int | None
-    """About how many more tokens or rows would tell, if these do not and there is a difference."""
+    """About how many more tokens or rows would tell, if these do not. It is None for a difference within the noise."""
     unit: Literal["token", "row"] = "token"
 
     @property
@@ -67,6 +69,8 @@ class Paired:
         if self.interval is None:
             return "cannot tell without two or more rows that both were measured on"
         more = f"; about {counted(self.more, f'more {self.unit}')} would tell" if self.more else ""
+        if self.verdict == "cannot tell" and not more:
+            more = f", which is within the {NOISE:.0%} that runs of one recipe differ by"
         return f"{self.verdict}: {with_interval(self.difference, self.interval, signed=True)}{more}"
 
 
@@ -160,10 +164,13 @@ class Quality(Summarised):
             differences = numpy.subtract(self.row_damage, other.row_damage)
             differences[abs(differences) <= _LEAST_DIFFERENCE * numpy.array(self.row_counts)] = 0
             interval = mean_interval(differences, self.row_counts)
-        verdict = verdict_of(interval and (-interval[1], -interval[0]))
-        amount = self.rows if self.is_by_row else self.tokens
-        is_open = verdict == "cannot tell" and interval != (0, 0)
-        more = more_to_tell(difference, interval, amount) if interval and is_open else None
+        margin = NOISE * (self.damage + other.damage) / 2
+        verdict = verdict_of(interval and (-interval[1] - margin, margin - interval[0]))
+        more = None
+        if interval and verdict == "cannot tell" and max(map(abs, interval)) > margin:
+            edge = math.copysign(margin, difference)  # More rows would show on which side of it the difference lies.
+            amount = self.rows if self.is_by_row else self.tokens
+            more = more_to_tell(difference - edge, (interval[0] - edge, interval[1] - edge), amount)
         return Paired(verdict, difference, interval, more, "row" if self.is_by_row else "token")
 
     def figures(self) -> list[Figure]:

@@ -8,7 +8,7 @@ from workbench.recipe.sources import presets
 
 pytestmark = pytest.mark.slow
 
-TABS = ("Model and data", "Runs", "Compare", "Open a checkpoint", "Recipe")
+TABS = ("Model and data", "Runs", "Compare", "Serving", "Open a checkpoint", "Recipe")
 
 
 def expect_in_view(bench, *selectors):

@@ -62,6 +62,7 @@ def tools(comparer: Comparer, queue: RunQueue, refusal: widgets.HTML) -> widgets
         )
 
     def report() -> widgets.VBox:
+        written = html()
         comparer.watch(
             lambda: written.set_trait("value", markup.summary(comparer.written) if comparer.written else ""), "written"
         )
@@ -80,7 +81,6 @@ def tools(comparer: Comparer, queue: RunQueue, refusal: widgets.HTML) -> widgets
         other = path_field("Another checkpoint", "A folder or a Hub id")
         return row(other, starter("Add", lambda: comparer.add(other.value)))
 
-    written = html()
     builders = {"sweep": sweep, "measure": measure, "report": report, "add": add}
     chooser = styled(row(linked(comparer, "tool", tabs("Tool", _TOOLS))), "wb-small")
     return styled(stack(chooser, pages(comparer, "tool", builders)), "wb-tools")
