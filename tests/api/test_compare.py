@@ -119,3 +119,13 @@ def test_the_frontier_keeps_a_run_that_the_rows_cannot_tell_from_a_better_one(re
     assert table.paired("best", "worse").verdict == "better" and "Quality worse" in " ".join(
         repr(table.difference("best", "worse")).split()
     )
+
+
+def test_the_same_tokens_in_other_rows_are_not_paired(model, results):
+    longer = run(model, "w8a16", "longer", **OWN | {"max_seq_length": 64})
+    assert not wb.compare([results["w4a16"], longer], measure=False).is_comparable
+    one, other = (
+        wb.evaluate(longer, dataset=[{"input_ids": list(range(x, x + size))} for x in range(10, 74, size)], **QUIET)
+        for size in (16, 32)
+    )
+    assert not one.has_same_rows(other) and one.against(other).interval is None

@@ -39,7 +39,7 @@ def test_the_interval_covers_and_noise_is_rarely_called_a_difference(skewed, row
 
 def test_a_small_difference_is_found_though_the_intervals_overlap(skewed):
     means, counts, generator = (*(each[:16] for each in skewed[:2]), skewed[2])
-    first, second = quality_of(means, counts), quality_of(means * generator.normal(1.07, 0.01, 16), counts)
+    first, second = quality_of(means, counts), quality_of(means * generator.normal(1.09, 0.01, 16), counts)
     assert second.kl_interval[0] < first.kl_interval[1]
     assert (first.against(second).verdict, second.against(first).verdict) == ("better", "worse")
     assert first.against(first).is_tie and first.against(first).more is None

@@ -115,6 +115,7 @@ def measure_quality(
     if not figures.pop("is_original_finite"):
         raise overflow_error(original.runner)
     content = b"".join(x.ids.numpy().tobytes() + (x.extras.digest if x.extras else b"") for x in original.inputs)
+    content += repr([x.ids.shape[1] for x in original.inputs for _ in range(len(x))]).encode()
     usual: dict[str, Any] = dict.fromkeys(("kl", "perplexity", "base_perplexity", "top1"))
     usual["tokens"] = sum(each.ids.numel() for each in original.inputs)
     return Quality(

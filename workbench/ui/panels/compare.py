@@ -51,7 +51,8 @@ def compare_page(comparer: Comparer, queue: RunQueue) -> widgets.VBox:
         show(pair, runs.run and store.listing and store.listing.entry(runs.run.folder))
         if comparison is None:
             waiting = markup.status(Status("working", "Reading the runs…"))
-            table.value = markup.hint("There are no finished runs yet.") if store.listing else waiting
+            problems = markup.notices(Notice("warning", x) for x in (store.listing.problems if store.listing else ()))
+            table.value = problems or markup.hint("There are no finished runs yet.") if store.listing else waiting
             chart.value = ""
             return
         table.value = _table_html(comparison, comparer.sorted_by, runs.run and runs.run.folder)
