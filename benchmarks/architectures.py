@@ -23,6 +23,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from benchmarks.judging import Verdict, Wrong, judge, logits, stock
+from benchmarks.masking import judge_cuts
 from benchmarks.measure import print_table
 from benchmarks.reading import AUTO_CLASSES, read_by_every_class
 from benchmarks.shrinking import Unrunnable, Unshrinkable, describe, small_model
@@ -46,7 +47,7 @@ def classes() -> dict[str, str]:
     }
 
 
-def try_class(name: str, kind: str, folder: Path) -> Verdict:
+def try_class(name: str, kind: str, folder: Path, cuts: bool = False) -> Verdict:
     model_class, source = getattr(transformers, name), folder / "source"
     try:
         model = small_model(kind, model_class)
@@ -60,6 +61,8 @@ def try_class(name: str, kind: str, folder: Path) -> Verdict:
     except Exception as error:
         return Verdict("fails in transformers", f"It does not reload what it saves. {describe(error)}")
     try:
+        if cuts:
+            return judge_cuts(source, model_class, folder)
         if (verdict := judge(source, model_class, folder)).outcome == "refused":
             return verdict
         dense = [f"{name} is saved dense" for name in read_by_every_class(model, folder)]
@@ -71,12 +74,12 @@ def try_class(name: str, kind: str, folder: Path) -> Verdict:
         return Verdict("crashed", describe(error))
 
 
-def guarded(name: str, kind: str, verbose: bool = False) -> Verdict:
+def guarded(name: str, kind: str, verbose: bool = False, cuts: bool = False) -> Verdict:
     """Try a class in a child process with limited memory and time."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as folder:
-        child = context.Process(target=_child, args=(name, kind, Path(folder), sender, verbose))
+        child = context.Process(target=_child, args=(name, kind, Path(folder), sender, verbose, cuts))
         child.start()
         sender.close()
         try:
@@ -88,18 +91,19 @@ def guarded(name: str, kind: str, verbose: bool = False) -> Verdict:
             child.join()
 
 
-def _child(name: str, kind: str, folder: Path, sender: Connection, verbose: bool) -> None:
+def _child(name: str, kind: str, folder: Path, sender: Connection, verbose: bool, cuts: bool) -> None:
     torch.set_num_threads(1)  # After a fork torch rebuilds its pool, which fails if two threads ask for that at once.
     limit = psutil.Process().memory_info().vms + _MOST_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     if not verbose:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
-    sender.send(try_class(name, kind, folder))
+    sender.send(try_class(name, kind, folder, cuts))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help="model types or class names; all by default")
+    parser.add_argument("--cuts", action="store_true", help="remove experts, blocks and neurons, and quantize nothing")
     parser.add_argument("--json", type=Path, help="write each class's outcome to this file")
     parser.add_argument("--verbose", action="store_true", help="show tracebacks and the libraries' messages")
     arguments = parser.parse_args()
@@ -113,7 +117,7 @@ def main() -> int:
     verdicts = {}
     for name, kind in chosen.items():
         began = time.monotonic()
-        verdicts[name] = verdict = guarded(name, kind, arguments.verbose)
+        verdicts[name] = verdict = guarded(name, kind, arguments.verbose, arguments.cuts)
         print(f"{verdict.outcome}: {kind} ({time.monotonic() - began:.0f} s) {verdict.detail}", flush=True)
     counts = Counter(verdict.outcome for verdict in verdicts.values())
     print(f"\n{len(verdicts)} classes of transformers {transformers.__version__}\n")

@@ -16,6 +16,7 @@ _NAMES_BY_MODULE = {
     "api.preview": ["preview"],
     "api.oneshot": ["oneshot", "plan"],
     "api.fit": ["fit", "sensitivity"],
+    "api.importance": ["importance"],
     "api.compare": ["compare"],
     "api.serving": ["serving"],
     "api.bench": ["bench"],

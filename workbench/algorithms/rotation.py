@@ -14,8 +14,9 @@ from torch import nn
 from workbench.algorithms.base import Needs, Transform
 from workbench.errors import ModelError, Notice, some
 from workbench.models.layers import Layer, find_blocks, is_transposed, tower_modules
+from workbench.models.reshaped import fresh
 from workbench.models.runner import SequentialRunner
-from workbench.models.skeleton import Skeleton, build_skeleton
+from workbench.models.skeleton import Skeleton
 from workbench.models.wiring import SmoothingMapping, mappings_by_block
 from workbench.recipe.modifiers import ConstantPruningModifier, Modifier, SpinQuantModifier
 from workbench.storage.lazy import LazyTensor
@@ -36,8 +37,8 @@ class SpinQuant(Transform[SpinQuantModifier]):
         return "R1" in self.modifier.rotations or layer.block is not None
 
     def check(self, recipe: Sequence[Modifier], skeleton: Skeleton, layers: Sequence[Layer]) -> list[Notice]:
-        if self.step:
-            first = type(recipe[0]).__name__
+        if earlier := [other for other in recipe[: self.step] if other.family != "cutting"]:
+            first = type(earlier[0]).__name__
             raise ModelError(f"rotating would undo the work of {first}. Make it the first step, and have only one.")
         if any(isinstance(other, ConstantPruningModifier) for other in recipe):
             raise ModelError("rotating fills in the zeros that ConstantPruningModifier keeps. Remove one.")
@@ -62,7 +63,7 @@ class SpinQuant(Transform[SpinQuantModifier]):
         self, skeleton: Skeleton, layers: Sequence[Layer], device: torch.device, tell: Callable[[Notice], None]
     ) -> Skeleton:
         """The rotated model must first give the original's logits."""
-        original = SequentialRunner(_fresh(skeleton), device, torch.float32)
+        original = SequentialRunner(fresh(skeleton), device, torch.float32)
         folds = self._folds(skeleton, layers, [x for block in mappings_by_block(original) for x in block])
 
         wanted = original.probe_logits()
@@ -234,11 +235,6 @@ def _rotate_outputs(
             folds[parameter].outputs, folds[parameter].rows = rotation, rows
 
 
-def _fresh(skeleton: Skeleton) -> Skeleton:
-    """A runner has its skeleton's modules to itself."""
-    return build_skeleton(skeleton.checkpoint, like=skeleton.model)
-
-
 def _view(skeleton: Skeleton, folds: Folds, dtype: torch.dtype | None = None) -> Skeleton:
     """`dtype` is that of the tensors that change, if it is not their stored one."""
 
@@ -266,7 +262,7 @@ def _view(skeleton: Skeleton, folds: Folds, dtype: torch.dtype | None = None) ->
         stored = skeleton.tensor(parameter)
         changed[skeleton.keys[parameter]] = LazyTensor(stored.shape, dtype or stored.dtype, partial(rows, parameter))
     ties = {key: shared for key, shared in skeleton.ties.items() if key not in changed}
-    return replace(_fresh(skeleton), weights=skeleton.weights | changed, ties=ties)
+    return replace(fresh(skeleton), weights=skeleton.weights | changed, ties=ties)
 
 
 def _folded(matrix: torch.Tensor, fold: _Fold) -> torch.Tensor:

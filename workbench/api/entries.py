@@ -107,7 +107,8 @@ def _description(record: Record) -> str:
         bits = f"{low} to {high}" if high > low else low
         schemes = [f"{len(schemes)} schemes of {bits} bits"]
     zeros = {layer.pattern or f"{layer.sparsity:.0%} zeros" for layer in record.plan.layers if layer.sparsity}
-    return ", ".join([*(method for method, _ in methods), *(zeros if len(zeros) == 1 else ()), *schemes])
+    cuts = [cut.description.partition(", ")[0] for cut in record.cuts]
+    return ", ".join([*cuts, *(method for method, _ in methods), *(zeros if len(zeros) == 1 else ()), *schemes])
 
 
 def _recipe_text(folder: Path) -> str:

@@ -1,13 +1,14 @@
 """`wb.sensitivity` and `wb.fit`: how much each layer matters, and the recipe that loses least within a size."""
 
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from workbench.api.fit_cuts import CutSearch
 from workbench.budget.block_space import space_for
 from workbench.budget.search import Curve, Fit, budget_of, require_effort
 from workbench.budget.search_space import EligibleLayers, Estimates, candidates_for
@@ -18,7 +19,7 @@ from workbench.display import Summarised, Summary
 from workbench.engine.events import Listener
 from workbench.engine.reporter import Reporter, listening
 from workbench.engine.run import working
-from workbench.errors import Notice, WorkbenchError, WorkbenchWarning, some
+from workbench.errors import BudgetError, Notice, WorkbenchError, WorkbenchWarning, some
 from workbench.planning.estimate import require_memory
 from workbench.planning.model_info import ModelInfo, inspect, open_model_info
 from workbench.planning.options import Options, parse_options
@@ -92,7 +93,7 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
     `keywords` are those of `oneshot` for the data, and `device`, `max_memory`, `revision`, `base_model` and
     `trust_remote_code`.
     """
-    options = _options(keywords)
+    options = weighing_options(keywords)
     info = open_model_info(with_base(model, options.base_model), options.revision, options.trust_remote_code)
     plan = sensitivity_plan(info, options)
     assert plan.samples
@@ -113,7 +114,7 @@ def sensitivity_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keywords.items() if key in known}
 
 
-def _options(keywords: Mapping[str, Any]) -> Options:
+def weighing_options(keywords: Mapping[str, Any]) -> Options:
     options = parse_options({**keywords, "evaluate": False, "distributed": False})
     if misplaced := [key for key in keywords if key not in sensitivity_keywords(keywords)]:
         raise WorkbenchError(f"{some(misplaced)} cannot change a fit. Give that to the call that runs its recipe.")
@@ -161,6 +162,7 @@ def fit(
     widths: Collection[int] | None = None,
     quantize_table: bool = True,
     effort: Effort = "best",
+    cuts: bool = False,
     **keywords: Any,
 ) -> Recipe:
     """The recipe that loses least within a budget. Run it with `oneshot`, on the same calibration data.
@@ -178,11 +180,13 @@ def fit(
         widths: the only bits that a layer may get, such as [4, 8].
         quantize_table: False leaves the embedding as it is, even where the runtime would load it quantized.
         effort: that of the recipe's GPTQ. "default" runs several times as fast, and loses more.
+        cuts: also try removing experts, neurons or blocks. The recipe has a cut only if that beats fewer bits, which
+            takes a few runs to find out.
         keywords: those of `sensitivity`.
     """
     choices: dict[str, Any] = {"runtime": runtime, "widths": widths, "quantize_table": quantize_table, "effort": effort}
     card: dict[str, Any] = {"memory": memory, "context": context, "kv_cache_dtype": kv_cache_dtype}
-    return best_fit(model, size, bits=bits, **card, **choices, **keywords).recipe
+    return best_fit(model, size, bits=bits, cuts=cuts, **card, **choices, **keywords).recipe
 
 
 def best_fit(
@@ -197,11 +201,15 @@ def best_fit(
     widths: Collection[int] | None = None,
     quantize_table: bool = True,
     effort: Effort = "best",
+    cuts: bool = False,
     **keywords: Any,
 ) -> Fit:
     """Like `fit`, but returns the predicted size and KL together with the recipe."""
     require_effort(effort)
     budget: dict[str, Any] = {"bits": bits, "memory": memory, "context": context, "kv_cache_dtype": kv_cache_dtype}
+    if cuts:
+        choices = {"runtime": runtime, "widths": widths, "quantize_table": quantize_table, "effort": effort}
+        return _with_cuts(model, budget | {"size": size}, choices, keywords)
     if not isinstance(model, Sensitivity):
         # An impossible budget is refused from the shapes alone, before any weight is downloaded.
         access = {key: keywords[key] for key in _OPENING_KEYWORDS if key in keywords}
@@ -215,3 +223,40 @@ def best_fit(
         message = f"The model fits as it is, at {format_size(space.dense_bytes)}. This recipe changes the least."
         warnings.warn(message, WorkbenchWarning, stacklevel=3)
     return curve.at(size, **budget)
+
+
+def _with_cuts(model: Any, budget: dict[str, Any], choices: dict[str, Any], keywords: dict[str, Any]) -> Fit:
+    if isinstance(model, Sensitivity) or isinstance(keywords.get("dataset"), Iterator):
+        raise WorkbenchError(
+            "Trying cuts runs the model on its data several times. Pass the model, and rows that last."
+        )
+    of_runs = {key: value for key, value in keywords.items() if key not in ("cache", "on_event")}
+    options, on_event = weighing_options(of_runs), keywords.get("on_event")
+    info = open_model_info(with_base(model, options.base_model), options.revision, options.trust_remote_code)
+
+    def space(shape: ModelInfo) -> Any:
+        return space_for(shape, choices["runtime"], choices["widths"], choices["quantize_table"])
+
+    plain, refusal = None, None
+    try:
+        plain = best_fit(model, **budget, **choices, **keywords)
+    except BudgetError as error:
+        refusal = error
+    if budget["bits"] is not None:  # They are the bits for each of the source's weights.
+        budget = budget | {"bits": None, "size": space(info).bytes_at(budget["bits"])}
+    of_cuts = {key: value for key, value in of_runs.items() if key not in ("revision", "base_model")}
+    search = CutSearch(
+        model,
+        info,
+        choices["runtime"],
+        of_runs,
+        on_event,
+        require_room=lambda shape: budget_of(space(shape), **budget),
+        fit=lambda folder: best_fit(folder, **budget, **choices, **of_cuts, cache=False, on_event=on_event),
+    )
+    if found := search.better_than(plain) or plain:
+        return found
+    assert refusal
+    raise BudgetError(
+        f"{refusal} Removing up to half of its experts, neurons or blocks is not enough.", refusal.smallest
+    )

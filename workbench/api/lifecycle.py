@@ -19,12 +19,13 @@ from workbench.api.record import described_by, write_card, write_record
 from workbench.api.result import Result
 from workbench.data.encoder import Encoder
 from workbench.data.report import DataReport
+from workbench.engine.cutting import cut_model
 from workbench.engine.distributed import ProcessGroup, launched_group
 from workbench.engine.events import Listener, Planned
 from workbench.engine.outputs import Inputs, new_gguf_file, new_output
 from workbench.engine.reporter import Reporter, listening
 from workbench.engine.resume import ResumeStore, fingerprint, open_resume_store, require_same_work
-from workbench.engine.run import Outcome, compress, measure
+from workbench.engine.run import Outcome, compress, measure, working
 from workbench.engine.saving import write_checkpoint
 from workbench.errors import Notice, TrainingError, WorkbenchError, warn
 from workbench.formats.gguf.format import Gguf
@@ -38,13 +39,14 @@ from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options, TrainingOptions, parse_options, parse_training_options
 from workbench.planning.plan import Plan, block_format_for, make_plan
 from workbench.quality.accuracy import TaskResult
+from workbench.quality.continuation import continuation
 from workbench.quality.verify import verify
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.stages import call_for
 from workbench.storage.adapter import with_base
 from workbench.storage.runs import new_run_folder, remove_written, used_bytes
 from workbench.storage.shards import read_weights
-from workbench.storage.side_files import GGUF_FILE, RECORD, is_gguf
+from workbench.storage.side_files import GGUF_FILE, RECORD, RUN_FILES, Files, is_gguf
 from workbench.storage.source import as_path, open_checkpoint
 from workbench.storage.writer import link_or_copy
 from workbench.training.config import find_teacher
@@ -114,7 +116,7 @@ def run(
             if file:
                 result.notices = (*result.notices, Notice("note", f"The model is {file}. The folder keeps its record."))
             if in_place:
-                result.model = updated(model, folder)
+                result.model = updated(model, folder, is_cut=bool(result.cuts))
         elif in_place:
             warn([Notice("warning", f"Rank {world.rank} cannot see the output, so its model stays as it was.")])
         world.all_gather(None)
@@ -159,10 +161,15 @@ def _write_output(
         store = stack.enter_context(_open_store(plan, source, output, reporter, world))
         stack.enter_context(reporter.counting_in(store))
         _require_room(plan, source, store, world)
+        start = source
+        if plan.cutting:
+            plan, start = _after_cuts(
+                plan, source, options, inputs.files if world.is_main else {}, store, reporter, world
+            )
         if isinstance(plan, TrainingPlan):
-            outcome = StageRunner(plan, source, store, reporter, world).run()
+            outcome = StageRunner(plan, start, source, store, reporter, world).run()
         else:
-            outcome = compress(plan, source, store, reporter, world)
+            outcome = compress(plan, start, store, reporter, world)
 
         if outcome.diverged_at is not None:
             _rescue(plan, inputs if world.is_main else None, outcome, output, store, reporter, world)
@@ -170,6 +177,27 @@ def _write_output(
             _publish(plan, inputs, outcome, draft, store, reporter)
         world.all_gather(None)
     return plan.data
+
+
+def _after_cuts(
+    plan: Plan,
+    source: ModelSource,
+    options: Options,
+    files: Files,
+    store: ResumeStore,
+    reporter: Reporter,
+    world: ProcessGroup,
+) -> tuple[Plan, ModelSource]:
+    """Makes the cuts. Returns the plan for the blocks that really stay, and the cut model."""
+    data = plan.calibration if isinstance(plan, TrainingPlan) else plan.samples
+    assert plan.cutting and data
+    files = {name: file for name, file in files.items() if name not in RUN_FILES}
+    folder, results = cut_model(plan, data.calibration, files, store, reporter, world)
+    cut = source.of_folder(folder)
+    info = plan.cutting.source.reshaped(cut.open())
+    rest = make_plan(info, plan.recipe, replace(options, is_cut=True), samples=data)
+    shape = {name: getattr(rest, name) for name in ("options", "skeleton", "blocks", "steps", "output", "readers")}
+    return replace(plan, **shape, cutting=replace(plan.cutting, info=info, results=results)), cut
 
 
 def _inputs(source: ModelSource, info: ModelInfo, recipe: Recipe, options: Options) -> Inputs:
@@ -256,6 +284,11 @@ def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: R
     if outcome.original:  # The saved files are measured, so that the figure is that of what the user gets.
         saved = build_skeleton(open_checkpoint(draft), like=None if blocks else plan.skeleton.model)
         quality = measure(plan, saved, outcome.original, reporter)
+    if quality and plan.cutting and plan.samples:
+        saved = build_skeleton(open_checkpoint(draft), like=None if blocks else plan.skeleton.model)
+        with working(options.device):
+            sample = continuation(saved, plan.source, plan.samples.tokenizer, options.device, reporter.tick)
+        outcome = replace(outcome, sample=sample)
     if quality and options.tasks:
         quality = replace(quality, tasks=_answer_tasks(plan, draft, reporter))
 
@@ -273,7 +306,7 @@ def _publish(plan: Plan, inputs: Inputs, outcome: Outcome, draft: Path, store: R
 def _answer_tasks(plan: Plan, folder: Path, reporter: Reporter) -> dict[str, TaskResult]:
     """A task that fails does not cost the run its checkpoint."""
     options, teacher = plan.options, plan.teacher.source if isinstance(plan, TrainingPlan) else None
-    original = (teacher.open() if teacher else plan.skeleton).checkpoint
+    original = (teacher.open() if teacher else plan.source).checkpoint
     try:
         return measure_tasks(
             options.tasks,

@@ -1,5 +1,6 @@
 """Loading any checkpoint as a model with dense weights that runs, and is saved again, as that checkpoint."""
 
+import gc
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -171,17 +172,41 @@ def _main_dtype(specs: Mapping[str, Spec]) -> torch.dtype | None:
 
 def _adopt(model: Any, state: Compression) -> None:
     attach(model, state)
+    _bind_saving(model)
+
+
+def _bind_saving(model: Any) -> None:
     if is_pretrained(model):
         # Unlike a bound method, a partial follows the model through pickling.
         model.save_pretrained = partial(save_pretrained, model)
         model.push_to_hub = partial(push_to_hub, model)
 
 
-def updated(model: nn.Module, folder: Path) -> nn.Module:
+def _rebuild(model: Any, folder: Path) -> Any:
+    """Gives a model the modules and the config of a checkpoint in another shape. It stays the same object."""
+    module: Any = unwrapped(model)
+    places = {slot.tensor.device for slot in slots_of(module).values()}
+    device_map = {"": places.pop()} if len(places) == 1 and torch.device("meta") not in places else "auto"
+    settings = {"dtype": module.dtype, "attn_implementation": module.config._attn_implementation}
+    is_remote = not type(module).__module__.startswith("transformers.")
+    sources, is_training = as_checkpoint.source_folders(module), module.training
+    module._modules.clear()  # There may be no room for both.
+    gc.collect()
+    rebuilt = load(folder, device_map, trust_remote_code=is_remote, **settings).train(is_training)
+    vars(module).clear()
+    vars(module).update(vars(rebuilt), **{FILLED_FROM: sources})
+    _bind_saving(module)
+    return model
+
+
+def updated(model: nn.Module, folder: Path, is_cut: bool = False) -> nn.Module:
     """Put a run's output into the model that it was made from. An error says how to finish that."""
     try:
-        return load_into(model, open_checkpoint(folder))
+        return _rebuild(model, folder) if is_cut else load_into(model, open_checkpoint(folder))
     except BaseException as error:
+        if is_cut:
+            error.add_note(f"The cut model is whole in {folder}, but the one in memory is not. Open it with wb.load.")
+            raise
         error.add_note(
             f"Every block is compressed in {folder}, but any of the model's own may be old or new. "
             f"wb.decompress({str(folder)!r}, model=model) finishes the job."

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, Field, FiniteFloat, JsonValue, TypeAdapter, ValidationError, field_validator
 
+from workbench.algorithms.cuts.base import CutResult
 from workbench.api.serving import serving
 from workbench.data.report import DataReport
 from workbench.data.sources import dataset_name
@@ -33,6 +34,7 @@ from workbench.errors import CheckpointError, Notice
 from workbench.models.pooling import is_embedder
 from workbench.models.provenance import is_its_folder
 from workbench.planning.plan import Plan
+from workbench.quality.continuation import Continuation
 from workbench.quality.figures import Quality
 from workbench.recipe.modifiers import OPTIMIZER_SETTINGS
 from workbench.storage.cache import library_versions, weights_fingerprint
@@ -89,7 +91,7 @@ class RunSettings(BaseModel):
 
 
 def _settings(plan: Plan) -> RunSettings:
-    options, data, source = plan.options, plan.options.data, plan.skeleton.checkpoint
+    options, data, source = plan.options, plan.options.data, plan.source.checkpoint
     keywords = {name: _plain(getattr(data, name)) for name in DATA_KEYWORDS}
     keywords |= {name: getattr(options, name) for name in _RUN_KEYWORDS}
     keywords |= {"runtime": plan.readers.chosen_for, "device": _devices(plan), "max_memory": dict(options.limits)}
@@ -195,6 +197,8 @@ class Record:
     """The files beside the source that were not copied. Like local paths, they are known only where the run was."""
     settings: RunSettings | None = None
     """The first release recorded none."""
+    cuts: tuple[CutResult, ...] = ()
+    sample: Continuation | None = None
 
 
 _RECORD = TypeAdapter(Record)
@@ -223,6 +227,8 @@ def write_record(
         "quality": asdict(quality) if quality else None,
         "measured_against": plan.teacher.name if isinstance(plan, TrainingPlan) else None,
         "stages": [asdict(stage) for stage in outcome.stages],
+        "cuts": [asdict(cut) for cut in plan.cuts],
+        "sample": asdict(outcome.sample) if outcome.sample else None,
         "history": [asdict(point) for point in outcome.history],
         "seconds": spent.seconds,
         "phase_seconds": spent.phase_seconds,
@@ -230,7 +236,14 @@ def write_record(
         "peak_device_bytes": spent.peak_device_bytes,
     }
     write_json(folder / RECORD, published(record, inputs.left_out))
-    (folder / RECIPE).write_text(plan.recipe.to_yaml(), encoding="utf-8")
+    (folder / RECIPE).write_text(_public_recipe(plan), encoding="utf-8")
+
+
+def _public_recipe(plan: Plan) -> str:
+    """It names no folder of this machine."""
+    return plan.recipe.with_steps(
+        lambda step: step.changed(report_path=Path(path).name) if (path := getattr(step, "report_path", None)) else step
+    ).to_yaml()
 
 
 def read_record(folder: Path) -> Record:
@@ -261,7 +274,7 @@ def _bounded_int(digits: str) -> int:
 
 
 def _source(plan: Plan, folder: Path) -> RecordedSource:
-    source = plan.skeleton.checkpoint
+    source = plan.source.checkpoint
     commit = commit_of(next(iter(source.folders), None))
     is_changed = source.model is not None and not is_its_folder(source.model, source)
     base = (merge.base_name, commit_of(merge.base_folder)) if (merge := source.merge) else (None, None)
@@ -272,11 +285,12 @@ def _source(plan: Plan, folder: Path) -> RecordedSource:
 
 def _original(plan: Plan, source: RecordedSource) -> Original | None:
     """The last model on the way here that was not compressed; None if that is this one, or is in no files."""
-    is_compressed = any(layer.pruners or layer.quantization for layer in plan.steps.active) or plan.steps.cache
-    merge = plan.skeleton.checkpoint.merge
+    is_compressed = any(layer.pruners or layer.quantization for layer in plan.steps.active)
+    is_compressed = is_compressed or bool(plan.steps.cache or plan.cuts)
+    merge = plan.source.checkpoint.merge
     base = source.base_model if merge and merge.is_base_given else None
     own = Original(source.name, plan.options.revision, base) if is_compressed and not source.is_changed else None
-    return original_of(plan.skeleton.checkpoint) or own
+    return original_of(plan.source.checkpoint) or own
 
 
 def _earlier_recipes(folder: Path) -> list[str]:
@@ -309,7 +323,7 @@ def write_card(folder: Path, plan: Plan, outcome: Outcome, quality: Quality | No
     card, base = folder / CARD, folder / BASE_CARD
     if card.is_file() and not base.exists() and not _is_ours(card):
         card.rename(base)
-    source = plan.skeleton.checkpoint.name
+    source = plan.source.checkpoint.name
     stated = card_metadata(base)
     metadata = {key: stated[key] for key in _INHERITED if key in stated} | {"library_name": "transformers"}
     if "/" in source and not is_local(source) and not is_gguf(source):
@@ -321,7 +335,7 @@ def write_card(folder: Path, plan: Plan, outcome: Outcome, quality: Quality | No
     elif "quantization_config" in plan.output.config:
         metadata["tags"] = ["compressed-tensors"]
 
-    recipe = plan.recipe.to_yaml().strip()
+    recipe = _public_recipe(plan).strip()
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", recipe)))
     parts = [
         f"---\n{yaml.safe_dump(metadata, allow_unicode=True)}---",
@@ -335,6 +349,7 @@ def write_card(folder: Path, plan: Plan, outcome: Outcome, quality: Quality | No
 
 def _card_facts(plan: Plan, outcome: Outcome, quality: Quality | None) -> list[str]:
     lines = [f"- {stage.name}: {stage.description}" for stage in outcome.stages]
+    lines += [f"- {label}: {fact}" for label, fact in plan.cut_facts()]
     lines += [f"- {counted(count, 'layer')}: {kind}" for kind, count in plan.treatments()]
     data = plan.data if plan.data and plan.data.rows_used else None
     calibration = f"{data.line()} (fingerprint {data.fingerprint})" if data else "none"

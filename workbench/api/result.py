@@ -46,6 +46,10 @@ class Result(Summarised):
         self.notices = (*record.notices, *left_out_notices(record.left_out))
         self.quality = record.quality
         """The quality against the original, or a training's teacher, on held-out text. None if not measured."""
+        self.cuts = list(record.cuts)
+        """What each cut has removed, and how much each block or expert mattered."""
+        self.sample = record.sample
+        """After a cut, what the model and its original write for one prompt."""
         self.data = record.data
         self.seconds: float = record.seconds
         self.peak_bytes: int = record.peak_bytes
@@ -168,14 +172,20 @@ class Result(Summarised):
         cost = f"{format_duration(self.seconds)} on {self._record.device}, {format_size(self.peak_bytes)} of RAM"
         if self.peak_device_bytes:
             cost += f", {format_size(self.peak_device_bytes)} of GPU memory"
+        quality = [*(self.quality.summary().facts if self.quality else ())]
+        written = self.sample.facts() if self.sample else []
+        # A cut model may have collapsed though its other figures look well.
+        first, quality = ([*quality[:1], *written], quality[1:]) if self.cuts else ([], quality)
         facts = [
+            *first,
             *([("Name", self.name)] if self.name != self.folder.name else []),
             ("Folder", str(self.folder)),
             *((f"{number}. {stage.name}", _stage_line(stage)) for number, stage in enumerate(stages, 1)),
+            *((f"Cut by {cut.method}", cut.description) for cut in self.cuts),
             *((counted(count, "layer"), kind) for kind, count in kinds.most_common()),
             *([("Training data" if stages else "Calibration", self.data.line())] if self.data else []),
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
-            *(self.quality.summary().facts if self.quality else ()),
+            *quality,
             ("Run", cost),
         ]
         if routed := [layer.routed_tokens for layer in layers if layer.routed_tokens is not None]:

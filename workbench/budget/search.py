@@ -220,9 +220,15 @@ class Fit(Summarised):
     schemes: dict[Layer, Candidate]
     space: SearchSpace
     effort: Effort
+    cut: Modifier | None = None
+    """The step that gives the model the shape that `schemes` are for. `kl` includes what it was measured to lose."""
+    cut_description: str = ""
 
     @cached_property
     def recipe(self) -> Recipe:
+        return Recipe([self.cut, *self._quantizing().modifiers]) if self.cut else self._quantizing()
+
+    def _quantizing(self) -> Recipe:
         """GPTQ quantizes every layer but an untied embedding, which has no inputs to calibrate on."""
         eligible, blocks = self.space.eligible, self.space.info.blocks
         if isinstance(self.space, BlockSpace):
@@ -244,14 +250,16 @@ class Fit(Summarised):
 
     def summary(self) -> Summary:
         widths = sorted(Counter(candidate.bits for candidate in self.schemes.values()).items())
+        name = "the cut model" if self.cut else self.space.info.skeleton.checkpoint.name
         hint = " (effort='default' runs several times as fast)" if self.effort == "best" else ""
         facts = [
+            *([(f"Cut by {self.cut.method}", self.cut_description)] if self.cut else []),
             ("Size", f"{format_size(self.bytes)}, at {self.bits:.2f} bits a weight"),
             (f"Predicted {self.space.info.skeleton.task.damage}", f"{self.kl:.3g}"),
             ("Effort", self.effort + hint),
             ("Layers", ", ".join(f"{count} at {bits} bits" for bits, count in widths)),
         ]
-        return Summary(f"Fit of {self.space.info.skeleton.checkpoint.name} for {self.space.runtime}", facts)
+        return Summary(f"Fit of {name} for {self.space.runtime}", facts)
 
 
 def _by_label(schemes: Mapping[Layer, Candidate]) -> dict[str, list[Layer]]:

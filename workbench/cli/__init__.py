@@ -80,6 +80,11 @@ def run_fit(args: argparse.Namespace) -> int:
     return 0
 
 
+def run_importance(args: argparse.Namespace) -> int:
+    flags.show(args, wb.importance(args.model, **keywords(args)))
+    return 0
+
+
 def run_decompress(args: argparse.Namespace) -> int:
     print(f"Wrote {wb.decompress(args.folder, **keywords(args))}")
     return 0
@@ -135,6 +140,7 @@ def _parser() -> argparse.ArgumentParser:
     flags.add_plan_flags(plan)
 
     flags.add_fit_flags(command("fit", run_fit, "write the recipe that loses least within a size"))
+    flags.add_importance_flags(command("importance", run_importance, "measure how much each block and expert matters"))
 
     evidence.add_evaluate_flags(
         command("evaluate", evidence.run_evaluate, "measure KL, perplexity and task accuracy against the original")

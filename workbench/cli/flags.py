@@ -127,9 +127,17 @@ def add_fit_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--widths", type=int, nargs="+", metavar="BITS", help="the only bits that a layer may get")
     parser.add_argument("--effort", choices=_EFFORTS, help="that of the recipe (default: best)")
     add_switch(parser, "--dense-table", "quantize_table", False, "leave the embedding table as it is")
+    add_switch(parser, "--cuts", "cuts", True, "also try removing experts, neurons or blocks")
     add_switch(parser, "--no-cache", "cache", False, "weigh the layers again, and do not keep the result")
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write the recipe (default: print it)")
     add_switch(parser, "--overwrite", "overwrite", True, "replace FILE")
+    _add_run_flags(parser)
+    _add_data_flags(parser)
+
+
+def add_importance_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    add_json(parser)
     _add_run_flags(parser)
     _add_data_flags(parser)
 

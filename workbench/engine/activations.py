@@ -68,6 +68,11 @@ class ActivationCache:
             self._room[held.place] += held.activations.nbytes
         return bool(held and not held.is_saved)
 
+    def delete(self, block: int, number: int) -> None:
+        """From the disk."""
+        for file in (self._file(block, number), self._file(block, number).with_suffix(".pt")):
+            file.unlink(missing_ok=True)
+
     def unsaved_bytes(self, block: int) -> int:
         return sum(held.activations.nbytes for (at, _), held in self._held.items() if at == block and not held.is_saved)
 
@@ -194,8 +199,11 @@ class ActivationStream:
                 yield
         self.is_finite = bool(total.isfinite())
 
-    def move_on(self) -> None:
+    def move_on(self, deletes_files: bool = False) -> None:
+        """The files of the block that it leaves stay by default, for the resume store."""
         self._discard(self.at)
+        for number in range(len(self._inputs)) if deletes_files else ():
+            self.cache.delete(self.at, number)
         self.at, self.is_overwritten = self.at + 1, False
 
     def go_back_to(self, block: int) -> None:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from workbench.errors import Notice
 
-Phase = Literal["prepare", "weigh", "compress", "train", "save", "verify", "evaluate"]
+Phase = Literal["prepare", "cut", "weigh", "compress", "train", "save", "verify", "evaluate"]
 
 
 @dataclass(frozen=True)

@@ -218,6 +218,12 @@ class Reporter:
         self.notice(Notice("note", f"Resumed after {done:,} of {total:,} {store.unit}."))
         self.resume_point(store.folder, done, total, store.unit)
 
+    def resumed(self, notice: Notice, folder: Path, done: int, total: int, unit: str) -> None:
+        """Say that the run goes on from work that has no commit."""
+        self._earlier = self._on_disk
+        self.notice(notice)
+        self.resume_point(folder, done, total, unit)
+
     def take_outbox(self) -> list[Event]:
         events, self._outbox = self._outbox, []
         return events

@@ -29,6 +29,7 @@ from workbench.storage.cache import digest, digest_of_values, library_versions, 
 from workbench.storage.runs import RUNS, UNFINISHED, remove_run
 from workbench.storage.staging import beside
 from workbench.storage.writer import sync
+from workbench.units import counted
 
 _WORTH_SYNCING_SECONDS = 10
 """Work that took less time does not wait for the disk. It survives anything but a restart of the machine."""
@@ -92,6 +93,8 @@ class ResumeStore:
         self.states = folder / "states"
         """Holds a folder for each saved state, named for its stop: activations, a trainer's state, or a checkpoint."""
         self.fishers = folder / "fishers"
+        self.cuts = folder / "cuts"
+        """Holds what the recipe's cuts have decided, and then the cut model. They come before every stop."""
         self.spent = folder / "spent.json"
         """The time and the memory that the run has taken so far."""
         self.avoids_fp16 = folder / "avoids-fp16"
@@ -122,14 +125,21 @@ class ResumeStore:
     def holds_work(self) -> bool:
         """Whether it or a stage's store is resumable, be that from this attempt or from an earlier one."""
         stages = (ResumeStore(folder, 0) for folder in self.nested.glob("stage-*"))
-        return any(store.resumable for store in (self, *stages))
+        return any(store.resumable for store in (self, *stages)) or self.cut_blocks > 0
+
+    @property
+    def cut_blocks(self) -> int:
+        """How many blocks the cuts have finished, over all of them."""
+        return sum(1 for _ in self.cuts.glob("*/done-[0-9]*"))
 
     @property
     def finished_work(self) -> str | None:
         """How far the run has got, in words such as "3 of 8 blocks"."""
         if self._stage and self._stage.resumable:
             return self._stage.finished_work
-        return f"{min(self.resumable, self.total):,} of {self.total:,} {self.unit}" if self.resumable else None
+        if self.resumable:
+            return f"{min(self.resumable, self.total):,} of {self.total:,} {self.unit}"
+        return f"The cuts of {counted(self.cut_blocks, 'block')}" if self.cut_blocks else None
 
     def for_rank(self, rank: int) -> "ResumeStore":
         """The store of a rank that this process starts."""
@@ -199,6 +209,7 @@ class ResumeStore:
     def forget(self) -> None:
         """Drop every commit, so that the folder is deleted when the run ends."""
         self.drop_stage()
+        shutil.rmtree(self.cuts, ignore_errors=True)
         while self.entries:
             self._file(self.entries.pop().since).unlink(missing_ok=True)  # Rank 0 may have cleared up already.
 
@@ -209,7 +220,7 @@ class ResumeStore:
 
     def _sync(self, entry: Commit) -> None:
         """Flush the files that `entry` relies on."""
-        parts = [part for part in self.folder.iterdir() if part not in (self.states, self.nested)]
+        parts = [part for part in self.folder.iterdir() if part not in (self.states, self.nested, self.cuts)]
         parts = [part for part in parts if part.stem != self.spent.stem]  # Another thread keeps replacing it.
         for part in (*parts, *self.states.glob(str(entry.state_at))):
             for path in (*part.rglob("*"), part):
@@ -257,13 +268,13 @@ def fingerprint(plan: Plan, in_files: bool) -> str:
     arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), plan.options.ranks, library_versions()]
     if plan.work.tries_fp16:
         arithmetic.append("fp16 if safe")
-    return digest([_work(plan), weights_identity(plan.skeleton.checkpoint, in_files), arithmetic])
+    return digest([_work(plan), weights_identity(plan.source.checkpoint, in_files), arithmetic])
 
 
 def require_same_work(plan: Plan, world: ProcessGroup) -> None:
     if world.size == 1:
         return
-    own = {**_work(plan), "model": digest_of_values(plan.skeleton.checkpoint.tensors, whole=False)}
+    own = {**_work(plan), "model": digest_of_values(plan.source.checkpoint.tensors, whole=False)}
     first, *others = world.all_gather({what: digest(value) for what, value in own.items()})
     for rank, other in enumerate(others, start=1):
         if differing := [what for what in first if first[what] != other[what]]:

@@ -28,6 +28,7 @@ from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
+from workbench.quality.continuation import Continuation
 from workbench.quality.evaluate import HeldOut, measure_quality
 from workbench.quality.figures import Quality
 from workbench.recipe.recipe import Recipe
@@ -61,6 +62,7 @@ class Outcome:
     history: Sequence[TrainingPoint] = ()
     diverged_at: int | None = None
     """The optimizer step at which a training met a loss that is not finite."""
+    sample: Continuation | None = None
 
 
 def compress(plan: Plan, model: ModelSource, store: ResumeStore, reporter: Reporter, world: ProcessGroup) -> Outcome:
@@ -84,7 +86,8 @@ def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: Process
     def attempt(runner: SequentialRunner | None) -> Outcome:
         original = None
         if world.is_main and samples and samples.held_out:
-            reference = runner if runner and start is plan else runner_for(plan.skeleton, device, samples.held_out)
+            is_original = runner and start is plan and not plan.cutting
+            reference = runner if runner and is_original else runner_for(plan.source, device, samples.held_out)
             original = HeldOut.of(reference, samples.held_out)
         goes_along = original and original.runner is runner and original.runs_with_calibration
         steps = with_mappings(start.steps, runner, reporter.notice) if runner else start.steps

@@ -6,7 +6,7 @@ A stack is such a parameter, like `gate_up_proj`, whose first dimension counts t
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,6 +30,9 @@ from workbench.storage.lazy import LazyTensor, Shapeless, Tensors
 Parts = dict[str, tuple[str, ...]]
 """For each stack, the layers of one expert that are joined along its rows, as in {"gate_up_proj": ("w1", "w3")}."""
 
+Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
+"""Is called with an expert's number, its outputs for the tokens that it gets, and the router's weights for those."""
+
 _KNOWN_STACKS = ({"gate_up_proj", "down_proj"}, {"up_proj", "down_proj"})
 _FUSING_OPERATIONS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
@@ -43,6 +46,7 @@ class Experts(nn.Module):
         self.replaces = type(fused).__name__
         self.calibrates_all = False
         """Whether every expert runs on every token, so that one which is seldom chosen is calibrated too."""
+        self.watcher: Watcher | None = None
         self._parts = parts
         self._up = "gate_up_proj" if "gate_up_proj" in parts else "up_proj"
         self._activate = fused.act_fn.forward if self._up == "up_proj" else getattr(fused, "_apply_gate", self._gate)
@@ -76,13 +80,25 @@ class Experts(nn.Module):
         for index in range(self.count):
             tokens, ranks = torch.where(top_k_index == index)
             if self.calibrates_all:
-                outputs = self._run(index, hidden_states)[tokens]
+                outputs = self.run_one(index, hidden_states)[tokens]
             else:
-                outputs = self._run(index, hidden_states[tokens])
+                outputs = self.run_one(index, hidden_states[tokens])
             if self._norm:
                 outputs = self._norm(outputs, torch.full_like(tokens, index))
+            if self.watcher:
+                self.watcher(index, outputs, top_k_weights[tokens, ranks])
             mixed.index_add_(0, tokens, (outputs * top_k_weights[tokens, ranks, None]).to(mixed.dtype))
         return mixed
+
+    @property
+    def layer_names(self) -> tuple[str, ...]:
+        """Those of one expert. Its output projection is the last."""
+        return (*self._parts[self._up], *self._parts["down_proj"])
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether its output is a weighted sum of its experts' output projections."""
+        return self._norm is None
 
     def routed(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor | None = None, *_: Any, **__: Any) -> Any:
         """How many tokens a call with these arguments sends to each expert."""
@@ -97,13 +113,15 @@ class Experts(nn.Module):
         outputs = []
         for index, inputs in enumerate(copies):
             chosen = inputs.any(-1, keepdim=True)
-            outputs.append(self._run(index, torch.where(chosen, inputs, unchosen_inputs)) * chosen)
+            outputs.append(self.run_one(index, torch.where(chosen, inputs, unchosen_inputs)) * chosen)
+            if self.watcher:
+                self.watcher(index, outputs[-1], chosen[:, 0])
         return torch.cat(outputs)
 
     def _by_expert(self, hidden_states: torch.Tensor) -> torch.Tensor:
         return hidden_states.view(self.count, -1, hidden_states.shape[-1])
 
-    def _run(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
+    def run_one(self, index: int, inputs: torch.Tensor) -> torch.Tensor:
         return self._project(index, "down_proj", self._activate(self._project(index, self._up, inputs)))
 
     def _project(self, index: int, stack: str, inputs: torch.Tensor) -> torch.Tensor:
@@ -114,6 +132,15 @@ class Experts(nn.Module):
     def _gate(self, gate_up: torch.Tensor) -> torch.Tensor:
         gate, up = gate_up.chunk(2, dim=-1)
         return self.get_submodule("act_fn")(gate) * up
+
+
+@contextmanager
+def watching(experts: Experts, watcher: Watcher) -> Iterator[None]:
+    experts.watcher = watcher
+    try:
+        yield
+    finally:
+        experts.watcher = None
 
 
 @contextmanager

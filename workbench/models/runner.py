@@ -87,6 +87,11 @@ class SequentialRunner:
         """Whether some of a batch's samples can go on by themselves, from a slice of its hidden states."""
         return self._token_axis == 1 and not self._probe_passed
 
+    @property
+    def passes_values(self) -> bool:
+        """Whether any block reads more of an earlier one than its hidden states."""
+        return any(not name.endswith(".added") for name in self._probe_passed)
+
     def start(self, samples: Samples) -> Batch:
         """The batch as it enters the first block, with its hidden states on the device."""
         batch = Batch(samples, torch.empty(0), {})

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal
@@ -16,6 +16,7 @@ from workbench.formats.writing import format_for
 from workbench.methods.fisher import WIDEST
 from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
 from workbench.models.layers import tower_modules
+from workbench.planning.cutting import Cutting
 from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
@@ -182,7 +183,9 @@ def _search_passes(plan: LayerPlan) -> float:
     return 1.5 if plan.bits == 8 else 4
 
 
-Stage = Literal["transforming", "backward", "calibrating", "solving", "tuning", "rounding", "training", "measuring"]
+Stage = Literal[
+    "cutting", "transforming", "backward", "calibrating", "solving", "tuning", "rounding", "training", "measuring"
+]
 
 LIBRARY_BYTES = 460_000_000
 """Python with torch, transformers and compressed-tensors loaded."""
@@ -217,6 +220,9 @@ class Forecast:
     """At the peak, with those that are saved for resuming."""
     ram_bytes: int
     device_bytes: int | None
+    cut_activations: tuple[int, int] = (0, 0)
+    """The room that the rows have during the cuts: on the device, and in RAM."""
+    cut_seconds: float = 0.0
 
 
 def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> Forecast:
@@ -258,6 +264,35 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
         activations_on_disk=on_disk,
         ram_bytes=max(least_ram, base + compressing + in_ram),
         device_bytes=None if on_cpu else least_on_device + on_device,
+    )
+
+
+def with_cutting(needs: Forecast, work: Workload, cutting: Cutting, options: Options) -> Forecast:
+    """Raises the forecast of the other steps to what the cuts before them need. `work` is that of the uncut model."""
+    on_cpu, device = options.device.type == "cpu", options.device
+    per_token = work.itemsize * (3 * work.widest + 6 * work.width) + 2 * FP32_BYTES * (work.widest + work.width)
+    held = work.block_weights * work.itemsize + cutting.working_bytes + work.batch * per_token + work.tower_bytes
+    held += _scores(work, work.batch, work.longest_sample)
+    base = LIBRARY_BYTES + RUNNING_BYTES + 16 * work.tokens + _CUDA_BYTES * (device.type == "cuda")
+    ram, on_device = (base + held, 0) if on_cpu else (base + work.block_weights * work.itemsize, held)
+
+    rows = 2 * (work.tokens + work.encoder_positions) * work.width * work.itemsize
+    there = 0 if on_cpu else min(rows, _room(capacity(device).free_bytes, options.max_device_memory, on_device))
+    in_ram = min(rows - there, _room(free_ram(options), options.max_ram, ram))
+    # The cut model waits on the disk, beside the weights that were refitted for it.
+    on_disk = 2 * (rows - there - in_ram) + 4 * cutting.info.stored_bytes // 3
+    forward = 2 * work.blocks * work.block_weights * work.tokens * cutting.passes / flops(device, work.itemsize)
+    is_dearest = ram > needs.least_ram if on_cpu else on_device > needs.least_on_device
+    return replace(
+        needs,
+        disk_bytes=needs.disk_bytes + on_disk,
+        least_ram=max(needs.least_ram, ram),
+        least_on_device=max(needs.least_on_device, on_device),
+        dearest="cutting" if is_dearest else needs.dearest,
+        ram_bytes=max(needs.ram_bytes, ram + in_ram),
+        device_bytes=None if needs.device_bytes is None else max(needs.device_bytes, on_device + there),
+        cut_activations=(there, in_ram),
+        cut_seconds=1.2 * forward + on_disk / DISK_BYTES_PER_SECOND,
     )
 
 
@@ -392,7 +427,7 @@ def duration(work: Workload, steps: Steps, options: Options, needs: Forecast) ->
     )  # A fused kernel skips the masked half.
     forward = 2 * work.blocks * (work.block_weights + attention) * (passes * work.tokens + 2 * work.held_out)
     forward += work.tower_flops + work.blocks * work.block_weights * passes * work.encoder_positions
-    seconds = _START_SECONDS + _traffic_seconds(work, needs, passes, options.device)
+    seconds = _START_SECONDS + needs.cut_seconds + _traffic_seconds(work, needs, passes, options.device)
     seconds += (forward + 4 * work.held_out * work.width * work.vocabulary) / native
     for group in groups:
         weights, square = group.rows * group.columns, group.columns**2
@@ -436,6 +471,7 @@ def flops(device: torch.device, itemsize: int) -> float:
 
 
 _REMEDIES = {
+    "cutting": "use shorter calibration rows, or leave the cuts out",
     "transforming": "remove SpinQuantModifier",
     "backward": "use the default effort",
     "tuning": "use GPTQModifier in place of AutoRoundModifier",

@@ -90,6 +90,12 @@ class ModelInfo(Summarised):
         self._data_options: DataOptions | None = None
         self._data: dict[Needs, Data] = {}
 
+    def reshaped(self, skeleton: Skeleton) -> "ModelInfo":
+        """Returns the info of the same model in another shape, which shares the tokenizer and the data."""
+        info = ModelInfo(skeleton, self._trust_remote_code)
+        info.samples = self.samples  # type: ignore[method-assign]
+        return info
+
     @cached_property
     def tokenizer(self) -> Any:
         return load_tokenizer(self.skeleton.checkpoint, self._trust_remote_code)

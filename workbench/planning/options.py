@@ -110,6 +110,8 @@ class Options(DeviceOptions, SaveOptions):
     trust_remote_code: bool = False
     tasks: Any = field(default=None, repr=False)
     """What the finished checkpoint and its original will answer."""
+    is_cut: bool = False
+    """Whether the model has had the recipe's cuts already. It is no keyword."""
 
     def for_other_ranks(self) -> dict[int, Self]:
         """The options of each rank that the call starts. They leave out the dataset, which may not pickle."""

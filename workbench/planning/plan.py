@@ -1,12 +1,13 @@
 """A plan: what a recipe will do to one model, known before any weight is read."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from workbench.algorithms.cuts.base import CutResult
 from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
 from workbench.data.report import DataReport
@@ -16,7 +17,17 @@ from workbench.formats.blocks import BlockFormat
 from workbench.formats.reading import BLOCK_FORMATS
 from workbench.models.skeleton import Skeleton
 from workbench.planning.block_output import Target
-from workbench.planning.estimate import Forecast, Workload, check_limits, duration, forecast, saved_specs, workload
+from workbench.planning.cutting import Cutting, plan_cutting
+from workbench.planning.estimate import (
+    Forecast,
+    Workload,
+    check_limits,
+    duration,
+    forecast,
+    saved_specs,
+    with_cutting,
+    workload,
+)
 from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
@@ -26,7 +37,7 @@ from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
 from workbench.samples import Samples
-from workbench.units import counted, format_estimate, format_size
+from workbench.units import counted, format_count, format_estimate, format_size
 
 if TYPE_CHECKING:
     import pandas
@@ -75,29 +86,39 @@ def _runtime_of(recipe: Recipe, options: Options) -> str:
     return recipe.runtime or ("workbench" if options.is_repacked else "transformers")
 
 
+def cutting_of(info: ModelInfo, recipe: Recipe, options: Options) -> Cutting | None:
+    """The cuts that are still to be made."""
+    if options.is_cut or all(modifier.family != "cutting" for modifier in recipe.modifiers):
+        return None
+    return plan_cutting(info, selection_of(info, recipe, options))
+
+
 def make_plan(
     info: ModelInfo, recipe: Recipe, options: Options, read_data: bool = True, samples: Data | None = None
 ) -> "Plan":
     """`samples` are prepared already, for another rank or another stage."""
+    given, cutting = info, cutting_of(info, recipe, options)
+    info = cutting.info if cutting else info
     skeleton, blocks = info.skeleton, info.blocks
     selection = selection_of(info, recipe, options, samples)
     steps = resolve(selection, skeleton)
     output = lay_out(selection, steps, info, options.max_shard_size)
     options, readers = choose_form(selection, steps, info, output, options)
-    notices = [*selection.notices, *advise(steps, skeleton, options)]
+    notices = [*(cutting.notices if cutting else ()), *selection.notices, *advise(steps, skeleton, options)]
 
     widest = max((plan.layer.columns for plan in steps.layers.values() if plan.needs_inputs), default=0)
-    needs = data_needs(skeleton, steps.needs_data, options.evaluate, widest)
+    needs_data = steps.needs_data or cutting is not None
+    needs = data_needs(skeleton, needs_data, options.evaluate, widest)
     length = options.data.max_seq_length or DEFAULT_LENGTH
-    tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * steps.needs_data
+    tokens = (options.data.num_calibration_samples or default_samples(needs.width)) * length * needs_data
     if read_data:
         samples = samples or info.samples(options.data, needs)
         calibrates_towers = any(plan.layer.role == "tower" and plan.needs_inputs for plan in steps.active)
         if calibrates_towers and selection.has_media and not samples.report.rows_with_media:
-            return make_plan(info, recipe, options, samples=samples)
+            return make_plan(given, recipe, options, samples=samples)
         notices += samples.notices
         tokens = samples.report.tokens
-    batch = options.data.batch_size * length if options.data.batch_size else _batch_tokens(options.device)
+    batch = options.data.batch_size * length if options.data.batch_size else batch_tokens(options.device)
     held_out = (
         samples.report.held_out_tokens
         if samples
@@ -109,15 +130,31 @@ def make_plan(
     longest = length, min(length, held_out)
     if samples:
         longest = max(map(len, samples.calibration), default=0), max(map(len, samples.held_out), default=0)
-    work = workload(info, steps, options, tokens // stride, sample_tokens, batch, held_out, longest, samples)
+    sizes = sample_tokens, batch, held_out, longest, samples
+    work = workload(info, steps, options, tokens // stride * steps.needs_data, *sizes)
     predicted = forecast(work, steps, output, options)
+    if cutting:
+        uncut = workload(given, Steps({}), replace(options, launched=1, devices=(options.device,)), tokens, *sizes)
+        predicted = with_cutting(predicted, uncut, cutting, options)
     check_limits(predicted, options)
     return Plan(
-        recipe, tuple(notices), options, skeleton, blocks, steps, output, samples, stride, work, predicted, readers
+        recipe,
+        tuple(notices),
+        options,
+        skeleton,
+        blocks,
+        steps,
+        output,
+        samples,
+        stride,
+        work,
+        predicted,
+        readers,
+        cutting,
     )
 
 
-def _batch_tokens(device: torch.device) -> int:
+def batch_tokens(device: torch.device) -> int:
     """Enough to keep the device busy; more only costs memory."""
     return 1024 if device.type == "cpu" else 8192
 
@@ -136,6 +173,18 @@ class Plan(Summarised):
     work: Workload
     forecast: Forecast
     readers: Readers
+    cutting: Cutting | None
+    """With cuts, `skeleton` and all that follows from it are of the model that they leave."""
+
+    @property
+    def source(self) -> Skeleton:
+        """The model as the run is given it."""
+        return self.cutting.source.skeleton if self.cutting else self.skeleton
+
+    @property
+    def cuts(self) -> list[CutResult]:
+        """The experts, blocks and neurons that the recipe removes."""
+        return list(self.cutting.results) if self.cutting else []
 
     @cached_property
     def layers(self) -> "pandas.DataFrame":
@@ -160,7 +209,7 @@ class Plan(Summarised):
 
     @property
     def source_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.skeleton.checkpoint.tensors.values())
+        return sum(tensor.nbytes for tensor in self.source.checkpoint.tensors.values())
 
     @property
     def output_bytes(self) -> int:
@@ -196,11 +245,17 @@ class Plan(Summarised):
 
     def batches(self, rank: int = 0, ranks: int = 1) -> list[Samples]:
         samples = self.samples.calibration[:: self.sample_stride][rank::ranks] if self.samples else ()
-        return batches(samples, self.options.data.batch_size, _batch_tokens(self.options.device))
+        return batches(samples, self.options.data.batch_size, batch_tokens(self.options.device))
 
     def treatments(self) -> list[tuple[str, int]]:
         """Each thing that happens to layers, with their number, the commonest first."""
         return Counter(plan.description for plan in self.steps.layers.values()).most_common()
+
+    def cut_facts(self) -> list[tuple[str, str]]:
+        if not self.cutting:
+            return []
+        sizes = (format_count(info.parameters) for info in (self.cutting.source, self.cutting.info))
+        return [*((f"Cut by {cut.method}", cut.description) for cut in self.cuts), ("Parameters", " to ".join(sizes))]
 
     def layer_records(self) -> list[dict[str, Any]]:
         return [
@@ -227,6 +282,7 @@ class Plan(Summarised):
         if self.forecast.device_bytes:
             memory += f" and {format_size(self.forecast.device_bytes)} on {self.device}"
         facts = [
+            *self.cut_facts(),
             *((counted(count, "layer"), kind) for kind, count in self.treatments()),
             *([("KV cache", f"{self.steps.cache.args.num_bits} bits")] if self.steps.cache else []),
             *([("Calibration", self.data.line())] if self.data else []),

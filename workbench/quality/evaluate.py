@@ -81,7 +81,7 @@ class HeldOut:
         quantize_activations(self.runner.module_loader.skeleton)
         while self.next_block < len(self.runner.blocks):
             yield self.next_block
-            with _loaded_block(self.runner, self.next_block):
+            with loaded_block(self.runner, self.next_block):
                 self.through_next_block()
             release_heap()
 
@@ -146,7 +146,7 @@ def loads_one_layer_at_a_time(block_bytes: int, device: torch.device) -> bool:
     return device.type == "cpu" and block_bytes > _LARGE_BLOCK_BYTES
 
 
-def _loaded_block(runner: SequentialRunner, index: int) -> AbstractContextManager[object]:
+def loaded_block(runner: SequentialRunner, index: int) -> AbstractContextManager[object]:
     name, loader = runner.blocks[index], runner.module_loader
     weights = sum(parameter.numel() for parameter in runner.model.get_submodule(name).parameters())
     if loads_one_layer_at_a_time(weights * loader.dtype.itemsize, runner.device):

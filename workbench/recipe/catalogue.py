@@ -8,6 +8,9 @@ from workbench.recipe import modifiers
 from workbench.recipe.modifiers import Modifier
 
 _ALGORITHMS = {
+    "REAPPruningModifier": "cuts.experts:REAP",
+    "DepthPruningModifier": "cuts.depth:Depth",
+    "WidthPruningModifier": "cuts.width:Width",
     "SpinQuantModifier": "rotation:SpinQuant",
     "SmoothQuantModifier": "smoothing:SmoothQuant",
     "LogarithmicEqualizationModifier": "smoothing:LogarithmicEqualization",

@@ -34,7 +34,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 class Modifier(Settings):
     """One step of a recipe. Add steps with `+` to get a Recipe."""
 
-    family: ClassVar[Literal["transform", "smoothing", "pruning", "training", "quantization"]]
+    family: ClassVar[Literal["cutting", "transform", "smoothing", "pruning", "training", "quantization"]]
     method: ClassVar[str]
     """The name under which plans and results list this step."""
     starting_settings: ClassVar[dict[str, Any]] = {}
@@ -100,6 +100,72 @@ class TimedModifier(Modifier):
         if self.end is not None and 0 <= self.end < (self.start or 0):
             raise KeyProblem("end", f"end ({self.end:g}) lies before start ({self.start:g}); swap them")
         return self
+
+
+class CuttingModifier(Modifier):
+    """The settings of every step that makes the model's shape smaller. These run before all other steps."""
+
+    family = "cutting"
+    starting_settings: ClassVar[dict[str, Any]] = {"sparsity": 0.25}
+
+    sequential_update: bool | None = None
+    """A cut always calibrates each block on the cut blocks before it."""
+
+
+class REAPPruningModifier(CuttingModifier):
+    """Remove the experts that add least to the output, with their rows of the router. Needs calibration data."""
+
+    method = "reap"
+
+    sparsity: Fraction | None = Field(default=None, examples=[0.25])
+    """The share of each block's experts to remove. Left out, as many as `drop` names in any block."""
+    drop: Patterns | None = None
+    """Experts that go however much they matter, such as model.layers.3.mlp.experts.5."""
+    ignore: Patterns | None = None
+    """Experts that stay however little they matter."""
+    report_path: str | None = Field(default=None, pattern=r"\.json$")
+    """A JSON file to write each expert's saliency and number of tokens to."""
+
+    @model_validator(mode="after")
+    def _does_something(self) -> "REAPPruningModifier":
+        if not (self.sparsity or self.drop or (self.sparsity == 0 and self.report_path)):
+            raise ValueError("say how many experts to remove: add 'sparsity' (such as 0.25), or name some in 'drop'")
+        return self
+
+
+class DepthPruningModifier(CuttingModifier):
+    """Drop the blocks that matter least, and fit the block before each gap to stand in. Needs calibration data."""
+
+    method = "depth"
+
+    sparsity: float | None = Field(default=None, gt=0, lt=1, examples=[0.2])
+    """The share of the blocks to drop. Left out, just those in `drop`."""
+    drop: (
+        Annotated[tuple[int | Pattern, ...], BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
+        | None
+    ) = None
+    """Blocks that go however much they matter, by their numbers from 0 or their names."""
+    ignore: Patterns | None = None
+    """Blocks that stay however little they matter, by name."""
+
+    @model_validator(mode="after")
+    def _drops_something(self) -> "DepthPruningModifier":
+        if not self.sparsity and not self.drop:
+            raise ValueError("say which blocks to drop: add 'sparsity' (such as 0.2), or list their numbers in 'drop'")
+        return self
+
+
+class WidthPruningModifier(CuttingModifier):
+    """Remove the MLP neurons that the others can best stand in for, in experts too. Needs calibration data."""
+
+    method = "width"
+
+    sparsity: float = Field(gt=0, lt=1, examples=[0.2])
+    """The share of each MLP's neurons to remove."""
+    multiple_of: int | None = Field(default=None, ge=1, le=1 << 20)
+    """What the widths stay multiples of, beside what the later steps need. Left out, a power of two from 8 to 256."""
+    ignore: Patterns | None = None
+    """MLPs that keep their width. It must name all those that share one in the config, such as the shared experts."""
 
 
 class SpinQuantModifier(Modifier):

@@ -4,13 +4,12 @@ from workbench.errors import WorkbenchError
 
 LEGACY = "It belongs to the quantization that preceded compressed-tensors; use 'scheme' or 'config_groups'."
 _ROTATION = "SpinQuantModifier has the rotations that can be folded into the weights."
-_EXPERTS = "Whole experts cannot be removed."
+_EXPERTS = "REAPPruningModifier removes whole experts."
 _RATE = "Set learning_rate and lr_scheduler_type on the step that trains."
 UNAVAILABLE_STEPS = {
     "QuIPModifier": _ROTATION,
     "TransformModifier": _ROTATION,
     "REAPModifier": _EXPERTS,
-    "REAPPruningModifier": _EXPERTS,
     "MoNePruningModifier": _EXPERTS,
     "QADModifier": "Write LogitDistillationModifier after a step that quantizes.",
     "LegacyQuantizationModifier": LEGACY,

@@ -18,6 +18,7 @@ from workbench.recipe.matching import Address, Match
 from workbench.recipe.modifiers import (
     OPTIMIZER_SETTINGS,
     ConstantPruningModifier,
+    DepthPruningModifier,
     DistillingModifier,
     FineTuningModifier,
     LogitDistillationModifier,
@@ -257,6 +258,11 @@ def _term(clock: _Clock, index: int | None, modifier: TrainingModifier, info: Mo
             raise selection.error(index, f"{message} Blocks have names such as {info.blocks[0]}.")
     remedy = "LogitDistillationModifier learns from a teacher of any shape."
     require_same(info, teacher, "hidden_size", remedy)
+    if len(info.blocks) != len(teacher.info.blocks) and any(name.startswith(tuple(info.blocks)) for name in modules):
+        counts = f"{len(teacher.info.blocks)} blocks and the model {len(info.blocks)}"
+        if any(isinstance(other, DepthPruningModifier) for other in selection.recipe.modifiers):
+            raise selection.error(index, f"the teacher has {counts}, so their blocks do not correspond. {remedy}")
+        selection.warn(index, f"The teacher has {counts}, and blocks of the same name are compared. {remedy}")
     if absent := [name for name in modules if name not in teacher.info.modules]:
         raise selection.error(index, f"the teacher {teacher.name} has no {some(absent)}. {remedy}")
     return LossTerm(modifier, window, tuple(modules))

@@ -24,7 +24,7 @@ from workbench.planning.estimate import (
 )
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import TrainingOptions
-from workbench.planning.plan import Plan, make_plan, selection_of
+from workbench.planning.plan import Plan, cutting_of, make_plan, selection_of
 from workbench.planning.resolve import resolve
 from workbench.planning.runtimes import PRESETS
 from workbench.planning.selection import Selection
@@ -89,6 +89,8 @@ def make_training_plan(
     info: ModelInfo, recipe: Recipe, options: TrainingOptions, read_data: bool = True
 ) -> TrainingPlan:
     """Every step is checked against the model now, so that no stage fails for its recipe after hours of work."""
+    given, cutting = info, cutting_of(info, recipe, options)
+    info = cutting.info if cutting else info
     selection = selection_of(info, recipe, options)
     if target := selection.target:
         raise RecipeError(
@@ -99,14 +101,14 @@ def make_training_plan(
     trainings = [stage for stage in stages if stage.trains]
     losses = (modifier for stage in trainings for _, modifier in losses_of(selection, stage, options))
     distills = any(isinstance(modifier, DistillingModifier) for modifier in losses)
-    teacher = find_teacher(info, recipe, options)
+    teacher = find_teacher(given, recipe, options)
     if teacher.source and options.teacher is None:
         selection.note(None, f"The teacher is {teacher.name}, from which this model was compressed.")
     elif teacher.source and not distills:
         selection.note(None, f"No step distils, so {teacher.name} is only what quality is measured against.")
 
     data, calibration = _read_data(info, selection, trainings, options) if read_data else (None, None)
-    one_shot = make_plan(info, recipe, options, read_data, calibration)
+    one_shot = make_plan(given, recipe, options, read_data, calibration)
     samples = len(data.calibration) if data else DEFAULT_MAX_STEPS
     length = max(data.report.lengths) if data else options.data.max_seq_length or DEFAULT_LENGTH
     cost_of = partial(_cost, one_shot, options, info, teacher, length)
@@ -157,6 +159,7 @@ def _read_data(
     asked = options.data
     needs = data_needs(info.skeleton, calibration=False, held_out=True)
     calibrates = resolve(replace(selection, notices=[]), info.skeleton).needs_data
+    calibrates |= any(modifier.family == "cutting" for modifier in selection.recipe.modifiers)
     to_calibrate = (asked.num_calibration_samples or needs.default_samples) if calibrates else 0
     if asked.num_calibration_samples and not calibrates:
         selection.note(None, "No step calibrates, so num_calibration_samples is not used. max_steps sets the length.")

@@ -39,8 +39,15 @@ class StageRunner:
     """Every rank runs the stages. The checkpoint after `n` of them is the state at stop `n` in the store of rank 0."""
 
     def __init__(
-        self, plan: TrainingPlan, source: ModelSource, store: ResumeStore, reporter: Reporter, world: ProcessGroup
+        self,
+        plan: TrainingPlan,
+        source: ModelSource,
+        uncut: ModelSource,
+        store: ResumeStore,
+        reporter: Reporter,
+        world: ProcessGroup,
     ) -> None:
+        """`source` is what the first stage starts from: `uncut`, after any cuts."""
         self._plan, self._store, self._reporter, self._world = plan, store, reporter, world
         store.rewind(world, reporter.notice)
         self._checkpoints: Path = world.all_gather(store.states)[0]
@@ -48,7 +55,8 @@ class StageRunner:
             place = self._checkpoints.parents[1]
             raise RankError(f"Some rank cannot see {place}. To train on several machines, use a common disk.")
         self._source = self._readable(source, "model")
-        self._teacher = self._readable(plan.teacher.source, "teacher") if plan.teacher.source else self._source
+        teacher = plan.teacher.source or uncut
+        self._teacher = self._source if teacher is source else self._readable(teacher, "teacher")
         self._stage_options = replace(
             plan.options,
             evaluate=False,

@@ -12,7 +12,7 @@ async function copy(button) {
   setTimeout(() => (button.textContent = "Copy"), 2000);
 }
 
-const ACTIVE = "[data-select], [data-sort], [data-run], [data-tab], .wb-copy";
+const ACTIVE = "[data-select], [data-cut], [data-sort], [data-run], [data-tab], .wb-copy";
 
 export default {
   render({ model, el }) {

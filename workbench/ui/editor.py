@@ -21,7 +21,7 @@ from workbench.ui.offers import presets_for, runtime_of
 from workbench.ui.overrides import Overrides, layers_named, reconciled
 from workbench.ui.state import State
 
-_FAMILY_ORDER = ("transform", "smoothing", "pruning", "training", "quantization", "other")
+_FAMILY_ORDER = ("cutting", "transform", "smoothing", "pruning", "training", "quantization", "other")
 """The order in which steps are added."""
 _TYPING_PAUSE_SECONDS = 2
 _KEYSTROKE_CHARACTERS = 3
@@ -228,7 +228,7 @@ def _characters_changed(before: str, after: str) -> int:
 def _place_for(step: Step, steps: list[Step]) -> int:
     """Return the index before the first step of a later family."""
     families = [other.family for other in steps]
-    if step.family == "training" and "pruning" not in families:
+    if step.family == "training" and {"pruning", "cutting"}.isdisjoint(families):
         return len(steps)  # With nothing pruned, what it has to win back is what the rounding lost.
     later = _FAMILY_ORDER[_FAMILY_ORDER.index(step.family) + 1 :]
     return next((index for index, family in enumerate(families) if family in later), len(steps))

@@ -66,6 +66,27 @@ class Fitter(Job):
             raise WorkbenchError("There is no model to weigh. Type a Hub id or a folder, or set `.model`.")
         self._start("Opening the model…", partial(self._measure, self.state.settings()))
 
+    def try_cuts(self, budget: dict[str, Any] | None = None) -> None:
+        """Make the recipe a fit with a cut, if one beats fewer bits. `budget` is by default the one on show."""
+        if not (budget := budget or self._typed_budget() or (self.trial and {"size": self.trial.bytes})):
+            raise WorkbenchError("There is no budget. Type one, or weigh the layers and move the slider.")
+        choices = {"runtime": self.runtime, "quantize_table": self.quantize_table, "effort": self.effort}
+        self._start("Opening the model…", partial(self._try_cuts, self.state.settings(), budget | choices))
+
+    def _try_cuts(self, settings: Settings, keywords: dict[str, Any], worker: Worker) -> None:
+        def show(event: Event) -> None:
+            if isinstance(event, Progress):
+                self._show_progress(f"Trying cuts: {event.phase}, {event.done} of {event.total}…")
+
+        text, cut = call_on_model(worker, tasks.fit_with_cuts, show, settings, **keywords)
+        with self.lock:
+            if cut:
+                self._editor.load(text)
+                if "runtime" in self.state.options:
+                    self.state.set_options(runtime=keywords["runtime"])
+            outcome = f"The recipe now has a cut: {cut}." if cut else "No cut beats fewer bits within this budget."
+            self.status = Status("done", outcome)
+
     def forget(self) -> None:
         self._measured_with = None
         self.update(sensitivity=None, status=Status())
@@ -144,16 +165,10 @@ class Fitter(Job):
             if isinstance(event, Progress):
                 self._show_progress(f"Weighing the layers: {event.done / event.total:.0%}")
 
+        estimates, data = call_on_model(worker, tasks.sensitivity, show, settings)
         with libraries():
-            from workbench.api.fit import Sensitivity, sensitivity_keywords
+            from workbench.api.fit import Sensitivity
 
-        keywords = with_located_base(sensitivity_keywords(settings.keywords()))
-        original = ModelFiles(settings.model, RUNS.absolute())
-        try:
-            estimates, data = worker.call(tasks.sensitivity, show, model=original.source, **keywords)
-        finally:
-            original.discard()
-        with libraries():
             info = wb.inspect(settings.model, **settings.only("revision", "base_model", "trust_remote_code"))
         with self.lock:
             self._measured_with = settings
@@ -183,6 +198,19 @@ class Fitter(Job):
         if sensitivity is not None:
             self._show_progress("Finding the best recipe for every size…")
             self._curves.submit(work)
+
+
+def call_on_model(worker: Worker, task: Any, show: Any, settings: Settings, **more: Any) -> Any:
+    """Have the worker run a task on the model, with those of the settings that `wb.sensitivity` takes."""
+    with libraries():
+        from workbench.api.fit import sensitivity_keywords
+
+    keywords = with_located_base(sensitivity_keywords(settings.keywords()))
+    original = ModelFiles(settings.model, RUNS.absolute())
+    try:
+        return worker.call(task, show, model=original.source, **keywords, **more)
+    finally:
+        original.discard()
 
 
 def _observe_cache(curve: Any) -> None:

@@ -15,6 +15,7 @@ from workbench.units import format_duration
 
 _DOING: dict[Phase, str] = {
     "prepare": "Fetching the model and preparing the data",
+    "cut": "Cutting",
     "weigh": "Weighing the outputs",
     "compress": "Compressing",
     "train": "Training",
@@ -55,7 +56,7 @@ class LiveView(widgets.VBox):
 
 def progress_html(log: RunLog, name: str = "", seconds: float | None = None) -> str:
     """Return what a run is doing, above a bar for each phase of its stage. `seconds` is a finished run's time."""
-    unused = {"weigh", "compress" if log.stage and log.stage.trains else "train"} - log.phase_starts.keys()
+    unused = {"cut", "weigh", "compress" if log.stage and log.stage.trains else "train"} - log.phase_starts.keys()
     shown = {phase: label for phase, label in PHASE_NAMES.items() if phase not in unused}
     bars = "".join(_bar(phase, label, _share_done(log, phase)) for phase, label in shown.items())
     doing, clock = _in_words(log, log.seconds if seconds is None else seconds)

@@ -123,7 +123,8 @@ def reconciled(draft: Draft, layers: Sequence[Any]) -> Draft:
     for step in draft.steps:
         if _CACHE_ONLY in _comments(step):
             continue
-        if not is_exception(step) and step.family != "transform":  # A transform loses nothing, and spares no layer.
+        # A transform loses nothing, and a cut gives all blocks one shape. Neither spares a layer.
+        if not is_exception(step) and step.family not in ("transform", "cutting"):
             step = _ignoring(step, [*exclusions, *taken * _quantizes(step)], layers)
         steps.append(step)
         if not step.enabled and _SWITCHED_OFF in _comments(step) and (cache := step.settings.get("kv_cache_scheme")):

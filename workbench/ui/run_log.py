@@ -30,6 +30,7 @@ Outcome = Literal["done", "stopped", "failed"]
 
 PHASE_NAMES: dict[Phase, str] = {
     "prepare": "Prepare",
+    "cut": "Cut",
     "weigh": "Weigh",
     "compress": "Compress",
     "train": "Train",

@@ -68,6 +68,18 @@ def sensitivity(report: Report, *, model: str, **keywords: Any) -> Any:
     return measured.estimates, measured.data
 
 
+def importance(report: Report, *, model: str, **keywords: Any) -> Any:
+    return wb.importance(model, on_event=report, **keywords)
+
+
+def fit_with_cuts(report: Report, *, model: str, **keywords: Any) -> tuple[str, str]:
+    """Return the recipe's YAML, and what its cut does if it has one."""
+    from workbench.api.fit import best_fit
+
+    fit = best_fit(model, cuts=True, on_event=report, **keywords)
+    return fit.recipe.to_yaml(), fit.cut_description
+
+
 def find_checkpoint(report: Report, *, source: str, has_base: bool) -> str:
     """Return the folder of a checkpoint that can join the run list."""
     from workbench.api.entries import read_entry

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,6 +18,7 @@ from workbench.ui.checkpoints import CheckpointTools
 from workbench.ui.code import FORMS
 from workbench.ui.comparing import Comparer
 from workbench.ui.controls import Question, close_all, columns, descendants, pages, styled, stylesheet
+from workbench.ui.cutting import Cutter
 from workbench.ui.editor import LayerSelection, RecipeEditor
 from workbench.ui.fitting import Fitter
 from workbench.ui.jobs import Scheduler
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
     from workbench.api.answers import Answers
     from workbench.api.bench import Speed
     from workbench.api.comparison import Comparison
+    from workbench.api.importance import Importance
     from workbench.api.result import Result
     from workbench.api.serving import Serving
     from workbench.budget.search import Fit
@@ -92,6 +95,7 @@ class Workbench(widgets.VBox):
         self._saver = Saver(self._scheduler, self._runs)
         self._comparer = Comparer(self._scheduler, self._runs, self._preview)
         self._fitter = Fitter(self._scheduler, self.steps)
+        self._cutter = Cutter(self._scheduler, self.steps)
         self._serving = ServingFit(self._scheduler, self._runs)
         self._question = Question()
         self._views_opened = 0
@@ -197,6 +201,28 @@ class Workbench(widgets.VBox):
     def reset(self, layers: str) -> None:
         """Treat these layers like the rest again."""
         self._select(layers).reset()
+
+    def drop(self, part: str | int) -> None:
+        """Have the recipe remove a block, by its number or name, or an expert."""
+        self._planner.wait()
+        self._cutter.wish(part, "drop")
+
+    def spare(self, part: str | int) -> None:
+        """Have a cut with a sparsity leave a block or an expert in."""
+        self._planner.wait()
+        self._cutter.wish(part, "ignore")
+
+    def weigh_parts(self) -> None:
+        """Measure how much each block and expert matters, for the map and for `importance`."""
+        self._cutter.measure()
+
+    @property
+    def importance(self) -> "Importance | None":
+        return self._cutter.importance
+
+    def try_cuts(self, size: int | str | None = None, **budget: Any) -> None:
+        """Make the recipe a fit with a cut, if that beats fewer bits within a budget of `wb.fit`'s."""
+        self._fitter.try_cuts(budget | ({} if size is None else {"size": size}))
 
     def portrait(self, layer: str) -> "LayerPortrait":
         """Histograms of a layer's weights before and after the selected run, and a patch of its mask."""
@@ -423,7 +449,7 @@ class Workbench(widgets.VBox):
 
         def recipe_page() -> widgets.Widget:
             recipe = recipe_panel(state, self.steps, lambda: fit_view(fitter, runs, question))
-            plan = plan_panel(state, fitter, layer_map_view(self._selection, fitter, runs, question))
+            plan = plan_panel(state, fitter, layer_map_view(self._selection, fitter, self._cutter, runs, question))
             return columns(recipe, plan, "wb-recipe-page")
 
         builders = {
@@ -455,6 +481,9 @@ class Workbench(widgets.VBox):
         match message:
             case {"select": layers}:
                 self.selected = layers
+            case {"cut": name}:
+                with suppress(WorkbenchError):  # The plan shows what is wrong with a recipe that cannot be edited.
+                    self._cutter.cycle(name)
             case {"sort": column}:
                 self._comparer.sort(column)
             case {"run": folder}:

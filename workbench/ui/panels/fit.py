@@ -33,6 +33,7 @@ from workbench.ui.wording import FIELDS
 
 _EFFORTS = [("Best: loses least", "best"), ("Default: much faster", "default")]
 _ADVICE = "One pass over the calibration data finds which layers can do with fewer bits. Its result is cached."
+_CUTS = "Make a few runs. If removing experts, neurons or blocks beats fewer bits, that becomes the recipe"
 _CHART_SIZE = 360, 150
 
 
@@ -76,10 +77,13 @@ def _size_slider(fitter: Fitter, runs: RunList, question: Question) -> widgets.V
         narrow.layout.flex = "1 1 90px"
     adopt = button("Use this recipe", lambda: use_fit(fitter, question), primary=True)
     back = button("Back", fitter.leave, tooltip="Show the recipe's own plan on the map again")
-    buttons = styled(row(adopt, back), "wb-small")
+    refusal = html()
+    cuts = button("Try cuts", lambda: attempt(fitter.try_cuts, refusal), tooltip=_CUTS)
+    disable_while_busy(fitter.state, cuts)
+    buttons = styled(row(adopt, cuts, back), "wb-small")
     buttons.layout.padding = "4px 0 0"
     chart = html()
-    view = stack(chart, slider, styled(row(budget, memory, context), "wb-small"), buttons)
+    view = stack(chart, slider, styled(row(budget, memory, context), "wb-small"), buttons, refusal)
 
     def slide(place: int) -> None:
         if fitter.curve is not None:

@@ -14,23 +14,28 @@ from workbench.errors import WorkbenchError
 from workbench.recipe.modifiers import QuantizationModifier
 from workbench.ui import markup
 from workbench.ui.controls import Question, attempt, button, html, linked, menu, row, show, stack, styled, text_field
+from workbench.ui.cutting import Cutter
 from workbench.ui.editor import LayerSelection
 from workbench.ui.fitting import Fitter
 from workbench.ui.live import portrait_html
 from workbench.ui.offers import schemes_for
+from workbench.ui.panels.cut_map import cut_map_view
 from workbench.ui.panels.fit import use_fit
 from workbench.ui.runs import RunList
 from workbench.units import format_count
 
 _COLOURS = ("blue", "orange", "green", "pink", "sky", "red", "yellow")
 """recipe.css has their values."""
+_AFTER_CUTS = "This is the model after its cuts, whose blocks are numbered anew."
 _FEW = 4
 """Up to this many treatments, each has a colour of its own. Among more, the colour tells the bits."""
 _PREFERRED_COLOURS = {4: "blue", 8: "green", 3: "red", 2: "red", None: "pink"}
 _COLOURS_BY_BITS = {2: "red", 3: "orange", 4: "blue", 5: "sky", 6: "pink", 7: "yellow", 8: "green"}
 
 
-def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, question: Question) -> widgets.VBox:
+def layer_map_view(
+    selection: LayerSelection, fitter: Fitter, cutter: Cutter, runs: RunList, question: Question
+) -> widgets.VBox:
     """While it shows a fit, a change is made to the fit, which becomes the recipe."""
     state = runs.state
     picture, about, outcome, portrait = html(), html(), html(), html()
@@ -47,17 +52,18 @@ def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, que
     exclude = button("Exclude", partial(change, selection.exclude), tooltip="Have every step leave these layers alone")
     reset = button("Reset", partial(change, selection.reset), tooltip="Treat these layers like the rest again")
     controls = styled(row(linked(state, "selected", name), give, exclude, reset), "wb-small")
-    view = styled(stack(picture, controls, about, outcome, portrait), "wb-layers")
+    view = styled(stack(picture, controls, about, outcome, cut_map_view(cutter), portrait), "wb-layers")
 
     def draw() -> None:
         show(view, state.info)
         if state.info is None:
             return
         plans: Mapping[str, Any] = {}
+        info = state.info
         if fitter.trial:
             plans = fitter.trial.layer_plans()
-        elif state.plan and state.plan.skeleton is state.info.skeleton:
-            plans = state.plan.steps.layers
+        elif state.plan and state.plan.source is state.info.skeleton:
+            plans, info = state.plan.steps.layers, state.plan.cutting.info if state.plan.cutting else info
         schemes = schemes_for(fitter.runtime if fitter.trial else selection.editor.runtime)
         give.options = [give.options[0], *((scheme, scheme) for scheme in schemes)]
         outcome.value = ""
@@ -67,7 +73,8 @@ def layer_map_view(selection: LayerSelection, fitter: Fitter, runs: RunList, que
         except WorkbenchError as error:
             layers = []
             about.value = markup.error(error)
-        picture.value = _LayerMap(state.info, plans, bool(fitter.trial), layers).html()
+        picture.value = _LayerMap(info, plans, bool(fitter.trial), layers).html()
+        picture.value += markup.hint(_AFTER_CUTS) * (info is not state.info)
         give.disabled = exclude.disabled = reset.disabled = not layers
 
     def draw_portrait() -> None:

@@ -228,7 +228,15 @@ def _result_html(result: Any) -> str:
     tiles.append(("Time", format_duration(result.seconds), memory))
     stages = result.stages.dropna(subset="kl").itertuples()
     stage_tiles = [(f"KL after {x.name}", earned(x.kl, x.kl_interval), x.description) for x in stages]
-    return markup.tiles(tiles) + (markup.tiles(stage_tiles) if len(stage_tiles) > 1 else "")
+    cuts = [
+        *(result.sample.facts() if result.sample else ()),
+        *((f"Cut by {x.method}", x.description) for x in result.cuts),
+    ]
+    return (
+        markup.tiles(tiles)
+        + markup.facts(cuts) * bool(cuts)
+        + (markup.tiles(stage_tiles) if len(stage_tiles) > 1 else "")
+    )
 
 
 def _quality_tiles(quality: Any) -> list[markup.Tile]:
