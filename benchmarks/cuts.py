@@ -3,6 +3,8 @@
 import argparse
 import tempfile
 import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +36,12 @@ def plainly_cut(model: Any, kind: str, shape: Any, rows: torch.Tensor) -> None:
                 scores.get(index, 0) + (1 - torch.cosine_similarity(args[0].float(), output.float(), -1)).sum()
             )
 
-    for index, block in enumerate(blocks):
-        (block.mlp.down_proj if kind == "width" else block).register_forward_hook(
-            lambda *x, index=index: see(index, *x)
-        )
-    for batch in rows.split(2):
-        model.model(batch, use_cache=False)
+    with ExitStack() as hooks:
+        for index, block in enumerate(blocks):
+            watched = block.mlp.down_proj if kind == "width" else block
+            hooks.enter_context(watched.register_forward_hook(partial(see, index)))
+        for batch in rows.split(2):
+            model.model(batch, use_cache=False)
     if kind == "depth":
         kept = sorted(sorted(scores, key=scores.__getitem__)[len(blocks) - shape.num_hidden_layers :])
         model.model.layers = torch.nn.ModuleList(blocks[index] for index in kept)

@@ -18,6 +18,7 @@ import workbench as wb
 from benchmarks import llama_cpp
 from tests.runs import distance, logits, run, stock
 from tests.runtimes.families import AWKWARD, MODELS, checkpoint, rounded, tokenizer, with_tower
+from workbench.errors import RecipeError
 from workbench.formats.gguf.types import TYPES
 from workbench.recipe.schemes import GGUF_MIXES
 
@@ -150,3 +151,26 @@ def test_smollm2_answers_a_chat_through_the_server_and_stops(tmp_path):
     own = AutoTokenizer.from_pretrained(SMOLLM)
     assert prompt == own.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     assert ids == Tokenizer.from_file(str(file.with_name("tokenizer.json"))).encode(AWKWARD).ids
+
+
+@pytest.mark.parametrize(("name", "blocks"), [("llama3", 4), ("qwen3_moe", 4), ("gemma2", 4), ("smollm3", 8)])
+def test_a_cut_model_is_an_ordinary_one(name, blocks, tmp_path):
+    source = checkpoint(tmp_path / "source", name, num_hidden_layers=blocks, layer_types=None)
+    cuts = wb.DepthPruningModifier(sparsity=0.5) + wb.WidthPruningModifier(sparsity=0.25)
+    if "moe" in name:
+        cuts += wb.REAPPruningModifier(sparsity=0.25)
+    result = run(source, cuts + wb.Recipe.load("q8_0"), tmp_path / "run")
+    ids, found = predicted((result.folder / "model.gguf").rename(tmp_path / "cut.gguf"))
+    dropped = wb.DepthPruningModifier(drop=result.cuts[-2].removed)
+    dense = run(source, [dropped, *cuts.modifiers[1:]], tmp_path / "dense").folder
+    assert distance(found, logits(stock(dense), ids)[0, -1]) < 0.06
+
+
+@pytest.mark.parametrize(("name", "setting"), [("gemma2", "layer_types"), ("smollm3", "no_rope_layers")])
+def test_kinds_of_block_in_an_order_that_gguf_cannot_tell_are_refused(name, setting, tmp_path):
+    source = checkpoint(tmp_path / "source", name, num_hidden_layers=4, layer_types=None)
+    step = wb.DepthPruningModifier(drop=[2])
+    with pytest.raises(RecipeError, match="kinds of block to recur"):
+        wb.plan(source, step + wb.Recipe.load("q8_0"))
+    with pytest.raises(wb.WorkbenchError, match=setting):
+        wb.export(run(source, step, tmp_path / "run").folder, tmp_path / "cut.gguf")

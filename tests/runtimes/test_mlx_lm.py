@@ -86,3 +86,16 @@ def test_an_export_has_the_logits_of_its_source(symmetric, tmp_path):
     exported = wb.export(packed, tmp_path / "mlx", "mlx")
     assert torch.equal(own_logits(exported), own_logits(packed.folder))
     assert distance(predicted(exported), logits(stock(packed.folder), ROW)) < 0.08
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe"])
+def test_a_cut_model_is_an_ordinary_one(name, tmp_path):
+    source = checkpoint(tmp_path / "source", name, num_hidden_layers=3)
+    cuts = wb.DepthPruningModifier(drop=[1]) + wb.WidthPruningModifier(sparsity=0.25, multiple_of=64)
+    if "moe" in name:
+        cuts += wb.REAPPruningModifier(sparsity=0.25)
+    result, dense = (
+        run(source, cuts + wb.Recipe.load("mlx_8bit"), tmp_path / "run"),
+        run(source, cuts, tmp_path / "dense"),
+    )
+    assert distance(predicted(result.folder), logits(stock(dense.folder), ROW)) < 0.1

@@ -64,7 +64,7 @@ def importance(model: Any, *, on_event: Listener | None = None, **keywords: Any)
 
 
 def _saliencies(plan: Plan, runner: SequentialRunner, reporter: Reporter) -> dict[str, float]:
-    scores, needs = {}, plan.forecast
+    scores, needs = dict[str, float](), plan.forecast
     with scratch_folder("importance") as folder:
         cache = ActivationCache(folder, needs.activations_on_device, needs.activations_in_ram)
         stream = ActivationStream(runner, replace(plan, sample_stride=1).batches(), cache, in_place=True)

@@ -274,7 +274,8 @@ def fingerprint(plan: Plan, in_files: bool) -> str:
 def require_same_work(plan: Plan, world: ProcessGroup) -> None:
     if world.size == 1:
         return
-    own = {**_work(plan), "model": digest_of_values(plan.source.checkpoint.tensors, whole=False)}
+    start = plan.skeleton if plan.options.is_cut else plan.source
+    own = {**_work(plan), "model": digest_of_values(start.checkpoint.tensors, whole=False)}
     first, *others = world.all_gather({what: digest(value) for what, value in own.items()})
     for rank, other in enumerate(others, start=1):
         if differing := [what for what in first if first[what] != other[what]]:

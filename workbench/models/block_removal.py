@@ -1,5 +1,6 @@
 """A model without some of its blocks: the settings that follow, and whether its class then builds the same blocks."""
 
+import inspect
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,17 +17,24 @@ from workbench.storage.lazy import LazyTensor
 _NUMBERS = re.compile(r"layer|idx|indices|blocks")
 _NOT_BY_BLOCK = re.compile(r"token|architectures|vision|visual|image|mrope|head_layers")
 _FIRST_FEW = re.compile(r"first_k_\w+|num_dense_layers|max_window_layers|moe_layer_start_index|n_dense_first_layers")
+_PASSED = re.compile(r"prev_\w+|index_pool")
 _FIRST_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 _STOCK: "WeakKeyDictionary[nn.Module, nn.Module]" = WeakKeyDictionary()
 
 
+def passes_values(skeleton: Skeleton) -> bool:
+    """Whether its blocks take more of the earlier ones than their hidden states, as far as their classes tell."""
+    blocks = map(skeleton.model.get_submodule, find_blocks(skeleton.model))
+    names = {name for block in blocks for name in inspect.signature(block.forward).parameters}
+    return bool(text_settings(skeleton).get("num_kv_shared_layers")) or any(map(_PASSED.fullmatch, names))
+
+
 def fixed_blocks(skeleton: Skeleton) -> set[int]:
-    """The blocks that a tower's outputs enter at, and those that share keys and values."""
+    """The blocks that a tower's outputs enter at."""
     config, settings = skeleton.model.config, text_settings(skeleton)
     towers = (getattr(config, name, None) for name in config.sub_configs)
     deep = max((len(getattr(tower, "deepstack_visual_indexes", None) or ()) for tower in towers), default=0)
-    fixed = {*range(deep + 1 if deep else 0), *(settings.get("cross_attention_layers") or ())}
-    return set(range(len(find_blocks(skeleton.model)))) if settings.get("num_kv_shared_layers") else fixed
+    return {*range(deep + 1 if deep else 0), *(settings.get("cross_attention_layers") or ())}
 
 
 def settings_without(skeleton: Skeleton, dropped: Collection[int]) -> dict[str, Any]:
@@ -37,7 +45,9 @@ def settings_without(skeleton: Skeleton, dropped: Collection[int]) -> dict[str, 
     for name, value in text_settings(skeleton).items():
         if _NOT_BY_BLOCK.search(name):
             continue
-        if isinstance(value, list | tuple) and _NUMBERS.search(name) and _are_numbers(value, total):
+        if name == "per_layer_config" and value:
+            settings[name] = {str(kept.index(int(x))): own for x, own in value.items() if int(x) in kept}
+        elif isinstance(value, list | tuple) and _NUMBERS.search(name) and _are_numbers(value, total):
             settings[name] = [kept.index(index) for index in value if index in kept]
         elif isinstance(value, list | tuple) and (len(value) == total or (len(value) > total and "layer" in name)):
             settings[name] = [value[index] for index in kept]
@@ -60,8 +70,8 @@ def _are_numbers(values: Any, total: int) -> bool:
 def require_same_blocks(skeleton: Skeleton, dropped: Collection[int], keeps_pattern: bool = False) -> None:
     """Raises ModelError unless the class builds each kept block as it was, and all else too."""
     settings = settings_without(skeleton, dropped)
-    kinds = settings.get("layer_types")
-    if keeps_pattern and kinds and kinds != list(text_settings(skeleton)["layer_types"][: len(kinds)]):
+    lists = {name: x for name, x in settings.items() if isinstance(x, list) and keeps_pattern}
+    if any(x != list(text_settings(skeleton)[name][: len(x)]) for name, x in lists.items()):
         raise ModelError("this runtime needs its kinds of block to recur as they do")
     if skeleton.model not in _STOCK:
         _STOCK[skeleton.model] = empty_like(skeleton, {})
@@ -70,6 +80,8 @@ def require_same_blocks(skeleton: Skeleton, dropped: Collection[int], keeps_patt
     kept = [index for index in range(len(old)) if index not in dropped]
     if len(new) != len(kept):
         raise ModelError("no setting of its config is the number of its blocks")
+    if _attends(before) and not _attends(after):
+        raise ModelError("transformers cannot generate with it unless one block of attention stays")
     inside = tuple(f"{name}." for name in old)
     if outside := [name for name in changed_shapes(before, after) if not name.startswith(inside)]:
         raise ModelError(f"{outside[0]} lies outside the blocks, but depends on their number")
@@ -81,6 +93,11 @@ def require_same_blocks(skeleton: Skeleton, dropped: Collection[int], keeps_patt
             is_number = re.search("layer|idx|index|block|_id$", name.rpartition(".")[2]) and type(pair[0]) is int
             if pair[0] != pair[1] and not (is_number and pair in allowed):
                 raise ModelError(f"its config cannot make block {was} the block {index}, since {name} would change")
+
+
+def _attends(model: Any) -> bool:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ["attention"]
+    return any(("attention" in kind and "linear" not in kind) or "hybrid" in kind for kind in kinds)
 
 
 def _description(block: nn.Module) -> dict[str, Any]:

@@ -20,7 +20,10 @@ _OF_A_DRAFT_LAYER = re.compile(r"mtp|nextn|(?<![^.])\d+\.")
 def text_settings(skeleton: Skeleton) -> dict[str, Any]:
     """Those of its language model, with the ones that the config class derives."""
     config = skeleton.model.config.get_text_config()
-    return {name: getattr(config, name, value) for name, value in config.to_dict().items()}
+    settings = config.to_dict()
+    by_block = {name for each in (settings.get("per_layer_config") or {}).values() for name in each}
+    by_block.add("per_layer_config")  # As an attribute it is a view, and what it varies cannot be read as one.
+    return {name: value if name in by_block else getattr(config, name, value) for name, value in settings.items()}
 
 
 def with_settings(skeleton: Skeleton, settings: Mapping[str, Any]) -> dict[str, Any]:

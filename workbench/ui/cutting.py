@@ -16,6 +16,7 @@ from workbench.ui.jobs import Job, Scheduler
 from workbench.ui.state import Settings, Status
 
 Wish = Literal["drop", "ignore"] | None
+_WISHES: tuple[Literal["drop", "ignore"], ...] = ("ignore", "drop")
 _DEPTH, _REAP = "DepthPruningModifier", "REAPPruningModifier"
 
 
@@ -46,9 +47,8 @@ class Cutter(Job):
         """What the recipe says of the blocks and experts that it gives by name or number."""
         wishes: dict[str, Wish] = {}
         for step in (step for step in self._editor if step.enabled and step.kind in (_DEPTH, _REAP)):
-            wishes |= dict.fromkeys(self._names(step, "ignore"), "ignore") | dict.fromkeys(
-                self._names(step, "drop"), "drop"
-            )
+            for wish in _WISHES:
+                wishes |= dict.fromkeys(self._names(step, wish), wish)
         return wishes
 
     def cycle(self, name: str) -> None:
@@ -65,9 +65,7 @@ class Cutter(Job):
             raise RecipeError(
                 f"Nothing would remove {name}. Add a {_DEPTH if is_block else _REAP} with a sparsity first."
             )
-        lists = {
-            x: [each for each in (self._names(step, x) if step else ()) if each != name] for x in ("drop", "ignore")
-        }
+        lists = {x: [each for each in (self._names(step, x) if step else ()) if each != name] for x in _WISHES}
         settings: dict[str, Any] = {x: [*names, *[name] * (x == wish)] for x, names in lists.items()}
         blocks = self.state.info.blocks
         settings["drop"] = [blocks.index(each) if each in blocks else each for each in settings["drop"]]

@@ -328,7 +328,9 @@ class Workbench(widgets.VBox):
         fitter.wait()
         if fitter.curve is None:
             raise WorkbenchError(fitter.status.message or "The layers are not weighed yet. Call `.weigh()`.")
-        fitter.adopt(fit := fitter.curve.at(size, bits=bits, memory=memory, context=context, kv_cache_dtype=kv_cache_dtype))
+        fitter.adopt(
+            fit := fitter.curve.at(size, bits=bits, memory=memory, context=context, kv_cache_dtype=kv_cache_dtype)
+        )
         return fit
 
     def serving(

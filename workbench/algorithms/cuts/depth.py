@@ -29,7 +29,7 @@ from workbench.algorithms.cuts.experts import experts_in
 from workbench.data.prepare import batches as in_batches
 from workbench.errors import ModelError, Notice, some
 from workbench.methods.neurons import refit
-from workbench.models.block_removal import fixed_blocks, require_same_blocks, without_blocks
+from workbench.models.block_removal import fixed_blocks, passes_values, require_same_blocks, without_blocks
 from workbench.models.experts import Experts
 from workbench.models.layers import Layer, is_layer, is_transposed, matrix
 from workbench.models.runner import Batch, SequentialRunner, is_close
@@ -42,6 +42,7 @@ _LOGIT_TOKENS = 64
 _TRIAL_TOKENS = 8192
 """A choice of blocks is tried with a fit on so many."""
 _MOST_TRIES = 40
+_PASSES_VALUES = "its blocks pass more than hidden states to each other"
 
 Weights = Iterator[tuple[str, torch.Tensor]]
 
@@ -129,10 +130,12 @@ class Depth(Cut[DepthPruningModifier]):
         total, count, named = len(self.blocks), self._count, self._named
         if skeleton.model.config.is_encoder_decoder:
             raise refusal(skeleton, "it has an encoder and a decoder. Use WidthPruningModifier")
+        if passes_values(skeleton):
+            raise refusal(skeleton, _PASSES_VALUES)
         if both := named.intersection(self._numbers(self.modifier.ignore or ())):
             raise ModelError(f"block {min(both)} is under both drop and ignore. Take it out of one.")
         if fixed := named.intersection(fixed_blocks(skeleton)):
-            raise refusal(skeleton, f"block {min(fixed)} takes in what a tower gives, or is read by a later one")
+            raise refusal(skeleton, f"block {min(fixed)} takes in what a tower gives")
         if not 0 < count < total:
             raise ModelError(f"that drops {count} of the {total} blocks. Drop from 1 to {total - 1}.")
         if not len(named) <= count <= len(named) + len(self._candidates):
@@ -181,7 +184,7 @@ class Depth(Cut[DepthPruningModifier]):
     def survey(self, runner: SequentialRunner, samples: Sequence[Sample], tick: Callable[[], None]) -> Decision:
         """It tries the blocks that each matter least, and the neighbours that together do, which fit best."""
         if runner.passes_values:
-            raise refusal(self.source, "its blocks pass more than hidden states to each other")
+            raise refusal(self.source, _PASSES_VALUES)
         total, count = len(self.blocks), self._count - len(self._named)
         # A block that text skips is there for images.
         free = {index for index in self._candidates if index in runner.probe(index).calls}

@@ -93,6 +93,8 @@ class REAP(Cut[REAPPruningModifier]):
         every = {f"{name}.{index}" for name in self._experts for index in range(self._count)}
         if unknown := [pattern for pattern in self.modifier.drop or () if every.isdisjoint(self.names([pattern]))]:
             raise ModelError(f"{some(map(repr, unknown))} under drop is no expert. They have names such as {example}.")
+        if self._count == 1:
+            raise refusal(skeleton, "each block has one expert. Use WidthPruningModifier")
         if self._count % self._groups:
             raise refusal(skeleton, f"its {self._count} experts do not fill its {self._groups} groups evenly")
         size, dropped = self._count // self._groups, self._dropped_in_a_group

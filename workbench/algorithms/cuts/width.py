@@ -65,7 +65,7 @@ def find_mlps(skeleton: Skeleton, blocks: Sequence[str]) -> list[MLP]:
     """They are the layers whose shapes follow one of the config's widths."""
     stock, mlps, faults = empty_like(skeleton, {}), [], []
     for setting, value in text_settings(skeleton).items():
-        if _WIDTH.fullmatch(setting) and (value is None or type(value) is int):
+        if _WIDTH.fullmatch(setting) and (value is None or (type(value) is int and value > 0)):
             try:
                 changes = changed_shapes(stock, empty_like(skeleton, {setting: 2 * (value or _PROBE_WIDTH)}))
                 mlps += _mlps_among(skeleton, blocks, setting, changes)

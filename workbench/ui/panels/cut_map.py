@@ -23,6 +23,7 @@ def cut_map_view(cutter: Cutter) -> widgets.VBox:
     opener = styled(widgets.ToggleButton(description="Blocks and experts"), "wb-fold")
     weigh = button("Weigh them", partial(attempt, cutter.measure, refusal), tooltip="Measure how much each matters")
     body = stack(picture, styled(row(weigh), "wb-small"), job_status(cutter), refusal)
+    had_cut = False
 
     def draw() -> None:
         show(body, opener.value)
@@ -38,7 +39,6 @@ def cut_map_view(cutter: Cutter) -> widgets.VBox:
         has_cut = bool(state.plan and any(cut.method != "width" for cut in state.plan.cuts))
         opener.value, had_cut = opener.value or (has_cut and not had_cut), has_cut
 
-    had_cut = False
     opener.observe(lambda _: draw(), "value")
     state.watch(draw, "info", "recipe_text")
     state.watch(open_for_a_cut, "plan")

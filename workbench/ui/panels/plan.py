@@ -85,7 +85,8 @@ def _estimates_html(plan: Any) -> str:
         tiles.append(("Calibration", f"{plan.data.tokens:,} tokens", f"in {counted(plan.data.rows_used, 'row')}"))
     else:
         tiles.append(("Calibration", "None", "it needs no data"))
-    return markup.tiles(tiles, estimates=True) + order
+    cuts = " ".join(f"{what}: {words}." for what, words in plan.cut_facts())
+    return markup.tiles(tiles, estimates=True) + markup.hint(cuts) * bool(cuts) + order
 
 
 def _method_title(label: str) -> str:
