@@ -192,7 +192,7 @@ def _after_cuts(
     data = plan.calibration if isinstance(plan, TrainingPlan) else plan.samples
     assert plan.cutting and data
     files = {name: file for name, file in files.items() if name not in RUN_FILES}
-    folder, results = cut_model(plan, data.calibration, files, store, reporter, world)
+    folder, results = cut_model(plan, data, files, store, reporter, world)
     cut = source.of_folder(folder)
     info = plan.cutting.source.reshaped(cut.open())
     rest = make_plan(info, plan.recipe, replace(options, is_cut=True), samples=data)

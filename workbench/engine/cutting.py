@@ -11,18 +11,23 @@ import torch
 from pydantic import TypeAdapter
 
 from workbench.algorithms.cuts.base import Cut, CutResult, Decision
-from workbench.data.prepare import batches
+from workbench.data.general import with_general_text
+from workbench.data.prepare import Data, batches
 from workbench.engine.activations import ActivationCache, ActivationStream
 from workbench.engine.distributed import ProcessGroup
+from workbench.engine.fisher import Backward, spread_samples
 from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore
 from workbench.engine.run import working
 from workbench.errors import Notice, RankError
 from workbench.models.devices import release_heap
+from workbench.models.layers import matrix
 from workbench.models.reshaped import fresh
 from workbench.models.runner import Batch, SequentialRunner, overflow_error, runner_for
 from workbench.models.skeleton import Skeleton
+from workbench.planning.cutting import WEIGHING_TOKENS, general_share
 from workbench.planning.plan import Plan, batch_tokens
+from workbench.quality.evaluate import data_needs
 from workbench.samples import Sample
 from workbench.storage.lazy import LazyTensor, Tensors, in_memory
 from workbench.storage.shards import read_weights
@@ -35,13 +40,13 @@ _ONE_FILE = 1 << 60
 
 
 def cut_model(
-    plan: Plan, samples: Sequence[Sample], files: Files, store: ResumeStore, reporter: Reporter, world: ProcessGroup
+    plan: Plan, data: Data, files: Files, store: ResumeStore, reporter: Reporter, world: ProcessGroup
 ) -> tuple[Path, list[CutResult]]:
     """Returns the folder of the cut model, and what was cut. Rank 0 does the work, and gives it the side `files`."""
     folder = world.all_gather(store.cuts)[0]
     if world.is_main and not (folder / "results.json").is_file():
         with working(plan.options.device):
-            _Cutter(plan, samples, store, reporter).run(files)
+            _Cutter(plan, data, store, reporter).run(files)
     elif world.is_main and not store.done:
         reporter.resumed(Notice("note", "Resumed after the cut, which was finished."), store.folder, 1, 1, "cuts")
     world.all_gather(None)
@@ -88,16 +93,9 @@ def _sync_all(folder: Path) -> None:
 
 
 class _Cutter:
-    def __init__(self, plan: Plan, samples: Sequence[Sample], store: ResumeStore, reporter: Reporter) -> None:
+    def __init__(self, plan: Plan, data: Data, store: ResumeStore, reporter: Reporter) -> None:
         assert plan.cutting
-        self._plan, self._cutting, self._samples, self._store, self._reporter = (
-            plan,
-            plan.cutting,
-            samples,
-            store,
-            reporter,
-        )
-        self._inputs = batches(samples, plan.options.data.batch_size, batch_tokens(plan.options.device))
+        self._plan, self._cutting, self._data, self._store, self._reporter = plan, plan.cutting, data, store, reporter
         self._blocks = len(plan.cutting.source.blocks)
         self._total = self._blocks * len(plan.cutting.makers)
 
@@ -128,22 +126,22 @@ class _Cutter:
     def _cut(self, cut: Cut, decisions: _Decisions, first: int) -> Skeleton:
         """After a kill, the samples go through the finished blocks again, but nothing is decided again."""
         device, reporter = self._plan.options.device, self._reporter
-        source = runner_for(fresh(cut.source), device, self._samples)
+        samples = with_general_text(self._data, data_needs(cut.source, True, False), general_share(cut.modifier))
+        inputs = batches(samples, self._plan.options.data.batch_size, batch_tokens(device))
+        source = runner_for(fresh(cut.source), device, samples)
         reporter.progress("cut", first, self._total, cut.blocks[0])
         if not decisions.has("survey"):
-            decisions.add("survey", cut.survey(source, self._samples, reporter.tick))
+            decisions.add("survey", cut.survey(source, samples, reporter.tick) | self._losses(cut, source, samples))
         spans = cut.spans(decisions)
         if all(decisions.has(span.start) for span in spans):
             return cut.view(decisions)
 
-        runner = runner_for(cut.view(decisions), device, self._samples)
+        runner = runner_for(cut.view(decisions), device, samples)
         shutil.rmtree(scratch := self._store.cuts / "activations", ignore_errors=True)
         scratch.mkdir()
         there, in_ram = (room // (1 + cut.follows_source) for room in self._plan.forecast.cut_activations)
-        stream = ActivationStream(runner, self._inputs, ActivationCache(scratch, there, in_ram), in_place=True)
-        targets = ActivationStream(
-            source, self._inputs, ActivationCache(scratch, there, in_ram, "source-"), in_place=True
-        )
+        stream = ActivationStream(runner, inputs, ActivationCache(scratch, there, in_ram), in_place=True)
+        targets = ActivationStream(source, inputs, ActivationCache(scratch, there, in_ram, "source-"), in_place=True)
         for index, span in enumerate(spans):
             reporter.progress("cut", first + span.start, self._total, cut.blocks[span.start])
             while cut.follows_source and targets.at < span.stop:
@@ -152,7 +150,7 @@ class _Cutter:
                 pairs = partial(self._pairs, stream, targets if cut.follows_source else None, span.start)
                 warnings: list[str] = []
                 with source.module_loader.loaded(cut.blocks[span.start]):
-                    decision = cut.decide(source, span, pairs, warnings.append)
+                    decision = cut.decide(source, span, pairs, decisions, warnings.append)
                 decisions.add(span.start, decision, warnings)
                 del decision
                 reporter.resume_point(self._store.folder, first + span.stop, self._total, "blocks of the cut")
@@ -161,6 +159,26 @@ class _Cutter:
             release_heap()
         shutil.rmtree(scratch)
         return cut.view(decisions)
+
+    def _losses(self, cut: Cut, runner: SequentialRunner, samples: Sequence[Sample]) -> Decision:
+        """For each input of the cut's layers, the second-order KL without it. A block with no gradients ends that."""
+        if not (layers := cut.weighed_layers()):
+            return {}
+        losses: Decision = {}
+
+        def add(layer: str, _: int, inputs: torch.Tensor, gradients: torch.Tensor) -> None:
+            weight = matrix(runner.model.get_submodule(layer))
+            effects = (gradients.to(weight) @ weight).float() * inputs
+            losses[f"losses:{layer}"] = effects.flatten(0, -2).square().sum(0) + losses.get(f"losses:{layer}", 0)
+
+        rows = [samples[place] for place in spread_samples(samples, wanted=WEIGHING_TOKENS)]
+        backward = Backward(runner, rows, self._store.cuts / "backward", self._reporter, None)
+        backward.to_head()
+        for index, block in reversed(list(enumerate(runner.blocks))):
+            if backward.through(index, {x: partial(add, x) for x in layers if x.startswith(f"{block}.")}):
+                break
+        backward.close()
+        return {name: values.cpu() for name, values in losses.items()}
 
     def _advance(self, stream: ActivationStream, runner: SequentialRunner) -> None:
         with runner.module_loader.loaded(runner.blocks[index := stream.at]):

@@ -33,20 +33,20 @@ Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
 """Gets a batch's number, a layer's inputs, and the gradients at its outputs."""
 
 
-def spread_samples(rows: Sequence[Sample], least_step: int = 1) -> range:
+def spread_samples(rows: Sequence[Sample], least_step: int = 1, wanted: int = BACKWARD_TOKENS) -> range:
     """The places of enough samples for the pass, from all over the data, since it may come sorted."""
-    places = range(0, len(rows), max(sum(map(len, rows)) // BACKWARD_TOKENS, least_step))
+    places = range(0, len(rows), max(sum(map(len, rows)) // wanted, least_step))
     before = accumulate((len(rows[place]) for place in places), initial=0)
-    return places[: sum(tokens < BACKWARD_TOKENS for tokens in before)]
+    return places[: sum(tokens < wanted for tokens in before)]
 
 
 class Backward:
     """The samples go forward through every block, and wait in `folder` at each one for the way back."""
 
     def __init__(
-        self, runner: SequentialRunner, rows: Sequence[Sample], folder: Path, reporter: Reporter, steps: int
+        self, runner: SequentialRunner, rows: Sequence[Sample], folder: Path, reporter: Reporter, steps: int | None
     ) -> None:
-        """Each block is a step of the progress in either direction, out of `steps`."""
+        """Each block is a step of the progress in either direction, out of `steps`. With None, no progress is told."""
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         self._runner, self._folder, self._reporter, self._steps = runner, folder, reporter, steps
@@ -59,7 +59,7 @@ class Backward:
     def to_head(self, watch_head: Watcher | None = None) -> None:
         runner, stream = self._runner, self._stream
         for index, name in enumerate(runner.blocks):
-            self._reporter.progress("weigh", index, self._steps, name)
+            self._progress(index, name)
             with runner.module_loader.loaded(name):
                 for _ in stream.through(index, keep=True):
                     self._reporter.tick()
@@ -70,7 +70,7 @@ class Backward:
     def through(self, index: int, watchers: Mapping[str, Watcher]) -> str | None:
         """Back through a block, from the last to the first. If it gives no gradients, returns why."""
         runner, name, self._stream.at = self._runner, self._runner.blocks[index], index
-        self._reporter.progress("weigh", 2 * len(runner.blocks) - 1 - index, self._steps, name)
+        self._progress(2 * len(runner.blocks) - 1 - index, name)
         with runner.module_loader.loaded(name):
             try:
                 self._gradients = [self._back(index, *x, watchers) for x in enumerate(self._stream.batches())]
@@ -97,6 +97,10 @@ class Backward:
 
     def close(self) -> None:
         shutil.rmtree(self._folder)
+
+    def _progress(self, done: int, block: str) -> None:
+        if self._steps:
+            self._reporter.progress("weigh", done, self._steps, block)
 
     def _from_head(self, number: int, batch: Batch, watch_head: Watcher | None) -> torch.Tensor:
         hidden, (height, length) = batch.hidden.to(self._runner.device).requires_grad_(), batch.samples.ids.shape

@@ -18,7 +18,13 @@ from workbench.planning.runtimes import SERVERS
 from workbench.planning.selection import Selection
 from workbench.recipe.catalogue import algorithm_for
 from workbench.recipe.matching import AddressIndex
-from workbench.recipe.modifiers import DepthPruningModifier, REAPPruningModifier, WidthPruningModifier
+from workbench.recipe.modifiers import (
+    DepthPruningModifier,
+    Modifier,
+    REAPPruningModifier,
+    RefittingModifier,
+    WidthPruningModifier,
+)
 from workbench.recipe.recipe import Recipe
 
 _ORDER = (REAPPruningModifier, DepthPruningModifier, WidthPruningModifier)
@@ -26,6 +32,8 @@ _ORDER = (REAPPruningModifier, DepthPruningModifier, WidthPruningModifier)
 _KERNEL_WIDTH = 128
 """The servers' kernels for packed weights take multiples of it."""
 _MOST_KEPT = 8
+WEIGHING_TOKENS = 16384
+"""A cut's backward pass takes so many."""
 
 MakeCut = Callable[[Skeleton], Cut]
 
@@ -43,6 +51,13 @@ class Cutting:
     working_bytes: int
     passes: float
     """How often the calibration samples go through the model for them."""
+    general_share: float
+    """The most that any of them mixes in of built-in text."""
+    goes_backward: bool
+
+
+def general_share(modifier: Modifier) -> float:
+    return modifier.general_text if isinstance(modifier, RefittingModifier) else 0
 
 
 def plan_cutting(info: ModelInfo, selection: Selection) -> Cutting:
@@ -101,7 +116,14 @@ def _cutting(info: ModelInfo, selection: Selection, steps: list[int]) -> Cutting
             "The source is quantized, but a cut leaves its weights decoded, at full size. Add a step that quantizes."
         )
         selection.warn(steps[0], message)
-    return Cutting(info, info.reshaped(skeleton), makers, results, tuple(selection.notices), working, passes)
+    modifiers = selection.recipe.modifiers
+    costs = (
+        working,
+        passes,
+        max(map(general_share, modifiers)),
+        any(isinstance(x, WidthPruningModifier) for x in modifiers),
+    )
+    return Cutting(info, info.reshaped(skeleton), makers, results, tuple(selection.notices), *costs)
 
 
 def _make(modifier: Any, step: int, more: dict[str, Any], skeleton: Skeleton) -> Cut:

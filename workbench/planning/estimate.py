@@ -16,7 +16,7 @@ from workbench.formats.writing import format_for
 from workbench.methods.fisher import WIDEST
 from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
 from workbench.models.layers import tower_modules
-from workbench.planning.cutting import Cutting
+from workbench.planning.cutting import WEIGHING_TOKENS, Cutting
 from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings
 from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
@@ -273,6 +273,11 @@ def with_cutting(needs: Forecast, work: Workload, cutting: Cutting, options: Opt
     per_token = work.itemsize * (3 * work.widest + 6 * work.width) + 2 * FP32_BYTES * (work.widest + work.width)
     held = work.block_weights * work.itemsize + cutting.working_bytes + work.batch * per_token + work.tower_bytes
     held += _scores(work, work.batch, work.longest_sample)
+    if weighed := min(work.tokens, WEIGHING_TOKENS) * cutting.goes_backward:
+        tokens = max(BACKWARD_BATCH_TOKENS, work.longest_sample)
+        backward = work.block_weights * work.itemsize + 3 * tokens * per_token + 2 * _scores(work, tokens, tokens)
+        head = work.vocabulary * work.width * work.itemsize + 4 * FP32_BYTES * LOGITS_AT_ONCE
+        held = max(held, 2 * FP32_BYTES * weighed * work.width + max(backward, head))
     base = LIBRARY_BYTES + RUNNING_BYTES + 16 * work.tokens + _CUDA_BYTES * (device.type == "cuda")
     ram, on_device = (base + held, 0) if on_cpu else (base + work.block_weights * work.itemsize, held)
 
@@ -281,7 +286,9 @@ def with_cutting(needs: Forecast, work: Workload, cutting: Cutting, options: Opt
     in_ram = min(rows - there, _room(free_ram(options), options.max_ram, ram))
     # The cut model waits on the disk, beside the weights that were refitted for it.
     on_disk = 2 * (rows - there - in_ram) + 4 * cutting.info.stored_bytes // 3
-    forward = 2 * work.blocks * work.block_weights * work.tokens * cutting.passes / flops(device, work.itemsize)
+    on_disk = max(on_disk, work.blocks * weighed * work.width * work.itemsize)
+    in_all = work.tokens * cutting.passes + _BACKWARD_PASSES * weighed
+    forward = 2 * work.blocks * work.block_weights * in_all / flops(device, work.itemsize)
     is_dearest = ram > needs.least_ram if on_cpu else on_device > needs.least_on_device
     return replace(
         needs,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from workbench.algorithms.cuts.base import CutResult
+from workbench.data.general import takes_general_text
 from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
 from workbench.data.report import DataReport
@@ -134,6 +135,10 @@ def make_plan(
     work = workload(info, steps, options, tokens // stride * steps.needs_data, *sizes)
     predicted = forecast(work, steps, output, options)
     if cutting:
+        if cutting.general_share and samples and takes_general_text(samples, needs):
+            tokens = int(tokens / (1 - cutting.general_share))
+            message = f"Up to {cutting.general_share:.0%} of the tokens that a cut is fitted on are built-in text."
+            notices.append(Notice("note", f"{message} For a model that only meets your kind, set general_text to 0."))
         uncut = workload(given, Steps({}), replace(options, launched=1, devices=(options.device,)), tokens, *sizes)
         predicted = with_cutting(predicted, uncut, cutting, options)
     check_limits(predicted, options)

@@ -133,7 +133,14 @@ class REAPPruningModifier(CuttingModifier):
         return self
 
 
-class DepthPruningModifier(CuttingModifier):
+class RefittingModifier(CuttingModifier):
+    """The settings of the cuts that fit the weights which stay."""
+
+    general_text: float = Field(default=0.25, ge=0, le=0.9)
+    """The share of built-in text to mix into your data, so that the model still copes with other kinds. 0 adds none."""
+
+
+class DepthPruningModifier(RefittingModifier):
     """Drop the blocks that matter least, and fit the block before each gap to stand in. Needs calibration data."""
 
     method = "depth"
@@ -155,7 +162,7 @@ class DepthPruningModifier(CuttingModifier):
         return self
 
 
-class WidthPruningModifier(CuttingModifier):
+class WidthPruningModifier(RefittingModifier):
     """Remove the MLP neurons that the others can best stand in for, in experts too. Needs calibration data."""
 
     method = "width"

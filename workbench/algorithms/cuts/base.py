@@ -82,6 +82,10 @@ class Cut(Transform[C], ABC):
     def view(self, decisions: Decisions) -> Skeleton:
         """Returns the cut model."""
 
+    def weighed_layers(self) -> list[str]:
+        """The layers for whose inputs it needs "losses:LAYER" among its decisions, from a backward pass."""
+        return []
+
     def survey(self, runner: SequentialRunner, samples: Sequence[Sample], tick: Callable[[], None]) -> Decision:
         """Decides what needs the whole model, before any block. `tick` is called now and then."""
         return {}
@@ -91,7 +95,9 @@ class Cut(Transform[C], ABC):
         return [range(index, index + 1) for index in range(len(self.blocks))]
 
     @abstractmethod
-    def decide(self, runner: SequentialRunner, span: range, batches: Batches, tell: Callable[[str], None]) -> Decision:
+    def decide(
+        self, runner: SequentialRunner, span: range, batches: Batches, decisions: Decisions, tell: Callable[[str], None]
+    ) -> Decision:
         """`runner` has the first block of `span` loaded. `tell` takes a warning."""
 
     def finish(self, decisions: Decisions) -> None:

@@ -138,6 +138,8 @@ class Depth(Cut[DepthPruningModifier]):
             raise refusal(skeleton, f"block {min(fixed)} takes in what a tower gives")
         if not 0 < count < total:
             raise ModelError(f"that drops {count} of the {total} blocks. Drop from 1 to {total - 1}.")
+        if count > len(named) + len(self._candidates) and (fixed := fixed_blocks(skeleton)):
+            raise refusal(skeleton, f"{len(fixed)} of its {total} blocks take in what a tower gives. Drop fewer")
         if not len(named) <= count <= len(named) + len(self._candidates):
             raise ModelError(
                 f"sparsity drops {count} of the {total} blocks, but drop names {len(named)}, and "
@@ -255,7 +257,9 @@ class Depth(Cut[DepthPruningModifier]):
         dropped = self._dropped(decisions)
         return [span for span in self._all_spans(dropped) if span.start < max(dropped) and span.start not in dropped]
 
-    def decide(self, runner: SequentialRunner, span: range, batches: Batches, tell: Callable[[str], None]) -> Decision:
+    def decide(
+        self, runner: SequentialRunner, span: range, batches: Batches, decisions: Decisions, tell: Callable[[str], None]
+    ) -> Decision:
         if len(span) == 1:
             return {}
         if (weights := self._fit(runner, span.start, batches)) is None:

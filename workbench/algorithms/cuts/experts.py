@@ -172,7 +172,9 @@ class REAP(Cut[REAPPruningModifier]):
         except ModelError as error:
             raise refusal(source, error) from None
 
-    def decide(self, runner: SequentialRunner, span: range, batches: Batches, tell: Callable[[str], None]) -> Decision:
+    def decide(
+        self, runner: SequentialRunner, span: range, batches: Batches, decisions: Decisions, tell: Callable[[str], None]
+    ) -> Decision:
         decision: Decision = {}
         for name, experts in experts_in(runner.module_loader.skeleton, self.blocks[span.start]).items():
             with saliency_of(experts, runner.device) as totals:

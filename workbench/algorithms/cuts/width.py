@@ -204,7 +204,12 @@ class Width(Cut[WidthPruningModifier]):
         except ModelError as error:
             raise refusal(source, error) from None
 
-    def decide(self, runner: SequentialRunner, span: range, batches: Batches, tell: Callable[[str], None]) -> Decision:
+    def weighed_layers(self) -> list[str]:
+        return [mlp.output for mlp in self._mlps]
+
+    def decide(
+        self, runner: SequentialRunner, span: range, batches: Batches, decisions: Decisions, tell: Callable[[str], None]
+    ) -> Decision:
         index, module = span.start, runner.model.get_submodule
         mlps = [mlp for mlp in self._mlps if mlp.output.startswith(f"{self.blocks[index]}.")]
         if not mlps:
@@ -238,7 +243,8 @@ class Width(Cut[WidthPruningModifier]):
             seen, layer, name = sums.pop(mlp), module(mlp.output), f"{mlp.output}.weight"
             if not seen.tokens:
                 tell("No calibration token reached some MLPs, so those lose the neurons with the smallest weights.")
-            kept, weight = refit(matrix(layer), seen.gram, seen.products, seen.tokens, self._kept(mlp))
+            losses = found.read().to(runner.device) if (found := decisions.get(f"losses:{mlp.output}")) else None
+            kept, weight = refit(matrix(layer), seen.gram, seen.products, seen.tokens, self._kept(mlp), losses)
             weight = weight.T if is_transposed(layer) else weight
             decision[f"weight:{name}"] = weight.to("cpu", self.source.tensor(name).dtype).contiguous()
             decision[f"kept:{mlp.output}"] = kept = kept.cpu()
