@@ -21,8 +21,8 @@ READY := $(VENV)/.installed
 MLX := $(VENV)/.mlx
 endif
 
-.PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-distillation bench-fitting bench-intervals \
-	bench-notebook bench-other-models bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
+.PHONY: help lab lint test test-quick bench bench-architectures bench-checkpoints bench-cuts bench-distillation bench-fitting \
+	bench-intervals bench-notebook bench-other-models bench-runtimes bench-scale peer-check gpu-wheels gpu-check serve-check install-check lowest-check fuzz
 
 help:
 	@echo "make lab                open JupyterLab on the quickstart"
@@ -31,6 +31,7 @@ help:
 	@echo "make lock               write constraints.txt from pyproject.toml (ARGS=--upgrade moves the pins)"
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
+	@echo "make bench-cuts         measure what removing neurons and blocks costs and gains (takes ARGS too)"
 	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
 	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
 	@echo "make bench-intervals    count how often the error bars cover, and take noise for a difference (takes ARGS too)"
@@ -76,6 +77,9 @@ bench-architectures: $(READY)
 
 bench-checkpoints: $(READY) $(PRUNING_PEER)/.installed
 	$(PYTHON) -m benchmarks.checkpoints $(ARGS)
+
+bench-cuts: $(READY) $(LLAMA_CPP)/.installed
+	$(PYTHON) -m benchmarks.cuts $(ARGS)
 
 bench-distillation: $(READY)
 	$(PYTHON) -m benchmarks.distillation $(ARGS)
