@@ -133,10 +133,13 @@ class REAPPruningModifier(CuttingModifier):
         return self
 
 
+GENERAL_SHARE = 0.25
+
+
 class RefittingModifier(CuttingModifier):
     """The settings of the cuts that fit the weights which stay."""
 
-    general_text: float = Field(default=0.25, ge=0, le=0.9)
+    general_text: float = Field(default=GENERAL_SHARE, ge=0, le=0.9)
     """The share of built-in text to mix into your data, so that the model still copes with other kinds. 0 adds none."""
 
 
@@ -580,6 +583,8 @@ class LogitDistillationModifier(DistillingModifier):
     """The weight of the loss on the text itself."""
     temperature: float = Field(default=1.0, ge=0.01, le=100)
     """Above 1, unlikely tokens count for more."""
+    general_text: float | None = Field(default=None, ge=0, le=0.9, examples=[0.25])
+    """The share of built-in text to mix into your data. Left out, a quarter for a cut of the teacher, or else none."""
 
 
 class OutputDistillationModifier(DistillingModifier):

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from workbench.data.general import with_general_text
 from workbench.data.options import HELD_OUT_TOKENS, split_for
 from workbench.data.prepare import DEFAULT_LENGTH, Data, first_samples
 from workbench.display import Summary
@@ -29,7 +30,13 @@ from workbench.planning.resolve import resolve
 from workbench.planning.runtimes import PRESETS
 from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
-from workbench.recipe.modifiers import DistillingModifier, OutputDistillationModifier, SpinQuantModifier
+from workbench.recipe.modifiers import (
+    GENERAL_SHARE,
+    DistillingModifier,
+    LogitDistillationModifier,
+    OutputDistillationModifier,
+    SpinQuantModifier,
+)
 from workbench.recipe.recipe import Recipe
 from workbench.recipe.stages import RunStage, split_into_stages
 from workbench.storage.cache import digest, weights_identity
@@ -108,6 +115,8 @@ def make_training_plan(
         selection.note(None, f"No step distils, so {teacher.name} is only what quality is measured against.")
 
     data, calibration = _read_data(info, selection, trainings, options) if read_data else (None, None)
+    if data:
+        data = _with_general_text(data, info, teacher, selection)
     one_shot = make_plan(given, recipe, options, read_data, calibration)
     samples = len(data.calibration) if data else DEFAULT_MAX_STEPS
     length = max(data.report.lengths) if data else options.data.max_seq_length or DEFAULT_LENGTH
@@ -178,6 +187,19 @@ def _read_data(
         tell(None, f"There are only {count:,} rows to calibrate on, of {to_calibrate:,} wanted.")
     held_out = min(asked.evaluation_tokens or HELD_OUT_TOKENS, data.report.held_out_tokens) if options.evaluate else 0
     return data, replace(calibration, report=replace(calibration.report, held_out_tokens=held_out))
+
+
+def _with_general_text(data: Data, info: ModelInfo, teacher: Teacher, selection: Selection) -> Data:
+    """What a cut has lost on other kinds of text, only such text brings back."""
+    own, other = (x.skeleton.model.config.get_text_config() for x in (info, teacher.info))
+    is_cut = (type(own), own.hidden_size) == (type(other), other.hidden_size)
+    usual = GENERAL_SHARE * (is_cut and info.parameters < teacher.info.parameters)
+    steps = (x for x in selection.recipe.modifiers if isinstance(x, LogitDistillationModifier))
+    share = max((usual if step.general_text is None else step.general_text for step in steps), default=0)
+    mixed = with_general_text(data, data_needs(info.skeleton, calibration=True, held_out=False), share)
+    if added := len(mixed) - len(data.calibration):
+        selection.note(None, f"It also trains on {counted(added, 'row')} of built-in text, unless general_text is 0.")
+    return replace(data, calibration=tuple(mixed))
 
 
 def _for_task(config: TrainingConfig, info: ModelInfo, data: Data | None) -> TrainingConfig:
