@@ -10,9 +10,10 @@ from transformers import AutoModelForCausalLM
 import workbench as wb
 from benchmarks.cuts import plainly_cut
 from benchmarks.masking import require_as_masked
-from tests.runs import distance, logits, run, stock
+from tests.runs import distance, logits, run, stock, stock_kl
 from tests.tiny import tiny_checkpoint, tiny_model, token_rows
 from tests.tokenizer import tiny_tokenizer
+from workbench.algorithms.cuts import mlp_tuning
 from workbench.errors import RecipeError
 from workbench.methods.neurons import refit
 
@@ -42,7 +43,7 @@ def test_reap_gives_the_source_with_those_experts_masked(four_blocks, out, famil
 
 @torch.no_grad()
 def test_reap_removes_the_experts_of_least_saliency_and_reports_it(four_blocks, out, tmp_path):
-    recipe = f"a_stage:\n  m_modifiers:\n    REAPPruningModifier:\n      sparsity: 0.25\n      report_path: {tmp_path}/r.json"
+    recipe = f"a_stage:\n  b_modifiers:\n    REAPPruningModifier: {{sparsity: 0.25, report_path: {tmp_path}/r.json}}"
     result, model, seen = run(four_blocks("mixtral"), recipe, out), stock(four_blocks("mixtral")), []
     experts = model.model.layers[0].mlp.experts
     experts.register_forward_pre_hook(lambda _, args: seen.extend(args))
@@ -94,7 +95,7 @@ def test_the_block_that_does_least_goes_unless_it_is_spared(tmp_path):
     for layer in (model.model.layers[1].mlp.down_proj, model.model.layers[1].self_attn.o_proj):
         layer.weight *= 0.01
     source = saved(model, tmp_path / "source")
-    result = run(source, wb.DepthPruningModifier(sparsity=0.25), tmp_path / "a")
+    result = run(source, wb.DepthPruningModifier(sparsity=0.25, general_text=0), tmp_path / "a")
     assert result.cuts[0].removed == ["model.layers.1"] and distance(logits(stock(result.folder)), logits(model)) < 0.03
     measured = wb.importance(source, dataset=ROWS, device="cpu", on_event=[].append)
     assert measured.blocks == pytest.approx(result.cuts[0].scores) and "model.layers.1 (" in str(measured)
@@ -119,6 +120,29 @@ def test_the_refit_beats_ranking_by_activations(out, tmp_path):
     original, plain, ours = logits(stock(source)), stock(source), stock(out)
     plainly_cut(plain, "width", ours.config, ROWS)
     assert distance(logits(ours), original) < 0.95 * distance(logits(plain), original)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "phi3", "gemma2"])
+def test_with_enough_tokens_the_kept_neurons_are_tuned_and_that_helps(four_blocks, tmp_path, family, monkeypatch):
+    source, step = four_blocks(family), wb.WidthPruningModifier(sparsity=0.5, general_text=0)
+    rows = {"dataset": token_rows(100, 128), "num_calibration_samples": 100}
+    tuned = run(source, step, tmp_path / "a", **rows)
+    monkeypatch.setattr(mlp_tuning.Examples, "are_enough", False)
+    refitted = run(source, step, tmp_path / "b", **rows)
+    require_as_masked(source, refitted, AutoModelForCausalLM)
+    assert stock_kl(tuned.folder, source, ROWS) < 0.97 * stock_kl(refitted.folder, source, ROWS)
+
+
+def test_general_text_keeps_what_narrow_data_would_lose(four_blocks, tmp_path):
+    narrow = [{"input_ids": [10 + (7 * x + row) % 5 for x in range(64)]} for row in range(48)]
+    text = wb.inspect(four_blocks()).tokenizer("The river rose in the night, and we left the town.").input_ids
+    kl = {}
+    for share in (0, 0.25):
+        step = wb.WidthPruningModifier(sparsity=0.5, general_text=share)
+        result = run(four_blocks(), step, tmp_path / str(share).replace(".", "-"), dataset=narrow)
+        kl[share] = stock_kl(result.folder, four_blocks(), torch.tensor([text]))
+        assert ("built-in text" in str(result)) == bool(share)
+    assert kl[0.25] < 0.9 * kl[0]
 
 
 def test_one_of_two_equal_neurons_goes_and_the_other_takes_its_weights():

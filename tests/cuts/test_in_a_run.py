@@ -100,11 +100,13 @@ def test_a_loaded_model_is_cut_in_place_and_saves(four_blocks, tmp_path, monkeyp
 
 
 def test_distillation_in_the_same_run_has_the_uncut_teacher(four_blocks, tmp_path):
-    cut = train(four_blocks(), DEPTH + WIDTH + wb.LogitDistillationModifier(), tmp_path / "a", learning_rate=1e-9)
+    cut = train(
+        four_blocks(), DEPTH + WIDTH + wb.LogitDistillationModifier(general_text=0), tmp_path / "a", learning_rate=1e-9
+    )
     recipe = (
         DEPTH
         + WIDTH
-        + wb.LogitDistillationModifier()
+        + wb.LogitDistillationModifier(general_text=0)
         + wb.QuantizationModifier(config_groups={"a": {"weights": {"strategy": "channel"}}})
     )
     taught = train(four_blocks(), recipe, tmp_path / "b", max_steps=60, dataset=token_rows(300, 24), evaluate=True)
@@ -116,6 +118,7 @@ def test_distillation_in_the_same_run_has_the_uncut_teacher(four_blocks, tmp_pat
 def test_a_later_run_distils_from_the_model_before_the_cut(four_blocks, tmp_path):
     cut = run(four_blocks(), DEPTH, tmp_path / "a").folder
     taught = train(cut, wb.LogitDistillationModifier(), tmp_path / "b", max_steps=60, dataset=token_rows(300, 24))
+    assert "rows of built-in text" in str(taught)
     assert stock_kl(taught.folder, four_blocks()) < 0.9 * stock_kl(cut, four_blocks())
 
 

@@ -110,7 +110,7 @@ def _cutting(info: ModelInfo, selection: Selection, steps: list[int]) -> Cutting
             results.append(cut.result({}))
         except ModelError as error:
             raise selection.error(step, str(error)) from None
-        working, passes = max(working, cut.working_bytes()), passes + 2 + cut.follows_source
+        working, passes = max(working, cut.working_bytes()), passes + cut.passes
     if info.is_quantized and not any(getattr(x, "has_scheme", False) for x in selection.recipe.modifiers):
         message = (
             "The source is quantized, but a cut leaves its weights decoded, at full size. Add a step that quantizes."

@@ -285,7 +285,7 @@ def with_cutting(needs: Forecast, work: Workload, cutting: Cutting, options: Opt
     there = 0 if on_cpu else min(rows, _room(capacity(device).free_bytes, options.max_device_memory, on_device))
     in_ram = min(rows - there, _room(free_ram(options), options.max_ram, ram))
     # The cut model waits on the disk, beside the weights that were refitted for it.
-    on_disk = 2 * (rows - there - in_ram) + 4 * cutting.info.stored_bytes // 3
+    on_disk = 2 * (rows - there - in_ram) + 2 * cutting.info.stored_bytes
     on_disk = max(on_disk, work.blocks * weighed * work.width * work.itemsize)
     in_all = work.tokens * cutting.passes + _BACKWARD_PASSES * weighed
     forward = 2 * work.blocks * work.block_weights * in_all / flops(device, work.itemsize)

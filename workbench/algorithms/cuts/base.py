@@ -57,6 +57,8 @@ class Cut(Transform[C], ABC):
     names: Callable[[Sequence[str]], list[str]]
     """Returns the modules that patterns name."""
 
+    passes = 2
+    """About how often its samples go through the model, for the forecast."""
     follows_source = False
     """Whether it fits the cut model's activations to the source's, which then go through the blocks too."""
 
@@ -172,9 +174,14 @@ class Regression:
                 self.products = product if self.products is None else self.products.add_(product)
 
     def add_block(self, inputs: torch.Tensor, output: torch.Tensor, target: torch.Tensor, gain: float) -> None:
-        """For a layer that adds to a block's output. The next norm sees only relative errors, so those count."""
+        """For a layer that adds to a block's output."""
         target = target.to(output.device).float()
-        self.add(inputs, 1 / target.norm(dim=-1).clamp(min=1e-12), (target - output) / gain)
+        self.add(inputs, relative_weights(target), (target - output) / gain)
+
+
+def relative_weights(outputs: torch.Tensor) -> torch.Tensor:
+    """For each token. The next norm sees only relative errors, so those count."""
+    return 1 / outputs.norm(dim=-1).clamp(min=1e-12)
 
 
 def kept_of(decisions: Decisions, module: str, count: int) -> torch.Tensor:

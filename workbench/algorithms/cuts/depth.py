@@ -96,7 +96,7 @@ class Depth(Cut[DepthPruningModifier]):
     keeps_pattern: bool = False
     """Whether the kinds of block must recur as they did, since the runtime takes no list of them."""
 
-    follows_source = True
+    passes, follows_source = 4, True
 
     @cached_property
     def _named(self) -> set[int]:

@@ -3,6 +3,7 @@
 Where that projection adds straight to the residual stream, the refit also makes up for the blocks before it.
 """
 
+import inspect
 import math
 import re
 from collections import defaultdict
@@ -27,14 +28,16 @@ from workbench.algorithms.cuts.base import (
     noise_like,
     refitted,
     refusal,
+    relative_weights,
     residual_gain,
 )
+from workbench.algorithms.cuts.mlp_tuning import MOST_TOKENS, Examples, tuned
 from workbench.errors import ModelError, Notice
 from workbench.methods.neurons import refit
 from workbench.models.experts import Experts, watching
 from workbench.models.layers import Layer, is_layer, is_transposed, matrix
 from workbench.models.reshaped import changed_shapes, empty_like, reshaped, selected, text_settings
-from workbench.models.runner import SequentialRunner
+from workbench.models.runner import SequentialRunner, is_close
 from workbench.models.skeleton import Skeleton
 from workbench.recipe.modifiers import Modifier, WidthPruningModifier
 from workbench.storage.lazy import LazyTensor, Spec, computed
@@ -117,7 +120,7 @@ class Width(Cut[WidthPruningModifier]):
     multiple_for: Callable[[MLP], int] = field(default=lambda mlp: 1)
     """What the later steps and the runtime need an MLP's width to be a multiple of."""
 
-    follows_source = True
+    passes, follows_source = 7, True
 
     @cached_property
     def _mlps(self) -> list[MLP]:
@@ -191,7 +194,7 @@ class Width(Cut[WidthPruningModifier]):
                 size, indices = len(matrix(module)) // mlp.width * count, partial(rows, mlp, layer)
                 for part, axis in {"weight": int(is_transposed(module)), "bias": 0}.items():
                     if (name := f"{layer}.{part}") in source.keys:
-                        tensors[name] = selected(source.tensor(name), axis, size, indices)
+                        tensors[name] = refitted(decisions, name, selected(source.tensor(name), axis, size, indices))
             name, indices = f"{mlp.output}.weight", partial(kept_of, decisions, mlp.output, count)
             sliced = selected(source.tensor(name), int(not is_transposed(output)), count, indices)
             tensors[name] = refitted(decisions, name, sliced)
@@ -214,44 +217,32 @@ class Width(Cut[WidthPruningModifier]):
         mlps = [mlp for mlp in self._mlps if mlp.output.startswith(f"{self.blocks[index]}.")]
         if not mlps:
             return {}
-        is_alone = len(mlps) == 1 and not mlps[0].expert
-        gain = residual_gain(runner, index, module(mlps[0].output)) if is_alone else None
-        sums = {mlp: Regression(mlp.width, runner.device) for mlp in mlps}
-        inputs: dict[MLP, torch.Tensor] = {}
-        by_expert = {mlp.expert: mlp for mlp in mlps if mlp.expert}
-
-        def add_routed(experts: str, number: int, _: torch.Tensor, gates: torch.Tensor) -> None:
-            sums[by_expert[experts, number]].add(inputs.pop(by_expert[experts, number]), gates)
-
-        def see(mlp: MLP, values: torch.Tensor) -> None:
-            if gain or mlp.expert:
-                inputs[mlp] = values
-            else:
-                sums[mlp].add(values)
-
-        with ExitStack() as hooks:
-            hooks.enter_context(hooked(inputs={module(mlp.output): partial(see, mlp) for mlp in mlps}))
-            for experts in dict.fromkeys(name for name, _ in by_expert):
-                hooks.enter_context(watching(module(experts), partial(add_routed, experts)))
-            for batch, target in batches():
-                output = runner.output(index, batch)
-                if gain and target is not None and inputs:
-                    sums[mlps[0]].add_block(inputs.pop(mlps[0]), output, target, gain)
+        if len(mlps) == 1 and not mlps[0].expert:
+            sums, examples = _observe_alone(runner, index, mlps[0], batches)
+        else:
+            sums, examples = _observe_each(runner, index, mlps, batches), Examples()
 
         decision, layouts = {}, dict[object, bool]()
         for mlp in mlps:
-            seen, layer, name = sums.pop(mlp), module(mlp.output), f"{mlp.output}.weight"
+            seen, layer = sums.pop(mlp), module(mlp.output)
             if not seen.tokens:
                 tell("No calibration token reached some MLPs, so those lose the neurons with the smallest weights.")
             losses = found.read().to(runner.device) if (found := decisions.get(f"losses:{mlp.output}")) else None
             kept, weight = refit(matrix(layer), seen.gram, seen.products, seen.tokens, self._kept(mlp), losses)
-            weight = weight.T if is_transposed(layer) else weight
-            decision[f"weight:{name}"] = weight.to("cpu", self.source.tensor(name).dtype).contiguous()
-            decision[f"kept:{mlp.output}"] = kept = kept.cpu()
+            del seen
             if (kind := mlp.expert[0] if mlp.expert else mlp) not in layouts:
                 layouts[kind] = self._is_interleaved(runner, index, mlp)
-            for name in mlp.inputs:
-                decision[f"kept:{name}"] = _rows(module(name), kept, mlp.width, layouts[kind]).clone()
+            rows = {name: _rows(module(name), kept.cpu(), mlp.width, layouts[kind]) for name in mlp.inputs}
+            decision |= {f"kept:{name}": x.to("cpu", copy=True) for name, x in (rows | {mlp.output: kept}).items()}
+            matrices = {mlp.output: weight}
+            if examples.are_enough:
+                matrices = _tuned_matrices(runner, mlp, weight, kept, rows, examples) or matrices
+            for name, values in matrices.items():
+                values, dtype = (
+                    values.T if is_transposed(module(name)) else values,
+                    self.source.tensor(f"{name}.weight").dtype,
+                )
+                decision[f"weight:{name}.weight"] = values.to("cpu", dtype).contiguous()
         return decision
 
     def _is_interleaved(self, runner: SequentialRunner, index: int, mlp: MLP) -> bool:
@@ -290,7 +281,91 @@ class Width(Cut[WidthPruningModifier]):
             by_block[next(x for x in self.blocks if mlp.output.startswith(f"{x}."))].append(mlp.width)
         hidden = self.source.model.config.get_text_config().hidden_size
         # Beside the sums, a solve has a factor and an inverse, and some copies of the weights.
-        return 4 * max(sum(x * x for x in own) + 2 * max(own) ** 2 + 4 * max(own) * hidden for own in by_block.values())
+        solve = max(sum(x * x for x in own) + 2 * max(own) ** 2 + 4 * max(own) * hidden for own in by_block.values())
+        alone = max((own[0] for own in by_block.values() if len(own) == 1), default=0)
+        # Three matrices are tuned, each with a copy, a gradient and two moments.
+        return 4 * (max(solve, 15 * alone * hidden) + 2 * MOST_TOKENS * hidden * bool(alone))
+
+
+def _observe_each(runner: SequentialRunner, index: int, mlps: list[MLP], batches: Batches) -> dict[MLP, Regression]:
+    """Each MLP of a block is to give what it gave. An expert's tokens count by their gates."""
+    module, sums = runner.model.get_submodule, {mlp: Regression(mlp.width, runner.device) for mlp in mlps}
+    neurons, by_expert = dict[MLP, torch.Tensor](), {mlp.expert: mlp for mlp in mlps if mlp.expert}
+
+    def add_routed(experts: str, number: int, _: torch.Tensor, gates: torch.Tensor) -> None:
+        sums[by_expert[experts, number]].add(neurons.pop(by_expert[experts, number]), gates)
+
+    watchers = {module(x.output): partial(neurons.__setitem__, x) if x.expert else sums[x].add for x in mlps}
+    with hooked(inputs=watchers), ExitStack() as hooks:
+        for experts in dict.fromkeys(name for name, _ in by_expert):
+            hooks.enter_context(watching(module(experts), partial(add_routed, experts)))
+        for batch, _ in batches():
+            runner.output(index, batch)
+    return sums
+
+
+def _observe_alone(
+    runner: SequentialRunner, index: int, mlp: MLP, batches: Batches
+) -> tuple[dict[MLP, Regression], Examples]:
+    """A block's only MLP is to give what the source's block does, if it adds straight to that."""
+    layer, whole = runner.model.get_submodule(mlp.output), _as_one_module(runner, index, mlp)
+    gain, sums, examples = residual_gain(runner, index, layer), Regression(mlp.width, runner.device), Examples()
+    neurons, own, given = (list[torch.Tensor]() for _ in range(3))
+    with hooked({layer: own.append}, {layer: neurons.append} | ({whole: given.append} if whole else {})):
+        for batch, target in batches():
+            output = runner.output(index, batch)
+            while neurons:
+                values, written = neurons.pop().flatten(0, -2), own.pop().flatten(0, -2).float()
+                wanted = target.to(output.device).flatten(0, -2).float() if gain and target is not None else written
+                missing = (wanted - output.flatten(0, -2)) / gain if gain else torch.zeros_like(written)
+                weights = relative_weights(wanted)
+                count = examples.add(given.pop(), written + missing, weights) if whole else None
+                sums.add(values[:count], weights[:count], missing[:count] if gain else None)
+    return {mlp: sums}, examples
+
+
+def _as_one_module(runner: SequentialRunner, index: int, mlp: MLP) -> nn.Module | None:
+    """The module that turns one tensor into the output of an MLP's last layer, token by token, if there is one."""
+    name, given, written = mlp.output.rpartition(".")[0], list[torch.Tensor](), list[torch.Tensor]()
+    whole = runner.model.get_submodule(name)
+    takes_one = len(inspect.signature(whole.forward).parameters) == 1
+    if not takes_one or any(layer.rpartition(".")[0] != name for layer in mlp.inputs):
+        return None
+    with (
+        whole.register_forward_pre_hook(lambda _, args: given.extend(args)),
+        hooked({runner.model.get_submodule(mlp.output): written.append}),
+    ):
+        runner.output(index, runner.probe(index))
+    if len(given) != 1 or len(written) != 1 or given[0].dim() != 3:
+        return None
+    output = whole(given[0].flip(1))
+    is_alike = isinstance(output, torch.Tensor) and output.shape == written[0].shape
+    return whole if is_alike and is_close(output.flip(1).float(), written[0].float(), 0.01) else None
+
+
+def _tuned_matrices(
+    runner: SequentialRunner,
+    mlp: MLP,
+    refitted: torch.Tensor,
+    kept: torch.Tensor,
+    rows: dict[str, torch.Tensor],
+    examples: Examples,
+) -> dict[str, torch.Tensor] | None:
+    """Those of all its layers, as cut. While they are tuned, the removed neurons stay, and write nothing."""
+    module, parent = runner.model.get_submodule, mlp.output.rpartition(".")[0]
+    keys = {name: f"{name.removeprefix(f'{parent}.')}.weight" for name in (*mlp.inputs, mlp.output)}
+
+    def turned(name: str, values: torch.Tensor) -> torch.Tensor:
+        return values.T if is_transposed(module(name)) else values
+
+    start = {name: matrix(module(name)) for name in mlp.inputs}
+    start[mlp.output] = refitted.new_zeros(len(refitted), mlp.width).index_copy_(1, kept, refitted)
+    mask = turned(mlp.output, refitted.new_zeros(1, mlp.width).index_fill_(1, kept, 1))
+    values = {keys[name]: turned(name, each).contiguous() for name, each in start.items()}
+    if (found := tuned(module(parent), values, {keys[mlp.output]: mask}, examples)) is None:
+        return None
+    whole = {name: turned(name, found[key]) for name, key in keys.items()}
+    return {name: x[:, kept] if name == mlp.output else x[rows[name].to(x.device)] for name, x in whole.items()}
 
 
 def _rows(layer: nn.Module, neurons: torch.Tensor, width: int, is_interleaved: bool) -> torch.Tensor:
