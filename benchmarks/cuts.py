@@ -112,8 +112,10 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
         plain = tell(f"{kind}, plainly", scratch / "plain")
         ours = tell(f"{kind}, {result.cuts[0].description}, in {result.seconds:.0f} s", result.folder, plain)
         if args.steps:
-            step = wb.LogitDistillationModifier(max_steps=args.steps)
-            trained = wb.train(result.folder, step, dataset=data, output_dir=kept / f"{kind}-distilled", **quiet)
+            step = wb.LogitDistillationModifier(max_steps=args.steps, ignore=["lm_head"])
+            trained = wb.train(
+                result.folder, step, dataset=data, max_seq_length=256, output_dir=kept / f"{kind}-distilled", **quiet
+            )
             tell(f"{kind}, distilled for {trained.seconds:.0f} s", trained.folder, ours)
 
 
@@ -122,7 +124,7 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--model", default=MODEL, help="a Llama, as a Hub id or a folder")
     add("--cuts", nargs="+", choices=list(STEPS), default=list(STEPS))
-    add("--steps", type=int, default=100, metavar="N", help="of distillation; 0 leaves it out")
+    add("--steps", type=int, default=700, metavar="N", help="of distillation on 256 tokens; 0 leaves it out")
     add("--repeats", type=int, default=10, metavar="N", help="of each timing; 0 leaves them out")
     add("--llama-bench", default=_LLAMA_BENCH, metavar="PROGRAM")
     add("--samples", type=positive, default=64, metavar="N", help="calibration rows")

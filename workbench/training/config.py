@@ -49,6 +49,11 @@ class Teacher:
     def name(self) -> str:
         return self.info.skeleton.checkpoint.name
 
+    def is_cut_to(self, student: ModelInfo) -> bool:
+        own, other = (x.skeleton.model.config.get_text_config() for x in (self.info, student))
+        is_alike = (type(own), own.hidden_size) == (type(other), other.hidden_size)
+        return is_alike and student.parameters < self.info.parameters
+
 
 def find_teacher(student: ModelInfo, recipe: Recipe, options: TrainingOptions) -> Teacher:
     """The one that the call names, or else, if the recipe distils, the model that the student was compressed from."""
@@ -115,6 +120,8 @@ class TrainingConfig:
     """False for a task that does not predict the next token."""
     is_padded: bool = True
     """Whether several samples can go through the model at once."""
+    is_cut: bool = False
+    """Whether the model is its teacher with fewer parts."""
 
     @property
     def micro_batch_size(self) -> int:
@@ -222,7 +229,9 @@ def make_config(
     gradual = [_gradual(clock, index, x, info) for index, x in _modifiers(selection, stage, MagnitudePruningModifier)]
     frozen = _frozen(selection, stage, info)
     seed = options.data.seed + split_into_stages(selection.recipe).index(stage)
-    return TrainingConfig(settings, steps, per_step, tuple(terms), tuple(gradual), frozen, seed)
+    return TrainingConfig(
+        settings, steps, per_step, tuple(terms), tuple(gradual), frozen, seed, is_cut=teacher.is_cut_to(info)
+    )
 
 
 @dataclass(frozen=True)

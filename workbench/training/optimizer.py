@@ -18,6 +18,8 @@ from workbench.training.student import ParameterGroup, Trainable
 
 _RELATIVE_RATES = {"adamw": 1e-3, "adafactor": 1e-3, "sgd": 1e-2}
 """Without a learning_rate, a step moves weights by up to about this share of their size."""
+_AFTER_A_CUT = 0.3
+"""A cut leaves most weights right, and the usual rate undoes more of that than it repairs."""
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 """accelerate would take these to mean that it is one of several processes."""
 
@@ -97,11 +99,11 @@ def _torch_optimizer(groups: list[ParameterGroup], config: TrainingConfig) -> to
     settings, kind = config.settings, config.optimizer
     # Biases begin at zero, and so do some norms' weights, so vectors count as at least as large as a usual matrix.
     usual_size = statistics.median([group.size for group in groups if group.tensor.dim() > 1] or [0.0]) or 0.02
-    options = []
+    options, usual_rate = [], _RELATIVE_RATES[kind] * (_AFTER_A_CUT if config.is_cut else 1)
     for group in groups:
         is_matrix = group.tensor.dim() > 1
         size = group.size if is_matrix and group.size else max(group.size, usual_size)
-        rate = _RELATIVE_RATES[kind] if settings.learning_rate is None else settings.learning_rate / size
+        rate = usual_rate if settings.learning_rate is None else settings.learning_rate / size
         unit = 1.0 if group.is_relative else size
         decay = settings.weight_decay if is_matrix and not group.is_relative else 0.0
         if kind == "adafactor":  # It multiplies the rate by the tensor's size itself, or by the second eps if more.

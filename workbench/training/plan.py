@@ -191,9 +191,7 @@ def _read_data(
 
 def _with_general_text(data: Data, info: ModelInfo, teacher: Teacher, selection: Selection) -> Data:
     """What a cut has lost on other kinds of text, only such text brings back."""
-    own, other = (x.skeleton.model.config.get_text_config() for x in (info, teacher.info))
-    is_cut = (type(own), own.hidden_size) == (type(other), other.hidden_size)
-    usual = GENERAL_SHARE * (is_cut and info.parameters < teacher.info.parameters)
+    usual = GENERAL_SHARE * teacher.is_cut_to(info)
     steps = (x for x in selection.recipe.modifiers if isinstance(x, LogitDistillationModifier))
     share = max((usual if step.general_text is None else step.general_text for step in steps), default=0)
     mixed = with_general_text(data, data_needs(info.skeleton, calibration=True, held_out=False), share)
