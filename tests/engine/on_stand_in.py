@@ -66,6 +66,18 @@ def preset(folder, source, name):
     return {"kl": [result.quality.kl for result in results], "decodes": all(same)}
 
 
+def cut(folder, family):
+    source = tiny_checkpoint(folder / "source", family, num_hidden_layers=3)
+    recipe = wb.DepthPruningModifier(sparsity=0.3) + wb.WidthPruningModifier(sparsity=0.25)
+    if family == "mixtral":
+        recipe += wb.REAPPruningModifier(sparsity=0.25)
+    keywords = {"dataset": token_rows(14, 24), "num_calibration_samples": 8, "evaluate": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("workbench.algorithms.cuts.mlp_tuning._LEAST_TOKENS", 64)
+        patch.setattr("workbench.quality.continuation._MOST_TOKENS", 8)
+        return [x.quality.kl for x in on_both(lambda x: run(source, recipe, folder / x.type, device=x, **keywords))]
+
+
 def fitted(source):
     data = {"dataset": token_rows(8, 24), "cache": False, "on_event": [].append}
     found = on_both(lambda device: wb.sensitivity(source, device=device, **data))
@@ -116,6 +128,7 @@ if __name__ == "__main__":
             "traffic": counted(folder / "traffic"),
             "presets": {name: preset(folder / name, small, name) for name in PACKED_PRESETS}
             | {name: preset(folder / name, wide, name) for name in BLOCK_PRESETS},
+            "cuts": [cut(folder / family, family) for family in ("llama", "mixtral")],
             "fit": fitted(small),
             "training": {case: trained(folder / case, small, case) for case in TRAININGS},
             "cases": {case: compare(folder / "cases" / case, case, DEVICE) for case in CASES},

@@ -33,6 +33,11 @@ def test_every_preset_loses_what_it_does_on_the_cpu_and_is_decoded_to_the_same_b
     assert result["kl"][0] == pytest.approx(result["kl"][1], rel=0.3, abs=1e-4) and result["decodes"]
 
 
+def test_cuts_lose_what_they_do_on_the_cpu(found):
+    for on_device, on_cpu in found["cuts"]:
+        assert on_device == pytest.approx(on_cpu, rel=0.3) and on_cpu > 0
+
+
 def test_a_fit_estimates_what_it_does_on_the_cpu(found):
     on_device, on_cpu = found["fit"]
     assert on_device == pytest.approx(on_cpu, rel=0.3) and on_cpu > 0

@@ -37,6 +37,8 @@ from workbench.units import counted
 
 _RESULTS = TypeAdapter(tuple[list[CutResult], list[Notice]])
 _ONE_FILE = 1 << 60
+_PRUNED = 0.4
+"""A share of zeros that rounding alone does not leave."""
 
 
 def cut_model(
@@ -151,6 +153,11 @@ class _Cutter:
                 warnings: list[str] = []
                 with source.module_loader.loaded(cut.blocks[span.start]):
                     decision = cut.decide(source, span, pairs, decisions, warnings.append)
+                fitted = (key.removeprefix("weight:") for key in decision if key.startswith("weight:"))
+                if (name := next(fitted, None)) and (cut.source.tensor(name).read() == 0).float().mean() > _PRUNED:
+                    warnings.append(
+                        "The source is pruned, and the layers that a cut fits lose their zeros. Prune last."
+                    )
                 decisions.add(span.start, decision, warnings)
                 del decision
                 reporter.resume_point(self._store.folder, first + span.stop, self._total, "blocks of the cut")
