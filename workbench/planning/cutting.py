@@ -48,12 +48,13 @@ class Cutting:
     """Each makes a cut for the model that the ones before it leave."""
     results: Sequence[CutResult]
     notices: Sequence[Notice]
-    working_bytes: int
-    passes: float
-    """How often the calibration samples go through the model for them."""
-    general_share: float
-    """The most that any of them mixes in of built-in text."""
-    goes_backward: bool
+    planned: Sequence[Cut]
+    """The cuts of the shapes alone, which know what they will cost."""
+
+    @property
+    def general_share(self) -> float:
+        """The most that any of them mixes in of built-in text."""
+        return max(general_share(cut.modifier) for cut in self.planned)
 
 
 def general_share(modifier: Modifier) -> float:
@@ -94,7 +95,7 @@ def _check_order(selection: Selection, steps: list[int]) -> None:
 
 
 def _cutting(info: ModelInfo, selection: Selection, steps: list[int]) -> Cutting:
-    skeleton, makers, results, working, passes = info.skeleton, [], [], 0, 0.0
+    skeleton, makers, results, planned = info.skeleton, [], [], []
     for step in steps:
         modifier, more = selection.recipe.modifiers[step], dict[str, Any]()
         if isinstance(modifier, DepthPruningModifier):
@@ -110,20 +111,13 @@ def _cutting(info: ModelInfo, selection: Selection, steps: list[int]) -> Cutting
             results.append(cut.result({}))
         except ModelError as error:
             raise selection.error(step, str(error)) from None
-        working, passes = max(working, cut.working_bytes()), passes + cut.passes
+        planned.append(cut)
     if info.is_quantized and not any(getattr(x, "has_scheme", False) for x in selection.recipe.modifiers):
         message = (
             "The source is quantized, but a cut leaves its weights decoded, at full size. Add a step that quantizes."
         )
         selection.warn(steps[0], message)
-    modifiers = selection.recipe.modifiers
-    costs = (
-        working,
-        passes,
-        max(map(general_share, modifiers)),
-        any(isinstance(x, WidthPruningModifier) for x in modifiers),
-    )
-    return Cutting(info, info.reshaped(skeleton), makers, results, tuple(selection.notices), *costs)
+    return Cutting(info, info.reshaped(skeleton), makers, results, tuple(selection.notices), planned)
 
 
 def _make(modifier: Any, step: int, more: dict[str, Any], skeleton: Skeleton) -> Cut:

@@ -271,9 +271,10 @@ def with_cutting(needs: Forecast, work: Workload, cutting: Cutting, options: Opt
     """Raises the forecast of the other steps to what the cuts before them need. `work` is that of the uncut model."""
     on_cpu, device = options.device.type == "cpu", options.device
     per_token = work.itemsize * (3 * work.widest + 6 * work.width) + 2 * FP32_BYTES * (work.widest + work.width)
-    held = work.block_weights * work.itemsize + cutting.working_bytes + work.batch * per_token + work.tower_bytes
-    held += _scores(work, work.batch, work.longest_sample)
-    if weighed := min(work.tokens, WEIGHING_TOKENS) * cutting.goes_backward:
+    cuts = cutting.planned
+    held = work.block_weights * work.itemsize + max(cut.working_bytes() for cut in cuts) + work.tower_bytes
+    held += work.batch * per_token + _scores(work, work.batch, work.longest_sample)
+    if weighed := min(work.tokens, WEIGHING_TOKENS) * any(cut.weighed_layers() for cut in cuts):
         tokens = max(BACKWARD_BATCH_TOKENS, work.longest_sample)
         backward = work.block_weights * work.itemsize + 3 * tokens * per_token + 2 * _scores(work, tokens, tokens)
         head = work.vocabulary * work.width * work.itemsize + 4 * FP32_BYTES * LOGITS_AT_ONCE
@@ -287,7 +288,7 @@ def with_cutting(needs: Forecast, work: Workload, cutting: Cutting, options: Opt
     # The cut model waits on the disk, beside the weights that were refitted for it.
     on_disk = 2 * (rows - there - in_ram) + 2 * cutting.info.stored_bytes
     on_disk = max(on_disk, work.blocks * weighed * work.width * work.itemsize)
-    in_all = work.tokens * cutting.passes + _BACKWARD_PASSES * weighed
+    in_all = sum(work.tokens * cut.passes + cut.survey_tokens() for cut in cuts) + _BACKWARD_PASSES * weighed
     forward = 2 * work.blocks * work.block_weights * in_all / flops(device, work.itemsize)
     is_dearest = ram > needs.least_ram if on_cpu else on_device > needs.least_on_device
     return replace(

@@ -92,6 +92,10 @@ class Cut(Transform[C], ABC):
         """Decides what needs the whole model, before any block. `tick` is called now and then."""
         return {}
 
+    def survey_tokens(self) -> int:
+        """How many tokens through the whole model take as long as the survey, for the forecast."""
+        return 0
+
     def spans(self, decisions: Decisions) -> list[range]:
         """For each block of the cut model up to the last that changes, the source's blocks that it stands for."""
         return [range(index, index + 1) for index in range(len(self.blocks))]

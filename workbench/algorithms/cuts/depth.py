@@ -206,6 +206,9 @@ class Depth(Cut[DepthPruningModifier]):
         self._require_same_outputs(runner, dropped)
         return {"dropped:": torch.tensor(sorted(dropped)), "scores:": torch.tensor(scores)}
 
+    def survey_tokens(self) -> int:
+        return 2 * len(self.blocks) * SURVEY_TOKENS + 3 * _TRIAL_TOKENS
+
     def _damage_after_fit(
         self, runner: SequentialRunner, samples: Sequence[Sample], dropped: Set[int], tick: Callable[[], None]
     ) -> float:
