@@ -100,19 +100,15 @@ def test_a_loaded_model_is_cut_in_place_and_saves(four_blocks, tmp_path, monkeyp
 
 
 def test_distillation_in_the_same_run_has_the_uncut_teacher(four_blocks, tmp_path):
-    cut = train(
-        four_blocks(), DEPTH + WIDTH + wb.LogitDistillationModifier(general_text=0), tmp_path / "a", learning_rate=1e-9
-    )
-    recipe = (
-        DEPTH
-        + WIDTH
-        + wb.LogitDistillationModifier(general_text=0)
-        + wb.QuantizationModifier(config_groups={"a": {"weights": {"strategy": "channel"}}})
-    )
-    taught = train(four_blocks(), recipe, tmp_path / "b", max_steps=60, dataset=token_rows(300, 24), evaluate=True)
+    cuts = wb.DepthPruningModifier(drop=[2]) + wb.WidthPruningModifier(sparsity=0.125)
+    cut = run(four_blocks(), cuts, tmp_path / "a", dataset=token_rows(64, 24))
+    recipe = cuts + wb.LogitDistillationModifier(general_text=0)
+    recipe += wb.QuantizationModifier(config_groups={"a": {"weights": {"strategy": "channel"}}})
+    taught = train(four_blocks(), recipe, tmp_path / "b", max_steps=100, dataset=token_rows(500, 24), evaluate=True)
     assert len(taught.cuts) == 2 and stock(taught.folder).config.num_hidden_layers == 3
     assert stock_kl(taught.folder, four_blocks()) < 0.95 * stock_kl(cut.folder, four_blocks())
-    assert taught.quality.kl == pytest.approx(stock_kl(taught.folder, four_blocks()), rel=0.3)
+    rows = torch.tensor([row["input_ids"] for row in token_rows(64, 24, seed=9)])
+    assert taught.quality.kl == pytest.approx(stock_kl(taught.folder, four_blocks(), rows), rel=0.3)
 
 
 def test_a_later_run_distils_from_the_model_before_the_cut(four_blocks, tmp_path):

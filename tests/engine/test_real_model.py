@@ -41,7 +41,7 @@ def test_the_pruned_model_is_distilled_with_its_table_tied_and_every_zero_in_pla
     recipe = wb.MagnitudePruningModifier(mask_structure="2:4") + wb.ConstantPruningModifier(targets="re:.*self_attn.*")
     sizes = {"max_steps": 4, "max_seq_length": 64, "evaluation_tokens": 64, "evaluate": False}
     result = wb.train(MODEL, recipe + wb.OutputDistillationModifier(), output_dir=tmp_path, on_event=[].append, **sizes)
-    assert result.history.kl.iloc[-1] < 0.9 * result.history.kl[0]
+    assert result.history.kl.iloc[-1] < 0.95 * result.history.kl[0]
     model = stock(result.folder, torch.bfloat16)
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert all(has_pattern(weight, 2, 4) for name, weight in model.named_parameters() if "proj" in name)

@@ -32,6 +32,9 @@ quant_stage:
           weights: {<<: *grid, num_bits: 3}
 """
 EVERY_STEP = [
+    wb.REAPPruningModifier(sparsity=0.25, ignore=["model.layers.0.mlp.experts.1"]),
+    wb.DepthPruningModifier(drop=[3, "model.layers.5"]),
+    wb.WidthPruningModifier(sparsity=0.2, general_text=0),
     wb.SpinQuantModifier(rotations=["R2"], transform_block_size=16),
     wb.AutoRoundModifier(scheme="W4A16", iters=50, lr=1e-3),
     wb.SmoothQuantModifier(mappings=[[["re:.*q_proj", "re:.*k_proj"], "re:.*norm"]]),

@@ -109,7 +109,7 @@ def test_the_examples_run(page, files, shell, hub):  # noqa: F811
         if language == "python" or code.startswith("%%"):
             shell.run_cell(code).raise_error()
         elif language == "yaml":
-            assert wb.plan("./tiny", code).layers.method.any()
+            assert (plan := wb.plan("./tiny", code)).layers.method.any() or plan.cuts
         elif language == "sh":
             for line in code.splitlines():
                 run_command(line)

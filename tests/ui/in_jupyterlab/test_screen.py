@@ -20,10 +20,10 @@ def test_the_main_loop_is_on_one_screen_of_1280_by_720(lab, lab_bench):
     lab.gate.let_through()
     assert lab.page.viewport_size == {"width": 1280, "height": 720}
     lab.page.locator(".jp-CodeCell").first.evaluate("cell => cell.scrollIntoView()")
-    expect_in_view(lab_bench, ".wb-bar", ".wb-step", ".wb-map", ".wb-layers .wb-small", ".wb-plan .wb-tiles")
+    expect_in_view(lab_bench, ".wb-bar", ".wb-step", ".wb-map", ".wb-layers > .wb-small", ".wb-plan .wb-tiles")
     lab_bench.get_by_label("Preset").select_option(index=list(presets()).index("sparse-2of4-w4a16"))
     expect(lab_bench.locator(".wb-legend")).to_contain_text("2:4")
-    expect_in_view(lab_bench, ".wb-step", ".wb-map", ".wb-layers .wb-small")
+    expect_in_view(lab_bench, ".wb-step", ".wb-map", ".wb-layers > .wb-small")
     run_to_its_end(lab_bench, "Run 1")
     expect_in_view(lab_bench, ".wb-bar", ".wb-result .wb-tiles", ".wb-plots")
     for tab in TABS:
