@@ -222,7 +222,7 @@ class Width(Cut[WidthPruningModifier]):
         else:
             sums, examples = _observe_each(runner, index, mlps, batches), Examples()
 
-        decision, layouts = {}, dict[object, bool]()
+        decision, layouts = dict[str, torch.Tensor](), dict[object, bool]()
         for mlp in mlps:
             seen, layer = sums.pop(mlp), module(mlp.output)
             if not seen.tokens:
