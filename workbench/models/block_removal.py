@@ -24,9 +24,10 @@ _STOCK: "WeakKeyDictionary[nn.Module, nn.Module]" = WeakKeyDictionary()
 
 def passes_values(skeleton: Skeleton) -> bool:
     """Whether its blocks take more of the earlier ones than their hidden states, as far as their classes tell."""
-    blocks = map(skeleton.model.get_submodule, find_blocks(skeleton.model))
+    blocks = [skeleton.model.get_submodule(name) for name in find_blocks(skeleton.model)]
     names = {name for block in blocks for name in inspect.signature(block.forward).parameters}
-    return bool(text_settings(skeleton).get("num_kv_shared_layers")) or any(map(_PASSED.fullmatch, names))
+    shares = any(getattr(module, "store_full_length_kv", False) for block in blocks for module in block.modules())
+    return shares or bool(text_settings(skeleton).get("num_kv_shared_layers")) or any(map(_PASSED.fullmatch, names))
 
 
 def fixed_blocks(skeleton: Skeleton) -> set[int]:
