@@ -2,7 +2,7 @@
 
 import sys
 
-from workbench.cli import main
+from workbench.cli import program
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(program())

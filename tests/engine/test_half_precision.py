@@ -8,7 +8,7 @@ import workbench as wb
 from tests.models.tiers import slow_except
 from tests.runs import run, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.models.devices import RepeatedKeys
+from workbench.models.attention import RepeatedKeys
 from workbench.models.runner import SequentialRunner
 
 RARE_TOKEN = 270

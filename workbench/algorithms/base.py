@@ -263,8 +263,11 @@ class Quantizer(Algorithm[M]):
         """Returns the weights on the grid of `scales`. The layer has its `hessian` if the method needs inputs."""
         return round_to_grid(layer.weight, scales)
 
-    def with_scales(self, layer: LayerState) -> LayerState:
-        """Find the layer's scales by the recipe's observer, unless it has some."""
+    def with_scales(self, layer: LayerState, costs: torch.Tensor | None = None) -> LayerState:
+        """Find the layer's scales by the recipe's observer, unless it has some.
+
+        `costs` is what a squared error costs in each column, if that is not the Hessian's diagonal.
+        """
         assert layer.grid and layer.args
         if layer.scales:
             return layer
@@ -274,7 +277,8 @@ class Quantizer(Algorithm[M]):
         )
         importance = None
         if search.weighted and hessian is not None:
-            importance = hessian.diagonal() / hessian.diagonal().mean()
+            costs = hessian.diagonal() if costs is None or layer.args.observer else costs
+            importance = costs / costs.mean()
         elif search.weighted:
             layer = layer.falling_back("imatrix_mse", "unweighted mse")
         assert layer.grid and layer.args

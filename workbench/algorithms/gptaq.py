@@ -11,7 +11,7 @@ import torch
 from workbench.algorithms.base import LayerState
 from workbench.methods.effort import EFFORT_LEVELS
 from workbench.methods.gptq import activation_order
-from workbench.methods.hessian import PRUNING_SHRINKAGE, Factor, factorise, rough_products
+from workbench.methods.hessian import PRUNING_SHRINKAGE, Factor, add_product_, as_factor, factorise, rough_products
 from workbench.methods.pruning import refitted
 
 _REFIT_DAMPENING = 0.01
@@ -32,8 +32,9 @@ class Residual:
 
     def add(self, inputs: torch.Tensor, gap: torch.Tensor) -> None:
         """Both are matrices with a row for each token."""
+        factor = as_factor(inputs, may_round=True) if inputs.is_cpu else inputs.float()
         with rough_products(inputs.device, inputs.dtype):
-            self.products.addmm_(inputs.float().T, gap)
+            add_product_(self.products, factor.T, gap.to(factor.dtype))
 
 
 def ridge_factor(hessian: torch.Tensor) -> torch.Tensor:

@@ -41,12 +41,13 @@ class GPTQ(Quantizer[GPTQModifier]):
 
     def solve(self, layers: Sequence[LayerState]) -> list[LayerState]:
         """Layers that share an input are stacked into one matrix, and stacks of one shape are solved as a batch."""
-        solved = [self._with_first_scales(layer) for layer in layers]
+        solved = list(layers)
         batches: dict[object, list[tuple[list[int], Stack]]] = defaultdict(list)
         for members in self._by_shared_input(solved):
             if factor := self._factor(solved[members[0]]):
                 for number in members:
-                    solved[number] = solved[number].dampened(self.modifier.dampening_frac, factor)
+                    layer = self._with_first_scales(layers[number], factor)
+                    solved[number] = layer.dampened(self.modifier.dampening_frac, factor)
                 stack = self._stack([solved[number] for number in members], factor)
                 batches[_batch_key(stack)].append((members, stack))
             else:
@@ -59,11 +60,11 @@ class GPTQ(Quantizer[GPTQModifier]):
                     solved[number] = replace(solved[number], weight=weight, scales=scales)
         return solved
 
-    def _with_first_scales(self, layer: LayerState) -> LayerState:
+    def _with_first_scales(self, layer: LayerState, factor: Factor) -> LayerState:
         """On a grid of blocks the sweep does the search, and needs only the ranges beforehand."""
         if isinstance(layer.grid, BlockGrid):
             return replace(layer, scales=find_scales(layer.weight, layer.grid))
-        return self.with_scales(layer)
+        return self.with_scales(layer, factor.stiffness[factor.order.argsort()])
 
     def _swept(self, stacks: list[Stack]) -> list[list[tuple[torch.Tensor, Scales]]]:
         effort = EFFORT_LEVELS[self.effort]

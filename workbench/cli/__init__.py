@@ -1,6 +1,7 @@
 """The `workbench` command. It imports torch only through the public call that it makes."""
 
 import argparse
+import gc
 import os
 import sys
 import warnings
@@ -16,6 +17,15 @@ from workbench.errors import WorkbenchError, in_full
 
 FAILED_VERIFICATION, MISTAKE, INTERRUPTED = 1, 2, 130
 """The exit statuses."""
+
+
+def program() -> int:
+    """`main` for a process of its own. Searching the libraries' objects for garbage would cost it two seconds."""
+    gc.set_threshold(10_000, 10, 1_000)
+    try:
+        return main()
+    finally:
+        gc.freeze()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,7 +38,7 @@ def new_statistics(run: Plan, plans: Sequence[LayerPlan], first_readers: dict[st
     for group in by_input.values():
         stride = min(plan.token_stride(run.work.tokens * run.options.ranks) for plan in group)
         further = [kind for plan in group for algorithm in plan.algorithms for kind in algorithm.needs.statistics]
-        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride, further)
+        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride, further, is_shrunk=True)
         by_layer |= {plan.layer.name: statistics for plan in group}
     return by_layer
 

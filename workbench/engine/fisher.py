@@ -204,7 +204,9 @@ class OutputFishers:
     def _measure_block(self, backward: Backward, index: int) -> None:
         calibrator = self._calibrator
         squares = {
-            plan.layer.name: [InputStatistics(size, self._runner.device) for size in square_sizes(plan.layer.rows)]
+            plan.layer.name: [
+                InputStatistics(size, self._runner.device, is_shrunk=True) for size in square_sizes(plan.layer.rows)
+            ]
             for plan in calibrator.plan.steps.in_block(index)
             if plan.needs_fisher
         }

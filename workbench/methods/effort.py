@@ -22,9 +22,10 @@ EFFORT_LEVELS: dict[Effort, EffortLevel] = {
     "best": EffortLevel(scale_candidates=24, block_candidates=96, descent_passes=2, refit_steps=24),
 }
 
-_ENOUGH_TOKENS_PER_INPUT, _LONGEST_STRIDE = 5, 4
+_LONGEST_STRIDE = 4
 
 
-def sampling_stride(tokens: int, width: int) -> int:
-    """One in so many of the tokens is enough for a Hessian of `width` inputs, where some loss is accepted."""
-    return min(max(tokens // (_ENOUGH_TOKENS_PER_INPUT * width), 1), _LONGEST_STRIDE)
+def sampling_stride(tokens: int, width: int, is_fast: bool) -> int:
+    """One in so many of the tokens is enough for a Hessian of `width` inputs. `is_fast` accepts some loss."""
+    enough = 5 * width if is_fast else max(7 * width, 8192)
+    return min(max(tokens // enough, 1), _LONGEST_STRIDE)

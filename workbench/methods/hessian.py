@@ -10,8 +10,13 @@ from typing import Any
 import torch
 
 
-def as_factor(values: torch.Tensor) -> torch.Tensor:
-    """For `add_product_`. CUDA multiplies 16-bit numbers as they are into fp32 sums, at twice the pace of TF32."""
+def as_factor(values: torch.Tensor, may_round: bool = False) -> torch.Tensor:
+    """For `add_product_`. CUDA multiplies 16-bit numbers as they are into fp32 sums, at twice the pace of TF32.
+
+    A CPU can do so only if each product `may_round` to bf16 before it is added, which is faster.
+    """
+    if values.is_cpu and values.dtype == torch.bfloat16 and may_round:
+        return values
     is_half = values.is_cuda and values.dtype.itemsize == 2
     return values if is_half and sums_in_fp32(values.device, values.dtype) else values.float()
 
@@ -35,6 +40,8 @@ def add_product_(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
     """`total` is fp32."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
+    elif left.is_cpu:
+        total.add_(left @ right)
     else:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
@@ -80,12 +87,20 @@ class Statistic(ABC):
 
 
 class InputStatistics:
-    """The fp32 Hessian of a layer's inputs, and `further` statistics. They count one token in `stride`."""
+    """The fp32 Hessian of a layer's inputs, and `further` statistics. They count one token in `stride`.
+
+    `is_shrunk` says that whatever factors it first adds a share of its diagonal, which dwarfs a rounding to bf16.
+    """
 
     def __init__(
-        self, width: int, device: torch.device, stride: int = 1, further: Iterable[type[Statistic]] = ()
+        self,
+        width: int,
+        device: torch.device,
+        stride: int = 1,
+        further: Iterable[type[Statistic]] = (),
+        is_shrunk: bool = False,
     ) -> None:
-        self.width, self.tokens, self._stride = width, 0, stride
+        self.width, self.tokens, self._stride, self._is_shrunk = width, 0, stride, is_shrunk
         self._further = {kind: kind(width, device) for kind in further}
         self._products = torch.zeros(width, width, device=device)
         least = max(_SQUARE if device.type == "cpu" else _SQUARE_ON_A_DEVICE, width // 32)
@@ -103,7 +118,7 @@ class InputStatistics:
             return
         self.tokens += inputs.numel() // X.shape[1]
         self._mirrored, self._is_usable = False, None
-        X = as_factor(X)
+        X = as_factor(X, self._is_shrunk)
         with rough_products(inputs.device, inputs.dtype):
             for rows, columns in self._tiles:
                 add_product_(self._products[rows, columns], X[:, rows].T, X[:, columns])
@@ -231,7 +246,7 @@ def factorise(hessian: torch.Tensor, dampening: float, order: torch.Tensor, shri
 
     Tries more dampening as long as the Hessian will not factor; None if nothing helps.
     """
-    H = hessian[order[:, None], order]
+    H = hessian.index_select(0, order).index_select(1, order)
     H /= H.diagonal().mean()
     diagonal = torch.where(H.diagonal() == 0, 1.0, H.diagonal() * (1 + shrinkage))  # A dead input must factor too.
     for amount in (dampening, *(more for more in _RETRIES if more > dampening)):
@@ -242,9 +257,18 @@ def factorise(hessian: torch.Tensor, dampening: float, order: torch.Tensor, shri
         del lower
         if failed or not R.diagonal().isfinite().all():
             continue
-        U, stiffness = torch.diag(R.diagonal()), R.diagonal().square()
-        torch.linalg.solve_triangular(R, U, upper=True, left=False, out=U)
-        del R
+        stiffness = R.diagonal().square()
+        U = _invert_upper_(R.div_(R.diagonal().clone()))
         if U.sum().isfinite():
             return Factor(order, H, U, stiffness, amount)
     return None
+
+
+def _invert_upper_(R: torch.Tensor) -> torch.Tensor:
+    """By halves, which spares the products with the zeros of the identity that one triangular solve would make."""
+    if len(R) <= (_SQUARE if R.is_cpu else _SQUARE_ON_A_DEVICE):
+        identity = torch.eye(len(R), dtype=R.dtype, device=R.device)
+        return R.copy_(torch.linalg.solve_triangular(R, identity, upper=True))
+    half = len(R) // 2
+    R[:half, half:] = (_invert_upper_(R[:half, :half]) @ R[:half, half:]).neg_() @ _invert_upper_(R[half:, half:])
+    return R

@@ -3,16 +3,16 @@
 import ctypes
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from torch.overrides import TorchFunctionMode
 
 from workbench.errors import WorkbenchError
 
@@ -67,44 +67,36 @@ def is_before_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
-@contextmanager
-def exact_products() -> Iterator[None]:
+@cache
+def prefers_onednn() -> bool:
+    """Whether fp32 products should go to oneDNN, which on AMD's CPUs with AVX-512 is twice as fast as torch's MKL.
+
+    Allowing bf16 sends them there, and without AMX it still computes in fp32. A product in which bf16 would show
+    checks that.
+    """
+    if not torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported():
+        return False
+    with _fp32_precision(mkldnn="bf16"), torch.autocast("cpu", enabled=False):
+        odd = torch.full((256, 256), 1 + 2**-12, dtype=torch.float32, device="cpu")
+        return (odd @ torch.ones_like(odd)).equal(256 * odd)
+
+
+def exact_products() -> AbstractContextManager[None]:
     """Within this, fp32 products never use TF32 or bf16, whatever the caller has set. The solvers need that."""
-    backends = [attrgetter(f"{name}.matmul")(torch.backends) for name in ("cuda", "mkldnn")]
+    return _fp32_precision(cuda="ieee", mkldnn="bf16" if prefers_onednn() else "ieee")
+
+
+@contextmanager
+def _fp32_precision(**by_backend: str) -> Iterator[None]:
+    backends = [attrgetter(f"{name}.matmul")(torch.backends) for name in by_backend]
     before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"
+    for backend, precision in zip(backends, by_backend.values(), strict=True):
+        backend.fp32_precision = precision
     try:
         yield
     finally:
         for backend, precision in zip(backends, before, strict=True):
             backend.fp32_precision = precision
-
-
-def efficient_attention(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[object]:
-    """A context in which grouped-query attention does not fall back to the kernel that holds all its scores."""
-    # On CUDA, only flash attention shares keys between heads, and it needs 16 bits and Ampere or later.
-    lacks_flash = device.type == "cuda" and (dtype == torch.float32 or is_before_ampere(device))
-    return RepeatedKeys() if lacks_flash else nullcontext()
-
-
-def holds_scores(model: Any, device: torch.device) -> bool:
-    """Whether attention materialises its matrix of scores, as the eager kind does, and SDPA on unusual devices."""
-    return model.config.get_text_config()._attn_implementation == "eager" or device.type not in ("cpu", "cuda")
-
-
-class RepeatedKeys(TorchFunctionMode):
-    """Within this, each head of a grouped-query attention gets keys and values of its own."""
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is torch.nn.functional.scaled_dot_product_attention and kwargs.get("enable_gqa") and len(args) > 2:
-            query, *shared = args[:3]
-            repeated = (states.repeat_interleave(query.shape[-3] // states.shape[-3], -3) for states in shared)
-            args, kwargs = (query, *repeated, *args[3:]), kwargs | {"enable_gqa": False}
-        return function(*args, **kwargs)
 
 
 def device_bytes(device: torch.device) -> int | None:

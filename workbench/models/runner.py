@@ -15,7 +15,8 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from workbench.errors import ActivationOverflow, CheckpointError, ModelError, WorkbenchError
-from workbench.models.devices import compute_dtype, efficient_attention
+from workbench.models.attention import efficient_attention
+from workbench.models.devices import compute_dtype
 from workbench.models.layers import encoder_blocks, find_blocks, is_layer, tower_names
 from workbench.models.side_channels import Arguments, Passed, SideChannels
 from workbench.models.skeleton import Skeleton
@@ -217,7 +218,7 @@ class SequentialRunner:
         arguments = self._channels.supply(index, arguments, passed, self.device)
         args = (value for place, value in arguments.items() if isinstance(place, int))
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
-        with efficient_attention(self.device, hidden.dtype):
+        with efficient_attention(self.device, hidden):
             output = self.model.get_submodule(self.blocks[index])(hidden, *args, **kwargs)
         given = {name: value.cpu() for name, value in entering.items()}
         return _hidden_of(output), given | self._channels.collect(index, arguments, output)
@@ -319,7 +320,7 @@ class SequentialRunner:
             if before and not hidden.equal(before.pop()):
                 self._adding.add(index)
                 self._channels.keep_until(index, _added_before(index))
-            with load(self.blocks[index]) as block:
+            with load(self.blocks[index]) as block, efficient_attention(self.device, hidden):
                 output = self._channels.learn(index, arguments, partial(type(block).forward, block, *args, **kwargs))
             self._extra_outputs[index] = None if isinstance(output, torch.Tensor) else len(output) - 1
             if may_add:

@@ -14,7 +14,8 @@ from workbench.data.prepare import Data
 from workbench.errors import CheckpointError, WorkbenchError
 from workbench.formats.writing import format_for
 from workbench.methods.fisher import WIDEST
-from workbench.models.devices import capacity, compute_dtype, holds_scores, is_before_ampere
+from workbench.models.attention import holds_scores
+from workbench.models.devices import capacity, compute_dtype, is_before_ampere
 from workbench.models.layers import tower_modules
 from workbench.planning.cutting import WEIGHING_TOKENS, Cutting
 from workbench.planning.layer_plan import LayerPlan, Steps, batch_size, chunk_height, fused_siblings

@@ -153,10 +153,15 @@ class LayerPlan:
         """Those of the algorithms that read its Hessian. Smoothing's stands for the quantizer's too."""
         return {x.effort for x in self._calibrated if not (self.smoothers and x is self.quantizer)}
 
+    @property
+    def may_sample(self) -> bool:
+        """Whether a Hessian from some of the tokens will do."""
+        is_enough = bool(self._calibrated) and not any(algorithm.needs.every_token for algorithm in self._calibrated)
+        return is_enough or self.efforts == {"fast"}
+
     def token_stride(self, tokens: int) -> int:
         """Its Hessian counts one in so many of the `tokens`."""
-        may_sample = self._calibrated and not any(algorithm.needs.every_token for algorithm in self._calibrated)
-        return sampling_stride(tokens, self.layer.columns) if may_sample or self.efforts == {"fast"} else 1
+        return sampling_stride(tokens, self.layer.columns, self.efforts == {"fast"}) if self.may_sample else 1
 
     @property
     def _calibrated(self) -> list[Algorithm]:
@@ -249,12 +254,15 @@ class Steps:
         return [plan for plan in self.layers.values() if plan.layer.block == index and plan.active]
 
     def sample_stride(self, tokens: int) -> int:
-        """One in so many calibration samples is used. That is all of them, unless every step has effort 'fast'."""
+        """One in so many calibration samples is used. That is all of them, unless every Hessian may be sampled."""
         readers = [plan for plan in self.layers.values() if plan.needs_inputs]
         has_static_scales = any(plan.quantization and plan.quantization.calibrates_activations for plan in readers)
-        if has_static_scales or self.cache or {effort for plan in readers for effort in plan.efforts} != {"fast"}:
+        if has_static_scales or self.cache or not readers or not all(plan.may_sample for plan in readers):
             return 1
-        return sampling_stride(tokens, max(plan.layer.columns for plan in readers))
+        is_fast = {effort for plan in readers for effort in plan.efforts} == {"fast"}
+        if not is_fast and any(plan.layer.role == "tower" for plan in readers):  # It sees few of the rows as it is.
+            return 1
+        return sampling_stride(tokens, max(plan.layer.columns for plan in readers), is_fast)
 
     def is_read_after(self, index: int, blocks: int) -> bool:
         """Whether anything reads the activations that a block gives."""

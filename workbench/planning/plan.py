@@ -127,7 +127,8 @@ def make_plan(
     )
     sample_tokens = tokens // len(samples.calibration) if samples and samples.calibration else length
     if (stride := steps.sample_stride(tokens)) > 1:
-        notices.append(Notice("note", f"effort: fast calibrates on one in {stride} of the rows."))
+        message = f"The run calibrates on one in {stride} of the rows, which is enough at this effort."
+        notices.append(Notice("note", f"{message} effort: best takes them all."))
     longest = length, min(length, held_out)
     if samples:
         longest = max(map(len, samples.calibration), default=0), max(map(len, samples.held_out), default=0)
