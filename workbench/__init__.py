@@ -34,6 +34,7 @@ _NAMES_BY_MODULE = {
     "accuracy.task": ["Task"],
     "api.sweep": ["sweep"],
     "api.report": ["report"],
+    "storage.disk_cache": ["cache"],
     "ui.workbench": ["Workbench"],
     "recipe.modifiers": ["AWQMapping"],
     "api.load_context": ["load_context"],

@@ -249,7 +249,7 @@ def _with_cuts(model: Any, budget: dict[str, Any], choices: dict[str, Any], keyw
         model,
         info,
         choices["runtime"],
-        of_runs,
+        of_runs | {"cache": keywords.get("cache", True)},
         on_event,
         require_room=lambda shape: budget_of(space(shape), **budget),
         fit=lambda folder: best_fit(folder, **budget, **choices, **of_cuts, cache=False, on_event=on_event),

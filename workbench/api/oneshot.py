@@ -53,8 +53,8 @@ def oneshot(
         on_event: called with each event of the run, in place of the progress bar.
         keywords: `dataset`, `num_calibration_samples`, `max_seq_length`, `batch_size` and the other settings of the
             data; `evaluate`, `tasks`, `overwrite`, `max_shard_size`, `save_compressed`, `sparse_format`, `device`,
-            `max_memory`, `resume`, `distributed`, `stage`, `effort`, `runtime`, `tensor_parallel_size`, `revision`,
-            `base_model` and `trust_remote_code`.
+            `max_memory`, `resume`, `cache`, `distributed`, `stage`, `effort`, `runtime`, `tensor_parallel_size`,
+            `revision`, `base_model` and `trust_remote_code`.
     """
     options = parse_options(keywords)
     recipe = chosen_recipe(recipe, options)

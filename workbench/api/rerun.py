@@ -73,6 +73,7 @@ def rerun(
     _require_same_data(record, plan(info, recipe, **to_plan).data)
 
     with _threads(settings.threads):
+        keywords.setdefault("cache", False)  # Reading the first run's results back would prove nothing.
         call = train if record.stages else oneshot
         result = call(model, recipe, output_dir=output_dir or new_run_folder(), on_event=on_event, **keywords)
     if result is not None:

@@ -117,6 +117,14 @@ def run_verify(args: argparse.Namespace) -> int:
     return 0 if verification.ok else FAILED_VERIFICATION
 
 
+def run_cache(args: argparse.Namespace) -> int:
+    cache = wb.cache()
+    if args.clear:
+        cache.clear()
+    flags.show(args, cache)
+    return 0
+
+
 def _is_rank_0() -> bool:
     """Under torchrun, only rank 0 prints."""
     return os.environ.get("RANK", "0") == "0"
@@ -188,6 +196,10 @@ def _parser() -> argparse.ArgumentParser:
 
     verify = command("verify", run_verify, "check a saved checkpoint; the exit status is 1 if it has problems")
     verify.add_argument("folder", metavar="FOLDER", help="the checkpoint")
+
+    cache = command("cache", run_cache, "show how much earlier runs have kept for later ones")
+    cache.add_argument("--clear", action="store_true", help="delete it")
+    flags.add_json(cache)
 
     # No word can begin with a null character, so every flag passes through to JupyterLab.
     lab = command("lab", run_lab, "start JupyterLab, with any of its own flags", prefix_chars="\0", add_help=False)

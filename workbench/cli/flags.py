@@ -78,6 +78,7 @@ def add_plan_flags(parser: argparse.ArgumentParser) -> None:
     run = _add_run_flags(parser)
     run.add_argument("--stage", metavar="NAME", help="run only this stage of the recipe")
     run.add_argument("--effort", choices=_EFFORTS, help="for every step of the recipe that has one")
+    add_switch(run, "--no-cache", "cache", False, "neither read nor write the cache")
     add_switch(run, "--no-evaluate", "evaluate", False, "do not measure quality")
     add_quality_flags(run)
     _add_data_flags(parser)

@@ -11,7 +11,7 @@ import torch
 
 from workbench.algorithms.gptaq import Residual
 from workbench.engine.activations import BatchSlice
-from workbench.engine.calibration import Calibration, Calibrator, new_statistics
+from workbench.engine.calibration import Calibration, Calibrator, statistics_for
 from workbench.engine.fisher import OutputFishers
 from workbench.engine.weights import BlockWeights
 from workbench.models.experts import counting_routes
@@ -90,7 +90,7 @@ class _GroupPass:
 
     def run(self) -> Calibration:
         calibrator, runner = self._calibrator, self._calibrator.runner
-        seen = Calibration(new_statistics(calibrator.plan, self._watched, self._first_readers))
+        seen = Calibration(statistics_for(calibrator.plan, self._watched, self._first_readers))
         layers = {name: self._readers[name][0].layer for name in self._compared}
         residuals = {
             name: Residual(x.columns, x.rows if self._residual_connection else None, runner.device)

@@ -26,20 +26,20 @@ from workbench.models.runner import SequentialRunner, overflow_error
 from workbench.models.wiring import every_expert, observe_inputs, shared_inputs
 from workbench.planning.layer_plan import CacheQuantization, LayerPlan
 from workbench.planning.plan import Plan
+from workbench.planning.reuse import SharedInput, shared_inputs_of
 from workbench.recipe.schemes import QuantizationArgs
 
 
-def new_statistics(run: Plan, plans: Sequence[LayerPlan], first_readers: dict[str, str]) -> dict[str, InputStatistics]:
+def new_statistics(run: Plan, shared: SharedInput) -> InputStatistics:
+    width = shared.plans[0].layer.columns
+    return InputStatistics(width, run.options.device, shared.stride, shared.further, is_shrunk=True)
+
+
+def statistics_for(run: Plan, plans: Sequence[LayerPlan], first_readers: dict[str, str]) -> dict[str, InputStatistics]:
     """By layer. Layers with one input share one object, which gathers what any of their algorithms needs."""
-    by_input: dict[str, list[LayerPlan]] = {}
-    for plan in plans:
-        by_input.setdefault(first_readers.get(plan.layer.name, plan.layer.name), []).append(plan)
     by_layer: dict[str, InputStatistics] = {}
-    for group in by_input.values():
-        stride = min(plan.token_stride(run.work.tokens * run.options.ranks) for plan in group)
-        further = [kind for plan in group for algorithm in plan.algorithms for kind in algorithm.needs.statistics]
-        statistics = InputStatistics(group[0].layer.columns, run.options.device, stride, further, is_shrunk=True)
-        by_layer |= {plan.layer.name: statistics for plan in group}
+    for shared in shared_inputs_of(plans, first_readers, run.work.tokens * run.options.ranks):
+        by_layer |= dict.fromkeys((plan.layer.name for plan in shared.plans), new_statistics(run, shared))
     return by_layer
 
 
@@ -212,7 +212,7 @@ class Calibrator:
 
         def attempt() -> Calibration:
             self._recompute(at)
-            scales, inputs = new_scales(), new_statistics(self.plan, watched, first_readers or {})
+            scales, inputs = new_scales(), statistics_for(self.plan, watched, first_readers or {})
             wanted = self._shows_every_expert(at) if self.can_recompute else bool(watched or scales)
             with (
                 every_expert(module, wanted),
@@ -234,6 +234,11 @@ class Calibrator:
         """In a run that resumes, bring the activations from where they were saved to this block."""
         if self.stream.at < block:
             self.shrinking_to_fit(partial(self._recompute, block))
+
+    def let_go(self) -> None:
+        """Drop the activations, which no later block should need. `catch_up` would compute them again."""
+        self.stream.go_back_to(0)
+        self.saved_at = 0
 
     def save(self) -> None:
         for stream in self.streams:

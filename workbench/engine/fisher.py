@@ -5,7 +5,7 @@ The loss is the cross-entropy at tokens that the model samples itself, so a squa
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -20,6 +20,7 @@ from workbench.data.prepare import batches
 from workbench.engine.activations import ActivationCache, ActivationStream
 from workbench.engine.calibration import Calibrator
 from workbench.engine.reporter import Reporter
+from workbench.engine.reuse import RunCache
 from workbench.errors import Notice, first_line
 from workbench.methods.fisher import OutputFisher, square_sizes
 from workbench.methods.hessian import InputStatistics
@@ -28,6 +29,7 @@ from workbench.planning.estimate import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, 
 from workbench.planning.layer_plan import LayerPlan
 from workbench.samples import Sample
 from workbench.storage import safetensors_file
+from workbench.storage.disk_cache import Miss
 
 Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
 """Gets a batch's number, a layer's inputs, and the gradients at its outputs."""
@@ -173,8 +175,8 @@ def _watch(see: Callable[..., None], _: nn.Module, args: tuple[Any, ...], output
 class OutputFishers:
     """The output Fishers (YAQA) of the layers that need them, kept in `folder` until their blocks' turns."""
 
-    def __init__(self, calibrator: Calibrator, folder: Path) -> None:
-        self._calibrator, self._runner, self._folder = calibrator, calibrator.runner, folder
+    def __init__(self, calibrator: Calibrator, folder: Path, cache: RunCache | None) -> None:
+        self._calibrator, self._runner, self._folder, self._cache = calibrator, calibrator.runner, folder, cache
 
     def of(self, index: int, plans: Sequence[LayerPlan]) -> dict[str, OutputFisher]:
         file = self._folder / f"{index}.safetensors"
@@ -193,6 +195,8 @@ class OutputFishers:
         if first is None:
             return
         shutil.rmtree(self._folder, ignore_errors=True)
+        if self._recall(range(first, len(plan.blocks))):
+            return
         rows, count = plan.samples.calibration if plan.samples else (), len(plan.blocks)
         own = [rows[place] for place in spread_samples(rows)[world.rank :: world.size]]
         backward = Backward(self._runner, own, self._folder / "rows", self._calibrator.reporter, 2 * count - first)
@@ -200,6 +204,20 @@ class OutputFishers:
         for index in reversed(range(first, count)):
             self._measure_block(backward, index)
         backward.close()
+
+    def _recall(self, blocks: range) -> bool:
+        if not (self._cache and self._cache.reuse.has_fishers):
+            return False
+        self._folder.mkdir()
+        with suppress(Miss):
+            for index in blocks:
+                plans = (plan for plan in self._calibrator.plan.steps.in_block(index) if plan.needs_fisher)
+                records = (record for plan in plans for record in self._cache.disk.read(self._cache.keys.fisher(plan)))
+                tensors = {name: square for _, squares in records for name, square in squares.items()}
+                save_file(tensors, self._folder / f"{index}.safetensors")
+            return True
+        shutil.rmtree(self._folder)
+        return False
 
     def _measure_block(self, backward: Backward, index: int) -> None:
         calibrator = self._calibrator
@@ -221,8 +239,11 @@ class OutputFishers:
         for layer, parts in squares.items():
             for part in parts if calibrator.world.size > 1 else ():
                 part.pool(calibrator.world.all_reduce_, calibrator.world.all_gather)
-            if all(part.is_usable for part in parts):
-                tensors |= {f"{layer}.{number}": part.hessian.bfloat16().cpu() for number, part in enumerate(parts)}
+            usable = parts if all(part.is_usable for part in parts) else []
+            found = {f"{layer}.{number}": part.hessian.bfloat16().cpu() for number, part in enumerate(usable)}
+            tensors |= found
+            if self._cache and "fisher" in self._cache.kept_kinds:
+                self._cache.disk.keep(self._cache.keys.fisher(calibrator.plan.steps.layers[layer]), None, found)
         save_file(tensors, self._folder / f"{index}.safetensors")
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -13,11 +14,19 @@ from workbench.engine.calibration import Calibration
 from workbench.engine.distributed import ProcessGroup
 from workbench.engine.metrics import LayerMetrics
 from workbench.engine.reporter import Reporter
+from workbench.engine.reuse import RunCache
 from workbench.engine.shards import Shards
 from workbench.engine.weights import BlockWeights
 from workbench.methods.fisher import rescaled
 from workbench.models.weight_loader import WeightLoader
-from workbench.planning.layer_plan import LayerPlan, Smoothing, batch_size, chunk_height, fused_siblings, shares_scale
+from workbench.planning.layer_plan import (
+    LayerPlan,
+    Smoothing,
+    chunk_height,
+    fused_siblings,
+    shares_scale,
+    solved_together,
+)
 from workbench.planning.plan import Plan
 
 Groups = list[list[LayerPlan]]
@@ -40,9 +49,10 @@ class LayerCompressor:
         reporter: Reporter,
         world: ProcessGroup,
         install: bool = False,
+        cache: RunCache | None = None,
     ) -> None:
         self._plan, self._shards, self._reporter, self._world, self._install = plan, shards, reporter, world, install
-        self._loader, self.weights = loader, BlockWeights(loader)
+        self._loader, self.weights, self._cache = loader, BlockWeights(loader), cache
         self._factors = FactorCache()
         self._begun: States = {}
         """The layers that were pruned ahead of smoothing, or tuned."""
@@ -53,16 +63,11 @@ class LayerCompressor:
         owners = _share_out(groups, self._world.size)
         own = [siblings for siblings, owner in zip(groups, owners, strict=True) if owner == self._world.rank]
         self._release([x for x, owner in zip(groups, owners, strict=True) if owner != self._world.rank], seen)
-        for batch in self._batches(own):
-            metrics = {plan.layer.name: LayerMetrics(plan) for siblings in batch for plan in siblings}
-            for chunk, rows, layers in self._pruned_chunks(batch, seen):
-                for quantizer, names in _by_quantizer(chunk).items():
-                    layers.update(zip(names, quantizer.solve([layers[name] for name in names]), strict=True))
-                for plan in chunk:
-                    self._write(plan, layers.pop(plan.layer.name), rows, metrics[plan.layer.name])
-                self._reporter.tick()
-            for name, measured in metrics.items():
-                self._reporter.layer(measured.result(seen.inputs.get(name), seen.routed), measured.portrait)
+        for batch in solved_together(own, self._plan.options.device):
+            cache, report = self._cache, self._reporter.layer
+            with cache.keeping_solved(batch[0][0], self._shards) if cache else nullcontext(report) as finished:
+                for name, measured in self._solve(batch, seen).items():
+                    finished(measured.result(seen.inputs.get(name), seen.routed), measured.portrait)
             self._release(batch, seen)
         self._factors.clear()
         for siblings, owner in zip(groups, owners, strict=True):
@@ -105,17 +110,15 @@ class LayerCompressor:
         for plan in plans:
             self._put_back(plan, layers[plan.layer.name])
 
-    def _batches(self, groups: Groups) -> Iterator[Groups]:
-        """Experts of one shape go together, and everything else alone."""
-        by_shape: dict[object, Groups] = defaultdict(list)
-        for siblings in groups:
-            layer = siblings[0].layer
-            by_shape[(len(siblings), layer.rows, layer.columns) if layer.role == "expert" else layer.name].append(
-                siblings
-            )
-        for alike in by_shape.values():
-            size = batch_size(alike[0], self._plan.options.device)
-            yield from (alike[start : start + size] for start in range(0, len(alike), size))
+    def _solve(self, batch: Groups, seen: Calibration) -> dict[str, LayerMetrics]:
+        metrics = {plan.layer.name: LayerMetrics(plan) for siblings in batch for plan in siblings}
+        for chunk, rows, layers in self._pruned_chunks(batch, seen):
+            for quantizer, names in _by_quantizer(chunk).items():
+                layers.update(zip(names, quantizer.solve([layers[name] for name in names]), strict=True))
+            for plan in chunk:
+                self._write(plan, layers.pop(plan.layer.name), rows, metrics[plan.layer.name])
+            self._reporter.tick()
+        return metrics
 
     def _pruned_chunks(
         self, batch: Groups, seen: Calibration

@@ -10,6 +10,7 @@ from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import LayerCompressor
 from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore
+from workbench.engine.reuse import RunCache
 from workbench.engine.shards import Shards
 from workbench.errors import Notice, some
 from workbench.methods.kernels.choice import kernel_for
@@ -30,6 +31,7 @@ class Loop:
         reporter: Reporter,
         world: ProcessGroup,
         held_out: HeldOut | None,
+        cache: RunCache | None,
     ) -> None:
         self._plan, self._store, self._reporter, self._world = plan, store, reporter, world
         written = {key for entry in store.entries for key in entry.written} if store.entries else None
@@ -37,9 +39,10 @@ class Loop:
         calibrator = self._blocks = self._fishers = None
         if runner and plan.steps.needs_data:
             calibrator = Calibrator(plan, runner, store.states, reporter, world)
-            self._fishers = OutputFishers(calibrator, store.fishers)
-            self._blocks = BlockCompressor(calibrator, self._shards, self._fishers, held_out)
-        if any(layer.quantizer and layer.quantizer.uses_kernel for layer in plan.steps.active):
+            self._fishers = OutputFishers(calibrator, store.fishers, cache)
+            self._blocks = BlockCompressor(calibrator, self._shards, self._fishers, held_out, cache)
+        is_solved = cache and not cache.reuse.unsolved_layers
+        if not is_solved and any(layer.quantizer and layer.quantizer.uses_kernel for layer in plan.steps.active):
             self._check_kernel()
         self._commits = BlockCommits(store, len(plan.blocks), self._shards, calibrator, reporter, world)
         self._commits.restore()

@@ -16,6 +16,7 @@ from workbench.engine.loop import Loop
 from workbench.engine.ranks import started_group
 from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore, require_same_work
+from workbench.engine.reuse import RunCache
 from workbench.engine.saving import save
 from workbench.engine.smoothing import with_mappings
 from workbench.errors import ActivationOverflow, Notice, WorkbenchError, with_notes_of
@@ -28,11 +29,14 @@ from workbench.planning.layer_plan import Steps
 from workbench.planning.model_info import open_model_info
 from workbench.planning.options import Options
 from workbench.planning.plan import Plan, make_plan
+from workbench.planning.reuse import content_key
 from workbench.quality.continuation import Continuation
 from workbench.quality.evaluate import HeldOut, measure_quality
 from workbench.quality.figures import Quality
 from workbench.recipe.recipe import Recipe
 from workbench.storage.adapter import WithBase
+from workbench.storage.cache import digest
+from workbench.storage.disk_cache import trim_cache
 
 _FP16_CHECK_SAMPLES = 2
 
@@ -89,9 +93,17 @@ def _run_loop(plan: Plan, store: ResumeStore, reporter: Reporter, world: Process
             is_original = runner and start is plan and not plan.cutting
             reference = runner if runner and is_original else runner_for(plan.source, device, samples.held_out)
             original = HeldOut.of(reference, samples.held_out)
+            if plan.disk_cache and plan.source_key:
+                rows = content_key(original.inputs)
+                original.use_cache(plan.disk_cache, digest([plan.source_key, reference.module_loader.dtype, rows]))
         goes_along = original and original.runner is runner and original.runs_with_calibration
         steps = with_mappings(start.steps, runner, reporter.notice) if runner else start.steps
-        Loop(replace(start, steps=steps), runner, store, reporter, world, original if goes_along else None).run()
+        keys = plan.cache_keys(runner.module_loader.dtype) if runner else None
+        cache = RunCache(plan, plan.disk_cache, keys, reporter) if keys and plan.disk_cache else None
+        along = original if goes_along else None
+        Loop(replace(start, steps=steps), runner, store, reporter, world, along, cache).run()
+        if plan.disk_cache:
+            trim_cache()
         return Outcome(store.weights, reporter.layers, steps, original)
 
     if plan.work.tries_fp16 and samples and not store.avoids_fp16.exists():

@@ -15,6 +15,7 @@ from workbench.methods.grid import Scales
 from workbench.planning.layer_plan import LayerPlan
 from workbench.planning.output import layer_specs
 from workbench.planning.plan import Plan
+from workbench.storage.disk_cache import AddRecord
 from workbench.storage.side_files import write_config
 from workbench.storage.writer import Background, ShardWriter, sync
 
@@ -33,6 +34,7 @@ class Shards:
         self._writer: Any = _Outbox() if folder is None else ShardWriter(folder, specs, limit, written=written)
         self._committed = written or set()
         self._next_row: dict[str, int] = {}
+        self._record: AddRecord | None = None
         self._writing: Background | None = None
         self._copying: Background | None = None
         self._flushing: Background | None = None
@@ -57,6 +59,22 @@ class Shards:
                 yield
         finally:
             self._writing = self._copying = self._flushing = None
+
+    @contextmanager
+    def recording(self, add: AddRecord) -> Iterator[None]:
+        """Within this, each write of a layer also goes to `add`, in the form that `replay` takes."""
+        self._record = add
+        try:
+            yield
+        finally:
+            self._record = None
+
+    def replay(self, about: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> None:
+        rows = about["rows"] and range(*about["rows"])
+        if "module" in about:
+            self.parts(about["module"], tensors, rows)
+        else:
+            self.parameter(about["parameter"], tensors["values"], rows)
 
     def carry_over(self) -> None:
         """Write the tensors that the plan does not change, if they are missing. Smoothing may write some again."""
@@ -106,6 +124,8 @@ class Shards:
 
     def parameter(self, name: str, values: torch.Tensor, rows: range | None = None) -> None:
         """Write a parameter that is not quantized, or the given `rows` of it."""
+        if self._record:
+            self._record({"parameter": name, "rows": rows and (rows.start, rows.stop)}, {"values": values})
         key = self._plan.skeleton.keys[name]
         if key in self._stacked:
             stack, index = self._stacked[key]
@@ -120,6 +140,8 @@ class Shards:
 
     def parts(self, module: str, tensors: Mapping[str, torch.Tensor], rows: range | None = None) -> None:
         """Write tensors of a module, which are given by the last part of their names."""
+        if self._record:
+            self._record({"module": module, "rows": rows and (rows.start, rows.stop)}, tensors)
         plan = self._plan.steps.layers.get(module)
         key = plan.layer.key if plan else self._plan.skeleton.key_of(module)
         for part, tensor in tensors.items():

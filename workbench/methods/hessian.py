@@ -125,6 +125,11 @@ class InputStatistics:
         for statistic in self._further.values():
             statistic.add(X)
 
+    def parts(self, kind: type[Statistic] | None) -> list[torch.Tensor]:
+        """Views that hold all of a further statistic, or for None of the Hessian. They may be filled in."""
+        self._mirrored, self._is_usable = False, None
+        return [self[kind]] if kind else [self._products[tile] for tile in self._tiles]
+
     @property
     def hessian(self) -> torch.Tensor:
         """XᵀX. Do not write to it."""

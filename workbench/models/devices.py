@@ -62,6 +62,14 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     return torch.float32 if stored == torch.bfloat16 and is_before_ampere(device) else stored
 
 
+def arithmetic_of(device: torch.device) -> list[object]:
+    """What decides how a device's sums are rounded, beside the libraries' versions."""
+    cpu_name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")  # Older releases do not tell it.
+    of_cpu = [cpu_name, torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported(), prefers_onednn()]
+    name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else device.type
+    return [name, *of_cpu, torch.get_num_threads()]
+
+
 def is_before_ampere(device: torch.device) -> bool:
     """Whether it is a GPU like the T4 or the V100, which has fp16 but neither bf16 nor flash attention."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)

@@ -418,7 +418,8 @@ _ASYMMETRIC_PASSES, _BACKWARD_PASSES = 5.2, 4.5
 """What effort="best" costs for each token of those two, in forward passes."""
 
 
-def duration(work: Workload, steps: Steps, options: Options, needs: Forecast) -> float:
+def duration(work: Workload, steps: Steps, options: Options, needs: Forecast, unsolved: float = 1.0) -> float:
+    """`unsolved` is the share of the calibrated layers that the cache does not have."""
     fp32, native = flops(options.device, 4), flops(options.device, 2 if work.tries_fp16 else work.itemsize)
     groups = [group for block in work.groups for group in block]
     rounding_pace = _ROUNDED_PER_SECOND * min(torch.get_num_threads(), _USEFUL_THREADS)
@@ -444,7 +445,7 @@ def duration(work: Workload, steps: Steps, options: Options, needs: Forecast) ->
         solving = 2 * group.hessian_products * group.rows * square + 1.5 * group.solvers * square * group.columns
         pace = _SEARCHED_PER_SECOND if group.has_hessian and options.device.type == "cpu" else rounding_pace
         own = solving / fp32 + group.rounding_passes * weights / pace + group.solvers * group.columns * _COLUMN_SECONDS
-        seconds += own / options.ranks
+        seconds += own * (unsolved if group.has_hessian else 1) / options.ranks
     return seconds
 
 

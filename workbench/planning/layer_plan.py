@@ -1,6 +1,6 @@
 """A recipe's steps, resolved to layers. What a layer needs and costs follows from its algorithms' declarations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -338,6 +338,18 @@ def batch_size(siblings: Sequence[LayerPlan], device: torch.device) -> int:
         return 1
     numbers = (sum(plan.layer.rows for plan in siblings) + first.layer.columns) * first.layer.columns
     return max((_BATCHED_NUMBERS if device.type == "cpu" else _NUMBERS_ON_A_DEVICE) // numbers, 1)
+
+
+def solved_together(groups: list[list[LayerPlan]], device: torch.device) -> Iterator[list[list[LayerPlan]]]:
+    """Batches of `fused_siblings`. Experts of one shape go together, and everything else alone."""
+    by_shape: dict[object, list[list[LayerPlan]]] = {}
+    for siblings in groups:
+        layer = siblings[0].layer
+        shape = (len(siblings), layer.rows, layer.columns) if layer.role == "expert" else layer.name
+        by_shape.setdefault(shape, []).append(siblings)
+    for alike in by_shape.values():
+        size = batch_size(alike[0], device)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def shares_scale(plan: LayerPlan) -> bool:

@@ -100,6 +100,7 @@ class Options(DeviceOptions, SaveOptions):
 
     data: DataOptions
     resume: bool = True
+    cache: bool = True
     evaluate: bool = True
     stage: str | None = None
     effort: str | None = None
@@ -137,7 +138,7 @@ class TrainingOptions(Options):
     save_steps: int | None
 
 
-_SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume")
+_SWITCHES = ("evaluate", "overwrite", "save_compressed", "trust_remote_code", "resume", "cache")
 _PLAIN = (
     *_SWITCHES,
     "sparse_format",

@@ -16,6 +16,7 @@ from workbench.display import Summarised, Summary, Table
 from workbench.errors import ModelError, Notice, WorkbenchError
 from workbench.formats.blocks import BlockFormat
 from workbench.formats.reading import BLOCK_FORMATS
+from workbench.models.devices import compute_dtype
 from workbench.models.skeleton import Skeleton
 from workbench.planning.block_output import Target
 from workbench.planning.cutting import Cutting, plan_cutting
@@ -34,10 +35,12 @@ from workbench.planning.model_info import ModelInfo
 from workbench.planning.options import Options
 from workbench.planning.output import Output, Readers, choose_form, lay_out
 from workbench.planning.resolve import advise, resolve
+from workbench.planning.reuse import CacheKeys, Reuse, model_key
 from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
 from workbench.samples import Samples
+from workbench.storage.disk_cache import DiskCache
 from workbench.units import counted, format_count, format_estimate, format_size
 
 if TYPE_CHECKING:
@@ -239,7 +242,49 @@ class Plan(Summarised):
     @cached_property
     def seconds(self) -> float:
         """A rough estimate of the run's time, without any download."""
+        if not (reuse := self.reuse) or not reuse.words:
+            return self.uncached_seconds
+        work = replace(self.work, tokens=0) if reuse.last_pass < 0 else self.work
+        unsolved = reuse.unsolved_layers / max(reuse.unsolved_layers + reuse.solved_layers, 1)
+        return duration(work, self.steps, self.options, self.forecast, unsolved)
+
+    @cached_property
+    def uncached_seconds(self) -> float:
         return duration(self.work, self.steps, self.options, self.forecast)
+
+    @cached_property
+    def disk_cache(self) -> DiskCache | None:
+        """None if the run uses none. Ranks would each have to find the same in theirs."""
+        if not self.options.cache or self.options.ranks > 1:
+            return None
+        disk = DiskCache(spared=self.disk_bytes)
+        return disk if disk.limit else None
+
+    @cached_property
+    def source_key(self) -> str | None:
+        """The original's part in the cache's keys. For a loaded model, finding it reads every weight."""
+        return model_key(self.source, self.options.device) if self.disk_cache else None
+
+    def cache_keys(self, dtype: torch.dtype) -> CacheKeys | None:
+        """For a run that computes in `dtype`. A cut model is made anew by each run, so nothing of it is kept."""
+        if self.cutting or not self.samples or not self.steps.needs_data or not self.source_key:
+            return None
+        return CacheKeys(self.source_key, dtype, self.steps, self.work, self.batches(), self.options.device)
+
+    @cached_property
+    def reuse(self) -> Reuse | None:
+        """What the cache has for the run, where that is known without reading a weight."""
+        dtype = torch.float16 if self.work.tries_fp16 else compute_dtype(self.options.device, self.skeleton.dtype)
+        if not (self.disk_cache and self.source.checkpoint.is_in_files and (keys := self.cache_keys(dtype))):
+            return None
+        return Reuse.of(self.disk_cache, keys, self.steps, len(self.blocks))
+
+    @property
+    def cache_fact(self) -> tuple[str, str]:
+        if not self.disk_cache:
+            return "Cache", "not used"
+        words = self.reuse and self.reuse.words
+        return "Cache", f"has {words}; {self.disk_cache.usage}" if words else self.disk_cache.usage
 
     @property
     def device(self) -> str:
@@ -296,10 +341,11 @@ class Plan(Summarised):
             ("Size", f"{format_size(self.source_bytes)} to {format_size(self.output_bytes)}"),
             ("Memory", memory + f", for each of {self.options.ranks} ranks" * (self.options.ranks > 1)),
             ("Disk", f"{format_size(self.disk_bytes)} while it runs"),
+            self.cache_fact,
             ("Time", f"roughly {format_estimate(self.seconds)}"),
         ]
         shown = ["name", "rows", "columns", "method", "scheme", "sparsity", "bytes"]
         tables = [Table("Layers", shown, [[record[column] for column in shown] for record in records])]
         if self.data and self.data.example:
-            facts.insert(-4 - len(self.readers.facts()), ("First row", dict(self.data.summary().facts)["First row"]))
+            facts.insert(-5 - len(self.readers.facts()), ("First row", dict(self.data.summary().facts)["First row"]))
         return Summary(f"Plan for {self.skeleton.checkpoint.name}", facts, self.notices, tables)

@@ -23,6 +23,7 @@ from workbench.quality.changes import Choice, token_texts
 from workbench.quality.figures import Quality
 from workbench.quality.scores import Outputs, largest_changes, of_distributions, of_embeddings, of_order, score_rows
 from workbench.samples import Sample, Samples
+from workbench.storage.disk_cache import DiskCache
 
 BATCH_TOKENS = 1024
 LOGIT_TOKENS = 128
@@ -43,6 +44,7 @@ class HeldOut:
         self.runner, self.inputs = runner, inputs
         self.next_block = 0
         """The index of the next block to run."""
+        self._cached: tuple[DiskCache, str] | None = None
         width = runner.model.config.get_text_config().hidden_size
         size = sum(each.positions for each in inputs) * width * runner.module_loader.dtype.itemsize
         self._storage_device = runner.device if size <= MOST_BYTES_ON_A_DEVICE else torch.device("cpu")
@@ -70,6 +72,10 @@ class HeldOut:
                 started.append(batch)
         return started
 
+    def use_cache(self, disk: DiskCache, key: str) -> None:
+        """Take the last hidden states from the cache, or else put them there. They are far smaller than the logits."""
+        self._cached = disk, f"held-out-{key}"
+
     def through_next_block(self) -> None:
         """Runs the next block, which the caller has loaded."""
         for batch in self.batches:
@@ -79,11 +85,19 @@ class HeldOut:
     def through_remaining_blocks(self) -> Iterator[int]:
         """Loads and runs each remaining block, and yields its index before it does."""
         quantize_activations(self.runner.module_loader.skeleton)
+        if self._cached and (records := self._cached[0].recall(self._cached[1])):
+            for batch, (_, stored) in zip(self.batches, records, strict=True):
+                batch.hidden = stored["hidden"].to(self._storage_device)
+            self.next_block, self._cached = len(self.runner.blocks), None
         while self.next_block < len(self.runner.blocks):
             yield self.next_block
             with loaded_block(self.runner, self.next_block):
                 self.through_next_block()
             release_heap()
+        if self._cached:
+            with self._cached[0].writing(self._cached[1]) as add:
+                for batch in self.batches:
+                    add(None, {"hidden": batch.hidden})
 
 
 def data_needs(skeleton: Skeleton, calibration: bool, held_out: bool, widest_input: int = 0) -> Needs:

@@ -19,7 +19,6 @@ from workbench.planning.estimate import (
     RUNNING_BYTES,
     Forecast,
     check_limits,
-    duration,
     flops,
     free_ram,
 )
@@ -73,7 +72,11 @@ class TrainingPlan(Plan):
 
     @cached_property
     def seconds(self) -> float:
-        return duration(self.work, self.steps, self.options, self.forecast) + self.training_seconds
+        return self.uncached_seconds + self.training_seconds
+
+    @cached_property
+    def reuse(self) -> None:
+        """Each one-shot stage finds out for itself."""
 
     def summary(self) -> Summary:
         summary = super().summary()
