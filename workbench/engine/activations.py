@@ -1,6 +1,7 @@
 """The calibration samples' activations between blocks: on the device, else in RAM, else on the disk."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,9 @@ class BatchSlice:
     stop: int
 
 
+AroundRun = Callable[[BatchSlice], AbstractContextManager[object]]
+
+
 class ActivationStream:
     """`in_place` lets a block's outputs take the memory of its inputs, which then cannot be read again."""
 
@@ -176,7 +180,7 @@ class ActivationStream:
         hidden = state.hidden if len(samples) == len(whole) else state.hidden[piece.start : piece.stop]
         return Batch(samples, hidden, self._calls[piece], dict(state.passed))
 
-    def through(self, index: int, keep: bool) -> Iterator[None]:
+    def through(self, index: int, keep: bool, around: AroundRun = nullcontext) -> Iterator[None]:
         """Run a loaded block on each batch. With `keep`, its outputs become the rows once `move_on` is called."""
         pieces = (piece for piece in self.cut() if not index or piece not in self._calls)
         outputs, unstarted = [], [self._inputs[piece.number].part(piece.start, piece.stop) for piece in pieces]
@@ -188,7 +192,8 @@ class ActivationStream:
         ):
             for piece in self.cut():
                 batch = self.batch(piece)
-                outputs.append(self._runner.run_on_device(index, batch))
+                with around(piece):
+                    outputs.append(self._runner.run_on_device(index, batch))
                 total += outputs[-1].sum(dtype=torch.float32)
                 if piece.stop == len(self._inputs[piece.number]):
                     if keep:

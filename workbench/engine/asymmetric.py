@@ -13,6 +13,7 @@ from workbench.algorithms.gptaq import Residual
 from workbench.engine.activations import BatchSlice
 from workbench.engine.calibration import Calibration, Calibrator, statistics_for
 from workbench.engine.fisher import OutputFishers
+from workbench.engine.sublayer import FirstSublayer
 from workbench.engine.weights import BlockWeights
 from workbench.models.experts import counting_routes
 from workbench.models.wiring import OUTPUT, ResidualConnection, every_expert, find_residual_connection, inputs_of
@@ -24,7 +25,12 @@ Originals = dict[torch.Tensor, torch.Tensor]
 
 
 def calibrated_groups(
-    calibrator: Calibrator, index: int, weights: BlockWeights, first_readers: dict[str, str], fishers: OutputFishers
+    calibrator: Calibrator,
+    index: int,
+    weights: BlockWeights,
+    first_readers: dict[str, str],
+    fishers: OutputFishers,
+    sublayer: FirstSublayer,
 ) -> Iterator[tuple[list[LayerPlan], Calibration]]:
     """The block is loaded. The caller installs each group's compressed weights before it asks for the next."""
     assert calibrator.original
@@ -32,15 +38,16 @@ def calibrated_groups(
     for plan in plans:
         if plan.weight in weights.changed:
             weights.install(plan.weight, weights.reference(plan.weight), exact=True)
-    calibrator.observe(partial(calibrator.original.through, index, True))
+    calibrator.observe(partial(calibrator.original.through, index, True, partial(sublayer.reusing, "original")))
 
     originals: Originals = {}
     for group in _in_order(plans, first_readers):
-        seen = calibrator.shrinking_to_fit(_GroupPass(calibrator, index, group, first_readers, originals).run)
+        seen = calibrator.shrinking_to_fit(_GroupPass(calibrator, index, group, first_readers, originals, sublayer).run)
         seen.pool(calibrator.world)
         seen.fishers = fishers.of(index, group)
         originals |= {held: held.data.clone() for held in (weights.held(plan.weight) for plan in group)}
         yield group, seen
+        sublayer.unfinished -= {plan.layer.name for plan in group}
 
 
 def _in_order(plans: list[LayerPlan], first_readers: dict[str, str]) -> list[list[LayerPlan]]:
@@ -66,7 +73,9 @@ class _GroupPass:
         group: list[LayerPlan],
         first_readers: dict[str, str],
         originals: Originals,
+        sublayer: FirstSublayer,
     ) -> None:
+        self._sublayer = sublayer
         self._calibrator, self._index, self._first_readers, self._originals = (
             calibrator,
             index,
@@ -102,7 +111,10 @@ class _GroupPass:
             extras = batch.samples.extras
             with every_expert(self._block):
                 theirs = self._teacher_activations(piece)
-                with counting_routes(self._block, self._name) as routed:
+                with (
+                    counting_routes(self._block, self._name) as routed,
+                    self._sublayer.reusing("compressed", piece, points),
+                ):
                     ours = inputs_of(self._block, points, partial(runner.output, self._index, batch))
             seen.routed = {expert: seen.routed.get(expert, 0) + count for expert, count in routed.items()}
             for name in self._readers.keys() & ours.keys():
@@ -125,11 +137,9 @@ class _GroupPass:
             return {}
         if self._residual_connection and self._residual_connection.point == OUTPUT:
             return {OUTPUT: original.batch(piece, ahead=True).hidden.to(runner.device).flatten(0, -2)}
-        with _swapped(self._originals):
-            run = partial(runner.output, self._index, original.batch(piece))
-            return inputs_of(
-                self._block, [self._residual_connection.point] if self._residual_connection else self._compared, run
-            )
+        points = [self._residual_connection.point] if self._residual_connection else self._compared
+        with _swapped(self._originals), self._sublayer.reusing("original", piece, points):
+            return inputs_of(self._block, points, partial(runner.output, self._index, original.batch(piece)))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
+from workbench.engine.activations import AroundRun
 from workbench.engine.asymmetric import calibrated_groups
 from workbench.engine.calibration import NO_SCALES, Calibration, Calibrator, StaticScales
 from workbench.engine.distributed import ProcessGroup
@@ -12,6 +13,7 @@ from workbench.engine.layers import LayerCompressor
 from workbench.engine.reuse import ModuleTensors, RunCache
 from workbench.engine.shards import Shards
 from workbench.engine.smoothing import smooth_block
+from workbench.engine.sublayer import FirstSublayer
 from workbench.engine.tuning import BlockError
 from workbench.planning.layer_plan import LayerPlan
 from workbench.quality.evaluate import HeldOut
@@ -62,15 +64,18 @@ class BlockCompressor:
             layers = self._layer_compressor(calibrator.world, install=stays_loaded)
             self._smooth(index, plans, seen, layers)
             groups: Iterable[tuple[list[LayerPlan], Calibration]] = [(plans, seen)]
+            around: AroundRun = nullcontext
             if is_asymmetric:
                 seen.inputs.clear()
-                groups = calibrated_groups(calibrator, index, layers.weights, first_readers, self._fishers)
+                sublayer = FirstSublayer(calibrator, index, first_readers)
+                groups = calibrated_groups(calibrator, index, layers.weights, first_readers, self._fishers, sublayer)
+                around = sublayer.reusing_last
             for group, seen in groups:
                 if any(plan.is_tuned for plan in group):
                     layers.tune(group, seen, partial(BlockError, calibrator, layers.weights, index))
                 layers.compress(group, seen)
 
-            _, last_scales = self._pass(index, (), advances and is_sequential, scales_last, is_original=False)
+            _, last_scales = self._pass(index, (), advances and is_sequential, scales_last, around)
         for stream in calibrator.streams if advances else ():
             stream.move_on()
         self._write_scales(last_scales if scales_last else scales)
@@ -124,9 +129,12 @@ class BlockCompressor:
                 yield loaded.close
 
     def _pass(
-        self, index: int, plans: Sequence[LayerPlan], advance: bool, for_scales: bool, is_original: bool = True
+        self, index: int, plans: Sequence[LayerPlan], advance: bool, for_scales: bool, around: AroundRun | None = None
     ) -> tuple[Calibration, ModuleTensors]:
-        """For the statistics of `plans`, the next block's inputs, or static scales. If none is wanted, nothing runs."""
+        """For the statistics of `plans`, the next block's inputs, or static scales. If none is wanted, nothing runs.
+
+        `around` is given for the pass through the finished block.
+        """
         calibrator, name, cache = self._calibrator, self._plan.blocks[index], self._steps.cache
         attention = [module for module in cache.modules if module.startswith(f"{name}.")] if cache else []
         scales = partial(StaticScales, self._steps.in_block(index), cache, attention) if for_scales else NO_SCALES
@@ -134,9 +142,9 @@ class BlockCompressor:
         if not (watched or advance or scales()):
             return Calibration(), []
         first_readers = calibrator.first_readers(index) if watched else {}
-        run = partial(calibrator.stream.through, index, advance)
+        run = partial(calibrator.stream.through, index, advance, nullcontext if scales() or not around else around)
         seen = calibrator.observe(run, name, watched, first_readers, scales)
-        return self._finished(index, seen, first_readers, is_original)
+        return self._finished(index, seen, first_readers, is_original=not around)
 
     def _finished(
         self, index: int | None, seen: Calibration, first_readers: dict[str, str], is_original: bool

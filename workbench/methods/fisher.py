@@ -53,14 +53,17 @@ def in_stages(
             else:
                 free.append(rows)
 
+    # Picking rows is far quicker than picking columns, so each buffer holds the other's transpose for now.
+    targets = Q.view(Q.shape[::-1]).copy_(W.T)
+    by_row = W.view(W.shape[::-1])
     for stage in range(_STAGES):
         spans = [slice(len(rows) * stage // _STAGES, len(rows) * (stage + 1) // _STAGES) for rows, _ in coupled]
         due = torch.cat([*free, *(rows[span] for (rows, _), span in zip(coupled, spans, strict=True))])
         free = [due[:0]]
         if len(due):
-            Q[:, due] = decide(due, W[:, due])
+            by_row[due] = decide(due, targets[due].T.contiguous()).T
         for (rows, U), span in zip(coupled, spans, strict=True):
-            errors = W[:, rows[span]] - Q[:, rows[span]]
-            W[:, rows[span.stop :]] -= errors @ torch.linalg.solve_triangular(
-                U[span, span], U[span, span.stop :], upper=True
-            )
+            errors = targets[rows[span]] - by_row[rows[span]]
+            pull = torch.linalg.solve_triangular(U[span, span], U[span, span.stop :], upper=True)
+            targets[rows[span.stop :]] -= pull.T @ errors
+    Q.copy_(by_row.T)
