@@ -9,7 +9,7 @@ import workbench as wb
 from tests.runs import finish, in_block, run, stock, stop, train, weights_of
 from tests.tasks import models
 from tests.tasks.models import sentences, sound_rows, text_model
-from workbench.engine.fisher import Backward
+from workbench.engine.backward import Backward
 from workbench.engine.reporter import Reporter
 from workbench.models.runner import runner_for
 from workbench.models.tasks import Task
@@ -208,7 +208,7 @@ def test_gradients_reach_an_encoder_from_every_block_of_its_decoder(t5, tmp_path
     plan, cpu = wb.plan(t5, "w4a16", dataset=TEXTS[:1]), torch.device("cpu")
     (sample,) = plan.samples.calibration
     with Reporter(None, cpu) as reporter, torch.no_grad():
-        backward = Backward(runner_for(plan.skeleton, cpu), [sample], tmp_path / "rows", reporter, 8)
+        backward = Backward(runner_for(plan.skeleton, cpu), [sample], tmp_path / "rows", reporter, range(8))
         backward.to_head()
         for index in (3, 2, 1, 0):
             backward.through(index, {} if index else {layer: lambda *seen: found.append(seen[-1])})

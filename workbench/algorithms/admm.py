@@ -33,7 +33,7 @@ class AdmmPruner(Pruner[SparseGPTModifier]):
 
     @property
     def needs(self) -> Needs:
-        return replace(_NEEDS, whole_layer=not self.amount.pattern)
+        return replace(_NEEDS, every_token=self.effort == "max", whole_layer=not self.amount.pattern)
 
     @property
     def cost(self) -> Cost:
@@ -63,7 +63,7 @@ class JointAdmm(Quantizer[GPTQModifier]):
 
     @property
     def needs(self) -> Needs:
-        return _NEEDS
+        return replace(_NEEDS, every_token=self.effort == "max")
 
     @property
     def cost(self) -> Cost:
@@ -80,7 +80,7 @@ class JointAdmm(Quantizer[GPTQModifier]):
 
 def joined(pruner: Pruner, quantizer: Quantizer, args: QuantizationArgs) -> tuple[Pruner, Quantizer]:
     """The same two steps as one solve, where that is possible. An order that the recipe names gets GPTQ's sweep."""
-    if not (isinstance(pruner, AdmmPruner) and isinstance(quantizer, GPTQ) and quantizer.effort == "best"):
+    if not (isinstance(pruner, AdmmPruner) and isinstance(quantizer, GPTQ) and quantizer.level.follows_original):
         return pruner, quantizer
     if "actorder" in quantizer.modifier.model_fields_set | args.model_fields_set:
         return pruner, quantizer

@@ -13,7 +13,7 @@ import torch
 
 from workbench.errors import Notice
 from workbench.methods.block_scales import block_scales
-from workbench.methods.effort import EFFORT_LEVELS
+from workbench.methods.effort import EFFORT_LEVELS, EffortLevel
 from workbench.methods.fisher import OutputFisher
 from workbench.methods.grid import BlockGrid, Grid, Scales, round_to_grid
 from workbench.methods.hessian import Factor, InputStatistics, Statistic
@@ -175,6 +175,10 @@ class Algorithm(Generic[M]):
         return getattr(self.modifier, "effort", "default")
 
     @property
+    def level(self) -> EffortLevel:
+        return EFFORT_LEVELS[self.effort]
+
+    @property
     def needs(self) -> Needs:
         return Needs()
 
@@ -271,7 +275,7 @@ class Quantizer(Algorithm[M]):
         assert layer.grid and layer.args
         if layer.scales:
             return layer
-        candidates, hessian = EFFORT_LEVELS[self.effort].scale_candidates, layer.hessian
+        candidates, hessian = self.level.scale_candidates, layer.hessian
         search = search_for(
             layer.args.observer, layer.args.observer_kwargs, layer.grid, hessian is not None, candidates
         )

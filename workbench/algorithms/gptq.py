@@ -11,8 +11,7 @@ import torch
 
 from workbench.algorithms.base import Cost, LayerState, Needs, Quantizer, to_nearest
 from workbench.errors import Notice
-from workbench.methods.block_gptq import block_factor, block_gptq
-from workbench.methods.effort import EFFORT_LEVELS
+from workbench.methods.block_gptq import as_block_grid, block_factor, block_gptq
 from workbench.methods.gptq import Stack, gptq, rounding_factor
 from workbench.methods.grid import BlockGrid, Scales
 from workbench.methods.hessian import Factor
@@ -28,8 +27,8 @@ class GPTQ(Quantizer[GPTQModifier]):
 
     @property
     def needs(self) -> Needs:
-        is_best = self.effort == "best"
-        return Needs(every_token=is_best, teacher=is_best, fisher=is_best, whole_layer=False)
+        follows = self.level.follows_original
+        return Needs(every_token=self.effort == "max", teacher=follows, fisher=follows, whole_layer=False)
 
     @property
     def cost(self) -> Cost:
@@ -41,12 +40,12 @@ class GPTQ(Quantizer[GPTQModifier]):
 
     def solve(self, layers: Sequence[LayerState]) -> list[LayerState]:
         """Layers that share an input are stacked into one matrix, and stacks of one shape are solved as a batch."""
-        solved = list(layers)
+        solved = list(map(self._in_blocks, layers))
         batches: dict[object, list[tuple[list[int], Stack]]] = defaultdict(list)
         for members in self._by_shared_input(solved):
             if factor := self._factor(solved[members[0]]):
                 for number in members:
-                    layer = self._with_first_scales(layers[number], factor)
+                    layer = self._with_first_scales(solved[number], factor)
                     solved[number] = layer.dampened(self.modifier.dampening_frac, factor)
                 stack = self._stack([solved[number] for number in members], factor)
                 batches[_batch_key(stack)].append((members, stack))
@@ -57,8 +56,18 @@ class GPTQ(Quantizer[GPTQModifier]):
         for batch in batches.values():
             for (members, _), results in zip(batch, self._swept([stack for _, stack in batch]), strict=True):
                 for number, (weight, scales) in zip(members, results, strict=True):
-                    solved[number] = replace(solved[number], weight=weight, scales=scales)
+                    grid = layers[number].grid or scales.grid
+                    solved[number] = replace(
+                        solved[number], weight=weight, grid=grid, scales=replace(scales, grid=grid)
+                    )
         return solved
+
+    def _in_blocks(self, layer: LayerState) -> LayerState:
+        """At the greatest effort, groups with signed scales are searched during the sweep, as GGUF's blocks are."""
+        grid, args = layer.grid, layer.args
+        if not (self.effort == "max" and grid and args) or args.observer or layer.scales or layer.zeros() is not None:
+            return layer
+        return replace(layer, grid=as_block_grid(grid, layer.weight.shape[1]) or grid)
 
     def _with_first_scales(self, layer: LayerState, factor: Factor) -> LayerState:
         """On a grid of blocks the sweep does the search, and needs only the ranges beforehand."""
@@ -67,10 +76,9 @@ class GPTQ(Quantizer[GPTQModifier]):
         return self.with_scales(layer, factor.stiffness[factor.order.argsort()])
 
     def _swept(self, stacks: list[Stack]) -> list[list[tuple[torch.Tensor, Scales]]]:
-        effort = EFFORT_LEVELS[self.effort]
         if isinstance(stacks[0].scales[0].grid, BlockGrid):
-            return block_gptq(stacks, effort)
-        rounded = zip(gptq(stacks, effort.descent_passes), stacks, strict=True)
+            return block_gptq(stacks, self.level)
+        rounded = zip(gptq(stacks, self.level.descent_passes, self.level.stages), stacks, strict=True)
         return [list(zip(weights, stack.scales, strict=True)) for weights, stack in rounded]
 
     def _by_shared_input(self, layers: Sequence[LayerState]) -> list[list[int]]:

@@ -26,7 +26,7 @@ class MaskPruner(Pruner[P]):
 
     @property
     def refits(self) -> bool:
-        return self.effort == "best"
+        return self.level.follows_original
 
     @property
     def method(self) -> str:

@@ -18,7 +18,7 @@ from workbench.recipe.modifiers import SparseGPTModifier
 
 
 def pruner_for(modifier: SparseGPTModifier, step: int, amount: Amount) -> Pruner:
-    return (AdmmPruner if modifier.effort == "best" else SparseGPT)(modifier, step, amount)
+    return (AdmmPruner if EFFORT_LEVELS[modifier.effort].follows_original else SparseGPT)(modifier, step, amount)
 
 
 class SparseGPT(Pruner[SparseGPTModifier]):
@@ -37,7 +37,7 @@ class SparseGPT(Pruner[SparseGPTModifier]):
             return masked(
                 layer.falling_back(self.method, "magnitude"), magnitude_mask(layer.weight, self.amount, zeros)
             )
-        refit_steps = EFFORT_LEVELS[self.effort].refit_steps
+        refit_steps = self.level.refit_steps
         weight, mask = sparsegpt(layer.weight, factor, self.amount, zeros, self.modifier.block_size, refit_steps)
         return masked(replace(layer.dampened(dampening, factor), weight=weight), mask)
 

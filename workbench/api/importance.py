@@ -65,9 +65,10 @@ def importance(model: Any, *, on_event: Listener | None = None, **keywords: Any)
 
 def _saliencies(plan: Plan, runner: SequentialRunner, reporter: Reporter) -> dict[str, float]:
     scores, needs = dict[str, float](), plan.forecast
+    rows = plan.samples.calibration if plan.samples else ()
     with scratch_folder("importance") as folder:
         cache = ActivationCache(folder, needs.activations_on_device, needs.activations_in_ram)
-        stream = ActivationStream(runner, replace(plan, sample_stride=1).batches(), cache, in_place=True)
+        stream = ActivationStream(runner, replace(plan, calibration_rows=rows).batches(), cache, in_place=True)
         for index, block in enumerate(plan.blocks):
             reporter.progress("weigh", index, len(plan.blocks), block)
             with runner.module_loader.loaded(block), ExitStack() as watched:

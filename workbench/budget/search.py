@@ -31,7 +31,7 @@ from workbench.units import format_size, parse_size
 
 _MAX_STATES = 8192
 """A frontier with more points than this is thinned to the best point in each of this many ranges of size."""
-_KL_FACTORS: dict[Effort, float] = {"fast": 1.1, "default": 1.0, "best": 0.7}
+_KL_FACTORS: dict[Effort, float] = {"fast": 1.1, "default": 1.0, "best": 0.7, "max": 0.5}
 """Sensitivity is estimated for the default effort. At another, the blocks lose about this many times as much."""
 _CHART_POINTS = 160
 _CHART_BITS = 8.5

@@ -17,9 +17,9 @@ import torch
 from safetensors.torch import save_file
 
 from workbench.budget.search_space import EligibleLayers, Estimates, candidates_for, layer_plan
+from workbench.engine.backward import Backward, spread_samples
 from workbench.engine.calibration import Calibration, Calibrator
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.fisher import Backward, spread_samples
 from workbench.engine.reporter import Reporter
 from workbench.errors import ModelError
 from workbench.methods.effort import EFFORT_LEVELS
@@ -103,7 +103,7 @@ class SensitivityAnalysis:
         self._backward_samples = [samples[index] for index in backward]
         forward = tuple(sample for index, sample in enumerate(samples) if index not in backward) or samples
         stride = plan.steps.sample_stride(sum(map(len, forward)))
-        self._plan = replace(plan, samples=replace(plan.samples, calibration=forward), sample_stride=stride)
+        self._plan = replace(plan, calibration_rows=forward[::stride])
         self._eligible = eligible
         self._folder = folder
         self._reporter = reporter
@@ -124,7 +124,7 @@ class SensitivityAnalysis:
         head = outside.get(eligible.head, embedding) if eligible.head else None  # A tied head has no entry.
 
         folder = self._folder / "backward"
-        backward = Backward(runner, self._backward_samples, folder, self._reporter, self._progress_total)
+        backward = Backward(runner, self._backward_samples, folder, self._reporter, range(self._progress_total))
         backward.to_head(head.watch_linear if head else None)
         for index in reversed(range(len(runner.blocks))):
             subsets: dict[Layer, RowSubset] = {}

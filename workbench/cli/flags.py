@@ -11,7 +11,7 @@ from workbench.planning.runtimes import RUNTIMES
 from workbench.recipe.sources import presets
 
 MODEL_HELP = "a Hub id, a GGUF file, or the folder of a checkpoint or an adapter"
-_EFFORTS = ("fast", "default", "best")
+_EFFORTS = ("fast", "default", "best", "max")
 _OF_TASKS = {"scoring": "scoring", "task_rows": "limit"}
 _NOT_KEYWORDS = ("command", "model", "recipe", "folder", "layers", "name", "json")
 

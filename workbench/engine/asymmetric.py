@@ -12,7 +12,7 @@ import torch
 from workbench.algorithms.gptaq import Residual
 from workbench.engine.activations import BatchSlice
 from workbench.engine.calibration import Calibration, Calibrator, statistics_for
-from workbench.engine.fisher import OutputFishers
+from workbench.engine.output_fishers import OutputFishers
 from workbench.engine.sublayer import FirstSublayer
 from workbench.engine.weights import BlockWeights
 from workbench.models.experts import counting_routes
@@ -42,7 +42,9 @@ def calibrated_groups(
 
     originals: Originals = {}
     for group in _in_order(plans, first_readers):
-        seen = calibrator.shrinking_to_fit(_GroupPass(calibrator, index, group, first_readers, originals, sublayer).run)
+        seen = calibrator.shrinking_to_fit(
+            _GroupPass(calibrator, index, group, first_readers, originals, sublayer, fishers).run
+        )
         seen.pool(calibrator.world)
         seen.fishers = fishers.of(index, group)
         originals |= {held: held.data.clone() for held in (weights.held(plan.weight) for plan in group)}
@@ -74,8 +76,9 @@ class _GroupPass:
         first_readers: dict[str, str],
         originals: Originals,
         sublayer: FirstSublayer,
+        fishers: OutputFishers,
     ) -> None:
-        self._sublayer = sublayer
+        self._sublayer, self._fishers = sublayer, fishers
         self._calibrator, self._index, self._first_readers, self._originals = (
             calibrator,
             index,
@@ -106,6 +109,7 @@ class _GroupPass:
             for name, x in layers.items()
         }
         points = [*self._readers, self._residual_connection.point] if self._residual_connection else [*self._readers]
+        sizes = {name: self._fishers.token_sizes(self._index, plans) for name, plans in self._readers.items()}
         for piece in calibrator.stream.cut() if self._watched else ():
             batch = calibrator.stream.batch(piece)
             extras = batch.samples.extras
@@ -119,11 +123,16 @@ class _GroupPass:
             seen.routed = {expert: seen.routed.get(expert, 0) + count for expert, count in routed.items()}
             for name in self._readers.keys() & ours.keys():
                 inputs, (point, weight) = ours[name], self._residual_connection or (name, 1.0)
+                factors: torch.Tensor | float = 1.0
+                if (known := sizes[name]) is not None:
+                    factors = self._fishers.factors(known, piece)
+                    # In fp16 the largest inputs could overflow.
+                    inputs = (inputs * factors).to(torch.float32 if inputs.dtype == torch.float16 else inputs.dtype)
                 seen.inputs[self._readers[name][0].layer.name].add(inputs)
                 # Where a router chooses the tokens, the two models' are not the same ones.
                 is_of_all = len(inputs) in (batch.samples.ids.numel(), extras.encoder_positions if extras else -1)
                 if name in residuals and point in theirs and len(inputs) == len(theirs[point]) and is_of_all:
-                    residuals[name].add(inputs, (theirs[point].float() - ours[point]).div_(weight))
+                    residuals[name].add(inputs, (theirs[point].float() - ours[point]).mul_(factors / weight))
             calibrator.reporter.tick()
         for name, residual in residuals.items():
             seen.residuals |= {plan.layer.name: residual for plan in self._readers[name] if plan.needs_teacher}

@@ -8,8 +8,8 @@ from workbench.engine.activations import AroundRun
 from workbench.engine.asymmetric import calibrated_groups
 from workbench.engine.calibration import NO_SCALES, Calibration, Calibrator, StaticScales
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import LayerCompressor
+from workbench.engine.output_fishers import OutputFishers
 from workbench.engine.reuse import ModuleTensors, RunCache
 from workbench.engine.shards import Shards
 from workbench.engine.smoothing import smooth_block

@@ -32,7 +32,9 @@ from workbench.recipe.schemes import QuantizationArgs
 
 def new_statistics(run: Plan, shared: SharedInput) -> InputStatistics:
     width = shared.plans[0].layer.columns
-    return InputStatistics(width, run.options.device, shared.stride, shared.further, is_shrunk=True)
+    return InputStatistics(
+        width, run.options.device, shared.stride, shared.further, is_shrunk=True, favours_sinks=shared.favours_sinks
+    )
 
 
 def statistics_for(run: Plan, plans: Sequence[LayerPlan], first_readers: dict[str, str]) -> dict[str, InputStatistics]:

@@ -14,8 +14,8 @@ from workbench.algorithms.cuts.base import Cut, CutResult, Decision
 from workbench.data.general import with_general_text
 from workbench.data.prepare import Data, batches
 from workbench.engine.activations import ActivationCache, ActivationStream
+from workbench.engine.backward import Backward, spread_samples
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.fisher import Backward, spread_samples
 from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore
 from workbench.engine.run import working

@@ -6,8 +6,8 @@ from workbench.engine.block import BlockCompressor
 from workbench.engine.calibration import Calibration, Calibrator
 from workbench.engine.commits import BlockCommits
 from workbench.engine.distributed import ProcessGroup
-from workbench.engine.fisher import OutputFishers
 from workbench.engine.layers import LayerCompressor
+from workbench.engine.output_fishers import OutputFishers
 from workbench.engine.reporter import Reporter
 from workbench.engine.resume import ResumeStore
 from workbench.engine.reuse import RunCache

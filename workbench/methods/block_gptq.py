@@ -13,12 +13,19 @@ from workbench.methods.block_scales import as_scales, best_of, candidates, stora
 from workbench.methods.effort import EffortLevel
 from workbench.methods.fisher import in_stages
 from workbench.methods.gptq import WIDE_BLOCK, Stack, batched, descend_, side_by_side, unstacked
-from workbench.methods.grid import BlockGrid, Scales
-from workbench.methods.hessian import Factor, factorise
+from workbench.methods.grid import BlockGrid, Grid, Scales
+from workbench.methods.hessian import ROUNDING_SHRINKAGE, Factor, factorise
 from workbench.methods.kernels.choice import round_wide_block_
 from workbench.methods.kernels.columns import Columns, subtract_product_
 
-_SHRINKAGE = 0.25
+
+def as_block_grid(grid: Grid, columns: int) -> BlockGrid | None:
+    """The same values as a grid of blocks, if they can be that and have few enough bits to gain by it."""
+    height, width = grid.tile
+    is_plain = grid.signed and grid.symmetric and not grid.floating and grid.scale_kind == "plain"
+    if not (is_plain and 2 <= grid.bits <= 6 and height == 1 and width) or columns % width or WIDE_BLOCK % width:
+        return None
+    return BlockGrid(grid.bits, tile=grid.tile, scale_dtype=grid.scale_dtype)
 
 
 def block_factor(hessian: torch.Tensor, dampening: float, by_activation: bool, width: int) -> Factor | None:
@@ -26,7 +33,7 @@ def block_factor(hessian: torch.Tensor, dampening: float, by_activation: bool, w
     activity = hessian.diagonal().view(-1, width) * by_activation
     blocks = activity.sum(1).argsort(descending=True, stable=True)
     order = blocks[:, None] * width + activity.argsort(dim=1, descending=True, stable=True)[blocks]
-    return factorise(hessian, dampening, order.flatten(), _SHRINKAGE)
+    return factorise(hessian, dampening, order.flatten(), ROUNDING_SHRINKAGE)
 
 
 def block_gptq(stacks: Sequence[Stack], effort: EffortLevel) -> list[list[tuple[torch.Tensor, Scales]]]:
@@ -49,7 +56,9 @@ def block_gptq(stacks: Sequence[Stack], effort: EffortLevel) -> list[list[tuple[
 
     if any(stacks[0].fishers):
         Q = torch.empty_like(W)
-        in_stages(W[0], Q[0], [len(weight) for weight in stacks[0].weights], stacks[0].fishers, round_rows)
+        in_stages(
+            W[0], Q[0], [len(weight) for weight in stacks[0].weights], stacks[0].fishers, round_rows, effort.stages
+        )
     else:
         Q, found = sweep.run(W, units)
     del W

@@ -14,12 +14,24 @@ class EffortLevel:
     """After GPTQ's sweep."""
     refit_steps: int
     """After SparseGPT's."""
+    stages: int = 0
+    """In how many turns a layer's rows are rounded, with the later ones making up for the earlier (YAQA)."""
+    general_share: float = 0.0
+    """How much of the calibration may be built-in text."""
+
+    @property
+    def follows_original(self) -> bool:
+        """Whether layers are fitted to the original model's activations and predictions."""
+        return self.stages > 0
 
 
 EFFORT_LEVELS: dict[Effort, EffortLevel] = {
     "fast": EffortLevel(scale_candidates=8, block_candidates=8, descent_passes=0, refit_steps=0),
     "default": EffortLevel(scale_candidates=16, block_candidates=32, descent_passes=1, refit_steps=6),
-    "best": EffortLevel(scale_candidates=24, block_candidates=96, descent_passes=2, refit_steps=24),
+    "best": EffortLevel(scale_candidates=24, block_candidates=96, descent_passes=2, refit_steps=24, stages=8),
+    "max": EffortLevel(
+        scale_candidates=24, block_candidates=96, descent_passes=2, refit_steps=24, stages=24, general_share=0.5
+    ),
 }
 
 _LONGEST_STRIDE = 4
@@ -27,5 +39,5 @@ _LONGEST_STRIDE = 4
 
 def sampling_stride(tokens: int, width: int, is_fast: bool) -> int:
     """One in so many of the tokens is enough for a Hessian of `width` inputs. `is_fast` accepts some loss."""
-    enough = 5 * width if is_fast else max(7 * width, 8192)
+    enough = 5 * width if is_fast else max(10 * width, 8192)
     return min(max(tokens // enough, 1), _LONGEST_STRIDE)

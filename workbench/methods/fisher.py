@@ -17,12 +17,31 @@ OutputFisher = Sequence[torch.Tensor]
 DAMPENING, SHRINKAGE = 0.1, 0.3
 """G comes from few tokens, so it is trusted less than H."""
 WIDEST = 1024
-_STAGES = 8
+_LEAST_WEIGHT, _WEIGHT_POWER = 0.2, 0.75
+"""A few tokens have most of the gradient, and a Hessian of those alone would not hold for other text."""
 
 
 def square_sizes(outputs: int) -> list[int]:
     count = -(-outputs // WIDEST)
     return [outputs * (number + 1) // count - outputs * number // count for number in range(count)]
+
+
+def token_factors(squares: torch.Tensor) -> torch.Tensor:
+    """What to multiply each token's inputs by, so that a Hessian counts the tokens by their effect on the loss.
+
+    `squares` are those of the gradients' sizes, as (samples, tokens). Kim et al., "GuidedQuant" (2025),
+    arXiv:2505.07004.
+    """
+    return _shares(squares).add_(_LEAST_WEIGHT).pow_(_WEIGHT_POWER / 2)
+
+
+def evened(gradients: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
+    """With sizes that are nearer to each other, since H counts those already and G needs many directions."""
+    return gradients * _shares(squares).add_(1e-3).pow_(-0.25).to(gradients.dtype)[..., None]
+
+
+def _shares(squares: torch.Tensor) -> torch.Tensor:
+    return (squares / squares.mean(-1, keepdim=True)).nan_to_num_(1.0, 1.0)
 
 
 def rescaled(fisher: OutputFisher, factors: torch.Tensor) -> OutputFisher:
@@ -37,6 +56,7 @@ def in_stages(
     heights: Sequence[int],
     fishers: Sequence[OutputFisher | None],
     decide: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    stages: int,
 ) -> None:
     """Fill `Q` with `decide(rows, targets)`, a share of the rows at a time. Later rows make up for earlier ones.
 
@@ -56,8 +76,8 @@ def in_stages(
     # Picking rows is far quicker than picking columns, so each buffer holds the other's transpose for now.
     targets = Q.view(Q.shape[::-1]).copy_(W.T)
     by_row = W.view(W.shape[::-1])
-    for stage in range(_STAGES):
-        spans = [slice(len(rows) * stage // _STAGES, len(rows) * (stage + 1) // _STAGES) for rows, _ in coupled]
+    for stage in range(stages):
+        spans = [slice(len(rows) * stage // stages, len(rows) * (stage + 1) // stages) for rows, _ in coupled]
         due = torch.cat([*free, *(rows[span] for (rows, _), span in zip(coupled, spans, strict=True))])
         free = [due[:0]]
         if len(due):

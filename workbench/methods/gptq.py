@@ -39,7 +39,7 @@ def rounding_factor(hessian: torch.Tensor, dampening: float, by_activation: bool
     return factorise(hessian, dampening, order, ROUNDING_SHRINKAGE)
 
 
-def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor]]:
+def gptq(stacks: Sequence[Stack], descent_passes: int, stages: int = 1) -> list[list[torch.Tensor]]:
     """Round stacks of one shape and grid as a batch. Only a stack that is alone in it may have output Fishers."""
     H, U = batched([stack.factor.H for stack in stacks]), batched([stack.factor.U for stack in stacks])
     W = batched([side_by_side(stack.weights)[stack.factor.order] for stack in stacks])
@@ -54,7 +54,7 @@ def gptq(stacks: Sequence[Stack], descent_passes: int) -> list[list[torch.Tensor
 
     if any(stacks[0].fishers):
         (stack,), Q = stacks, columns.rounded
-        in_stages(W[0], Q[0], heights, stack.fishers, round_rows)
+        in_stages(W[0], Q[0], heights, stack.fishers, round_rows, stages)
     else:
         _round_(W, H, U, columns, descent_passes)
     del W

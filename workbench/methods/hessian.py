@@ -65,6 +65,7 @@ def rough_products(device: torch.device, dtype: torch.dtype = torch.bfloat16) ->
 _SQUARE, _SQUARE_ON_A_DEVICE = 192, 2048
 """Along a Hessian's diagonal, squares this small are computed whole; smaller products are slow."""
 _SKETCH_ROWS = 256
+_TOKENS_PER_SINK = 32
 
 
 class Statistic(ABC):
@@ -90,6 +91,7 @@ class InputStatistics:
     """The fp32 Hessian of a layer's inputs, and `further` statistics. They count one token in `stride`.
 
     `is_shrunk` says that whatever factors it first adds a share of its diagonal, which dwarfs a rounding to bf16.
+    `favours_sinks` counts each sample's first token for more, since all the others attend to it.
     """
 
     def __init__(
@@ -99,8 +101,10 @@ class InputStatistics:
         stride: int = 1,
         further: Iterable[type[Statistic]] = (),
         is_shrunk: bool = False,
+        favours_sinks: bool = False,
     ) -> None:
         self.width, self.tokens, self._stride, self._is_shrunk = width, 0, stride, is_shrunk
+        self._favours_sinks = favours_sinks
         self._further = {kind: kind(width, device) for kind in further}
         self._products = torch.zeros(width, width, device=device)
         least = max(_SQUARE if device.type == "cpu" else _SQUARE_ON_A_DEVICE, width // 32)
@@ -113,7 +117,11 @@ class InputStatistics:
 
     def add(self, inputs: torch.Tensor) -> None:
         """Take in (..., width) inputs."""
-        X = inputs[..., :: self._stride, :].flatten(0, -2).contiguous()
+        X = inputs[..., :: self._stride, :]
+        if self._favours_sinks and X.dim() == 3 and X.shape[1] > _TOKENS_PER_SINK:
+            X = X.to(torch.float32 if X.dtype == torch.float16 else X.dtype, copy=True)  # Sinks have huge values.
+            X[:, 0] *= (X.shape[1] / _TOKENS_PER_SINK) ** 0.5
+        X = X.flatten(0, -2).contiguous()
         if not len(X):
             return
         self.tokens += inputs.numel() // X.shape[1]
@@ -227,7 +235,7 @@ def output_energy(W: torch.Tensor, hessian: torch.Tensor | None) -> float:
 # Frantar et al., "GPTQ" (2022), arXiv:2210.17323.
 
 
-ROUNDING_SHRINKAGE, PRUNING_SHRINKAGE = 0.15, 0.05
+ROUNDING_SHRINKAGE, PRUNING_SHRINKAGE = 0.25, 0.05
 """How far the inputs' correlations are discounted. The mean of a Hessian's diagonal is set by a few huge inputs, so
 dampening by that alone is too much for the quiet inputs and far too little for those few."""
 _RETRIES = (0.01, 0.1, 1.0, 10.0)

@@ -64,7 +64,7 @@ def compute_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
 
 def arithmetic_of(device: torch.device) -> list[object]:
     """What decides how a device's sums are rounded, beside the libraries' versions."""
-    cpu_name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name")  # Older releases do not tell it.
+    cpu_name = torch.cpu.get_capabilities().get("cpu_name") if hasattr(torch.cpu, "get_capabilities") else None
     of_cpu = [cpu_name, torch.backends.cpu.get_cpu_capability(), torch.cpu._is_amx_tile_supported(), prefers_onednn()]
     name = torch.cuda.get_device_properties(device).name if device.type == "cuda" else device.type
     return [name, *of_cpu, torch.get_num_threads()]

@@ -28,7 +28,7 @@ from workbench.storage.writer import stored_bytes
 from workbench.units import format_size
 
 BACKWARD_TOKENS, BACKWARD_BATCH_TOKENS = 8192, 512
-"""How many tokens the backward pass of effort="best" takes in all, and at once."""
+"""How many tokens the backward pass of effort="best" takes in one trip through the model, and at once."""
 LOGITS_AT_ONCE = 1 << 23
 
 
@@ -180,7 +180,7 @@ def _search_passes(plan: LayerPlan) -> float:
     if not plan.block_type:
         return 1
     if plan.needs_statistics:
-        return 5 if "best" in plan.efforts else 2.5
+        return 5 if plan.efforts & {"best", "max"} else 2.5
     return 1.5 if plan.bits == 8 else 4
 
 
@@ -241,6 +241,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
     at_a_block = (work.tokens + work.encoder_positions) * hidden * (1 + steps.follows_original)
     rows = at_a_block * (1 + work.rereads_activations)
     fishers = sum(2 * x.fisher_rows * min(x.fisher_rows, WIDEST) for groups in work.groups for x in groups)
+    fishers += FP32_BYTES * work.tokens * 2 * sum(x.fisher_rows > 0 for groups in work.groups for x in groups)
     backward_pass = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0
     if rows and not on_cpu:
@@ -414,7 +415,7 @@ _HALF_FLOPS_OF_OTHERS = 7e11
 """Guesses, by compute capability: for an H100, an A100 and an RTX 5090, and for such as a T4."""
 _ROUNDED_ON_A_GPU_PER_SECOND = 1e9
 _PROBE_SIZE = 640
-_ASYMMETRIC_PASSES, _BACKWARD_PASSES = 5.2, 4.5
+_ASYMMETRIC_PASSES, _BACKWARD_PASSES = 4.2, 4.5
 """What effort="best" costs for each token of those two, in forward passes."""
 
 
@@ -431,7 +432,7 @@ def duration(work: Workload, steps: Steps, options: Options, needs: Forecast, un
         tuned = sum(max((group.tuning_samples for group in block), default=0) for block in work.groups) / work.blocks
         passes += 3 * tuned * work.sample_tokens / options.ranks / max(work.tokens, 1)
     if any(group.fisher_rows for group in groups):
-        passes += _BACKWARD_PASSES * min(BACKWARD_TOKENS / options.ranks / max(work.tokens, 1), 1)
+        passes += _BACKWARD_PASSES
     attention = (
         work.sample_tokens * work.width * (2 if work.score_heads else 1)
     )  # A fused kernel skips the masked half.

@@ -161,7 +161,14 @@ class LayerPlan:
 
     def token_stride(self, tokens: int) -> int:
         """Its Hessian counts one in so many of the `tokens`."""
-        return sampling_stride(tokens, self.layer.columns, self.efforts == {"fast"}) if self.may_sample else 1
+        is_sampled = self.may_sample and not self.needs_teacher
+        return sampling_stride(tokens, self.layer.columns, self.efforts == {"fast"}) if is_sampled else 1
+
+    @property
+    def favours_sinks(self) -> bool:
+        """Whether its Hessian guesses which tokens matter. Only rounding was found to gain by that."""
+        is_only_rounded = self.may_sample and self._calibrated == [self.quantizer]
+        return is_only_rounded and self.layer.block is not None and not self.needs_teacher
 
     @property
     def _calibrated(self) -> list[Algorithm]:
@@ -200,7 +207,7 @@ class LayerPlan:
         """Its treatment in a few words."""
         zeros = "{}:{}".format(*self.pattern) if self.pattern else self.sparsity and f"{self.sparsity:.0%} zeros"
         efforts = {algorithm.effort for algorithm in self._calibrated}
-        effort = next((f"{effort} effort" for effort in ("best", "fast") if effort in efforts), "")
+        effort = next((f"{effort} effort" for effort in ("max", "best", "fast") if effort in efforts), "")
         words = (self.method, zeros or "", self.quantization.label if self.quantization else "", effort)
         return ", ".join(filter(None, words)) or (f"shares {self.tied_to.name}" if self.tied_to else "left alone")
 
@@ -263,6 +270,11 @@ class Steps:
         if not is_fast and any(plan.layer.role == "tower" for plan in readers):  # It sees few of the rows as it is.
             return 1
         return sampling_stride(tokens, max(plan.layer.columns for plan in readers), is_fast)
+
+    @property
+    def general_share(self) -> float:
+        """How much of the calibration may be built-in text."""
+        return max((x.level.general_share for plan in self.active for x in plan.algorithms), default=0.0)
 
     def is_read_after(self, index: int, blocks: int) -> bool:
         """Whether anything reads the activations that a block gives."""

@@ -1,6 +1,7 @@
 """A plan: what a recipe will do to one model, known before any weight is read."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from workbench.algorithms.cuts.base import CutResult
-from workbench.data.general import takes_general_text
+from workbench.data.general import takes_general_text, with_general_text
 from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
 from workbench.data.report import DataReport
@@ -39,7 +40,7 @@ from workbench.planning.reuse import CacheKeys, Reuse, model_key
 from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
-from workbench.samples import Samples
+from workbench.samples import Sample, Samples
 from workbench.storage.disk_cache import DiskCache
 from workbench.units import counted, format_count, format_estimate, format_size
 
@@ -129,14 +130,20 @@ def make_plan(
         else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
     )
     sample_tokens = tokens // len(samples.calibration) if samples and samples.calibration else length
-    if (stride := steps.sample_stride(tokens)) > 1:
+    rows = samples.calibration if samples else ()
+    used = tokens // (stride := steps.sample_stride(tokens))
+    if stride > 1:
         message = f"The run calibrates on one in {stride} of the rows, which is enough at this effort."
-        notices.append(Notice("note", f"{message} effort: best takes them all."))
+        notices.append(Notice("note", f"{message} effort: max takes them all."))
+    elif rows and samples and steps.general_share:
+        rows = tuple(with_general_text(samples, needs, steps.general_share))
+        if (used := sum(map(len, rows))) > tokens:
+            notices.append(Notice("note", f"effort: max adds {used - tokens:,} tokens of built-in text to the rows."))
     longest = length, min(length, held_out)
     if samples:
-        longest = max(map(len, samples.calibration), default=0), max(map(len, samples.held_out), default=0)
+        longest = max(map(len, rows), default=0), max(map(len, samples.held_out), default=0)
     sizes = sample_tokens, batch, held_out, longest, samples
-    work = workload(info, steps, options, tokens // stride * steps.needs_data, *sizes)
+    work = workload(info, steps, options, used * steps.needs_data, *sizes)
     predicted = forecast(work, steps, output, options)
     if cutting:
         if cutting.general_share and samples and takes_general_text(samples, needs):
@@ -155,7 +162,7 @@ def make_plan(
         steps,
         output,
         samples,
-        stride,
+        rows[::stride],
         work,
         predicted,
         readers,
@@ -178,7 +185,8 @@ class Plan(Summarised):
     steps: Steps
     output: Output
     samples: Data | None
-    sample_stride: int
+    calibration_rows: Sequence[Sample]
+    """Those that go through the blocks."""
     work: Workload
     forecast: Forecast
     readers: Readers
@@ -295,8 +303,9 @@ class Plan(Summarised):
         return self.samples.report if self.samples else None
 
     def batches(self, rank: int = 0, ranks: int = 1) -> list[Samples]:
-        samples = self.samples.calibration[:: self.sample_stride][rank::ranks] if self.samples else ()
-        return batches(samples, self.options.data.batch_size, batch_tokens(self.options.device))
+        return batches(
+            self.calibration_rows[rank::ranks], self.options.data.batch_size, batch_tokens(self.options.device)
+        )
 
     def treatments(self) -> list[tuple[str, int]]:
         """Each thing that happens to layers, with their number, the commonest first."""

@@ -43,6 +43,10 @@ class SharedInput:
     stride: int
     further: list[type[Statistic]]
 
+    @property
+    def favours_sinks(self) -> bool:
+        return all(plan.favours_sinks for plan in self.plans)
+
 
 def shared_inputs_of(plans: Sequence[LayerPlan], first_readers: Mapping[str, str], tokens: int) -> list[SharedInput]:
     by_input: dict[str, list[LayerPlan]] = {}
@@ -125,7 +129,7 @@ class CacheKeys:
 
     def statistics(self, index: int | None, shared: SharedInput) -> dict[type[Statistic] | None, str]:
         """The Hessian's key under None, and that of each further statistic."""
-        of_input = self.wiring(index), shared.first_reader, shared.stride
+        of_input = self.wiring(index), shared.first_reader, shared.stride, shared.favours_sinks
         return {kind: _key("statistics", of_input, kind and kind.__name__) for kind in (None, *shared.further)}
 
     def static_scales(self, index: int | None) -> str | None:
@@ -137,9 +141,9 @@ class CacheKeys:
 
     def solves(self, index: int | None) -> Iterator[tuple[list[LayerPlan], str | None]]:
         """Each batch of layers that are solved together, with its key if that is worth keeping."""
-        strides = {plan.layer.name: plan.token_stride(self._work.tokens) for plan in self.watched(index)}
+        strides = {x.layer.name: (x.token_stride(self._work.tokens), x.favours_sinks) for x in self.watched(index)}
         by_width = {(plan.layer.columns, strides[plan.layer.name]) for plan in self.watched(index)}
-        # Layers of one width may share a Hessian, which then has the shortest of their strides.
+        # Layers of one width may share a Hessian, which then counts the tokens as the most demanding of them does.
         of_others = strides if len(by_width) > len(dict(by_width)) else None
         base = digest([self.wiring(index), of_others])
         for batch in solved_together(fused_siblings(self._by_block[index]), self._device):

@@ -44,7 +44,7 @@ Observer = Annotated[
 ActivationOrder = Annotated[
     Literal["weight", "static", "group", "dynamic"] | None, BeforeValidator(dialect.activation_order)
 ]
-Effort = Literal["fast", "default", "best"]
+Effort = Literal["fast", "default", "best", "max"]
 
 
 class Settings(BaseModel):

@@ -284,8 +284,9 @@ def _is_target(address: Address, pattern: str) -> bool:
 
 def _gradual(clock: _Clock, index: int, modifier: MagnitudePruningModifier, info: ModelInfo) -> GradualPruning:
     selection, args = clock.selection, modifier.scheduler_args or SchedulerArgs()
-    if modifier.effort == "best":
-        raise selection.error(index, "effort: best refits in one shot, and cannot follow a schedule. Remove one.")
+    if modifier.effort in ("best", "max"):
+        message = f"effort: {modifier.effort} refits in one shot, and cannot follow a schedule. Remove one."
+        raise selection.error(index, message)
     stairs = [(clock.step_at(modifier, time), share) for time, share in args.steps]
     start, end = clock.step_at(modifier, modifier.start), clock.step_at(modifier, modifier.end)
     end = max([end, *(since for since, _ in stairs)]) if (modifier.end or 0) > 0 or stairs else clock.steps - 1

@@ -1,11 +1,11 @@
-"""One backward pass through a model, block by block, for the Fisher information of each layer's outputs.
+"""One backward pass through a model, block by block, for the gradients at each layer's outputs.
 
 The loss is the cross-entropy at tokens that the model samples itself, so a squared gradient is the KL's curvature.
 """
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -13,23 +13,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 from workbench.data.prepare import batches
 from workbench.engine.activations import ActivationCache, ActivationStream
-from workbench.engine.calibration import Calibrator
 from workbench.engine.reporter import Reporter
-from workbench.engine.reuse import RunCache
-from workbench.errors import Notice, first_line
-from workbench.methods.fisher import OutputFisher, square_sizes
-from workbench.methods.hessian import InputStatistics
+from workbench.errors import first_line
 from workbench.models.runner import ENCODED, Batch, SequentialRunner
 from workbench.planning.estimate import BACKWARD_BATCH_TOKENS, BACKWARD_TOKENS, LOGITS_AT_ONCE
-from workbench.planning.layer_plan import LayerPlan
 from workbench.samples import Sample
-from workbench.storage import safetensors_file
-from workbench.storage.disk_cache import Miss
 
 Watcher = Callable[[int, torch.Tensor, torch.Tensor], None]
 """Gets a batch's number, a layer's inputs, and the gradients at its outputs."""
@@ -46,9 +38,12 @@ class Backward:
     """The samples go forward through every block, and wait in `folder` at each one for the way back."""
 
     def __init__(
-        self, runner: SequentialRunner, rows: Sequence[Sample], folder: Path, reporter: Reporter, steps: int | None
+        self, runner: SequentialRunner, rows: Sequence[Sample], folder: Path, reporter: Reporter, steps: range | None
     ) -> None:
-        """Each block is a step of the progress in either direction, out of `steps`. With None, no progress is told."""
+        """Each block is a step of the progress in either direction, from `steps.start` on and out of `steps.stop`.
+
+        With None, no progress is told.
+        """
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         self._runner, self._folder, self._reporter, self._steps = runner, folder, reporter, steps
@@ -102,7 +97,7 @@ class Backward:
 
     def _progress(self, done: int, block: str) -> None:
         if self._steps:
-            self._reporter.progress("weigh", done, self._steps, block)
+            self._reporter.progress("weigh", self._steps.start + done, self._steps.stop, block)
 
     def _from_head(self, number: int, batch: Batch, watch_head: Watcher | None) -> torch.Tensor:
         hidden, (height, length) = batch.hidden.to(self._runner.device).requires_grad_(), batch.samples.ids.shape
@@ -170,83 +165,3 @@ class Backward:
 def _watch(see: Callable[..., None], _: nn.Module, args: tuple[Any, ...], output: torch.Tensor) -> None:
     if output.requires_grad:
         output.register_hook(partial(see, args[0].detach()))
-
-
-class OutputFishers:
-    """The output Fishers (YAQA) of the layers that need them, kept in `folder` until their blocks' turns."""
-
-    def __init__(self, calibrator: Calibrator, folder: Path, cache: RunCache | None) -> None:
-        self._calibrator, self._runner, self._folder, self._cache = calibrator, calibrator.runner, folder, cache
-
-    def of(self, index: int, plans: Sequence[LayerPlan]) -> dict[str, OutputFisher]:
-        file = self._folder / f"{index}.safetensors"
-        stored = safetensors_file.read(file) if file.exists() else {}
-        fishers: dict[str, OutputFisher] = {}
-        for plan in plans:
-            keys = [f"{plan.layer.name}.{number}" for number in range(len(square_sizes(plan.layer.rows)))]
-            if keys[0] in stored:
-                fishers[plan.layer.name] = [stored[key].read().to(self._runner.device, torch.float32) for key in keys]
-        return fishers
-
-    def measure(self) -> None:
-        """Before the first block. A run that resumes finds the files."""
-        plan, world = self._calibrator.plan, self._calibrator.world
-        first = min((x.layer.block or 0 for x in plan.steps.active if x.needs_fisher), default=None)
-        if first is None:
-            return
-        shutil.rmtree(self._folder, ignore_errors=True)
-        if self._recall(range(first, len(plan.blocks))):
-            return
-        rows, count = plan.samples.calibration if plan.samples else (), len(plan.blocks)
-        own = [rows[place] for place in spread_samples(rows)[world.rank :: world.size]]
-        backward = Backward(self._runner, own, self._folder / "rows", self._calibrator.reporter, 2 * count - first)
-        backward.to_head()
-        for index in reversed(range(first, count)):
-            self._measure_block(backward, index)
-        backward.close()
-
-    def _recall(self, blocks: range) -> bool:
-        if not (self._cache and self._cache.reuse.has_fishers):
-            return False
-        self._folder.mkdir()
-        with suppress(Miss):
-            for index in blocks:
-                plans = (plan for plan in self._calibrator.plan.steps.in_block(index) if plan.needs_fisher)
-                records = (record for plan in plans for record in self._cache.disk.read(self._cache.keys.fisher(plan)))
-                tensors = {name: square for _, squares in records for name, square in squares.items()}
-                save_file(tensors, self._folder / f"{index}.safetensors")
-            return True
-        shutil.rmtree(self._folder)
-        return False
-
-    def _measure_block(self, backward: Backward, index: int) -> None:
-        calibrator = self._calibrator
-        squares = {
-            plan.layer.name: [
-                InputStatistics(size, self._runner.device, is_shrunk=True) for size in square_sizes(plan.layer.rows)
-            ]
-            for plan in calibrator.plan.steps.in_block(index)
-            if plan.needs_fisher
-        }
-        fault = backward.through(index, {layer: partial(_count, parts) for layer, parts in squares.items()})
-        if any(calibrator.world.all_gather(fault)):
-            message = (
-                f"Blocks of {type(self._runner.model).__name__} give no gradients, so all their outputs count alike"
-            )
-            calibrator.reporter.notice(Notice("note", f"{message} under effort='best'."))
-            return
-        tensors: dict[str, torch.Tensor] = {}
-        for layer, parts in squares.items():
-            for part in parts if calibrator.world.size > 1 else ():
-                part.pool(calibrator.world.all_reduce_, calibrator.world.all_gather)
-            usable = parts if all(part.is_usable for part in parts) else []
-            found = {f"{layer}.{number}": part.hessian.bfloat16().cpu() for number, part in enumerate(usable)}
-            tensors |= found
-            if self._cache and "fisher" in self._cache.kept_kinds:
-                self._cache.disk.keep(self._cache.keys.fisher(calibrator.plan.steps.layers[layer]), None, found)
-        save_file(tensors, self._folder / f"{index}.safetensors")
-
-
-def _count(parts: list[InputStatistics], _: int, __: torch.Tensor, gradient: torch.Tensor) -> None:
-    for part, values in zip(parts, gradient.split([part.width for part in parts], dim=-1), strict=True):
-        part.add(values)
