@@ -15,7 +15,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from benchmarks import measure, ours, texts
-from benchmarks.cases import CASES, MODEL, SIDES
+from benchmarks.cases import CASES, MODEL, SECOND_RECIPES, SIDES
 from benchmarks.measure import BenchmarkError, positive
 from benchmarks.results import Results, Run
 from benchmarks.score import WINDOWS, Scorer, weight_bytes
@@ -39,10 +39,18 @@ class Workload:
             label = used.stdout.splitlines()[-1]
         else:
             dataset = None if side == "ours-built-in" else self.calibration
-            preset, label = CASES[case].preset, SIDES[side]
-            effort = {"ours-fast": "fast", "ours-best": "best"}.get(side)
+            preset, label = SECOND_RECIPES.get(side, CASES[case].preset), SIDES[side]
+            effort = {"ours-fast": "fast", "ours-best": "best", "ours-max": "max"}.get(side)
+            cache = self.rows.with_name(f"cache-{case}") if side in ("ours", *SECOND_RECIPES) else None
             used = ours.compress(
-                self.model, preset, output, samples=self.samples, device="cpu", dataset=dataset, effort=effort
+                self.model,
+                preset,
+                output,
+                samples=self.samples,
+                device="cpu",
+                dataset=dataset,
+                effort=effort,
+                cache=cache,
             )
         size, kl = weight_bytes(output), self.scorer.kl(output)
         return Run(case, side, label, used.seconds, used.cpu_seconds, used.peak_bytes, size, kl)
@@ -56,6 +64,8 @@ def schedule(cases: list[str], only: list[str] | None, folder: Path) -> list[tup
         sides = [side for side in ("peer", *case.sides) if only is None or side in only]
         if "peer" in sides and not case.peer_python.exists():
             raise BenchmarkError(f"{case.peer_python} is missing. Use `make bench`, or pass --only ours.")
+        if "ours" not in sides and SECOND_RECIPES.keys() & set(sides):
+            raise BenchmarkError("A second recipe needs a first. Add ours to --only.")
         runs += [(name, side, folder / f"{name}-{side}") for side in sides]
     for *_, output in runs:
         if output.exists():
@@ -112,7 +122,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compression", description=__doc__)
     add = parser.add_argument
     routine = [name for name, case in CASES.items() if case.is_routine]
-    add("--cases", nargs="+", choices=CASES, default=routine, help="default: all but autoround, which takes hours")
+    add("--cases", nargs="+", choices=CASES, default=routine, help="default: all but gptq2 and autoround")
     add("--only", nargs="+", choices=["peer", *SIDES], help="of each case's runs; 'ours' is the default effort")
     add("--model", default=MODEL, help="a Hub id or a folder; the peer's int4 groups are 64 wide whatever the model")
     add("--samples", type=positive, default=64, metavar="N", help=f"calibration rows of {texts.WINDOW} tokens")

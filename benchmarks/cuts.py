@@ -82,7 +82,7 @@ def run(args: argparse.Namespace, scratch: Path) -> None:
     )
     scorer = Scorer(str(source), args.text or texts.fetch_tests(scratch), args.windows)
     rows = torch.tensor(texts.first_samples(data, AutoTokenizer.from_pretrained(source), args.samples))
-    quiet: dict[str, Any] = {"device": "cpu", "evaluate": False, "overwrite": True}
+    quiet: dict[str, Any] = {"device": "cpu", "evaluate": False, "overwrite": True, "cache": False}
 
     def tell(label: str, folder: Path, base: dict[str, float] | None = None) -> dict[str, float]:
         kl = scorer.kl(folder)

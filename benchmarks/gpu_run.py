@@ -23,7 +23,7 @@ def main(model: str, preset: str, output: str, device: str, samples: str, length
     vocabulary = json.loads(Path(model, "config.json").read_bytes())["vocab_size"]
     shape = int(samples) + _HELD_OUT_SAMPLES, int(length)
     ids = torch.randint(vocabulary, shape, generator=torch.Generator().manual_seed(0))
-    keywords = {"dataset": [{"input_ids": row} for row in ids.tolist()], "device": device}
+    keywords = {"dataset": [{"input_ids": row} for row in ids.tolist()], "device": device, "cache": False}
     keywords |= {"num_calibration_samples": int(samples), "max_seq_length": int(length)}
     changes: list[tuple[float, str]] = []
     parts: dict[str, list[tuple[float, float]]] = defaultdict(list)

@@ -32,13 +32,15 @@ def run(command: Sequence[str | int | Path], env: Mapping[str, str] | None = Non
     """Run a command in a fresh process and measure it from start to exit.
 
     `env` adds to this process's environment. The repository is on the command's `PYTHONPATH`, so any interpreter
-    can run `-m benchmarks.NAME`. A failure raises BenchmarkError with the end of the command's output.
+    can run `-m benchmarks.NAME`. Workbench's cache is empty unless `env` names one. A failure raises
+    BenchmarkError with the end of the command's output.
     """
     words = [str(word) for word in command]
     environment = {**os.environ, **(env or {})}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), environment.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "usage.json")
+        environment["WORKBENCH_CACHE"] = (env or {}).get("WORKBENCH_CACHE", folder)
         with subprocess.Popen(
             [sys.executable, "-I", "-S", STOPWATCH, report, *words],
             env=environment,

@@ -16,6 +16,7 @@ def compress(
     device: str,
     dataset: Path | None = None,
     effort: str | None = None,
+    cache: Path | None = None,
 ) -> measure.Measurement:
     """`model` is a folder, so nothing waits for the network. Without `dataset`, the built-in set calibrates."""
     command: list[str | int | Path] = [sys.executable, "-m", "workbench", "compress", model, "--recipe", recipe]
@@ -24,4 +25,4 @@ def compress(
     if effort:
         command += ["--effort", effort]
     command += ["--samples", samples, "--seq-len", WINDOW, "--device", device, "--no-evaluate", "-o", output]
-    return measure.run(command, env={"HF_HUB_OFFLINE": "1"})
+    return measure.run(command, env={"HF_HUB_OFFLINE": "1", **({"WORKBENCH_CACHE": str(cache)} if cache else {})})

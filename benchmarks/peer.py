@@ -20,11 +20,13 @@ def _int4(**weights: Any) -> dict[str, Any]:
     return {"group_0": {"targets": ["Linear"], "weights": grid | weights}}
 
 
-def gptq(bits: int = 4) -> list[Any]:
+def gptq(bits: int = 4, group_size: int = GROUP_SIZE) -> list[Any]:
     """`imatrix_mse` roughly halves the KL of the default observer; `strict` forbids its silent fallback."""
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    groups = _int4(num_bits=bits, symmetric=True, observer="imatrix_mse", observer_kwargs={"strict": True})
+    groups = _int4(
+        num_bits=bits, group_size=group_size, symmetric=True, observer="imatrix_mse", observer_kwargs={"strict": True}
+    )
     return [GPTQModifier(config_groups=groups, ignore=["lm_head"])]
 
 
@@ -67,6 +69,7 @@ def sparsegpt() -> list[Any]:
 RECIPES: dict[str, Callable[[], list[Any]]] = {
     "gptq": gptq,
     "gptq3": partial(gptq, bits=3),
+    "gptq2": partial(gptq, bits=2, group_size=32),
     "autoround": autoround,
     "awq": awq,
     "w8a8": w8a8,

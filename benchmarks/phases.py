@@ -88,7 +88,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--calibration", type=Path, metavar="FILE", help="default: the built-in set")
     args = parser.parse_args(argv)
     data = {"dataset": args.calibration, "num_calibration_samples": args.samples, "max_seq_length": texts.WINDOW}
-    keywords = {**data, "device": "cpu", "evaluate": False, "shuffle_calibration_samples": False}
+    keywords = {**data, "device": "cpu", "evaluate": False, "cache": False, "shuffle_calibration_samples": False}
     plan = wb.plan(args.model, "w4a16", **keywords)
     native, fp32 = matrix_rate(compute_dtype(torch.device("cpu"), plan.skeleton.dtype)), matrix_rate(torch.float32)
     with tempfile.TemporaryDirectory() as scratch, timing() as seconds:

@@ -7,13 +7,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, SECOND_RECIPES
 
 _OURS, _PEER = "#1a73b5", "#c2571a"
 
 
 def draw(results: dict[str, Any]) -> Figure:
-    runs = [run for run in results["runs"] if run["side"] != "ours-built-in"]
+    runs = [run for run in results["runs"] if run["side"] not in ("ours-built-in", *SECOND_RECIPES)]
     jobs, texts = list(dict.fromkeys(run["case"] for run in runs)), list(runs[0]["kl"])
     figure = Figure(figsize=(4.4 * len(texts), 2.4 * len(jobs)), layout="constrained")
     for job, row in zip(jobs, figure.subplots(len(jobs), len(texts), squeeze=False), strict=True):

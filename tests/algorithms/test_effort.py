@@ -1,13 +1,17 @@
 """What more effort buys, judged by stock transformers on rows that calibration has not seen."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 import workbench as wb
 from tests.runs import distance, group, has_pattern, logits, run, stock, stock_weights, weights_of
 from tests.tiny import tiny_checkpoint, token_rows
-from workbench.engine import fisher
+from tests.tokenizer import tiny_tokenizer
+from workbench.engine import output_fishers as fisher
 from workbench.engine.events import Progress
+from workbench.engine.sublayer import FirstSublayer
 from workbench.models.runner import SequentialRunner
 
 ROWS = token_rows(48)
@@ -73,13 +77,66 @@ def test_fast_reads_fewer_rows_and_still_beats_plain_rounding(deep, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "stride"),
-    [(GPTQ, 4), (wb.SmoothQuantModifier() + GPTQ, 1), (wb.WandaPruningModifier(sparsity=0.5) + GPTQ, 1)],
+    ("recipe", "rows"),
+    [
+        (GPTQ, 32),
+        (GPTQ.changed(effort="best"), 32),
+        (wb.SmoothQuantModifier() + GPTQ, 64),
+        (wb.WandaPruningModifier(sparsity=0.5) + GPTQ, 64),
+    ],
 )
-def test_only_rounding_samples_its_hessian_by_default(deep, recipe, stride):
-    plan = wb.plan(deep, recipe, dataset=ROWS)
-    layer = plan.steps.layers["model.layers.0.self_attn.q_proj"]
-    assert (layer.token_stride(plan.work.tokens), layer.token_stride(600), plan.sample_stride) == (stride, 1, 1)
+def test_only_rounding_leaves_out_rows_that_its_hessians_do_not_need(deep, recipe, rows):
+    plan = wb.plan(deep, recipe, dataset=token_rows(64, 256), evaluate=False)
+    assert len(plan.calibration_rows) == rows and ("one in 2 of the rows" in repr(plan)) == (rows == 32)
+    assert len(wb.plan(deep, recipe, dataset=ROWS, evaluate=False).calibration_rows) == len(ROWS)
+
+
+@pytest.mark.parametrize(
+    "recipe", [GPTQ, wb.GPTQModifier(scheme="W4A16_ASYM"), "mlx_3bit", wb.SparseGPTModifier(**TWO_OF_FOUR) + GPTQ]
+)
+def test_max_adds_general_text_and_so_holds_on_text_unlike_the_rows(deep, tmp_path, recipe):
+    digits = [" ".join(str(7919 * row * place % 1009) for place in range(40)) for row in range(1, 25)]
+    best, most = (run(deep, recipe, tmp_path / x, dataset=digits, effort=x) for x in ("best", "max"))
+    assert most.layers.tokens.max() > 1.8 * best.layers.tokens.max() and "built-in text" in repr(most)
+    prose = torch.tensor([tiny_tokenizer()("The lighthouse keeper wrote down each ship that passed. " * 2).input_ids])
+    wanted = logits(stock(deep), prose)
+    gaps = [distance(logits(wb.load(result.folder).float(), prose), wanted) for result in (most, best)]
+    assert gaps[0] < gaps[1]
+
+
+def test_the_sweep_of_max_leaves_weights_that_stock_transformers_reads_exactly(deep, tmp_path):
+    packed, dense = (run(deep, GPTQ, tmp_path / str(x), effort="max", save_compressed=x) for x in (True, False))
+    assert distance(logits(stock(packed.folder)), logits(stock(dense.folder))) < 1e-5
+    assert gap(deep, packed) < gap(deep, run(deep, GPTQ, tmp_path / "default"))
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2", "gpt_neox"])
+def test_reusing_the_attentions_outputs_changes_no_byte(tmp_path, family, monkeypatch):
+    source, calls = tiny_checkpoint(tmp_path / "source", family), []
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(
+        torch.nn.functional, "scaled_dot_product_attention", lambda *a, **k: calls.append(1) or attend(*a, **k)
+    )
+    reused, fewer = run(source, GPTQ, tmp_path / "reused", effort="best", save_compressed=False), len(calls)
+    monkeypatch.setattr(FirstSublayer, "reusing", lambda *_: nullcontext())
+    assert weights_of(run(source, GPTQ, tmp_path / "plain", effort="best", save_compressed=False).folder) == weights_of(
+        reused.folder
+    )
+    assert fewer < len(calls) - fewer
+
+
+def test_each_token_counts_by_its_own_gradient_over_several_trips(deep, out, monkeypatch):
+    monkeypatch.setattr(fisher, "BACKWARD_TOKENS", 500)
+    rows = [*token_rows(10), *token_rows(9, 30, seed=1), *token_rows(10, seed=2)]
+    found, factors = [], fisher.OutputFishers.factors
+    monkeypatch.setattr(fisher.OutputFishers, "factors", lambda *args: found.append(factors(*args)) or found[-1])
+    run(deep, GPTQ, out, dataset=rows, effort="best")
+    in_trips = list(found)
+    found.clear()
+    monkeypatch.setattr(fisher, "BACKWARD_TOKENS", 5000)
+    run(deep, GPTQ, out, dataset=rows, effort="best", overwrite=True)
+    assert len(found) == 3 * 4 * 2 and all(each.std() > 0.05 for each in found)
+    torch.testing.assert_close(in_trips, found, atol=1e-2, rtol=1e-2)
 
 
 @pytest.mark.parametrize("effort", ["fast", "best"])
@@ -115,7 +172,9 @@ def test_the_output_fishers_are_those_of_the_whole_models_gradients(deep, out, m
     scores = model(torch.tensor([row["input_ids"] for row in ROWS])).logits.flatten(0, 1)
     drawn = torch.multinomial(scores.softmax(-1), 1, generator=torch.Generator().manual_seed(1))[:, 0]
     loss = torch.nn.functional.cross_entropy(scores, drawn, reduction="sum")
-    gradient = torch.autograd.grad(loss, outputs)[0].flatten(0, 1)
+    gradient = torch.autograd.grad(loss, outputs)[0]
+    squares = gradient.square().sum(-1, keepdim=True)
+    gradient = (gradient / (squares / squares.mean(1, keepdim=True)) ** 0.25).flatten(0, 1)
     wanted = gradient.T @ gradient
     assert distance(found[name][0], wanted) < 0.4 < distance(wanted.diagonal().diag(), wanted)
 

@@ -86,5 +86,6 @@ def test_wanda_weighs_the_inputs_and_magnitude_does_not():
     weight, hessian = torch.tensor([[1.0, 2, 3, 4]]), torch.diag(torch.tensor([100.0, 100, 1, 1]))
     none = torch.zeros(1, 4, dtype=torch.bool)
     assert wanda_mask(weight, hessian, Amount(0.5), none).tolist() == [[False, False, True, True]]
+    assert wanda_mask(weight, hessian, Amount(0.3), none).sum() == 2
     assert magnitude_mask(weight, Amount(0.5), none).tolist() == [[True, True, False, False]]
     assert int(magnitude_mask(torch.ones(1, 4), Amount(0.5), none).sum()) == 2

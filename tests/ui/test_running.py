@@ -216,3 +216,18 @@ bench.wait()
             kernel.kill()
     until(lambda: has_ended(worker))
     assert [path.name[:10] for path in here.glob("workbench-runs/*")] == ["unfinished"]
+
+
+def test_the_plan_shows_what_a_run_has_cached_until_that_is_cleared(new_bench, model, monkeypatch, tmp_path):
+    monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("WORKBENCH_CACHE_SIZE")
+    bench = new_bench(model)
+    bench.run().wait(PATIENCE_SECONDS)
+    view(bench, "Recipe")
+    until(lambda: "has 21 solved layers" in text(bench))
+
+    view(bench, "Model and data")
+    control(bench, "Clear cache").click()
+    assert "Deleted" in text(bench) and wb.cache().bytes == 0 and "solved" not in repr(bench.plan)
+    control(bench, "Use the cache").value = False
+    assert "not used" in repr(bench.plan)

@@ -1,5 +1,6 @@
 """Magnitude pruning and Wanda, which only choose a mask. At best effort the remaining weights are then refitted."""
 
+import math
 from abc import abstractmethod
 from dataclasses import replace
 
@@ -74,4 +75,6 @@ class Wanda(MaskPruner[WandaPruningModifier]):
 def wanda_mask(weight: torch.Tensor, hessian: torch.Tensor, amount: Amount, zeros: torch.Tensor) -> torch.Tensor:
     """In each row, the least products of a weight's size and its input's. Sun et al. (2023), arXiv:2306.11695."""
     scores = weight.abs().mul_(hessian.diagonal().sqrt()).masked_fill_(zeros, -1.0)
-    return zeros | lowest(scores, amount, span=scores.shape[1])
+    # Were every row's count rounded down, the layer would have fewer zeros than was asked for.
+    span = scores.shape[1]
+    return zeros | lowest(scores, replace(amount, sparsity=math.ceil(amount.sparsity * span - 1e-6) / span), span)

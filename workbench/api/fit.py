@@ -110,7 +110,7 @@ def sensitivity(model: Any, *, cache: bool = True, on_event: Listener | None = N
 
 def sensitivity_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a run's keywords that `sensitivity` takes too."""
-    known = {"device", "max_memory", *_OPENING_KEYWORDS, *(field.name for field in fields(DataOptions))}
+    known = {"device", "max_memory", "cache", *_OPENING_KEYWORDS, *(field.name for field in fields(DataOptions))}
     return {key: value for key, value in keywords.items() if key in known}
 
 

@@ -215,7 +215,7 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
 
     for step, modifier in enumerate(modifiers):
         if modifier.sequential_update is False and steps.follows_original:
-            message = "effort: best and AutoRound always calibrate on the compressed blocks before."
+            message = "effort: best or max, and AutoRound, always calibrate on the compressed blocks before."
             selection.note(step, f"sequential_update: false has no effect, since {message}", "sequential_update")
     config = skeleton.model.config.get_text_config()
     for reason in misfits(steps, config, steps.tensor_parallel_size) if steps.tensor_parallel_size > 1 else ():

@@ -273,9 +273,9 @@ class GPTQModifier(QuantizingModifier):
     starting_settings: ClassVar[dict[str, Any]] = {"scheme": "W4A16", "ignore": ["lm_head"]}
 
     effort: Effort = Field(default="default", examples=["best"])
-    """'best' loses least, and takes several times as long. Each layer then makes up for those before it (GPTAQ), and
-    errors count by their effect on the model's predictions (YAQA). 'fast' reads fewer samples, and rounds each column
-    only once."""
+    """'best' loses less, and takes several times as long. Each layer then makes up for those before it (GPTAQ), and
+    errors count by their effect on the model's predictions (YAQA). 'max' loses least: it reads every sample and as much
+    built-in text. 'fast' reads fewer samples, and rounds each column only once."""
     dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
     """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
     block_size: int = Field(default=128, ge=1)
@@ -401,8 +401,9 @@ class PruningModifier(Modifier):
     mask_structure: Annotated[str, BeforeValidator(_mask_structure)] = Field(default="0:0", examples=["2:4", "4:8"])
     """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
     effort: Effort = Field(default="default", examples=["best"])
-    """'best' loses least, and takes several times as long. It fits the remaining weights to the original model's
-    outputs, which needs calibration data. SparseGPT then chooses its mask by ADMM; 'fast' reads fewer samples."""
+    """'best' loses less, and takes several times as long. It fits the remaining weights to the original model's
+    outputs, which needs calibration data, and SparseGPT chooses its mask by ADMM. 'max' adds built-in text to the
+    samples, and 'fast' reads fewer of them."""
     preserve_sparsity_mask: bool = True
     """Keep the zeros that the source checkpoint has, and add to them."""
 

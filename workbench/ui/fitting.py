@@ -28,7 +28,16 @@ from workbench.units import counted, parse_size
 _USUAL_RUNTIME = "vllm"
 _FIRST_BITS = 4.5
 """Where the slider starts."""
-_IRRELEVANT = ("device", "max_memory", "evaluate", "evaluation_tokens", "effort", "runtime", "tensor_parallel_size")
+_IRRELEVANT = (
+    "device",
+    "max_memory",
+    "cache",
+    "evaluate",
+    "evaluation_tokens",
+    "effort",
+    "runtime",
+    "tensor_parallel_size",
+)
 """The options that cannot change a sensitivity."""
 
 

@@ -3,6 +3,7 @@
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,7 @@ class Planner:
         self._capacities_due = 0.0
         self._choices: tuple[object, dict[str, list[str]]] = None, {}
         state.on_change(lambda: state.update(info=None, plan=None, selected=""), "model")
+        state.on_change(self._read_cache_again, "job")
         state.watch(self._replan, *SETTINGS)
 
     def refresh(self) -> None:
@@ -56,6 +58,20 @@ class Planner:
             self._requests.submit(partial(self._plan, state.settings(), state.has_model))
             state.plan_status = Status("working", "Reading the model's layout…" if state.has_model else "")
 
+    def _read_cache_again(self) -> None:
+        """A job that has ended may have filled it. A copy of the plan has not looked yet."""
+        state = self._state
+
+        def look(publish: Publish) -> None:
+            with libraries():
+                _ = plan.seconds
+            publish(plan=plan)
+
+        with state.lock:
+            if not state.job and state.plan and state.plan_status.level == "done" and state.plan.disk_cache:
+                plan = replace(state.plan)
+                self._requests.submit(look)
+
     def _plan(self, settings: Settings, has_model: bool, publish: Publish) -> None:
         if "torch" not in sys.modules:
             time.sleep(_PAINT_SECONDS)
@@ -69,7 +85,7 @@ class Planner:
                 recipe = wb.Recipe.load(settings.recipe_text)
                 plan = wb.plan(info, recipe, **settings.keywords()) if info else None
                 if plan:
-                    _ = plan.seconds  # The first reading times the processor, which a panel must not wait for.
+                    _ = plan.seconds  # The first reading times the processor and reads the cache. No panel waits.
         except Exception as error:
             if isinstance(error, RecipeError):
                 fault = "recipe"

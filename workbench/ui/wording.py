@@ -39,6 +39,7 @@ CHECKBOXES = {
     "concatenate_data": "Join the rows",
     "shuffle_calibration_samples": "Shuffle",
     "evaluate": "Measure quality",
+    "cache": "Use the cache",
     "chat": "As chat messages",
     "overwrite": "Overwrite",
     "include_rows": "Quote my rows",

@@ -312,13 +312,13 @@ class Workbench(widgets.VBox):
         kv_cache_dtype: str | None = None,
         runtime: str | None = None,
         quantize_table: bool | None = None,
-        effort: Literal["best", "default"] | None = None,
+        effort: Literal["max", "best", "default"] | None = None,
     ) -> "Fit":
         """Make the recipe the one that loses least within a budget. Blocks while the layers are weighed."""
         fitter = self._fitter
         require_runtime(runtime or fitter.runtime)
-        if effort not in (None, "best", "default"):
-            raise WorkbenchError(f"effort={effort!r} is not on offer here. Use 'best' or 'default'.")
+        if effort not in (None, "max", "best", "default"):
+            raise WorkbenchError(f"effort={effort!r} is not on offer here. Use 'max', 'best' or 'default'.")
         choices = {"runtime": runtime, "quantize_table": quantize_table, "effort": effort}
         fitter.update(**{name: value for name, value in choices.items() if value is not None})
         if fitter.sensitivity is None:

@@ -5,8 +5,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
+import workbench as wb
 from workbench.ui import markup
 from workbench.ui.controls import (
+    attempt,
     button,
     dropdown,
     html,
@@ -22,6 +24,7 @@ from workbench.ui.controls import (
     styled,
     text_field,
 )
+from workbench.ui.libraries import libraries
 from workbench.ui.state import DATASET_OPTIONS, State
 from workbench.ui.wording import FIELDS
 from workbench.units import format_size
@@ -32,7 +35,18 @@ _LENGTH_BINS = 24
 
 def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
     again = button("Read again", read_again, tooltip="Read the model and the data again, after they have changed")
-    about, memory = html(), html()
+    about, memory, cleared = html(), html(), html()
+
+    def clear_cache() -> None:
+        with libraries():
+            cache = wb.cache()
+            size = cache.bytes
+            cache.clear()
+        cleared.value = markup.hint(f"Deleted {format_size(size)}.")
+        read_again()
+
+    tooltip = "Delete what earlier runs have kept for later ones. No checkpoint is touched"
+    clear = button("Clear cache", lambda: attempt(clear_cache, cleared), tooltip=tooltip)
     base = row(option_field(state, "base_model", "The one that the adapter names"))
 
     def draw_base() -> None:
@@ -60,6 +74,8 @@ def model_panel(state: State, read_again: Callable[[], None]) -> widgets.VBox:
         base,
         row(option_field(state, "distill_teacher", "The uncompressed source")),
         row(option_box(state, "trust_remote_code"), styled(again, "wb-last")),
+        row(option_box(state, "cache", default=True), styled(clear, "wb-last")),
+        cleared,
         memory,
         about,
     )

@@ -64,7 +64,7 @@ def _needs_html(plan: Any, free: Mapping[str, int]) -> str:
         (f"Peak {name}", format_size(needed) + (f" of {format_size(free[device])} free" if device in free else ""))
         for name, device, needed in memory_needs(plan)
     ]
-    facts.append(("Disk", format_size(plan.disk_bytes)))
+    facts += [("Disk", format_size(plan.disk_bytes)), plan.cache_fact]
     return markup.facts([*facts, *((label, for_the_widget(fact)) for label, fact in plan.readers.facts())])
 
 
