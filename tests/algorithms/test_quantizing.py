@@ -55,7 +55,8 @@ def test_gptq_beats_rounding_on_every_grid(llama, tmp_path, grid):
             for result in (solved, rounded)
         ]
     assert errors[0] < errors[1]
-    counted = seen[0][:, ::2]  # Half of these tokens are enough for the Hessian.
+    counted = seen[0].clone()
+    counted[:, 0] *= (48 / 32) ** 0.5  # A row's first token counts as a 32nd of it.
     wanted = distance(counted @ stock_weights(solved.folder)[f"{Q}.weight"].T, counted @ layer.weight.detach().T)
     assert solved.layers.set_index("name").error[Q] == pytest.approx(wanted, rel=0.01)
 

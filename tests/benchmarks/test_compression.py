@@ -1,12 +1,14 @@
 """The benchmark's bookkeeping, with stand-ins for the processes that compress."""
 
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
+import workbench as wb
 from benchmarks import cases, compression, measure, peer, plot
 
 
@@ -18,6 +20,8 @@ def bench(write_model, prose, tmp_path, monkeypatch):
     def process(command, env):
         output = Path(command[-1])
         run.commands[output.name] = [str(word) for word in command]
+        if "WORKBENCH_CACHE" in env:
+            run.caches[output.name] = env["WORKBENCH_CACHE"]
         if output.name in run.errors:
             raise run.errors[output.name]
         shutil.copytree(other, output)
@@ -28,7 +32,7 @@ def bench(write_model, prose, tmp_path, monkeypatch):
         common = ["--model", base, "--calibration", prose, "--text", prose, "--samples", 2, "--windows", 1]
         compression.main([str(word) for word in [*common, "--keep", tmp_path / "kept", *flags]])
 
-    run.commands, run.errors = {}, {}
+    run.commands, run.errors, run.caches = {}, {}, {}
     run.saved = lambda: json.loads((tmp_path / "kept" / "compression.json").read_text())
     monkeypatch.setattr(measure, "run", process)
     monkeypatch.setattr(cases.Case, "peer_python", Path(sys.executable))
@@ -37,20 +41,23 @@ def bench(write_model, prose, tmp_path, monkeypatch):
 
 def test_every_case_has_a_peer_recipe_and_a_preset():
     assert peer.RECIPES.keys() == cases.CASES.keys()
-    assert all((measure.ROOT / "recipes" / f"{case.preset}.yaml").exists() for case in cases.CASES.values())
+    recipes = [*(case.preset for case in cases.CASES.values()), *cases.SECOND_RECIPES.values()]
+    assert all(wb.Recipe.load(recipe).modifiers for recipe in recipes)
 
 
 def test_the_standard_workload_has_its_runs_their_ratios_and_a_plot(bench, capsys):
     bench("--cases", "gptq")
-    assert list(bench.commands) == ["gptq-peer", "gptq-ours", "gptq-ours-fast", "gptq-ours-best", "gptq-ours-built-in"]
+    assert list(bench.commands) == ["gptq-peer", *(f"gptq-{side}" for side in cases.SIDES)]
+    assert list(bench.caches) == ["gptq-ours", "gptq-ours-again", "gptq-ours-one-layer"]
+    assert len(set(bench.caches.values())) == 1
     assert "--effort best" in " ".join(bench.commands["gptq-ours-best"])
     assert "--dataset" in bench.commands["gptq-ours"]
     assert "--dataset" not in bench.commands["gptq-ours-built-in"]
     assert bench.saved()["runs"][0]["label"] == "llmcompressor 1.2"
-    ratios = [line.split("|")[3:-1] for line in capsys.readouterr().out.splitlines() if "x " in line and "|" in line]
-    assert [[cell.strip() for cell in row] for row in ratios] == [["3.00x", "1.00x", "1.00x", "1.00x"]] * 4
+    ratios = [line.split("|")[3:-1] for line in capsys.readouterr().out.splitlines() if re.search(r"\dx +\|", line)]
+    assert [[cell.strip() for cell in row] for row in ratios] == [["3.00x", "1.00x", "1.00x", "1.00x"]] * 7
     (axes,) = plot.draw(bench.saved()).axes
-    assert [label.get_text() for label in axes.texts] == ["llmcompressor 1.2", "default", "fast", "best"]
+    assert [label.get_text() for label in axes.texts] == ["llmcompressor 1.2", "default", "fast", "best", "max"]
 
 
 @pytest.mark.parametrize(("bf16", "dtype"), [(True, "bfloat16"), (False, "float32")])

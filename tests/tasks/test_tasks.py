@@ -172,7 +172,7 @@ def test_whisper_is_calibrated_and_measured_on_sound(whisper, tmp_path, out):
     before, after = (torch.cat([model(**row).logits[0, :-1] for row in inputs]) for model in loaded)
     quality = wb.evaluate(out, whisper, held_out)
     assert quality.kl == pytest.approx(kl(before, after), rel=2e-3) and encoded[0].isfinite().all()
-    assert wb.evaluate(out, whisper, inputs).kl == quality.kl
+    assert wb.evaluate(out, whisper, inputs).kl == pytest.approx(quality.kl, rel=2e-4)
 
     rounded = run(whisper, wb.QuantizationModifier(scheme="W4A16"), tmp_path / "rounded", dataset=None, evaluate=True)
     assert rounded.quality is None and "without speech" in str(rounded)

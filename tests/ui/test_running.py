@@ -222,7 +222,8 @@ def test_the_plan_shows_what_a_run_has_cached_until_that_is_cleared(new_bench, m
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("WORKBENCH_CACHE_SIZE")
     bench = new_bench(model)
-    bench.run().wait(PATIENCE_SECONDS)
+    bench.run()
+    bench.wait(PATIENCE_SECONDS)
     view(bench, "Recipe")
     until(lambda: "has 21 solved layers" in text(bench))
 

@@ -9,6 +9,7 @@ import torch
 from playwright.sync_api import expect
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.tiny import tiny_checkpoint
 from tests.ui.browser import expect_layers, expect_more_memory, press
 from tests.ui.gate import Gate, hold_runs
 from tests.ui.lab import browser_page, jupyterlab, open_notebook, run_cell
@@ -19,7 +20,9 @@ HOSTILE = '<img src="data:," onerror="window.ran = true"><script>window.ran = tr
 
 
 @pytest.mark.slow
-def test_from_one_cell_to_a_checkpoint_that_transformers_loads(model, here, tmp_path):
+def test_from_one_cell_to_a_checkpoint_that_transformers_loads(here, tmp_path):
+    # With this seed the answers are long, so rounding is sure to change them.
+    model = str(tiny_checkpoint(tmp_path / "models/tiny", num_hidden_layers=3, tie_word_embeddings=False, seed=3))
     gate = Gate(tmp_path / "gate")
     write_quickstart(here, model)
     hold_runs(tmp_path / "home", tmp_path / "gate")

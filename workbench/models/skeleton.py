@@ -1,6 +1,7 @@
 """A model without its weights, built from a checkpoint's config and checked against its tensors."""
 
 import copy
+import threading
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,8 @@ from workbench.storage.lazy import LazyTensor, Tensors
 from workbench.storage.source import Checkpoint
 
 _CODE_DTYPES = (torch.int8, torch.uint8, torch.int16, torch.int32)
+_BUILDING = threading.RLock()
+"""transformers sets torch's default dtype while it builds a model. Two threads at once would leave it set."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +107,7 @@ def build_skeleton(checkpoint: Checkpoint, trust_remote_code: bool = False, like
 def empty_model(cls: Any, config: Any, source: str, **options: Any) -> Any:
     """A model on the meta device. `source` names the checkpoint in the error."""
     try:
-        with torch.device("meta"):
+        with _BUILDING, torch.device("meta"):
             return cls._from_config(config, **options)
     except Exception as error:  # A model's constructor may raise anything at a config that it dislikes.
         raise ModelError(f"{cls.__name__} cannot be built from the config of {source}: {error}") from error
