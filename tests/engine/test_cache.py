@@ -251,6 +251,13 @@ def test_the_plan_and_the_command_show_it_and_clearing_spares_the_notes(deep, ou
     assert size("--clear") == 0 and not list(folder.iterdir()) and list(folder.parent.glob("run-*.json"))
 
 
+def test_a_plan_needs_no_weight_file(deep, tmp_path):
+    """It is so for a model on the Hub, of which only the headers have been read."""
+    info = wb.inspect(source := shutil.copytree(deep, tmp_path / "source"))
+    (source / "model.safetensors").unlink()
+    assert "0 B of" in repr(wb.plan(info, gptq(), dataset=token_rows(16)))
+
+
 def test_what_was_used_longest_ago_goes_first(folder, monkeypatch):
     monkeypatch.setenv("WORKBENCH_CACHE_SIZE", "450kB")
     values = {"values": torch.ones(25_000)}

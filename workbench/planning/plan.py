@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from workbench.data.options import HELD_OUT_TOKENS
 from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
-from workbench.errors import ModelError, Notice, WorkbenchError
+from workbench.errors import CheckpointError, ModelError, Notice, WorkbenchError
 from workbench.formats.blocks import BlockFormat
 from workbench.formats.reading import BLOCK_FORMATS
 from workbench.models.devices import compute_dtype
@@ -283,9 +284,10 @@ class Plan(Summarised):
     def reuse(self) -> Reuse | None:
         """What the cache has for the run, where that is known without reading a weight."""
         dtype = torch.float16 if self.work.tries_fp16 else compute_dtype(self.options.device, self.skeleton.dtype)
-        if not (self.disk_cache and self.source.checkpoint.is_in_files and (keys := self.cache_keys(dtype))):
-            return None
-        return Reuse.of(self.disk_cache, keys, self.steps, len(self.blocks))
+        with suppress(OSError, CheckpointError):  # A Hub model's weights may not be downloaded yet.
+            if self.disk_cache and self.source.checkpoint.is_in_files and (keys := self.cache_keys(dtype)):
+                return Reuse.of(self.disk_cache, keys, self.steps, len(self.blocks))
+        return None
 
     @property
     def cache_fact(self) -> tuple[str, str]:
