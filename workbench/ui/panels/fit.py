@@ -31,7 +31,7 @@ from workbench.ui.runs import RunList
 from workbench.ui.serving import LABELS
 from workbench.ui.wording import FIELDS
 
-_EFFORTS = [("Max: loses least", "max"), ("Best: loses little more", "best"), ("Default: much faster", "default")]
+_EFFORTS = [("Max: loses least", "max"), ("Best: loses less", "best"), ("Default: much faster", "default")]
 _ADVICE = "One pass over the calibration data finds which layers can do with fewer bits. Its result is cached."
 _CUTS = "Make a few runs. If removing experts, neurons or blocks beats fewer bits, that becomes the recipe"
 _CHART_SIZE = 360, 150
