@@ -23,10 +23,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache(tmp_path_factory):
-    """No test reads or fills the user's own. It is on, but has room only where a test asks, so each run is real."""
+    """No test reads or fills the user's own. Tensors are kept only where a test asks, so that each run is real."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
-        patch.setenv("WORKBENCH_CACHE_SIZE", "1B")
+        patch.setenv("WORKBENCH_CACHE_SIZE", "0")
         yield folder
 
 
