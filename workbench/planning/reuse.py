@@ -154,10 +154,6 @@ class CacheKeys:
     def fisher(self, plan: LayerPlan) -> str:
         return _key("fisher", self._base, plan.layer.name)
 
-    def named(self, kind: str, *settings: Any) -> str:
-        """For anything else that follows from the original and the samples."""
-        return _key(kind, self._base, settings)
-
     def _has_static_scales(self, index: int | None) -> bool:
         of_cache = index is not None and self._steps.cache is not None and self._steps.cache.needs_inputs
         return of_cache or any(x.quantization and x.quantization.calibrates_activations for x in self._by_block[index])
