@@ -55,7 +55,7 @@ CASES = {
         (Side("decompress"), *(Side(job, PEER, PRUNING_PEER) for job in ("from_pretrained", "model_compressor"))),
         preset="FP8_DYNAMIC",
         two_of_four=True,
-        least_speed_up=5,
+        least_speed_up=6,
     ),
     "w4a16": Case(
         "decompress W4A16",

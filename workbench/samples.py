@@ -1,7 +1,7 @@
 """What a model is given: samples of token ids, each perhaps with images, sound or an encoder's input beside it."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, Self
@@ -86,6 +86,13 @@ class Samples:
 
     def part(self, start: int, stop: int) -> "Samples":
         return Samples(self.ids[start:stop], self.extras)
+
+
+def hash_of(batches: Sequence[Samples]) -> str:
+    """Run records hold it, so its value must never change."""
+    content = b"".join(x.ids.numpy().tobytes() + (x.extras.digest if x.extras else b"") for x in batches)
+    lengths = [x.ids.shape[1] for x in batches for _ in range(len(x))]
+    return hashlib.sha256(content + repr(lengths).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,14 @@ def test_tiled_attention_has_the_values_and_the_gradients_of_torchs(groups, leng
     torch.testing.assert_close(*(torch.autograd.grad(x, inputs, slope) for x in (found, wanted)), atol=1e-4, rtol=1e-4)
 
 
+def test_mixed_precision_does_not_round_the_scores():
+    inputs = (8 * torch.randn(3, 1, 2, 128, 16, generator=torch.Generator().manual_seed(0))).bfloat16()
+    with TiledAttention():
+        wanted = scaled_dot_product_attention(*inputs, is_causal=True)
+        with torch.autocast("cpu"):
+            assert torch.equal(scaled_dot_product_attention(*inputs, is_causal=True), wanted)
+
+
 @pytest.mark.parametrize(
     ("keys", "settings"), [(8, {}), (8, {"attn_mask": torch.ones(8, 8).triu() > 0}), (12, {"is_causal": True})]
 )

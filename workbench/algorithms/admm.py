@@ -14,12 +14,14 @@ from workbench.algorithms.gptq import GPTQ
 from workbench.algorithms.masks import masked
 from workbench.methods import fisher as fishers
 from workbench.methods.grid import Scales, round_to_grid
-from workbench.methods.hessian import PRUNING_SHRINKAGE, rough_products
+from workbench.methods.hessian import rough_products
 from workbench.methods.pruning import Amount, lowest, magnitude_mask
+from workbench.models.devices import compute_dtype
 from workbench.recipe.modifiers import GPTQModifier, SparseGPTModifier
 from workbench.recipe.schemes import QuantizationArgs
 
 _NEEDS = Needs(teacher=True, fisher=True, whole_layer=False)
+_SHRINKAGE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +35,7 @@ class AdmmPruner(Pruner[SparseGPTModifier]):
 
     @property
     def needs(self) -> Needs:
-        return replace(_NEEDS, every_token=self.effort == "max", whole_layer=not self.amount.pattern)
+        return replace(_NEEDS, every_token=self.level.every_token, whole_layer=not self.amount.pattern)
 
     @property
     def cost(self) -> Cost:
@@ -41,7 +43,7 @@ class AdmmPruner(Pruner[SparseGPTModifier]):
 
     def prune(self, layer: LayerState) -> LayerState:
         dampening, zeros = self.modifier.dampening_frac, self.pruned_already(layer)
-        spectrum = layer.from_hessian(("admm", dampening), lambda H: Spectrum.of(H, dampening, PRUNING_SHRINKAGE))
+        spectrum = layer.from_hessian(("admm", dampening), lambda H: Spectrum.of(H, dampening, _SHRINKAGE))
         if spectrum is None:
             return masked(
                 layer.falling_back(self.method, "magnitude"), magnitude_mask(layer.weight, self.amount, zeros)
@@ -63,7 +65,7 @@ class JointAdmm(Quantizer[GPTQModifier]):
 
     @property
     def needs(self) -> Needs:
-        return replace(_NEEDS, every_token=self.effort == "max")
+        return replace(_NEEDS, every_token=self.level.every_token)
 
     @property
     def cost(self) -> Cost:
@@ -87,7 +89,7 @@ def joined(pruner: Pruner, quantizer: Quantizer, args: QuantizationArgs) -> tupl
     return replace(pruner, is_continued=True), JointAdmm(quantizer.modifier)
 
 
-_MASK_PENALTIES = [0.1 * 20 ** (step / 19) for step in range(20)]
+_MASK_PENALTIES = [0.2 * 7.5 ** (step / 15) for step in range(16)]
 _WEIGHT_PENALTIES = [0.3] * 4
 _JOINT_PENALTIES = [0.15 * 10 ** (step / 39) for step in range(40)]
 
@@ -99,6 +101,7 @@ class Spectrum:
     sizes: torch.Tensor
     values: torch.Tensor
     V: torch.Tensor
+    """In bf16 where a CPU multiplies that faster. It only ever turns small corrections."""
 
     @classmethod
     def of(cls, matrix: torch.Tensor, dampening: float, shrinkage: float) -> "Spectrum":
@@ -107,7 +110,8 @@ class Spectrum:
         sizes = M.diagonal().sqrt()
         M.div_(sizes).div_(sizes[:, None])
         values, V = torch.linalg.eigh(M if M.is_cuda else M.cpu())  # Not every backend has it.
-        return cls(sizes, values.clamp_(min=0).to(M.device), V.to(M.device))
+        dtype = compute_dtype(M.device, torch.bfloat16) if M.is_cpu else M.dtype
+        return cls(sizes, values.clamp_(min=0).to(M.device), V.to(M.device, dtype))
 
 
 class Admm:
@@ -169,8 +173,8 @@ class Admm:
     def _turned(self, matrix: torch.Tensor, back: bool = False) -> torch.Tensor:
         """Into the eigenvectors of both sides, or back."""
         with rough_products(matrix.device):
-            matrix = matrix @ (self._inputs.V.T if back else self._inputs.V)
-            if not self._outputs:
-                return matrix
-            parts = zip(self._outputs, matrix.split([len(square.V) for square in self._outputs]), strict=True)
-            return torch.cat([(square.V if back else square.V.T) @ part for square, part in parts])
+            matrix = matrix.to(self._inputs.V.dtype) @ (self._inputs.V.T if back else self._inputs.V)
+            if self._outputs:
+                parts = zip(self._outputs, matrix.split([len(square.V) for square in self._outputs]), strict=True)
+                matrix = torch.cat([(square.V if back else square.V.T) @ part for square, part in parts])
+        return matrix.float()

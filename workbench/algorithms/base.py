@@ -21,13 +21,12 @@ from workbench.methods.pruning import Amount, zeros_to_keep
 from workbench.methods.scales import find_scales, search_for
 from workbench.models.layers import Layer
 from workbench.models.skeleton import Skeleton
-from workbench.recipe.modifiers import Modifier, PruningModifier, SmoothingModifier
+from workbench.recipe.modifiers import Modifier, PruningModifier
 from workbench.recipe.schemes import Effort, QuantizationArgs, Scheme
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Modifier)
 P = TypeVar("P", bound=PruningModifier)
-S = TypeVar("S", bound=SmoothingModifier)
 
 
 class FactorCache:
@@ -214,7 +213,7 @@ Consumers = Sequence[tuple[torch.Tensor, Grid | None]]
 
 
 @dataclass(frozen=True, eq=False)
-class Smoother(Algorithm[S], ABC):
+class Smoother(Algorithm[M], ABC):
     """Moves scale from a module's outputs into the layers that read them, which leaves the model's output as it is."""
 
     step: int
@@ -222,6 +221,8 @@ class Smoother(Algorithm[S], ABC):
 
     needs_grid = False
     """Whether it serves only layers that are quantized afterwards."""
+    is_implied = False
+    """Whether it comes with a quantizing step. It then changes no other layers, and may find nothing to smooth."""
 
     @abstractmethod
     def factors(self, inputs: InputStatistics, consumers: Consumers, channels: torch.Tensor) -> torch.Tensor:

@@ -28,7 +28,7 @@ class GPTQ(Quantizer[GPTQModifier]):
     @property
     def needs(self) -> Needs:
         follows = self.level.follows_original
-        return Needs(every_token=self.effort == "max", teacher=follows, fisher=follows, whole_layer=False)
+        return Needs(every_token=self.level.every_token, teacher=follows, fisher=follows, whole_layer=False)
 
     @property
     def cost(self) -> Cost:
@@ -63,9 +63,11 @@ class GPTQ(Quantizer[GPTQModifier]):
         return solved
 
     def _in_blocks(self, layer: LayerState) -> LayerState:
-        """At the greatest effort, groups with signed scales are searched during the sweep, as GGUF's blocks are."""
+        """The layer on a grid of blocks, if its scales are to be searched during the sweep."""
         grid, args = layer.grid, layer.args
-        if not (self.effort == "max" and grid and args) or args.observer or layer.scales or layer.zeros() is not None:
+        if not (self.level.searches_in_sweep and grid and args):
+            return layer
+        if args.observer or layer.scales or layer.zeros() is not None:
             return layer
         return replace(layer, grid=as_block_grid(grid, layer.weight.shape[1]) or grid)
 

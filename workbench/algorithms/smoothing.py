@@ -1,4 +1,4 @@
-"""SmoothQuant, logarithmic equalization and AWQ: the factors by which a module's outputs are scaled down.
+"""SmoothQuant, two kinds of equalization and AWQ: the factors by which a module's outputs are scaled down.
 
 `channels` maps each input of the consumers to the producer's channel, and results have one factor for each such input.
 `engine.smoothing` applies the factors.
@@ -8,15 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import normalize
 
-from workbench.algorithms.base import Consumers, Needs, S, Smoother
+from workbench.algorithms.base import Consumers, M, Needs, Smoother
 from workbench.methods.grid import Grid, round_to_grid, untiled
 from workbench.methods.hessian import InputStatistics, Statistic
 from workbench.methods.scales import find_scales
-from workbench.recipe.modifiers import AWQModifier, LogarithmicEqualizationModifier, SmoothQuantModifier
+from workbench.recipe.modifiers import AWQModifier, GPTQModifier, LogarithmicEqualizationModifier, SmoothQuantModifier
 
 _LIMIT = 1e4
 """No factor strays further from 1, so that smoothed weights stay within the range of fp16."""
+_BY_ACTIVITY, _BY_SIZE, _EQUALIZING_LIMIT = 0.1, 0.7, 8.0
 
 
 class Magnitudes(Statistic):
@@ -39,7 +41,7 @@ class Peaks(Magnitudes):
         self.values.copy_(torch.stack(all_gather(self.values.cpu())).amax(0))
 
 
-class _ByPeaks(Smoother[S]):
+class _ByPeaks(Smoother[M]):
     @property
     def needs(self) -> Needs:
         return Needs(statistics=(Peaks,))
@@ -61,6 +63,32 @@ class LogarithmicEqualization(_ByPeaks[LogarithmicEqualizationModifier]):
     def factors(self, inputs: InputStatistics, consumers: Consumers, channels: torch.Tensor) -> torch.Tensor:
         peaks = _pooled(inputs[Peaks], channels, "amax")
         return _usable(peaks / torch.log2(2 + peaks))
+
+
+class WeightEqualization(Smoother[GPTQModifier]):
+    """Evens out the weights' columns, whose largest would otherwise set the steps of all that share their scales.
+
+    Columns that meet large inputs are left somewhat larger, and so get finer steps. It is for GPTQ, which makes up for
+    most of the errors that AWQ's stronger factors guard against. After Nagel et al. (2019), arXiv:1906.04721.
+    """
+
+    is_implied = True
+
+    @property
+    def method(self) -> str:
+        return "equalization"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(every_token=False)
+
+    def factors(self, inputs: InputStatistics, consumers: Consumers, channels: torch.Tensor) -> torch.Tensor:
+        # The largest weights of a group decide its step, so a column's fourth powers say more than its squares.
+        sums = (normalize(weight, dim=1).square_().square_().sum(0) for weight, _ in consumers)
+        sizes = _pooled(torch.stack(list(sums)).sum(0), channels, "mean") ** 0.25
+        activity = _pooled(inputs.hessian.diagonal(), channels, "mean")
+        factors = _usable((activity / activity.mean() + 0.01) ** _BY_ACTIVITY / sizes**_BY_SIZE)
+        return (factors / factors.sort().values[len(factors) // 2]).clamp(1 / _EQUALIZING_LIMIT, _EQUALIZING_LIMIT)
 
 
 class AWQ(Smoother[AWQModifier]):

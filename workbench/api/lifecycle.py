@@ -235,7 +235,7 @@ def identity_of(plan: Plan, source: ModelSource) -> str:
     """A hash of everything that decides the output's weights."""
     if isinstance(plan, TrainingPlan):
         return training_fingerprint(plan, source)
-    return fingerprint(plan, in_files=not source.is_loaded)
+    return fingerprint(plan)
 
 
 def _open_store(

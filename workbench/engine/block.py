@@ -75,7 +75,7 @@ class BlockCompressor:
                     layers.tune(group, seen, partial(BlockError, calibrator, layers.weights, index))
                 layers.compress(group, seen)
 
-            _, last_scales = self._pass(index, (), advances and is_sequential, scales_last, around)
+            _, last_scales = self._pass(index, (), advances and is_sequential, scales_last, around, is_original=False)
         for stream in calibrator.streams if advances else ():
             stream.move_on()
         self._write_scales(last_scales if scales_last else scales)
@@ -129,12 +129,15 @@ class BlockCompressor:
                 yield loaded.close
 
     def _pass(
-        self, index: int, plans: Sequence[LayerPlan], advance: bool, for_scales: bool, around: AroundRun | None = None
+        self,
+        index: int,
+        plans: Sequence[LayerPlan],
+        advance: bool,
+        for_scales: bool,
+        around: AroundRun = nullcontext,
+        is_original: bool = True,
     ) -> tuple[Calibration, ModuleTensors]:
-        """For the statistics of `plans`, the next block's inputs, or static scales. If none is wanted, nothing runs.
-
-        `around` is given for the pass through the finished block.
-        """
+        """For the statistics of `plans`, the next block's inputs, or static scales. If none is wanted, nothing runs."""
         calibrator, name, cache = self._calibrator, self._plan.blocks[index], self._steps.cache
         attention = [module for module in cache.modules if module.startswith(f"{name}.")] if cache else []
         scales = partial(StaticScales, self._steps.in_block(index), cache, attention) if for_scales else NO_SCALES
@@ -142,9 +145,9 @@ class BlockCompressor:
         if not (watched or advance or scales()):
             return Calibration(), []
         first_readers = calibrator.first_readers(index) if watched else {}
-        run = partial(calibrator.stream.through, index, advance, nullcontext if scales() or not around else around)
+        run = partial(calibrator.stream.through, index, advance, nullcontext if scales() else around)
         seen = calibrator.observe(run, name, watched, first_readers, scales)
-        return self._finished(index, seen, first_readers, is_original=not around)
+        return self._finished(index, seen, first_readers, is_original)
 
     def _finished(
         self, index: int | None, seen: Calibration, first_readers: dict[str, str], is_original: bool

@@ -25,7 +25,7 @@ from workbench.models.devices import compute_dtype
 from workbench.planning.estimate import DISK_BYTES_PER_SECOND
 from workbench.planning.options import TrainingOptions
 from workbench.planning.plan import Plan
-from workbench.storage.cache import digest, digest_of_values, library_versions, weights_identity
+from workbench.storage.cache import digest, digest_of_values, library_versions
 from workbench.storage.runs import RUNS, UNFINISHED, remove_run
 from workbench.storage.staging import beside
 from workbench.storage.writer import sync
@@ -262,13 +262,13 @@ def discard_resume_store(folder: Path) -> None:
             remove_run(part)
 
 
-def fingerprint(plan: Plan, in_files: bool) -> str:
-    """A hash of everything that decides the output's bytes. `in_files` says that the model is not a loaded one."""
+def fingerprint(plan: Plan) -> str:
+    """A hash of everything that decides the output's bytes."""
     device = plan.options.device
     arithmetic = [device.type, compute_dtype(device, plan.skeleton.dtype), plan.options.ranks, library_versions()]
     if plan.work.tries_fp16:
         arithmetic.append("fp16 if safe")
-    return digest([_work(plan), weights_identity(plan.source.checkpoint, in_files), arithmetic])
+    return digest([_work(plan), plan.source_identity, arithmetic])
 
 
 def require_same_work(plan: Plan, world: ProcessGroup) -> None:

@@ -42,6 +42,8 @@ class _MappingChooser:
             chosen = [x for written in smoothing.written.get(index, ()) for x in self._matching(*written, possible)]
             chosen = list({(mapping.producer, mapping.consumers): mapping for mapping in chosen}.values())
         chosen = [x for x in chosen if x.producer not in smoothing.ignored and _served(smoothing, x, self._steps)]
+        if self._smoother.is_implied:
+            return [x for x in chosen if len(_served(smoothing, x, self._steps)) == len(x.consumers)]
         if ignored := [name for mapping in chosen for name in mapping.consumers if name in smoothing.ignored]:
             message = f"{self._kinds(ignored)} are ignored, but are rescaled with the layers whose input they share."
             self._note(message, "ignore")
@@ -50,14 +52,14 @@ class _MappingChooser:
     def unreached(self, mapped: Smoothing) -> list[LayerPlan]:
         """The layers that nothing can be smoothed into, without the step, so that their results tell the truth."""
         reached = {name for block in mapped.mappings for mapping in block for name in mapping.consumers}
-        if not reached:
+        if not (reached or self._smoother.is_implied):
             raise ModelError(
                 f"{self._name} finds nothing in {type(self._runner.model).__name__} that can be "
                 "smoothed without changing its output. Remove that step."
             )
         served = (plan for plan in self._steps.layers.values() if self._smoother in plan.smoothers)
         missed = [plan for plan in served if plan.layer.name not in reached]
-        if missed:
+        if missed and not self._smoother.is_implied:
             names = self._kinds(plan.layer.name for plan in missed)
             self._note(f"Nothing can be smoothed into {names} without changing the output.")
         return [replace(plan, smoothers=tuple(x for x in plan.smoothers if x is not self._smoother)) for plan in missed]
@@ -125,9 +127,10 @@ def smooth_block(
 
     change = _probe_output(calibrator, index, weights) - before
     if not change.norm() <= _TOLERANCE * (before - runner.probe(index).hidden).norm():
+        remedy = "Set equalize: false." if smoothing.smoother.is_implied else "Add that block to the step's ignore."
         raise ModelError(
             f"Smoothing changes the output of {runner.blocks[index]}, which is wired unlike the blocks before it. "
-            "Add that block to the step's ignore."
+            + remedy
         )
 
 

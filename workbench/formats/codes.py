@@ -68,7 +68,9 @@ def _unpack_by_shifts(words: torch.Tensor, bits: int, count: int, whole: bool) -
 
 def _look_up(table: np.ndarray, pairs: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     """Decode two bytes at a time, with a table that has a row of values for each pair of bytes."""
-    return torch.from_numpy(table.take(pairs, axis=0)).view(dtype).flatten(1)
+    if (size := table[0].nbytes) <= 8:
+        table = table.view(f"u{size}")[:, 0]  # Single numbers are taken faster than rows.
+    return torch.from_numpy(table.take(pairs, axis=0, mode="wrap")).view(dtype).flatten(1)
 
 
 @lru_cache(maxsize=8)

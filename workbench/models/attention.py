@@ -55,7 +55,8 @@ class TiledAttention(TorchFunctionMode):
             is_plain = kwargs.get("attn_mask") is None and not kwargs.get("dropout_p")
             query, key, value = args
             if is_plain and query.dim() == 4 and query.shape[2] == key.shape[2] and key.shape[:3] == value.shape[:3]:
-                return _causal_attention(query, key, value, kwargs.get("scale"))
+                with torch.autocast("cpu", enabled=False):  # Scores are too large for bf16.
+                    return _causal_attention(query, key, value, kwargs.get("scale"))
         return function(*args, **kwargs)
 
 

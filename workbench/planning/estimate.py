@@ -60,6 +60,11 @@ class Group:
     runs_twice: bool
     """Its block runs again once it is finished, for static scales."""
 
+    @property
+    def fisher_bytes(self) -> int:
+        """As the squares of its output Fishers are stored."""
+        return 2 * self.fisher_rows * min(self.fisher_rows, WIDEST)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -240,7 +245,7 @@ def forecast(work: Workload, steps: Steps, output: Output, options: Options) -> 
 
     at_a_block = (work.tokens + work.encoder_positions) * hidden * (1 + steps.follows_original)
     rows = at_a_block * (1 + work.rereads_activations)
-    fishers = sum(2 * x.fisher_rows * min(x.fisher_rows, WIDEST) for groups in work.groups for x in groups)
+    fishers = sum(x.fisher_bytes for groups in work.groups for x in groups)
     fishers += FP32_BYTES * work.tokens * 2 * sum(x.fisher_rows > 0 for groups in work.groups for x in groups)
     backward_pass = fishers and fishers + work.blocks * min(work.tokens, BACKWARD_TOKENS) * hidden
     on_device = 0

@@ -167,8 +167,12 @@ class LayerPlan:
     @property
     def favours_sinks(self) -> bool:
         """Whether its Hessian guesses which tokens matter. Only rounding was found to gain by that."""
-        is_only_rounded = self.may_sample and self._calibrated == [self.quantizer]
+        is_only_rounded = self.may_sample and self._calibrated == [*self._implied, self.quantizer]
         return is_only_rounded and self.layer.block is not None and not self.needs_teacher
+
+    @property
+    def _implied(self) -> list[Smoother]:
+        return [smoother for smoother in self.smoothers if smoother.is_implied]
 
     @property
     def _calibrated(self) -> list[Algorithm]:

@@ -12,7 +12,7 @@ import torch
 from workbench.algorithms.cuts.base import CutResult
 from workbench.data.general import takes_general_text, with_general_text
 from workbench.data.options import HELD_OUT_TOKENS
-from workbench.data.prepare import DEFAULT_LENGTH, Data, batches, default_samples
+from workbench.data.prepare import DEFAULT_LENGTH, Data, Needs, batches, default_samples
 from workbench.data.report import DataReport
 from workbench.display import Summarised, Summary, Table
 from workbench.errors import CheckpointError, ModelError, Notice, WorkbenchError
@@ -42,6 +42,7 @@ from workbench.planning.selection import Selection
 from workbench.quality.evaluate import data_needs
 from workbench.recipe.recipe import Recipe
 from workbench.samples import Sample, Samples
+from workbench.storage.cache import weights_identity
 from workbench.storage.disk_cache import DiskCache
 from workbench.units import counted, format_count, format_estimate, format_size
 
@@ -131,15 +132,16 @@ def make_plan(
         else (options.data.evaluation_tokens or HELD_OUT_TOKENS) * options.evaluate
     )
     sample_tokens = tokens // len(samples.calibration) if samples and samples.calibration else length
-    rows = samples.calibration if samples else ()
-    used = tokens // (stride := steps.sample_stride(tokens))
+    stride = steps.sample_stride(tokens)
     if stride > 1:
         message = f"The run calibrates on one in {stride} of the rows, which is enough at this effort."
         notices.append(Notice("note", f"{message} effort: max takes them all."))
-    elif rows and samples and steps.general_share:
-        rows = tuple(with_general_text(samples, needs, steps.general_share))
-        if (used := sum(map(len, rows))) > tokens:
-            notices.append(Notice("note", f"effort: max adds {used - tokens:,} tokens of built-in text to the rows."))
+    rows, used = samples.calibration[::stride] if samples else (), tokens // stride
+    if rows and samples and steps.general_share:
+        rows, general = _with_general_rows(samples, needs, stride, steps.general_share)
+        used = sum(map(len, rows))
+        if general:
+            notices.append(Notice("note", f"At this effort, {general:,} of the {used:,} tokens are built-in text."))
     longest = length, min(length, held_out)
     if samples:
         longest = max(map(len, rows), default=0), max(map(len, samples.held_out), default=0)
@@ -163,12 +165,22 @@ def make_plan(
         steps,
         output,
         samples,
-        rows[::stride],
+        rows,
         work,
         predicted,
         readers,
         cutting,
     )
+
+
+def _with_general_rows(samples: Data, needs: Needs, stride: int, share: float) -> tuple[tuple[Sample, ...], int]:
+    """The rows to use, and how many of their tokens are built-in text. Among sampled rows it displaces others."""
+    own = samples.calibration[::stride]
+    displaced = int(len(own) * share) if stride > 1 else 0
+    kept = tuple(own[place * len(own) // (len(own) - displaced)] for place in range(len(own) - displaced))
+    mixed = with_general_text(replace(samples, calibration=kept), needs, share)
+    general = sum(map(len, mixed)) - sum(map(len, kept))
+    return (tuple(mixed), general) if general else (own, 0)
 
 
 def batch_tokens(device: torch.device) -> int:
@@ -270,9 +282,14 @@ class Plan(Summarised):
         return disk if disk.limit else None
 
     @cached_property
+    def source_identity(self) -> object:
+        """It changes with the original's weights. For a loaded model, finding it reads them all."""
+        return weights_identity(self.source.checkpoint, self.source.checkpoint.is_in_files)
+
+    @cached_property
     def source_key(self) -> str | None:
-        """The original's part in the cache's keys. For a loaded model, finding it reads every weight."""
-        return model_key(self.source, self.options.device) if self.disk_cache else None
+        """The original's part in the cache's keys."""
+        return model_key(self.source, self.source_identity, self.options.device) if self.disk_cache else None
 
     def cache_keys(self, dtype: torch.dtype) -> CacheKeys | None:
         """For a run that computes in `dtype`. A cut model is made anew by each run, so nothing of it is kept."""

@@ -10,6 +10,7 @@ from workbench.methods.pruning import Amount
 from workbench.models.layers import Layer, loose_matrices, tied_layers
 from workbench.models.skeleton import Skeleton
 from workbench.planning.block_schemes import assign_types, check_runtime, check_types
+from workbench.planning.equalizing import assign_equalization
 from workbench.planning.inheritance import inherit
 from workbench.planning.layer_plan import LayerPlan, Smoothing, Steps, StepsBuilder, names_of
 from workbench.planning.options import Options
@@ -200,6 +201,7 @@ def resolve(selection: Selection, skeleton: Skeleton) -> Steps:
     _match_smoothers_to_grids(selection, builder)
     if selection.target:
         check_types(selection, builder, selection.target)
+    assign_equalization(selection, builder, skeleton)
     _join_solves(builder)
     check_tie(selection, builder)
     inherit(selection, builder, skeleton)

@@ -3,9 +3,8 @@
 A key holds everything that decides a value's bits, so that a run gives the same bytes with the cache as without.
 """
 
-import hashlib
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,15 +14,14 @@ import torch
 
 import workbench
 from workbench.algorithms.base import Algorithm
-from workbench.methods.fisher import WIDEST
 from workbench.methods.hessian import Statistic
 from workbench.models.devices import arithmetic_of
 from workbench.models.skeleton import Skeleton
 from workbench.planning.estimate import FP32_BYTES, Workload
 from workbench.planning.layer_plan import LayerPlan, Steps, fused_siblings, solved_together
 from workbench.planning.output import layer_specs
-from workbench.samples import Sample, Samples
-from workbench.storage.cache import digest, library_versions, weights_identity
+from workbench.samples import Samples, hash_of
+from workbench.storage.cache import digest, library_versions
 from workbench.storage.disk_cache import DiskCache
 from workbench.units import counted
 
@@ -32,6 +30,9 @@ _WHERE_A_STEP_APPLIES = {"targets", "ignore", "scheme", "config_groups", "kv_cac
 _BYTES_PER_SECOND, _SHARE_OF_TIME = 1e9, 0.03
 _SHARE_OF_A_HESSIAN = 0.6
 """The rest of it is a mirror image."""
+
+Solve = tuple[list[LayerPlan], str | None]
+"""A batch of layers that are solved together, with its key if that is worth keeping."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,11 @@ def shared_inputs_of(plans: Sequence[LayerPlan], first_readers: Mapping[str, str
     ]
 
 
-def model_key(skeleton: Skeleton, device: torch.device) -> str | None:
-    """None for a model with code of its own, which may change unseen."""
+def model_key(skeleton: Skeleton, weights: object, device: torch.device) -> str | None:
+    """`weights` is their identity. None for a model with code of its own, which may change unseen."""
     checkpoint, cls = skeleton.checkpoint, type(skeleton.model)
     if not cls.__module__.startswith("transformers."):
         return None
-    weights = weights_identity(checkpoint, checkpoint.is_in_files)
     model = [cls.__name__, checkpoint.config, skeleton.model.config._attn_implementation, weights]
     return digest([model, arithmetic_of(device), library_versions(), _code_identity()])
 
@@ -80,12 +80,9 @@ def _code_identity() -> str:
     return digest([((status := os.stat(file)).st_size, status.st_mtime_ns) for file in files])  # noqa: PTH116
 
 
-def content_key(rows: Iterable[Sample | Samples]) -> str:
-    hasher = hashlib.sha256()
-    for each in rows:
-        hasher.update(repr(each.ids.shape).encode() + each.ids.numpy().tobytes())
-        hasher.update(each.extras.digest if each.extras else b"")
-    return hasher.hexdigest()
+def content_key(batches: Sequence[Samples]) -> str:
+    """Other batches of the same samples round in another way."""
+    return digest([hash_of(batches), list(map(len, batches))])
 
 
 class CacheKeys:
@@ -102,6 +99,7 @@ class CacheKeys:
     ) -> None:
         self._steps, self._work, self._device = steps, work, device
         self._described: dict[int, str] = {}
+        self._solves: dict[int | None, list[Solve]] = {}
         self._base = digest([model, dtype, [x.modifier.written() for x in steps.transforms], content_key(batches)])
         self._by_block: dict[int | None, list[LayerPlan]] = {index: [] for index in (*range(work.blocks), None)}
         for plan in steps.active:
@@ -139,8 +137,12 @@ class CacheKeys:
         schemes = [(plan.layer.name, self._scheme(plan)) for plan in self._by_block[index]]
         return _key("scales", self.wiring(index), schemes, self._steps.cache)
 
-    def solves(self, index: int | None) -> Iterator[tuple[list[LayerPlan], str | None]]:
-        """Each batch of layers that are solved together, with its key if that is worth keeping."""
+    def solves(self, index: int | None) -> list[Solve]:
+        if index not in self._solves:
+            self._solves[index] = list(self._find_solves(index))
+        return self._solves[index]
+
+    def _find_solves(self, index: int | None) -> Iterator[Solve]:
         strides = {x.layer.name: (x.token_stride(self._work.tokens), x.favours_sinks) for x in self.watched(index)}
         by_width = {(plan.layer.columns, strides[plan.layer.name]) for plan in self.watched(index)}
         # Layers of one width may share a Hessian, which then counts the tokens as the most demanding of them does.
@@ -166,28 +168,26 @@ class CacheKeys:
         return [layer.name, algorithms, of_quantization, stored, plan.keeps_zeros, plan.reader]
 
     def _algorithm(self, algorithm: Algorithm) -> str:
-        if id(algorithm) not in self._described:
-            settings = algorithm.modifier.model_dump(exclude=_WHERE_A_STEP_APPLIES)
+        def describe() -> object:
             own = {name: value for name, value in vars(algorithm).items() if name not in ("modifier", "step")}
-            self._described[id(algorithm)] = digest([type(algorithm).__name__, settings, own])
-        return self._described[id(algorithm)]
+            return type(algorithm).__name__, algorithm.modifier.model_dump(exclude=_WHERE_A_STEP_APPLIES), own
 
-    def _scheme(self, plan: LayerPlan) -> str | None:
+        return self._once(algorithm, describe)
+
+    def _scheme(self, plan: LayerPlan) -> str:
         """A setting that is written out may override a step's, where the same default would not."""
-        if not (scheme := plan.quantization and plan.quantization.scheme):
-            return None
-        if id(scheme) not in self._described:
-            self._described[id(scheme)] = digest(
-                [repr(scheme), sorted(plan.args.model_fields_set if plan.args else ())]
-            )
-        return self._described[id(scheme)]
+        scheme = plan.quantization and plan.quantization.scheme
+        return self._once(scheme, lambda: [repr(scheme), sorted(plan.args.model_fields_set if plan.args else ())])
 
-    def _stored(self, plan: LayerPlan) -> str | None:
-        if (stored := plan.quantization and plan.quantization.stored) is None:
-            return None
-        if id(stored) not in self._described:
-            self._described[id(stored)] = digest(repr(stored))
-        return self._described[id(stored)]
+    def _stored(self, plan: LayerPlan) -> str:
+        stored = plan.quantization and plan.quantization.stored
+        return self._once(stored, lambda: [repr(stored), []])
+
+    def _once(self, shared: object, describe: Callable[[], object]) -> str:
+        """Many layers share one such object, which is slow to describe."""
+        if id(shared) not in self._described:
+            self._described[id(shared)] = digest(describe())
+        return self._described[id(shared)]
 
 
 def _key(kind: str, *parts: Any) -> str:
@@ -257,7 +257,7 @@ def worth_keeping(steps: Steps, work: Workload, seconds: float, limit: int) -> s
         "statistics": sum(_SHARE_OF_A_HESSIAN * FP32_BYTES * x.columns**2 for x in groups if x.own_hessian),
     }
     if steps.in_sequence or steps.follows_original:
-        sizes = {"fisher": sum(2 * x.fisher_rows * min(x.fisher_rows, WIDEST) for x in groups)}
+        sizes = {"fisher": sum(x.fisher_bytes for x in groups)}
     room, kinds = min(limit, _SHARE_OF_TIME * seconds * _BYTES_PER_SECOND), set()
     for kind, size in sizes.items():
         if size <= room:

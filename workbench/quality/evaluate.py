@@ -1,6 +1,5 @@
 """Measures how far a checkpoint's predictions lie from the original's. Both models run one block at a time."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from workbench.models.skeleton import Skeleton
 from workbench.quality.changes import Choice, token_texts
 from workbench.quality.figures import Quality
 from workbench.quality.scores import Outputs, largest_changes, of_distributions, of_embeddings, of_order, score_rows
-from workbench.samples import Sample, Samples
+from workbench.samples import Sample, Samples, hash_of
 from workbench.storage.disk_cache import DiskCache
 
 BATCH_TOKENS = 1024
@@ -128,8 +127,6 @@ def measure_quality(
         figures["changes"] = largest_changes(rows, original.inputs, tokenizer) if task.predicts_next else ()
     if not figures.pop("is_original_finite"):
         raise overflow_error(original.runner)
-    content = b"".join(x.ids.numpy().tobytes() + (x.extras.digest if x.extras else b"") for x in original.inputs)
-    content += repr([x.ids.shape[1] for x in original.inputs for _ in range(len(x))]).encode()
     usual: dict[str, Any] = dict.fromkeys(("kl", "perplexity", "base_perplexity", "top1"))
     usual["tokens"] = sum(each.ids.numel() for each in original.inputs)
     return Quality(
@@ -137,7 +134,7 @@ def measure_quality(
         text=text,
         task=task.name,
         rows=sum(map(len, original.inputs)),
-        fingerprint=hashlib.sha256(content).hexdigest()[:16],
+        fingerprint=hash_of(original.inputs),
         quantized_original=quantization_of(original.runner.module_loader.skeleton.checkpoint),
     )
 

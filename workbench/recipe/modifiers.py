@@ -274,8 +274,11 @@ class GPTQModifier(QuantizingModifier):
 
     effort: Effort = Field(default="default", examples=["best"])
     """'best' loses less, and takes several times as long. Each layer then makes up for those before it (GPTAQ), and
-    errors count by their effect on the model's predictions (YAQA). 'max' loses least: it reads every sample and as much
-    built-in text. 'fast' reads fewer samples, and rounds each column only once."""
+    errors count by their effect on the model's predictions (YAQA). 'max' loses least: it equalizes, and reads every
+    sample and as much built-in text. 'fast' reads fewer samples, and rounds each column only once."""
+    equalize: bool | None = None
+    """First even out the layers' columns, by moving scale into the norms and layers before them. That loses less, but
+    adapters that were trained on the original no longer fit. Left out, only effort 'max' does it."""
     dampening_frac: float = Field(default=0.01, ge=0, le=1e12)
     """Added to the Hessian's diagonal, as a fraction of its mean. More trusts the calibration data less."""
     block_size: int = Field(default=128, ge=1)

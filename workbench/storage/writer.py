@@ -15,7 +15,7 @@ import torch
 
 from workbench.errors import CheckpointError, Notice, some
 from workbench.storage import pickle_file, safetensors_file
-from workbench.storage.lazy import LazyTensor, Spec, Tensors, flattened, in_memory
+from workbench.storage.lazy import SLICE_BYTES, LazyTensor, Spec, Tensors, flattened, in_memory
 from workbench.storage.shards import read_shard, weight_files
 from workbench.storage.side_files import INDEX, PICKLE, SAFETENSORS, write_json
 from workbench.storage.source import Checkpoint
@@ -165,6 +165,8 @@ def _copy_in_threads(writer: ShardWriter, tensors: Tensors, threads: int) -> Non
         writer.copy(name, tensors[name])
         writer.uncache(name)  # Reusing pages is quicker than filling the page cache with new ones.
 
+    # Once a block of this size has been freed, glibc reuses the pages of smaller ones instead of asking for new ones.
+    torch.empty(12 * SLICE_BYTES, dtype=torch.uint8, device="cpu")
     # Torch's own threads would compete with these for the cores.
     torch_threads = torch.get_num_threads()
     torch.set_num_threads(1)  # In a forked process the first such call rebuilds torch's pool, and must come alone.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -15,8 +15,10 @@ from workbench.samples import Samples
 from workbench.training.config import TrainingConfig
 from workbench.training.state import MicroBatch
 
-_LOGITS_AT_ONCE_ON_CPU = 1 << 20
+_LOGITS_AT_ONCE_ON_CPU = 1 << 18
 _LOGITS_AT_ONCE_ELSEWHERE = 1 << 25
+
+_LossOfChunk = Callable[[torch.Tensor, slice], tuple[torch.Tensor, torch.Tensor]]
 
 
 def prediction_loss(
@@ -35,13 +37,23 @@ def prediction_loss(
         return weights.new_zeros(())
     weights, labels = weights.flatten(), labels.reshape(-1, 1)
 
-    def loss_of(chunk: torch.Tensor, tokens: slice) -> torch.Tensor:
-        each = -text_weight * chunk.log_softmax(-1).gather(1, labels[tokens])[:, 0] if text_weight else 0.0
+    def loss_of(chunk: torch.Tensor, tokens: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        """With its gradient, which takes autograd three times as many passes over the logits."""
+        terms = []
+        if text_weight:
+            log_q = chunk.log_softmax(-1)
+            each = -text_weight * log_q.gather(1, labels[tokens])[:, 0]
+            slope = log_q.exp_().scatter_add_(1, labels[tokens], log_q.new_full((len(chunk), 1), -1.0))
+            terms.append((each, slope.mul_(text_weight * weights[tokens, None])))
         for weight, temperature in kl_terms:
             assert teacher_logits is not None
-            target = teacher_logits.flatten(0, -2)[tokens].float()
-            each = each + weight * temperature**2 * _kl_divergence(chunk / temperature, target / temperature)
-        return (each * weights[tokens]).sum()
+            pair = chunk, teacher_logits.flatten(0, -2)[tokens].float()
+            log_q, log_p = ((x if temperature == 1 else x / temperature).log_softmax(-1) for x in pair)
+            p = log_p.exp()
+            each = weight * temperature**2 * log_p.sub_(log_q).mul_(p).sum(-1)
+            terms.append((each, log_q.exp_().sub_(p).mul_(weight * temperature * weights[tokens, None])))
+        losses, slopes = zip(*terms, strict=True)
+        return (reduce(torch.add, losses) * weights[tokens]).sum(), reduce(torch.add, slopes)
 
     return _ChunkedLoss.apply(logits.flatten(0, -2), loss_of, torch.is_grad_enabled())
 
@@ -78,20 +90,16 @@ class _ChunkedLoss(torch.autograd.Function):
     """Sums a loss over a few tokens' logits at a time. Only its gradient is kept, and none of the steps to it."""
 
     @staticmethod
-    def forward(
-        context: Any, logits: torch.Tensor, loss_of: Callable[[torch.Tensor, slice], torch.Tensor], needs_grad: bool
-    ) -> torch.Tensor:
+    def forward(context: Any, logits: torch.Tensor, loss_of: _LossOfChunk, needs_grad: bool) -> torch.Tensor:
         total = logits.new_zeros((), dtype=torch.float32)
         context.gradient = torch.empty_like(logits) if needs_grad else None
         at_once = _LOGITS_AT_ONCE_ON_CPU if logits.device.type == "cpu" else _LOGITS_AT_ONCE_ELSEWHERE
         size = max(at_once // logits.shape[1], 1)
         for tokens in (slice(start, start + size) for start in range(0, len(logits), size)):
-            chunk = logits[tokens].detach().float().requires_grad_(needs_grad)
-            with torch.set_grad_enabled(needs_grad):
-                loss = loss_of(chunk, tokens)
+            loss, gradient = loss_of(logits[tokens].float(), tokens)
             if needs_grad:
-                context.gradient[tokens] = torch.autograd.grad(loss, chunk)[0]
-            total += loss.detach()
+                context.gradient[tokens] = gradient
+            total += loss
         return total
 
     @staticmethod

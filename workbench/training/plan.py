@@ -153,7 +153,7 @@ def training_fingerprint(plan: TrainingPlan, source: ModelSource) -> str:
     options, teacher = plan.options, plan.teacher.source or source
     return digest(
         [
-            fingerprint(plan, in_files=not source.is_loaded),
+            fingerprint(plan),
             [replace(config, frozen=frozenset()) for config in plan.configs.values()],  # A set has no fixed order.
             plan.calibration and plan.calibration.report.fingerprint,
             plan.samples and [sample.content.hex() for sample in plan.samples.held_out],

@@ -1,7 +1,7 @@
 """Running a recipe that trains, stage by stage. Each stage writes a checkpoint, which the next one reads."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from workbench.engine.resume import Commit, ResumeStore
 from workbench.engine.run import Outcome, StageResult, compress, measure, out_of_memory_as, saved_copy, working
 from workbench.errors import Notice, RankError
 from workbench.models.as_checkpoint import side_files_of
+from workbench.models.devices import exact_products
 from workbench.models.runner import runner_for
 from workbench.models.source import ModelSource
 from workbench.planning.model_info import ModelInfo
@@ -233,6 +234,7 @@ def _training(device: torch.device) -> Iterator[None]:
         out_of_memory_as(message, device),
         torch.inference_mode(False),
         torch.no_grad(),
+        exact_products() if device.type == "cpu" else nullcontext(),
         torch.random.fork_rng(indices, device_type=device.type if indices else "cuda"),
     ):
         yield

@@ -36,6 +36,11 @@ class ParameterGroup:
     """Whether it is the logarithm of a factor on those weights, rather than the weights themselves."""
 
 
+def _clear_(values: torch.Tensor, zeros: torch.Tensor) -> None:
+    """`masked_fill_` with 0 for fp32, by the bits. On a CPU that one is twenty times slower, with a branch for each."""
+    values.view(torch.int32).bitwise_and_(zeros.view(torch.int8) - 1)
+
+
 class Trainable:
     """An fp32 parameter and its mask. `zeros` is outputs by inputs, which a `transposed` parameter is not."""
 
@@ -53,12 +58,12 @@ class Trainable:
     def route_gradient(self) -> None:
         """Pass the parameter's gradient on to the groups, without that of the pruned weights."""
         if self.zeros is not None and self.parameter.grad is not None:
-            self._oriented(self.parameter.grad).masked_fill_(self.zeros, 0.0)
+            _clear_(self._oriented(self.parameter.grad), self.zeros)
 
     def project(self) -> None:
         """Set the parameter from the groups. The zeros are set again, since momentum can move them."""
         if self.zeros is not None:
-            self._latent().masked_fill_(self.zeros, 0.0)
+            _clear_(self._latent(), self.zeros)
 
     def prune(self, share: float, last: Amount) -> None:
         """Add the smallest weights to the zeros. On the way to a pattern, only those that the pattern would take."""

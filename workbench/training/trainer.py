@@ -2,6 +2,8 @@
 
 import math
 import pickle
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from workbench.engine.events import TrainingPoint
 from workbench.engine.resume import SaveSchedule
 from workbench.errors import CheckpointError, ModelError
+from workbench.models.attention import efficient_attention
 from workbench.models.devices import compute_dtype
-from workbench.models.layers import tower_modules
+from workbench.models.layers import find_blocks, tower_modules
 from workbench.models.skeleton import Skeleton
 from workbench.models.weight_loader import ModuleLoader
 from workbench.quality.evaluate import quantize_activations
@@ -175,7 +178,16 @@ def _loaded(skeleton: Skeleton, device: torch.device, dtype: torch.dtype, with_t
     names = [name for name in skeleton.keys if model.get_submodule(name.rpartition(".")[0]) not in towers]
     ModuleLoader(skeleton, device, dtype).fill_all(names)
     quantize_activations(skeleton)
+    for block in map(model.get_submodule, find_blocks(model)):
+        block.forward = partial(_attending_efficiently, block.forward)
     return model
+
+
+def _attending_efficiently(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For each block by itself, so that gradient checkpointing repeats it in the same way."""
+    hidden = args[0] if args else kwargs.get("hidden_states")
+    with efficient_attention(hidden.device, hidden) if isinstance(hidden, torch.Tensor) else nullcontext():
+        return forward(*args, **kwargs)
 
 
 def _write(content: dict[str, Any], path: Path) -> None:
