@@ -18,6 +18,8 @@ from workbench.engine.tuning import BlockError
 from workbench.planning.layer_plan import LayerPlan
 from workbench.quality.evaluate import HeldOut
 
+_BATCHES_FOR_EQUALIZING = 4
+
 
 class BlockCompressor:
     """For a plan that needs data. `held_out` goes through each block while that is still the original."""
@@ -56,7 +58,10 @@ class BlockCompressor:
         with self._loaded(index) as unload:
             first_readers = calibrator.first_readers(index) if is_asymmetric else {}
             watched = () if recalled or (is_asymmetric and not steps.smoothings) else steps.in_block(index)
-            passed = self._pass(index, watched, advances and not is_sequential, not (recalled or scales_last))
+            if is_asymmetric and watched and all(x.smoother.is_implied for x in steps.smoothings):
+                passed = self._short_pass(index, [plan for plan in watched if plan.smoothers], first_readers)
+            else:
+                passed = self._pass(index, watched, advances and not is_sequential, not (recalled or scales_last))
             seen, scales = recalled or passed
             if not stays_loaded:
                 unload()
@@ -148,6 +153,18 @@ class BlockCompressor:
         run = partial(calibrator.stream.through, index, advance, nullcontext if scales() else around)
         seen = calibrator.observe(run, name, watched, first_readers, scales)
         return self._finished(index, seen, first_readers, is_original)
+
+    def _short_pass(
+        self, index: int, plans: Sequence[LayerPlan], first_readers: dict[str, str]
+    ) -> tuple[Calibration, ModuleTensors]:
+        """Equalizing needs only a rough idea of the inputs, and the solves will have passes of their own."""
+        stream = self._calibrator.stream
+
+        def run() -> Iterator[object]:
+            early = (piece for piece in stream.cut() if piece.number < _BATCHES_FOR_EQUALIZING)
+            return (self._runner.run_on_device(index, stream.batch(piece)) for piece in early)
+
+        return self._calibrator.observe(run, self._plan.blocks[index], plans, first_readers), []
 
     def _finished(
         self, index: int | None, seen: Calibration, first_readers: dict[str, str], is_original: bool

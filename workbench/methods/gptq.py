@@ -10,7 +10,7 @@ import torch
 
 from workbench.methods.fisher import OutputFisher, in_stages
 from workbench.methods.grid import Scales
-from workbench.methods.hessian import ROUNDING_SHRINKAGE, Factor, factorise
+from workbench.methods.hessian import ROUNDING_LEVELLING, ROUNDING_SHRINKAGE, Factor, factorise
 from workbench.methods.kernels.choice import BLOCK, round_wide_block_
 from workbench.methods.kernels.columns import Columns, subtract_product_
 
@@ -36,7 +36,7 @@ def activation_order(hessian: torch.Tensor) -> torch.Tensor:
 
 def rounding_factor(hessian: torch.Tensor, dampening: float, by_activation: bool = True) -> Factor | None:
     order = activation_order(hessian) if by_activation else torch.arange(len(hessian), device=hessian.device)
-    return factorise(hessian, dampening, order, ROUNDING_SHRINKAGE)
+    return factorise(hessian, dampening, order, ROUNDING_SHRINKAGE, ROUNDING_LEVELLING)
 
 
 def gptq(stacks: Sequence[Stack], descent_passes: int, stages: int = 1) -> list[list[torch.Tensor]]:

@@ -235,9 +235,11 @@ def output_energy(W: torch.Tensor, hessian: torch.Tensor | None) -> float:
 # Frantar et al., "GPTQ" (2022), arXiv:2210.17323.
 
 
-ROUNDING_SHRINKAGE, PRUNING_SHRINKAGE = 0.25, 0.05
+ROUNDING_SHRINKAGE, PRUNING_SHRINKAGE = 0.4, 0.05
 """How far the inputs' correlations are discounted. The mean of a Hessian's diagonal is set by a few huge inputs, so
 dampening by that alone is too much for the quiet inputs and far too little for those few."""
+ROUNDING_LEVELLING = 0.3
+"""An input that is quiet in the calibration text may not be so in another."""
 _RETRIES = (0.01, 0.1, 1.0, 10.0)
 
 
@@ -254,14 +256,19 @@ class Factor:
     dampening: float
 
 
-def factorise(hessian: torch.Tensor, dampening: float, order: torch.Tensor, shrinkage: float = 0.0) -> Factor | None:
+def factorise(
+    hessian: torch.Tensor, dampening: float, order: torch.Tensor, shrinkage: float = 0.0, levelling: float = 0.0
+) -> Factor | None:
     """Each entry of the diagonal grows by `dampening` times their mean, and by `shrinkage` times itself.
 
-    Tries more dampening as long as the Hessian will not factor; None if nothing helps.
+    For that, `levelling` is the power by which it is first drawn to their median. Tries more dampening as long as the
+    Hessian will not factor; None if nothing helps.
     """
     H = hessian.index_select(0, order).index_select(1, order)
     H /= H.diagonal().mean()
-    diagonal = torch.where(H.diagonal() == 0, 1.0, H.diagonal() * (1 + shrinkage))  # A dead input must factor too.
+    own, median = H.diagonal(), H.diagonal().sort().values[len(H) // 2]
+    grown = own + shrinkage * own ** (1 - levelling) * median**levelling
+    diagonal = torch.where(own == 0, 1.0, grown)  # A dead input must factor too.
     for amount in (dampening, *(more for more in _RETRIES if more > dampening)):
         H.diagonal().copy_(diagonal + amount)
         # Factoring H backwards gives H = R Rᵀ with R upper, so R⁻¹ is the factor of H⁻¹, without forming H⁻¹.

@@ -405,8 +405,8 @@ class PruningModifier(Modifier):
     """'N:M' puts N zeros in every M neighbouring weights; '0:0' puts them anywhere."""
     effort: Effort = Field(default="default", examples=["best"])
     """'best' loses less, and takes several times as long. It fits the remaining weights to the original model's
-    outputs, which needs calibration data, and SparseGPT chooses its mask by ADMM. 'max' adds built-in text to the
-    samples, and 'fast' reads fewer of them."""
+    outputs, which needs calibration data, and SparseGPT chooses its mask by ADMM. 'max' reads every sample and as
+    much built-in text, and 'fast' reads fewer samples."""
     preserve_sparsity_mask: bool = True
     """Keep the zeros that the source checkpoint has, and add to them."""
 
