@@ -22,11 +22,6 @@ class Case:
         return ROOT / ".venv-peers" / self.peer_venv / "bin" / "python"
 
 
-_INT2 = """
-GPTQModifier:
-  config_groups: {all: {targets: [Linear], weights: {num_bits: 2, group_size: 32}}}
-  ignore: [lm_head]
-"""
 SECOND_RECIPES = {
     "ours-again": "GPTQModifier: {scheme: W4A16_ASYM, ignore: [lm_head]}",
     "ours-one-layer": """
@@ -48,7 +43,7 @@ SIDES = {
 CASES = {
     "gptq": Case("int4", "w4a16", tuple(SIDES)),
     "gptq3": Case("int3", "w3a16", ("ours-best", "ours-max")),
-    "gptq2": Case("int2, groups of 32", _INT2, ("ours-max",), is_routine=False),
+    "gptq2": Case("int2, groups of 32", "w2a16", ("ours-max",), is_routine=False),
     "autoround": Case("int4, against AutoRound", "w4a16", ("ours-best",), is_routine=False),
     "awq": Case("asymmetric int4 by AWQ", "w4a16-awq"),
     "w8a8": Case("W8A8", "w8a8"),

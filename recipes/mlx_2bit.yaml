@@ -5,3 +5,4 @@ default_stage:
   quantization_modifiers:
     GPTQModifier:
       scheme: MLX_2BIT
+      effort: best

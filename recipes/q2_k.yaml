@@ -5,3 +5,4 @@ default_stage:
   quantization_modifiers:
     GPTQModifier:
       scheme: Q2_K
+      effort: best

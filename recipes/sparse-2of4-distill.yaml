@@ -6,6 +6,7 @@ default_stage:
   pruning_modifiers:
     SparseGPTModifier:
       mask_structure: '2:4'
+      effort: best
   training_modifiers:
     LogitDistillationModifier:
       max_steps: 100
