@@ -32,7 +32,7 @@ help:
 	@echo "make bench              compare compression with llmcompressor's (ARGS=--help lists the options)"
 	@echo "make bench-checkpoints  measure saving and decompressing (takes ARGS too)"
 	@echo "make bench-cuts         measure what removing neurons and blocks costs and gains (takes ARGS too)"
-	@echo "make bench-distillation measure what 20 minutes of distillation win back (takes ARGS too)"
+	@echo "make bench-distillation measure what distillation wins back for a 2:4 model (takes ARGS too)"
 	@echo "make bench-fitting      hold fitted recipes against a uniform one (takes ARGS too)"
 	@echo "make bench-intervals    count how often the error bars cover, and take noise for a difference (takes ARGS too)"
 	@echo "make bench-other-models measure an embedding model and, with ARGS='--images DIR', a vision-language model"

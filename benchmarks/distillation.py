@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--model", default=MODEL, help="a Hub id or a folder")
     add("--pruned", type=Path, metavar="DIR", help="the 2:4 model, which is made there if it is not")
     add("--recipe", default=RECIPE, help="a file or YAML text")
-    add("--steps", type=positive, default=205, help="the default fills 20 minutes on two slow cores; raise it to suit")
+    add("--steps", type=positive, default=550, help="the default takes 15 minutes on two cores with bf16 units")
     add("--seq-len", type=positive, default=256, metavar="N", help="tokens in a step")
     add("--samples", type=positive, default=64, metavar="N", help="calibration rows for pruning")
     add("--calibration", type=Path, metavar="FILE", help="a .txt file (default: WikiText-2's validation split)")

@@ -67,7 +67,7 @@ class Bench:
             seconds = measure.run([sys.executable, "-m", "workbench", *words, "--device", "cpu"]).seconds
         settings = {"samples": self._args.samples, "device": "cpu", "dataset": self._data}
         seconds += ours.compress(
-            self._model, recipe, output, **settings, effort="best" if kind == "best" else None
+            self._model, recipe, output, **settings, effort={"best": "best", "": "default"}.get(kind)
         ).seconds
         judged = (
             self._of_mlx(output, seconds) if preset.startswith("mlx") else self._of_gguf(output / "model.gguf", seconds)

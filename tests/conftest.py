@@ -7,7 +7,9 @@ import pytest
 
 from tests.stand_in_hub import running_hub
 from tests.tiny import tiny_checkpoint
+from workbench.processes import collect_garbage_seldom
 
+collect_garbage_seldom()
 _LONGEST = ("in_jupyterlab", "test_stand_in.py", "test_real_model.py", "test_ranks.py")
 
 

@@ -148,8 +148,14 @@ class Worker:
         return self._log.read().decode(errors="replace")
 
 
+def collect_garbage_seldom() -> None:
+    """For a process of our own. Searching the libraries' objects for garbage would cost its start two seconds."""
+    gc.set_threshold(10_000, 10, 1_000)
+
+
 def serve(parent_id: int) -> None:
     """The worker's main function. It runs tasks until its standard input is closed or its parent is gone."""
+    collect_garbage_seldom()
     # What libraries print goes to the log, so that it cannot land among the replies.
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

@@ -88,7 +88,23 @@ def test_fast_reads_fewer_rows_and_still_beats_plain_rounding(deep, tmp_path):
 def test_only_rounding_leaves_out_rows_that_its_hessians_do_not_need(deep, recipe, rows):
     plan = wb.plan(deep, recipe, dataset=token_rows(64, 256), evaluate=False)
     assert len(plan.calibration_rows) == rows and ("one in 2 of the rows" in repr(plan)) == (rows == 32)
-    assert len(wb.plan(deep, recipe, dataset=ROWS, evaluate=False).calibration_rows) == len(ROWS)
+    few = wb.plan(deep, recipe, dataset=ROWS, evaluate=False).calibration_rows
+    assert own_rows(few, ROWS) == len(ROWS)
+
+
+def own_rows(used, given):
+    return sum({"input_ids": sample.ids.tolist()} in given for sample in used)
+
+
+@pytest.mark.parametrize(("count", "length", "own", "general"), [(64, 256, 28, 4), (14, 48, 14, 2)])
+def test_at_the_best_effort_an_eighth_is_general_text_and_displaces_only_sampled_rows(
+    deep, count, length, own, general
+):
+    rows = token_rows(count, length)
+    plan = wb.plan(deep, GPTQ, dataset=rows, effort="best", evaluate=False)
+    assert (own_rows(plan.calibration_rows, rows), len(plan.calibration_rows)) == (own, own + general)
+    assert f"of the {sum(map(len, plan.calibration_rows)):,} tokens are built-in text" in repr(plan)
+    assert "built-in" not in repr(wb.plan(deep, GPTQ, dataset=rows, evaluate=False))
 
 
 @pytest.mark.parametrize(
@@ -96,11 +112,11 @@ def test_only_rounding_leaves_out_rows_that_its_hessians_do_not_need(deep, recip
 )
 def test_max_adds_general_text_and_so_holds_on_text_unlike_the_rows(deep, tmp_path, recipe):
     digits = [" ".join(str(7919 * row * place % 1009) for place in range(40)) for row in range(1, 25)]
-    best, most = (run(deep, recipe, tmp_path / x, dataset=digits, effort=x) for x in ("best", "max"))
-    assert most.layers.tokens.max() > 1.8 * best.layers.tokens.max() and "built-in text" in repr(most)
+    usual, most = (run(deep, recipe, tmp_path / x, dataset=digits, effort=x) for x in ("default", "max"))
+    assert most.layers.tokens.max() > 1.8 * usual.layers.tokens.max() and "built-in text" in repr(most)
     prose = torch.tensor([tiny_tokenizer()("The lighthouse keeper wrote down each ship that passed. " * 2).input_ids])
     wanted = logits(stock(deep), prose)
-    gaps = [distance(logits(wb.load(result.folder).float(), prose), wanted) for result in (most, best)]
+    gaps = [distance(logits(wb.load(result.folder).float(), prose), wanted) for result in (most, usual)]
     assert gaps[0] < gaps[1]
 
 
@@ -135,7 +151,7 @@ def test_each_token_counts_by_its_own_gradient_over_several_trips(deep, out, mon
     found.clear()
     monkeypatch.setattr(fisher, "BACKWARD_TOKENS", 5000)
     run(deep, GPTQ, out, dataset=rows, effort="best", overwrite=True)
-    assert len(found) == 3 * 4 * 2 and all(each.std() > 0.05 for each in found)
+    assert len(found) == 3 * 4 * 3 and all(each.std() > 0.05 for each in found)
     torch.testing.assert_close(in_trips, found, atol=1e-2, rtol=1e-2)
 
 

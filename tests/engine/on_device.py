@@ -54,9 +54,10 @@ def compare(folder, case, device):
     after = device_bytes(device)
     with natively():
         results.append(run(source, recipe, folder / "cpu", **data))
-    plan = wb.plan(source, recipe, read_data=False)
+    plan = wb.plan(source, recipe, **data)
+    more = max(sum(map(len, plan.calibration_rows)) / (16 * 48), 1)  # The best effort adds built-in text.
     return {
-        "copies of the rows": (1 + plan.steps.follows_original) * (1 + plan.work.rereads_activations),
+        "copies of the rows": more * (1 + plan.steps.follows_original) * (1 + plan.work.rereads_activations),
         "errors": [float(result.layers.error.mean()) for result in results],
         "kl": [result.quality.kl for result in results],
         "held": [amount - before for amount in held],

@@ -58,7 +58,8 @@ def preset(folder, source, name):
     """The KL on the device and on the CPU, and whether the device decodes the output as the CPU does."""
     keywords = {"dataset": token_rows(14, 24), "num_calibration_samples": 8, "evaluate": True}
     if "distill" in name:
-        results = on_both(lambda x: train(source, name, folder / x.type, device=x, max_steps=2, evaluate=True))
+        keywords = {"max_steps": 2, "evaluate": True, "effort": "default"}  # The case "joint" covers ADMM.
+        results = on_both(lambda x: train(source, name, folder / x.type, device=x, **keywords))
     else:
         results = on_both(lambda x: run(source, name, folder / x.type, device=x, **keywords))
     tensors = dense_tensors(open_checkpoint(results[0].folder)).values()

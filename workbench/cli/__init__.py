@@ -14,14 +14,15 @@ from workbench.cli import evidence, flags, serving
 from workbench.cli.flags import keywords
 from workbench.cli.lab import run_lab
 from workbench.errors import WorkbenchError, in_full
+from workbench.processes import collect_garbage_seldom
 
 FAILED_VERIFICATION, MISTAKE, INTERRUPTED = 1, 2, 130
 """The exit statuses."""
 
 
 def program() -> int:
-    """`main` for a process of its own. Searching the libraries' objects for garbage would cost it two seconds."""
-    gc.set_threshold(10_000, 10, 1_000)
+    """`main` for a process of its own."""
+    collect_garbage_seldom()
     try:
         return main()
     finally:
