@@ -158,7 +158,7 @@ def _write_output(
             message = "A model with an adapter or bitsandbytes' layers is not changed in place. Use result.model."
             reporter.notice(Notice("note", message))
 
-        store = stack.enter_context(_open_store(plan, source, output, reporter, world))
+        store = stack.enter_context(_open_store(plan, output, reporter, world))
         stack.enter_context(reporter.counting_in(store))
         _require_room(plan, source, store, world)
         start = source
@@ -231,20 +231,20 @@ def _agreed(plan: Plan, world: ProcessGroup) -> Plan:
     return plan
 
 
-def identity_of(plan: Plan, source: ModelSource) -> str:
+def identity_of(plan: Plan) -> str:
     """A hash of everything that decides the output's weights."""
     if isinstance(plan, TrainingPlan):
-        return training_fingerprint(plan, source)
+        return training_fingerprint(plan)
     return fingerprint(plan)
 
 
 def _open_store(
-    plan: Plan, source: ModelSource, output: Path, reporter: Reporter, world: ProcessGroup
+    plan: Plan, output: Path, reporter: Reporter, world: ProcessGroup
 ) -> AbstractContextManager[ResumeStore]:
     total, unit = (len(plan.stages), "stages") if isinstance(plan, TrainingPlan) else (len(plan.blocks), "blocks")
     return open_resume_store(
         output,
-        identity_of(plan, source),
+        identity_of(plan),
         total,
         unit,
         rank=world.rank,

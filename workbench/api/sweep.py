@@ -21,7 +21,6 @@ from workbench.api.lifecycle import identity_of, options_for, plan_run, run
 from workbench.engine.events import Listener
 from workbench.engine.reporter import listening
 from workbench.errors import Notice, WorkbenchError, WorkbenchWarning, first_line, in_full, without_secrets
-from workbench.models.source import ModelSource
 from workbench.planning.model_info import ModelInfo, open_model_info
 from workbench.planning.options import Options, parse_options, parse_training_options
 from workbench.planning.plan import chosen_recipe
@@ -142,8 +141,7 @@ class _Queue:
         plan = plan_run(self._info, recipe := chosen_recipe(recipe, options), options)
         held_out = [sample.content.hex() for sample in plan.samples.held_out] if plan.samples else []
         form = [plan.options.save_compressed, plan.options.sparse_format, options.evaluate]
-        source = ModelSource(with_base(self._model, options.base_model), options.revision, options.trust_remote_code)
-        return _Planned(variant, recipe, digest([identity_of(plan, source), held_out, form])[:12])
+        return _Planned(variant, recipe, digest([identity_of(plan), held_out, form])[:12])
 
     def _finished(self, planned: _Planned) -> Path | None:
         records = sorted(self._root.glob(f"[!.]*-{planned.identity}/{RECORD}"))

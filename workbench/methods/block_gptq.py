@@ -12,9 +12,9 @@ import torch
 from workbench.methods.block_scales import as_scales, best_of, candidates, storable
 from workbench.methods.effort import EffortLevel
 from workbench.methods.fisher import in_stages
-from workbench.methods.gptq import WIDE_BLOCK, Stack, batched, descend_, side_by_side, unstacked
+from workbench.methods.gptq import WIDE_BLOCK, Stack, batched, descend_, rounding_factor_in, side_by_side, unstacked
 from workbench.methods.grid import BlockGrid, Grid, Scales
-from workbench.methods.hessian import ROUNDING_LEVELLING, ROUNDING_SHRINKAGE, Factor, factorise
+from workbench.methods.hessian import Factor
 from workbench.methods.kernels.choice import round_wide_block_
 from workbench.methods.kernels.columns import Columns, subtract_product_
 
@@ -33,7 +33,7 @@ def block_factor(hessian: torch.Tensor, dampening: float, by_activation: bool, w
     activity = hessian.diagonal().view(-1, width) * by_activation
     blocks = activity.sum(1).argsort(descending=True, stable=True)
     order = blocks[:, None] * width + activity.argsort(dim=1, descending=True, stable=True)[blocks]
-    return factorise(hessian, dampening, order.flatten(), ROUNDING_SHRINKAGE, ROUNDING_LEVELLING)
+    return rounding_factor_in(order.flatten(), hessian, dampening)
 
 
 def block_gptq(stacks: Sequence[Stack], effort: EffortLevel) -> list[list[tuple[torch.Tensor, Scales]]]:

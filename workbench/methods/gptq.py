@@ -36,6 +36,10 @@ def activation_order(hessian: torch.Tensor) -> torch.Tensor:
 
 def rounding_factor(hessian: torch.Tensor, dampening: float, by_activation: bool = True) -> Factor | None:
     order = activation_order(hessian) if by_activation else torch.arange(len(hessian), device=hessian.device)
+    return rounding_factor_in(order, hessian, dampening)
+
+
+def rounding_factor_in(order: torch.Tensor, hessian: torch.Tensor, dampening: float) -> Factor | None:
     return factorise(hessian, dampening, order, ROUNDING_SHRINKAGE, ROUNDING_LEVELLING)
 
 

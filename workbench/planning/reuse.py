@@ -6,7 +6,7 @@ A key holds everything that decides a value's bits, so that a run gives the same
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -164,8 +164,10 @@ class CacheKeys:
         quantization, layer = plan.quantization, plan.layer
         of_quantization = quantization and (quantization.label, quantization.input_norm, self._scheme(plan), plan.grid)
         algorithms = [self._algorithm(x) for x in (*plan.pruners, plan.quantizer) if x]
-        stored = layer_specs(plan), plan.block_type.name if plan.block_type else self._stored(plan)
-        return [layer.name, algorithms, of_quantization, stored, plan.keeps_zeros, plan.reader]
+        stored = plan.block_type.name if plan.block_type else None
+        if quantization and not stored:
+            stored = self._once(quantization.stored, partial(repr, quantization.stored))
+        return [layer.name, algorithms, of_quantization, layer_specs(plan), stored, plan.keeps_zeros, plan.reader]
 
     def _algorithm(self, algorithm: Algorithm) -> str:
         def describe() -> object:
@@ -178,10 +180,6 @@ class CacheKeys:
         """A setting that is written out may override a step's, where the same default would not."""
         scheme = plan.quantization and plan.quantization.scheme
         return self._once(scheme, lambda: [repr(scheme), sorted(plan.args.model_fields_set if plan.args else ())])
-
-    def _stored(self, plan: LayerPlan) -> str:
-        stored = plan.quantization and plan.quantization.stored
-        return self._once(stored, lambda: [repr(stored), []])
 
     def _once(self, shared: object, describe: Callable[[], object]) -> str:
         """Many layers share one such object, which is slow to describe."""

@@ -12,7 +12,6 @@ from workbench.display import Summary
 from workbench.engine.resume import fingerprint
 from workbench.errors import DataError, ModelError, RecipeError
 from workbench.models.devices import capacity, compute_dtype
-from workbench.models.source import ModelSource
 from workbench.planning.estimate import (
     FP32_BYTES,
     LIBRARY_BYTES,
@@ -148,9 +147,9 @@ def make_training_plan(
     )
 
 
-def training_fingerprint(plan: TrainingPlan, source: ModelSource) -> str:
+def training_fingerprint(plan: TrainingPlan) -> str:
     """A hash of everything that decides the output's bytes, as `fingerprint` is for one shot."""
-    options, teacher = plan.options, plan.teacher.source or source
+    options, teacher = plan.options, plan.teacher.source
     return digest(
         [
             fingerprint(plan),
@@ -159,7 +158,7 @@ def training_fingerprint(plan: TrainingPlan, source: ModelSource) -> str:
             plan.samples and [sample.content.hex() for sample in plan.samples.held_out],
             options.data.evaluation_tokens,
             options.mixed_precision,
-            weights_identity(teacher.open().checkpoint, not teacher.is_loaded),
+            weights_identity(teacher.open().checkpoint, not teacher.is_loaded) if teacher else plan.source_identity,
         ]
     )
 
